@@ -1,0 +1,48 @@
+"""distrain: one recipe gives the same run on any hardware."""
+
+from os import PathLike
+from typing import Any
+
+from distrain.errors import RunError, UserError
+from distrain.recipe import (
+    CheckpointConfig,
+    DataConfig,
+    LayoutConfig,
+    LogConfig,
+    LoraConfig,
+    ModelConfig,
+    MoeConfig,
+    OptimConfig,
+    Recipe,
+    SlurmConfig,
+    Source,
+    TrainConfig,
+    load_recipe,
+)
+
+__all__ = [
+    "CheckpointConfig",
+    "DataConfig",
+    "LayoutConfig",
+    "LogConfig",
+    "LoraConfig",
+    "ModelConfig",
+    "MoeConfig",
+    "OptimConfig",
+    "Recipe",
+    "RunError",
+    "SlurmConfig",
+    "Source",
+    "TrainConfig",
+    "UserError",
+    "load_recipe",
+    "train",
+]
+
+
+def train(recipe: Recipe | dict[str, Any] | str | PathLike[str], *, overwrite: bool = False) -> dict[str, Any]:
+    """Train on this process, and on its peers under a launcher. Returns what `status.json` then holds."""
+    checked = load_recipe(recipe)
+    from distrain import run  # torch takes seconds to import; a typo should not wait for it
+
+    return run.train(checked, overwrite=overwrite)

@@ -1,0 +1,80 @@
+"""Turns pydantic's findings into a line for each wrong key, with the mend."""
+
+import difflib
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from pydantic import ValidationError
+
+from distrain.recipe.foreign import FOREIGN_NAMES
+from distrain.recipe.schema import Recipe
+from distrain.recipe.section import Section
+
+_KEYS = Recipe.dotted_keys()
+
+
+def explain(error: ValidationError) -> str:
+    root = _path_of_section(error.title)
+    by_key: dict[str, list[Mapping[str, Any]]] = {}
+    for finding in error.errors():
+        by_key.setdefault(_dotted([*root, *finding["loc"]], finding["type"]), []).append(finding)
+    # A wrong item also makes its list too short, and a wrong branch of a union fails the others: the deepest tells.
+    deepest = {key: found for key, found in by_key.items() if not any(other.startswith(f"{key}.") for other in by_key)}
+    lines = [_line(key, findings) for key, findings in deepest.items()]
+    return lines[0] if len(lines) == 1 else "The recipe has these faults:\n  " + "\n  ".join(lines)
+
+
+def _path_of_section(title: str, section: type[Section] = Recipe) -> list[str]:
+    """Where a section that was built on its own, such as `OptimConfig(...)`, sits in a recipe."""
+    for key in section.model_fields:
+        inner = section.section_at(key)
+        if inner and (inner.__name__ == title or _path_of_section(title, inner)):
+            return [key, *_path_of_section(title, inner)]
+    return []
+
+
+def _dotted(location: list[Any], kind: str) -> str:
+    """The location without the labels that pydantic gives to a union's branches."""
+    parts: list[str] = []
+    for position, part in enumerate(location):
+        is_unknown_key = kind == "extra_forbidden" and position == len(location) - 1
+        if isinstance(part, int) or is_unknown_key or _without_positions(".".join([*parts, part])) in _KEYS:
+            parts.append(str(part))
+    return ".".join(parts)
+
+
+def _without_positions(key: str) -> str:
+    return re.sub(r"\.\d+", "", key)
+
+
+def _line(key: str, findings: list[Mapping[str, Any]]) -> str:
+    first = findings[0]
+    if first["type"] == "extra_forbidden":
+        return _unknown(key, first["input"])
+    if first["type"] == "missing":
+        return f"{key} is required; add it to the recipe."
+    if first["type"] == "value_error":
+        return f"{key or 'recipe'}: {first['ctx']['error']}."
+    if first["type"] == "model_type":
+        inner = [known for known in _KEYS if known.startswith(f"{key}.")]
+        return f"{key} holds keys of its own, such as {' and '.join(inner[:2])}; it is not a single value."
+    wanted = dict.fromkeys(finding["msg"].removeprefix("Input should be ") for finding in findings)
+    return f"{key} cannot be {str(first['input'])[:60]!r}; it should be {' or '.join(wanted)}."
+
+
+def _unknown(key: str, value: Any) -> str:
+    name = key.rpartition(".")[2].lower().lstrip("-").replace("-", "_")
+    if name in FOREIGN_NAMES:
+        return f"{key} is another trainer's name. Here it is {FOREIGN_NAMES[name]}."
+    if isinstance(value, dict) and len(value) == 1 and "." not in key:
+        key = f"{key}.{next(iter(value))}"  # as in optimiser.lr=1e-4
+    plain = _without_positions(key).lower()
+    siblings = [known for known in _KEYS if known.rpartition(".")[0] == plain.rpartition(".")[0]]
+    nearest = (
+        [known for known in _KEYS if known.rpartition(".")[2] == name]
+        or difflib.get_close_matches(plain, siblings, n=1, cutoff=0.8)
+        or [FOREIGN_NAMES[theirs] for theirs in difflib.get_close_matches(name, FOREIGN_NAMES, n=1, cutoff=0.85)]
+        or difflib.get_close_matches(plain, _KEYS, n=1, cutoff=0)
+    )
+    return f"{key} is not a recipe key. The nearest is {nearest[0]}; docs/reference.md lists them all."

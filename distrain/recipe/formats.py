@@ -1,0 +1,71 @@
+"""Reads a JSON, YAML or TOML recipe into plain values, refusing what would be misread."""
+
+import json
+import re
+import tomllib
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from distrain.errors import UserError
+
+MAX_BYTES = 1 << 20
+
+
+def _without_repeats(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
+    mapping = {}
+    for key, value in pairs:
+        if key in mapping:
+            raise ValueError(f"the key {key!r} is given twice; keep one")
+        mapping[key] = value
+    return mapping
+
+
+class _YamlLoader(yaml.SafeLoader):
+    """YAML 1.2's scalars. PyYAML's own read `2e-4` as text, `12:00:00` as 43200 and `010` as 8."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        _without_repeats((key.value, None) for key, _ in node.value if isinstance(key, yaml.ScalarNode))
+        return super().construct_mapping(node, deep)
+
+
+_YamlLoader.yaml_implicit_resolvers = {}
+for _tag, _pattern in {
+    "null": r"~|null|Null|NULL|",
+    "bool": r"true|True|TRUE|false|False|FALSE",
+    "int": r"[-+]?(0|[1-9][0-9_]*)",
+    "float": r"[-+]?(([0-9]+\.[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?|[0-9]+[eE][-+]?[0-9]+)",
+    "merge": r"<<",
+}.items():
+    _YamlLoader.add_implicit_resolver(f"tag:yaml.org,2002:{_tag}", re.compile(f"^(?:{_pattern})$"), None)
+
+
+def _parse_yaml(text: str) -> Any:
+    return yaml.load(text, _YamlLoader)
+
+
+PARSERS: dict[str, Callable[[str], Any]] = {
+    ".json": lambda text: json.loads(text, object_pairs_hook=_without_repeats),
+    ".yaml": _parse_yaml,
+    ".yml": _parse_yaml,
+    ".toml": tomllib.loads,
+}
+
+
+def read_keys(path: Path, suffix: str | None = None) -> dict[str, Any]:
+    """The mapping in a settings file, in the format that `suffix` (by default the file's own) names."""
+    if path.stat().st_size > MAX_BYTES:
+        raise UserError(f"{path} is larger than 1 MiB, the limit for settings. Is it a data file?")
+    try:
+        keys = PARSERS[suffix or path.suffix.lower()](path.read_text(encoding="utf-8-sig"))
+    except UnicodeDecodeError as error:
+        raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
+    except RecursionError as error:
+        raise UserError(f"{path} is nested too deeply to hold settings.") from error
+    except (ValueError, yaml.YAMLError) as error:
+        raise UserError(f"{path} cannot be read: {error}") from error
+    if not isinstance(keys, dict):
+        raise UserError(f"{path} must hold keys and their values, such as model and data.")
+    return keys

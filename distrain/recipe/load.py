@@ -1,0 +1,64 @@
+"""From a file, a dict or a `Recipe`, plus overrides, to a checked `Recipe`."""
+
+import traceback
+from collections.abc import Sequence
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from distrain.errors import UserError
+from distrain.recipe.classes import run_file
+from distrain.recipe.explain import explain
+from distrain.recipe.formats import PARSERS, read_keys
+from distrain.recipe.overrides import apply_override
+from distrain.recipe.schema import Recipe
+from distrain.recipe.section import Section
+
+
+def load_recipe(source: Recipe | dict[str, Any] | str | PathLike[str], overrides: Sequence[str] = ()) -> Recipe:
+    """Raises `UserError`, naming every wrong key, if the result is no valid recipe."""
+    try:
+        keys = _plain(source if isinstance(source, Recipe | dict) else _read(Path(source)))
+        for override in overrides:
+            apply_override(keys, override)
+        return Recipe.model_validate(keys)
+    except ValidationError as error:
+        raise UserError(explain(error)) from None
+
+
+def _plain(value: Any) -> Any:
+    """A copy made of dicts and lists that holds only the keys that were written. Data sets are not copied."""
+    if isinstance(value, Section):
+        return {key: _plain(getattr(value, key)) for key in type(value).model_fields if key in value.model_fields_set}
+    if type(value) is dict:
+        return {key: _plain(item) for key, item in value.items()}
+    return [_plain(item) for item in value] if isinstance(value, list | tuple) else value
+
+
+def _read(path: Path) -> Recipe | dict[str, Any]:
+    if not path.is_file():
+        hint = f"To run it again, pass {path / 'recipe.json'}." if (path / "recipe.json").is_file() else ""
+        raise UserError(f"There is no recipe file {path}. {hint or '`distrain init` lists the bundled recipes.'}")
+    if path.suffix.lower() in PARSERS:
+        return read_keys(path)
+    if path.suffix.lower() != ".py":
+        raise UserError(f"{path} is not a recipe: its name must end in .py, .json, .yaml or .toml.")
+    recipe = getattr(_run(path), "recipe", None)
+    if not isinstance(recipe, Recipe | dict):
+        raise UserError(f"{path} must define `recipe = Recipe(...)`.")
+    return recipe
+
+
+def _run(path: Path) -> Any:
+    try:
+        return run_file(path)
+    except (ValidationError, UserError):
+        raise
+    except Exception as error:
+        lines = [
+            frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path.resolve())
+        ]
+        place = f"{path}, line {lines[-1]}" if lines else path
+        raise UserError(f"{place}: {type(error).__name__}: {error}") from error

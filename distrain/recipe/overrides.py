@@ -1,0 +1,73 @@
+"""`key=value` from the command line, applied to a recipe's plain keys."""
+
+import json
+from typing import Any
+
+from distrain.errors import UserError
+from distrain.recipe.schema import DataConfig, ModelConfig, Recipe
+from distrain.recipe.section import Section
+
+_TEXT_KEYS = {"output_dir", "path", "revision", "name", "project", "split", "subset", "partition", "account"}
+
+
+def apply_override(keys: dict[str, Any], override: str) -> None:
+    dotted, is_pair, text = override.partition("=")
+    if not is_pair or not all(dotted.split(".")):
+        raise UserError(f"Cannot read {override!r} as an override. Write key=value, such as optim.lr=2e-4.")
+    *parents, last = dotted.split(".")
+    holder: Any = keys
+    section: type[Section] | None = Recipe
+    for part in parents:
+        holder, section = _descend(holder, section, part, dotted)
+    value = _value(text, is_text=section is not None and last in _TEXT_KEYS)
+    if isinstance(holder, list):
+        holder[_index(holder, last, dotted)] = value
+        return
+    if section and value is not None:
+        _clear_alternatives(holder, section, last)
+    holder[last] = value
+
+
+def _value(text: str, is_text: bool) -> Any:
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError):
+        return text
+    return text if is_text and isinstance(value, int | float) else value  # a run named 1.10 is not 1.1
+
+
+def _descend(holder: Any, section: type[Section] | None, part: str, dotted: str) -> tuple[Any, type[Section] | None]:
+    """Step into `part`, first spelling out a default or a short form (a bare path for a list of sources)."""
+    key: Any = part
+    if isinstance(holder, list):
+        key = _index(holder, part, dotted)
+    else:
+        holder.setdefault(part, None)
+        if holder[part] is None:
+            default = section.model_fields[part].default if section and part in section.model_fields else None
+            holder[part] = list(default) if isinstance(default, tuple) else {}
+        if section is DataConfig and part in ("train", "eval"):
+            sources = holder[part] if isinstance(holder[part], list) else [holder[part]]
+            holder[part] = [source if type(source) is dict else {"path": source} for source in sources]
+        section = section.section_at(part) if section else None
+    if not isinstance(holder[key], dict | list):
+        raise UserError(f"{dotted}: {part} holds a single value, so it has no keys. Override {part} as a whole.")
+    return holder[key], section
+
+
+def _index(items: list[Any], part: str, dotted: str) -> int:
+    if not part.isdecimal() or int(part) >= len(items):
+        raise UserError(
+            f"{dotted}: {part!r} is no position in a list of {len(items)}. Positions count from 0, as in "
+            "data.train.0.weight=2; to add an item, override the whole list."
+        )
+    return int(part)
+
+
+def _clear_alternatives(holder: dict[str, Any], section: type[Section], key: str) -> None:
+    for group in section.alternatives:
+        if key in group:
+            for other in group:
+                holder.pop(other, None)
+    if section is ModelConfig and key == "path" and isinstance(holder.get("tokenizer"), dict):
+        del holder["tokenizer"]  # trained weights bring their own

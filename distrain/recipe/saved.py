@@ -1,0 +1,46 @@
+"""A recipe as it is stored, and what may not change between a stop and a resume."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from distrain.recipe.schema import Recipe
+from distrain.secrets import redact_all
+
+FREE_TO_CHANGE = (
+    "output_dir",  # a run's folder may be moved
+    "layout",
+    "checkpoint",
+    "log",
+    "slurm",
+    "train.stop_at_step",
+    "train.eval_every",
+    "data.workers",
+    "data.cache_dir",
+)
+
+
+def saved_form(recipe: Recipe) -> dict[str, Any]:
+    """Every key as JSON values. Secrets are hidden in the keys that hold shell text or addresses."""
+    keys = recipe.model_dump(mode="json")
+    for holder, key in [(keys, "slurm"), (keys["data"], "train"), (keys["data"], "eval"), (keys["model"], "path")]:
+        holder[key] = redact_all(holder[key])
+    return keys
+
+
+def changes(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
+    """A line for each key that differs between two saved forms and that changes what is learned."""
+    current = saved_form(Recipe.model_validate(before))  # fills in the keys that an older release did not have
+    return list(_differences(current, now, ""))
+
+
+def _differences(before: Any, now: Any, key: str) -> Iterator[str]:
+    if key in FREE_TO_CHANGE or before == now:
+        return
+    if isinstance(before, list) and isinstance(now, list) and len(before) == len(now):
+        before, now = dict(enumerate(before)), dict(enumerate(now))
+    if isinstance(before, dict) and isinstance(now, dict):
+        for inner in before | now:
+            yield from _differences(before.get(inner), now.get(inner), f"{key}.{inner}".lstrip("."))
+    else:
+        yield f"{key}: was {json.dumps(before, ensure_ascii=False)}, is {json.dumps(now, ensure_ascii=False)}"
