@@ -1,0 +1,72 @@
+"""Sends a run's metrics to Weights & Biases and TensorBoard. Whatever goes wrong there, training goes on."""
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, Protocol
+
+from distrain.recipe import Recipe
+from distrain.secrets import redact, redact_all
+from distrain.trackers import wandb_account
+from distrain.trackers.tensorboard import TensorBoard
+from distrain.trackers.wandb import WeightsAndBiases
+
+logger = logging.getLogger(__name__)
+
+
+class Tracker(Protocol):
+    def log(self, step: int, figures: dict[str, float], expert_load: list[list[float]]) -> None: ...
+
+    def close(self, summary: dict[str, Any]) -> None: ...
+
+
+class Trackers:
+    """The trackers that work. One that fails is named once and left out from then on."""
+
+    def __init__(self) -> None:
+        self._working: dict[str, Tracker] = {}
+
+    @property
+    def names(self) -> list[str]:
+        return list(self._working)
+
+    def add(self, name: str, start: Callable[[], Tracker]) -> None:
+        with self._dropped_on_failure(name):
+            self._working[name] = start()
+
+    def log(self, line: dict[str, Any]) -> None:
+        """`line` is a step or evaluation line of metrics.jsonl."""
+        figures = {key: float(value) for key, value in line.items() if key != "step" and isinstance(value, int | float)}
+        for name in self.names:
+            with self._dropped_on_failure(name):
+                self._working[name].log(line["step"], figures, line.get("expert_load") or [])
+
+    def close(self, summary: dict[str, Any]) -> None:
+        """`summary` is what status.json holds."""
+        for name in self.names:
+            with self._dropped_on_failure(name):
+                self._working.pop(name).close(redact_all(summary))
+
+    @contextmanager
+    def _dropped_on_failure(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._working.pop(name, None)
+            cause = redact(f"{type(error).__name__}: {error}")
+            logger.warning("%s failed (%s). The run goes on without it; metrics.jsonl has every step.", name, cause)
+
+
+def open_trackers(recipe: Recipe, run_id: str, first_step: int) -> Trackers:
+    """For rank 0 only. `run_id` is the same at every resume, and `first_step` is the first that this start logs."""
+    wanted = recipe.log.to
+    if wanted is None:
+        wanted = ("wandb",) if wandb_account.is_set_up() else ()
+    trackers = Trackers()
+    if "wandb" in wanted and not wandb_account.is_disabled():
+        trackers.add("wandb", lambda: WeightsAndBiases(recipe, run_id))
+    elif "wandb" in (recipe.log.to or ()):
+        logger.warning("log.to names wandb, but WANDB_MODE=disabled turns it off.")
+    if "tensorboard" in wanted:
+        trackers.add("tensorboard", lambda: TensorBoard(recipe, first_step))
+    return trackers

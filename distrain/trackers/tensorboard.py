@@ -1,0 +1,50 @@
+"""TensorBoard event files, in which a resume replaces the steps that it repeats."""
+
+import json
+import textwrap
+from pathlib import Path
+from typing import Any
+
+from distrain.recipe import Recipe
+from distrain.recipe.saved import saved_form
+from distrain.secrets import redact_all
+
+
+class TensorBoard:
+    def __init__(self, recipe: Recipe, first_step: int) -> None:
+        from torch.utils.tensorboard import SummaryWriter
+
+        folder = Path(recipe.output_dir, "tensorboard")
+        # The default queue of 10 events would make a step wait for a slow disk.
+        self._writer = SummaryWriter(str(folder), purge_step=first_step, max_queue=10_000, flush_secs=10)
+        self._step = first_step
+        self._add_json("recipe", redact_all(saved_form(recipe)))
+
+    def log(self, step: int, figures: dict[str, float], expert_load: list[list[float]]) -> None:
+        self._step = step
+        for name, value in figures.items():
+            self._writer.add_scalar(name, value, step)
+        for layer, load in enumerate(expert_load):
+            self._add_load(f"expert_load/layer_{layer}", load)
+
+    def close(self, summary: dict[str, Any]) -> None:
+        self._add_json("summary", summary)
+        self._writer.close()
+
+    def _add_load(self, name: str, load: list[float]) -> None:
+        """A histogram with a bar for each expert."""
+        self._writer.add_histogram_raw(
+            name,
+            min=0,
+            max=len(load),
+            num=sum(load),
+            sum=sum(expert * share for expert, share in enumerate(load)),
+            sum_squares=sum(expert**2 * share for expert, share in enumerate(load)),
+            bucket_limits=list(range(1, len(load) + 1)),
+            bucket_counts=load,
+            global_step=self._step,
+        )
+
+    def _add_json(self, name: str, content: dict[str, Any]) -> None:
+        as_markdown_code = textwrap.indent(json.dumps(content, indent=2, ensure_ascii=False), "    ")
+        self._writer.add_text(name, as_markdown_code, self._step)
