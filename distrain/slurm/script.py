@@ -1,0 +1,86 @@
+"""The one source of batch scripts: those of `distrain submit`, and the editable ones in launch/."""
+
+import json
+import shlex
+import sys
+from pathlib import Path
+from typing import Any
+
+from distrain.errors import UserError
+from distrain.recipe import Recipe, SlurmConfig
+from distrain.recipe.saved import saved_form
+from distrain.recipe.schema import IN_MEMORY
+from distrain.slurm import directives
+
+_SUPERVISE = Path(__file__).with_name("supervise.sh")
+
+
+def job_script(recipe: Recipe, nodes: int) -> str:
+    """The script holds the recipe, so editing the recipe's file changes neither a waiting job nor a requeued one."""
+    output_dir = Path(recipe.output_dir).absolute()
+    place = {
+        "job-name": recipe.log.name or output_dir.name,
+        "chdir": str(Path.cwd()),
+        "output": directives.log_pattern(log_folder(recipe)),
+    }
+    return _script(
+        usage="# Written by `distrain submit`.",
+        header=directives.header(recipe.slurm, nodes, place),
+        python=sys.executable,
+        setup="\n".join(recipe.slurm.setup),
+        find_recipe=f"""\
+output_dir={shlex.quote(str(output_dir))}
+set -- "$output_dir/slurm/$SLURM_JOB_ID.json"
+mkdir -p "$output_dir/slurm"
+cat >"$1" <<'RECIPE'
+{json.dumps(_frozen(recipe), indent=2)}
+RECIPE""",
+    )
+
+
+def log_folder(recipe: Recipe) -> Path:
+    return Path(recipe.output_dir).absolute() / "slurm"
+
+
+def editable_scripts() -> dict[str, str]:
+    """The sbatch files of launch/, by name."""
+    return {name: _editable(name, nodes) for name, nodes in [("one_node.sbatch", 1), ("multi_node.sbatch", 4)]}
+
+
+def _editable(name: str, nodes: int) -> str:
+    return _script(
+        usage=f"""\
+# sbatch [sbatch options] {name} RECIPE [key=value ...]
+#
+# One task for each GPU: keep --ntasks-per-node equal to --gpus-per-node. The recipe is read again at each requeue,
+# and its slurm keys are for `distrain submit` only.""",
+        header=directives.header(SlurmConfig(time="04:00:00"), nodes, {"job-name": "distrain", "output": "%x-%j.log"}),
+        python="python",
+        setup="# module load cuda\n# source .venv/bin/activate",
+        find_recipe="""\
+output_dir=$(srun --export=ALL --nodes=1 --ntasks=1 --ntasks-per-node=1 "${srun_options[@]}" \\
+    "${python[@]}" -m distrain.slurm "$@")""",
+    )
+
+
+def _script(*, usage: str, header: list[str], python: str, setup: str, find_recipe: str) -> str:
+    start = f"""\
+set -e
+python=({shlex.quote(python)})  # in a container: (apptainer exec --nv distrain.sif python)
+srun_options=()  # with Pyxis: (--container-image=IMAGE --container-mounts="$PWD:$PWD" --container-workdir="$PWD")
+{setup}"""
+    parts = ["\n".join(["#!/bin/bash", usage, *header]), start.rstrip(), f"{find_recipe}\nset +e"]
+    return "\n\n".join([*parts, _SUPERVISE.read_text(encoding="utf-8")])
+
+
+def _frozen(recipe: Recipe) -> dict[str, Any]:
+    saved, whole = saved_form(recipe), recipe.model_dump(mode="json")
+    for section, key in [("model", "path"), ("data", "train"), ("data", "eval")]:
+        if saved[section][key] != whole[section][key]:
+            raise UserError(
+                f"{section}.{key} holds a password or token, and a job's recipe is saved without secrets. Put it in "
+                "the environment (HF_TOKEN, for the hub), which sbatch hands on to the job."
+            )
+    if any(source["path"] == IN_MEMORY for source in [*saved["data"]["train"], *(saved["data"]["eval"] or [])]):
+        raise UserError("A job cannot take a Dataset along. Call its save_to_disk(FOLDER), and name that folder.")
+    return saved
