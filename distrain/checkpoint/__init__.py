@@ -1,0 +1,1 @@
+"""The one checkpoint format, for all engines. docs/checkpoints.md describes it."""

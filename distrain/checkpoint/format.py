@@ -1,0 +1,124 @@
+"""What a checkpoint holds, and reading it back in any split."""
+
+import json
+import math
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import xxhash
+from safetensors import safe_open
+
+from distrain.errors import UserError
+from distrain.files import read_json
+
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+MODEL_FOLDER = "model"
+WEIGHTS = "weights/"
+
+
+def optimizer_key(state: str, name: str) -> str:
+    return f"optimizer/{state}/{name}"
+
+
+@dataclass(frozen=True)
+class Piece:
+    """A run of one tensor's elements, in row-major order. Every engine's shards can be put this way."""
+
+    key: str
+    shape: tuple[int, ...]  # of the whole tensor
+    start: int
+    values: torch.Tensor  # flat
+
+    @property
+    def stop(self) -> int:
+        return self.start + self.values.numel()
+
+
+@dataclass
+class Progress:
+    """The few numbers that, with the tensors, are a run's whole state. None is a rank's own."""
+
+    step: int = 0
+    cursor: int = 0  # rows taken so far
+    updates: int = 0  # steps that were not skipped: the optimizer's own count
+    skipped_in_a_row: int = 0
+    loss_scale: float | None = None
+    steps_at_scale: int = 0
+
+
+class DamagedCheckpoint(UserError):
+    def __init__(self, path: Path, what: str) -> None:
+        super().__init__(f"The checkpoint {path} is damaged: {what}.")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return UserError, self.args
+
+
+def file_digest(path: Path) -> str:
+    digest = xxhash.xxh3_64()
+    with path.open("rb") as file:
+        while block := file.read(1 << 22):
+            digest.update(block)
+    return digest.hexdigest()
+
+
+def manifest_of(progress: Progress, **contents: Any) -> dict[str, Any]:
+    manifest = {"format_version": FORMAT_VERSION, "progress": asdict(progress), **contents}
+    return manifest | {"checksum": _checksum(manifest)}
+
+
+def _checksum(manifest: dict[str, Any]) -> str:
+    contents = {key: value for key, value in manifest.items() if key != "checksum"}
+    return xxhash.xxh3_64_hexdigest(json.dumps(contents, sort_keys=True).encode())
+
+
+class Checkpoint:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        manifest = self._read_manifest()
+        self.progress = Progress(**manifest["progress"])
+        self.recipe: dict[str, Any] = manifest["recipe"]
+        self.fingerprints: dict[str, str] = manifest["fingerprints"]
+        self.files: dict[str, str] = manifest["files"]
+        self.tensors: dict[str, dict[str, Any]] = manifest["tensors"]
+
+    def _read_manifest(self) -> dict[str, Any]:
+        try:
+            manifest = read_json(self.path / MANIFEST)
+            version = int(manifest["format_version"])
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise DamagedCheckpoint(self.path, f"{MANIFEST} cannot be read") from error
+        if version > FORMAT_VERSION:
+            raise UserError(
+                f"{self.path} has format {version}; this distrain reads up to {FORMAT_VERSION}. Upgrade it."
+            )
+        if manifest.get("checksum") != _checksum(manifest):
+            raise DamagedCheckpoint(self.path, f"{MANIFEST} has changed since it was written")
+        return manifest
+
+    def damaged_files(self, rank: int = 0, ranks: int = 1) -> list[str]:
+        """Those among this rank's share of the files that are not as they were written."""
+        share = sorted(self.files.items())[rank::ranks]
+        return [
+            name
+            for name, digest in share
+            if not (self.path / name).is_file() or file_digest(self.path / name) != digest
+        ]
+
+    def shape(self, key: str) -> tuple[int, ...]:
+        return tuple(self.tensors[key]["shape"])
+
+    def read(self, key: str) -> torch.Tensor:
+        return self.read_range(key, 0, math.prod(self.shape(key))).view(self.shape(key))
+
+    def read_range(self, key: str, start: int, stop: int) -> torch.Tensor:
+        values = torch.empty(stop - start, dtype=getattr(torch, self.tensors[key]["dtype"]))
+        for file, piece_start, piece_stop in self.tensors[key]["pieces"]:
+            low, high = max(start, piece_start), min(stop, piece_stop)
+            if low < high:
+                with safe_open(self.path / file, "pt") as shard:
+                    values[low - start : high - start] = shard.get_slice(key)[low - piece_start : high - piece_start]
+        return values

@@ -1,0 +1,127 @@
+"""Writes checkpoints: every rank its pieces, then rank 0 the manifest, then one rename."""
+
+import json
+import logging
+import shutil
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+
+from distrain.checkpoint import store
+from distrain.checkpoint.format import MANIFEST, MODEL_FOLDER, Piece, Progress, file_digest, manifest_of
+from distrain.errors import RunError
+from distrain.files import flush_to_disk
+from distrain.recipe import CheckpointConfig
+from distrain.world import World
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class _Written:
+    """What one rank wrote, or why it could not."""
+
+    files: dict[str, str] = field(default_factory=dict)
+    pieces: list[tuple[str, tuple[int, ...], str, str, int, int]] = field(default_factory=list)
+    failure: str | None = None
+
+
+class Saver:
+    def __init__(
+        self,
+        folder: Path,
+        config: CheckpointConfig,
+        world: World,
+        identity: dict[str, Any],
+        describe_model: Callable[[Path], None],
+    ) -> None:
+        """`identity` is the recipe and fingerprints for the manifest; `describe_model` writes all but the weights."""
+        self.folder, self.config, self.world = folder, config, world
+        self.identity, self.describe_model = identity, describe_model
+        self._thread = ThreadPoolExecutor(1, "distrain-saver")
+        self._saving: Future[None] | None = None
+
+    def save(self, pieces: Iterable[Piece], progress: Progress, *, background: bool) -> None:
+        """In the background, a copy in host memory is written while training goes on."""
+        self.wait()
+        held = [replace(piece, values=piece.values.to("cpu", copy=background)) for piece in pieces]
+        self._saving = self._thread.submit(self._write, held, replace(progress))
+        if not background:
+            self.wait()
+
+    def wait(self) -> None:
+        saving, self._saving = self._saving, None
+        if saving:
+            saving.result()
+
+    @property
+    def failed(self) -> bool:
+        return bool(self._saving and self._saving.done() and self._saving.exception())
+
+    def _write(self, pieces: list[Piece], progress: Progress) -> None:
+        unfinished = self.folder / f"{store.UNFINISHED}step-{progress.step}"
+        written = self.world.gather(self._write_share(unfinished, pieces), self.world.saving_group)
+        pieces.clear()
+        self.world.on_first(lambda: self._commit(unfinished, written, progress), self.world.saving_group)
+
+    def _write_share(self, unfinished: Path, pieces: list[Piece]) -> _Written:
+        shard = unfinished / f"shard-{self.world.rank:05}.safetensors"
+        written = _Written()
+        try:
+            unfinished.mkdir(parents=True, exist_ok=True)
+            paths = []
+            if pieces:
+                save_file({piece.key: piece.values for piece in pieces}, shard)
+                paths.append(shard)
+            if self.world.rank == 0:
+                self.describe_model(unfinished / MODEL_FOLDER)
+                paths += [path for path in (unfinished / MODEL_FOLDER).rglob("*") if path.is_file()]
+            for path in paths:
+                flush_to_disk(path)
+                written.files[str(path.relative_to(unfinished))] = file_digest(path)
+        except Exception as error:  # tokenizers reports a full disk as a bare Exception
+            if not isinstance(error, OSError | SafetensorError) and "os error" not in str(error):
+                raise
+            return _Written(failure=str(error))
+        for piece in pieces:
+            dtype = str(piece.values.dtype).removeprefix("torch.")
+            written.pieces.append((piece.key, piece.shape, dtype, shard.name, piece.start, piece.stop))
+        return written
+
+    def _commit(self, unfinished: Path, written: list[_Written], progress: Progress) -> None:
+        path = self.folder / f"step-{progress.step}"
+        failure = next((share.failure for share in written if share.failure), None)
+        if not failure:
+            try:
+                (unfinished / MANIFEST).write_text(
+                    json.dumps(manifest_of(progress, **self.identity, **_index(written)))
+                )
+                for entry in (unfinished / MANIFEST, unfinished / MODEL_FOLDER, unfinished):
+                    flush_to_disk(entry)
+                unfinished.rename(path)
+                flush_to_disk(self.folder)
+            except OSError as error:
+                failure = str(error)
+        if failure:
+            shutil.rmtree(unfinished, ignore_errors=True)
+            raise RunError(self._explain(path, failure))
+        store.prune(self.folder, self.config.keep, self.config.keep_every)
+        log.info("saved %s", path)
+
+    def _explain(self, path: Path, failure: str) -> str:
+        earlier = list(store.saved_steps(self.folder).values())
+        state = f"The previous checkpoint, {earlier[-1]}, is whole" if earlier else "There is no earlier checkpoint"
+        return f"Could not save {path}: {failure}. {state}. If the disk is full, free some space; then run the same command."
+
+
+def _index(written: list[_Written]) -> dict[str, Any]:
+    tensors: dict[str, dict[str, Any]] = {}
+    for share in written:
+        for key, shape, dtype, *place in share.pieces:
+            tensors.setdefault(key, {"shape": shape, "dtype": dtype, "pieces": []})["pieces"].append(place)
+    return {"files": {name: digest for share in written for name, digest in share.files.items()}, "tensors": tensors}

@@ -1,0 +1,53 @@
+"""Splits a step's rows among ranks, and a rank's rows into micro-batches. Pure functions of the rows' lengths."""
+
+import heapq
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+
+def deal(lengths: np.ndarray, ranks: int, attention_cost: float) -> list[list[int]]:
+    """Each rank's rows, as positions in `lengths`: the dearest row first, always to the rank with least work.
+
+    `attention_cost` is what a token pays for each token in its row, relative to all else that it costs.
+    """
+    costs = lengths * (1 + attention_cost * lengths)
+    hands: list[list[int]] = [[] for _ in range(ranks)]
+    loads = [(0.0, rank) for rank in range(ranks)]
+    order = np.argsort(-costs, kind="stable")
+    for position, cost in zip(order.tolist(), costs[order].tolist(), strict=True):
+        load, rank = loads[0]
+        hands[rank].append(position)
+        heapq.heapreplace(loads, (load + cost, rank))
+    return hands
+
+
+def pack_flat(lengths: Sequence[int], limit: int, at_least: int = 1) -> list[list[int]]:
+    """Groups of about equal size that hold `limit` tokens at most, or one row. `at_least` groups if rows allow."""
+    count = min(len(lengths), max(at_least, math.ceil(sum(lengths) / limit)))
+    groups: list[list[int]] = [[] for _ in range(count)]
+    sizes = [(0, group) for group in range(count)]
+    for position in sorted(range(len(lengths)), key=lambda position: -lengths[position]):
+        size, group = sizes[0]
+        if size and size + lengths[position] > limit:
+            heapq.heappush(sizes, (lengths[position], len(groups)))
+            groups.append([position])
+        else:
+            heapq.heapreplace(sizes, (size + lengths[position], group))
+            groups[group].append(position)
+    return groups
+
+
+def pack_padded(shapes: Sequence[tuple[int, int]], limit: int) -> list[list[int]]:
+    """Groups that hold `limit` tokens at most once padded, or one row. A shape is (documents, the longest)."""
+    groups: list[list[int]] = []
+    height = width = 0
+    for position in sorted(range(len(shapes)), key=lambda position: -shapes[position][1]):
+        documents, longest = shapes[position]
+        if not groups or (height + documents) * width > limit:
+            groups.append([])
+            height, width = 0, longest
+        groups[-1].append(position)
+        height += documents
+    return groups

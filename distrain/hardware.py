@@ -1,0 +1,84 @@
+"""What this rank's device can do, and how much memory it has."""
+
+import ctypes
+import os
+import platform
+import resource
+from pathlib import Path
+
+import psutil
+import torch
+
+from distrain.errors import UserError
+
+GIB = 1 << 30
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+
+# Dense half-precision TFLOP/s, by a part of the device's name. The first match counts.
+_PEAK_TFLOPS = {
+    "H100 PCIe": 756,
+    "H100 NVL": 835,
+    "H200 NVL": 835,
+    "H100": 989,
+    "H200": 989,
+    "B200": 2250,
+    "A100": 312,
+    "L40S": 362,
+    "V100": 125,
+}
+
+
+def default_device() -> torch.device:
+    wants_cpu = os.environ.get("ACCELERATE_USE_CPU", "").lower() == "true"
+    return torch.device("cuda" if torch.cuda.is_available() and not wants_cpu else "cpu")
+
+
+def choose_precision(wanted: str, device: torch.device) -> str:
+    if device.type == "cpu":
+        features = torch.cpu.get_capabilities()
+        has_bf16 = features.get("amx_bf16") or features.get("avx512_bf16")
+        return wanted if wanted != "auto" else "bf16" if has_bf16 else "fp32"
+    has_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
+    if wanted == "bf16" and not has_bf16:
+        raise UserError(f"{device_name(device)} has no bf16. Set train.precision to fp16, fp32 or auto.")
+    return wanted if wanted != "auto" else "bf16" if has_bf16 else "fp16"
+
+
+def device_name(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
+
+
+def peak_flops(device: torch.device, precision: str) -> float | None:
+    if precision == "fp32":
+        return None
+    name = device_name(device)
+    return next((tflops * 1e12 for part, tflops in _PEAK_TFLOPS.items() if part in name), None)
+
+
+def total_memory(device: torch.device, local_ranks: int) -> int:
+    """One rank's share in bytes. Never free memory, which would make `auto` depend on the moment."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory
+    cgroup = Path("/sys/fs/cgroup/memory.max")
+    limit = cgroup.read_text().strip() if cgroup.is_file() else ""
+    return min(psutil.virtual_memory().total, int(limit) if limit.isdecimal() else 1 << 62) // local_ranks
+
+
+def peak_memory(device: torch.device) -> int:
+    """The most bytes held so far: allocated tensors on a GPU, the process's resident size on a CPU."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if platform.system() == "Darwin" else 1024)
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def keep_freed_memory() -> None:
+    """Stop glibc from unmapping each large tensor that is freed; the next one would fault its pages in again."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(mmap_threshold, 1 << 30)
+        mallopt(trim_threshold, (1 << 31) - 1)

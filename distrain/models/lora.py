@@ -1,0 +1,112 @@
+"""PEFT's adapters on a skeleton: their names, their initial values, and folding them into a weight."""
+
+import copy
+import math
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import peft
+import torch
+from peft.tuners import lora
+from peft.utils.other import ModulesToSaveWrapper, TrainableTokensWrapper
+from torch import nn
+
+from distrain.errors import UserError
+from distrain.models.skeleton import set_value
+from distrain.seeds import seeded
+
+ADAPTER = "default"
+Value = Callable[[torch.Tensor], torch.Tensor]  # gives the values that belong to a skeleton's tensor
+
+
+class _FusedLinear(lora.Linear):
+    """Scales the narrow activations and adds inside the product: two passes fewer over the wide output."""
+
+    def forward(self, x: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+        if self.lora_variant:
+            return super().forward(x, *args, **kwargs)
+        result = self.base_layer(x.reshape(-1, x.shape[-1]))
+        narrow = self.lora_A[ADAPTER](self.lora_dropout[ADAPTER](x)) * self.scaling[ADAPTER]
+        up = self.lora_B[ADAPTER].weight.to(result.dtype)
+        return result.addmm_(narrow.flatten(0, -2).to(result.dtype), up.T).view(*x.shape[:-1], -1)
+
+
+class Adapter:
+    def __init__(self, model: Any, settings: dict[str, Any] | Path) -> None:
+        """Adds the adapters, which `settings` or a folder's adapter_config.json describe, to `model` in place."""
+        self.config = _read_config(settings) if isinstance(settings, Path) else peft.LoraConfig(**settings)
+        config = copy.deepcopy(self.config)  # PEFT shortens the target names in the one that it is given
+        config.inference_mode = False
+        config._register_custom_module({nn.Linear: _FusedLinear})
+        if config.target_parameters:
+            config._custom_modules = None  # PEFT would take them for the experts too
+        with warnings.catch_warnings(action="ignore"), torch.random.fork_rng(devices=[]):
+            wrapped = peft.get_peft_model(model, config)
+            saved = peft.get_peft_model_state_dict(
+                wrapped, wrapped.state_dict(keep_vars=True), save_embedding_layers=False
+            )
+        self.tensors: dict[str, torch.Tensor] = saved  # under the names of adapter_model.safetensors
+        self._wrapper_of: dict[int, Any] = {}  # by the id of a base tensor or of one of ours
+        for module in model.modules():
+            for base, own in _pairs(module):
+                self._wrapper_of[id(base)] = self._wrapper_of[id(own)] = module
+
+    def initial(self, tensor: torch.Tensor, name: str, seed: int, value: Value) -> torch.Tensor:
+        """The value at which the adapted model equals the base."""
+        wrapper = self._wrapper_of[id(tensor)]
+        base = next(base for base, own in _pairs(wrapper) if own is tensor)
+        if isinstance(wrapper, ModulesToSaveWrapper):
+            return value(base)
+        if isinstance(wrapper, TrainableTokensWrapper):
+            return value(base)[wrapper.token_adapter.token_indices[ADAPTER]]
+        if tensor is wrapper.lora_B[ADAPTER].weight:
+            return torch.zeros(tensor.shape)
+        if tensor is wrapper.lora_A[ADAPTER].weight:
+            with seeded(seed, "weights", name):
+                return nn.init.kaiming_uniform_(torch.empty(tensor.shape), a=math.sqrt(5))
+        return value(base).norm(dim=0 if wrapper.fan_in_fan_out else 1)  # DoRA's magnitude
+
+    @torch.no_grad()
+    def merged(self, base: torch.Tensor, value: Value) -> torch.Tensor:
+        wrapper = self._wrapper_of.get(id(base))
+        if wrapper is None:
+            return value(base)
+        if isinstance(wrapper, ModulesToSaveWrapper):
+            return value(next(own for original, own in _pairs(wrapper) if original is base))
+        if isinstance(wrapper, TrainableTokensWrapper):
+            rows = torch.tensor(wrapper.token_adapter.token_indices[ADAPTER])
+            return value(base).index_copy(0, rows, value(wrapper.token_adapter.trainable_tokens_delta[ADAPTER]))
+        filled = copy.deepcopy(wrapper)
+        for tensor, twin in zip(wrapper.parameters(), filled.parameters(), strict=True):
+            set_value(twin, value(tensor))
+        filled.merge()
+        return getattr(filled.get_base_layer(), getattr(wrapper, "parameter_name", "weight")).data
+
+    def adapts(self, base: torch.Tensor) -> bool:
+        return isinstance(self._wrapper_of.get(id(base)), lora.LoraLayer)
+
+    def save_config(self, folder: Path, base_model: str, revision: str | None) -> None:
+        config = copy.deepcopy(self.config)
+        config.base_model_name_or_path, config.revision, config.inference_mode = base_model, revision, True
+        config.save_pretrained(str(folder))
+
+
+def _pairs(module: Any) -> list[tuple[torch.Tensor, torch.Tensor]]:
+    """For one of PEFT's wrappers: each of its own tensors, after the base tensor that it changes."""
+    if isinstance(module, ModulesToSaveWrapper):
+        return list(zip(module.original_module.parameters(), module.modules_to_save[ADAPTER].parameters(), strict=True))
+    if isinstance(module, TrainableTokensWrapper):
+        return [(module.token_adapter.base_layer.weight, module.token_adapter.trainable_tokens_delta[ADAPTER])]
+    if isinstance(module, lora.LoraLayer):
+        base = getattr(module.get_base_layer(), getattr(module, "parameter_name", "weight"))
+        return [(base, own) for name, own in module.named_parameters() if not name.startswith("base_layer.")]
+    return []
+
+
+def _read_config(folder: Path) -> Any:
+    config = peft.PeftConfig.from_pretrained(str(folder))
+    if not isinstance(config, peft.LoraConfig):
+        raise UserError(f"{folder} is not a LoRA adapter. Merge it into its base with PEFT, and name the result.")
+    return config

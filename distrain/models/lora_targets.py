@@ -1,0 +1,112 @@
+"""Which layers get adapters, and which tokens' rows train beside them."""
+
+import difflib
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from distrain.errors import UserError
+from distrain.models.parts import expert_matrices, is_fused, linear_layers, moe_blocks
+from distrain.recipe import LoraConfig
+
+
+def peft_settings(model: Any, lora: LoraConfig, token_ids: Sequence[int]) -> dict[str, Any]:
+    """Arguments for `peft.LoraConfig`. Names are full: PEFT would let a short one catch routers and experts."""
+    also_train = _modules_to_train(model, lora.also_train)
+    layers = {name: layer for name, layer in _targets(model, lora).items() if not _inside(name, also_train)}
+    fused = _fused_experts(model, lora) if lora.experts else []
+    if not layers and not fused:
+        raise UserError("model.lora.also_train covers every layer that would get an adapter. Remove model.lora.")
+    ends = _token_layers(model)
+    tied = len(ends) == 2 and model.get_input_embeddings().weight is model.get_output_embeddings().weight
+    frozen_ends = [name for name in ends[: 1 if tied else 2] if name not in also_train]
+    trains_tied = tied and any(name in also_train for name in ends)
+    return {
+        "task_type": "CAUSAL_LM",
+        "r": lora.rank,
+        "lora_alpha": lora.alpha,
+        "lora_dropout": lora.dropout,
+        "use_rslora": lora.rslora,
+        "use_dora": lora.dora,
+        "target_modules": list(layers),
+        "target_parameters": fused or None,
+        "fan_in_fan_out": any(isinstance(layer, Conv1D) for layer in layers.values()),
+        "modules_to_save": also_train or None,
+        "ensure_weight_tying": trains_tied,
+        "trainable_token_indices": (
+            {name: list(token_ids) for name in frozen_ends} if token_ids and frozen_ends and not trains_tied else None
+        ),
+    }
+
+
+def _targets(model: Any, lora: LoraConfig) -> dict[str, Any]:
+    routed = [f"{block.name}.experts" for block in moe_blocks(model)]
+    layers = {name: layer for name, layer in linear_layers(model).items() if lora.experts or not _inside(name, routed)}
+    if lora.targets in (None, ("all-linear",)):
+        return layers
+    layers |= {name: model.get_submodule(name) for name in _token_layers(model)[1:]}  # the head, if it is named
+    return {name: layers[name] for name in _matching(lora.targets or (), layers, "model.lora.targets", "linear layer")}
+
+
+def _modules_to_train(model: Any, wanted: Sequence[str]) -> list[str]:
+    names = [name for name, module in model.named_modules() if name and any(True for _ in module.parameters())]
+    return _matching(wanted, names, "model.lora.also_train", "module")
+
+
+def _matching(wanted: Sequence[str], names: Iterable[str], key: str, kind: str) -> list[str]:
+    names = list(names)
+    for short in wanted:
+        if not any(f".{name}".endswith(f".{short}") for name in names):
+            existing = sorted(last for last in {name.rpartition(".")[2] for name in names} if not last.isdigit())
+            nearest = difflib.get_close_matches(short, existing, n=1)
+            hint = f" Did you mean {nearest[0]}?" if nearest else ""
+            raise UserError(
+                f"{key}: {short!r} matches no {kind} that can take it. These do: {', '.join(existing)}.{hint}"
+            )
+    return [name for name in names if f".{name}".endswith(tuple(f".{short}" for short in wanted))]
+
+
+def _inside(name: str, modules: Sequence[str]) -> bool:
+    return any(f"{name}.".startswith(f"{module}.") for module in modules)
+
+
+def _fused_experts(model: Any, lora: LoraConfig) -> list[str]:
+    blocks = moe_blocks(model)
+    if not blocks:
+        raise UserError("model.lora.experts is set, but this model has no experts. Remove it.")
+    fused = [block for block in blocks if is_fused(block.experts)]
+    if fused and (lora.dropout or lora.dora):
+        raise UserError(
+            "PEFT has no dropout or DoRA for fused experts. Remove model.lora.dropout and .dora, or .experts."
+        )
+    return [f"{block.name}.experts.{matrix}" for block in fused for matrix in expert_matrices(block.experts)]
+
+
+def _token_layers(model: Any) -> list[str]:
+    """The names of the embedding and the head."""
+    names = {id(module): name for name, module in model.named_modules()}
+    ends = (model.get_input_embeddings(), model.get_output_embeddings())
+    return [names[id(end)] for end in ends if isinstance(end, nn.Embedding | nn.Linear)]
+
+
+def unlearnable_stops(stop_ids: Sequence[int], config: Any, read_head: Callable[[], torch.Tensor]) -> list[int]:
+    """Stop tokens that adapters could not teach while their row in the head is frozen.
+
+    The model was never trained to give a token that is not its own EOS, or whose row is like an unused neighbour's.
+    """
+    if not stop_ids:
+        return []
+    own = getattr(config.get_text_config(), "eos_token_id", None)
+    own = own if isinstance(own, list) else [own]
+    head_VD = read_head().float()
+    return [token for token in stop_ids if token not in own or token >= len(head_VD) or _has_twin(head_VD, token)]
+
+
+def _has_twin(head_VD: torch.Tensor, token: int) -> bool:
+    distance_V = torch.cdist(head_VD[token][None], head_VD, compute_mode="donot_use_mm_for_euclid_dist")[0]
+    typical = distance_V.median()
+    distance_V[token] = torch.inf
+    return bool(distance_V.min() <= 0.1 * typical)
