@@ -1,0 +1,103 @@
+"""`distrain data`: tokenise, and show what will be learned."""
+
+import argparse
+import contextlib
+import itertools
+import json
+import logging
+import sys
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from distrain.cli.arguments import add_recipe
+from distrain.errors import UserError
+from distrain.recipe import load_recipe
+
+if TYPE_CHECKING:
+    from distrain.data import Corpus
+    from distrain.row import Row
+
+log = logging.getLogger(__name__)
+
+_SHOWN_ROWS = 3
+_SAMPLED_LENGTHS = 200_000
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_recipe(parser)
+    parser.add_argument("--rows", type=_count, metavar="N", help=f"rows to show ({_SHOWN_ROWS}; with --json, all)")
+    parser.add_argument("--json", action="store_true", help="print input_ids and labels, a row a line, in file order")
+    parser.add_argument("--eval", action="store_true", help="show the evaluation rows in place of the training rows")
+    parser.add_argument("--shard", type=_shard, metavar="I/N", help="only tokenise share I (from 0) of N of the files")
+
+
+def run(args: argparse.Namespace) -> None:
+    recipe = load_recipe(args.recipe, args.overrides)
+    if args.shard and (args.json or args.eval or args.rows is not None):
+        raise UserError("--shard only tokenises. Leave out --json, --rows and --eval until all shards are done.")
+    with contextlib.redirect_stdout(sys.stderr):  # libraries print, and standard output is for the rows
+        from distrain.data import prepare_corpus, tokenise_shard
+        from distrain.models.config import model_limits
+
+        limits = model_limits(recipe.model)
+        if args.shard:
+            tokenise_shard(recipe, limits, *args.shard)
+            return
+        corpus = prepare_corpus(recipe, limits)
+    if args.eval and not corpus.eval:
+        raise UserError("The recipe has no evaluation rows. Set data.eval, data.eval_rows or data.eval_fraction.")
+    _describe(corpus)
+    _print_rows(corpus, args)
+
+
+def _describe(corpus: "Corpus") -> None:
+    import numpy as np
+
+    from distrain.data.preview import describe_lengths
+
+    def sample(rows: int) -> np.ndarray:
+        return np.linspace(0, rows - 1, min(rows, _SAMPLED_LENGTHS)).round().astype(np.int64)
+
+    train = corpus.train
+    lengths = train.lengths(train.in_file_order(sample(train.rows_per_epoch)))
+    log.info(f"training: {describe_lengths(lengths, train.rows_per_epoch)}")
+    for rows in corpus.eval:
+        label = f"evaluation ({rows.name})" if rows.name else "evaluation"
+        log.info(f"{label}: {describe_lengths(rows.lengths(sample(len(rows))), len(rows))}")
+
+
+def _print_rows(corpus: "Corpus", args: argparse.Namespace) -> None:
+    from distrain.data.preview import show_rows
+
+    rows = _eval_rows(corpus) if args.eval else _train_rows(corpus)
+    if args.json:
+        for row in itertools.islice(rows, args.rows):
+            print(json.dumps({"input_ids": row.input_ids.tolist(), "labels": row.labels.tolist()}))
+    else:
+        shown = itertools.islice(rows, _SHOWN_ROWS if args.rows is None else args.rows)
+        show_rows(list(enumerate(shown)), corpus.tokenizer, sys.stdout)
+    sys.stdout.flush()  # so that a closed pipe shows here, where it is handled
+
+
+def _train_rows(corpus: "Corpus") -> Iterator["Row"]:
+    import numpy as np
+
+    train = corpus.train
+    return (train.row(int(train.in_file_order(np.array(place)))) for place in range(train.rows_per_epoch))
+
+
+def _eval_rows(corpus: "Corpus") -> Iterator["Row"]:
+    return (rows.row(index) for rows in corpus.eval for index in range(len(rows)))
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"needs a whole number, not {text!r}")
+    return int(text)
+
+
+def _shard(text: str) -> tuple[int, int]:
+    index, _, count = text.partition("/")
+    if not (index.isdecimal() and count.isdecimal() and int(index) < int(count)):
+        raise argparse.ArgumentTypeError(f"needs I/N with I from 0 to N-1, such as 0/8, not {text!r}")
+    return int(index), int(count)

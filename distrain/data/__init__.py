@@ -1,0 +1,24 @@
+"""From a recipe's sources to rows of token ids, in an order that is a pure function of the seed.
+
+read/     sources -> files -> records          encode/   records -> examples -> token ids
+tokenise  fills the cache, with other ranks    rows      cached tokens -> rows of `max_length` at most
+order     shuffle and mixture                  corpus    puts these together
+"""
+
+from distrain.data.corpus import Corpus, prepare_corpus, prepare_eval, tokenise_shard
+from distrain.data.encode.prompts import encode_prompt
+from distrain.data.limits import ModelLimits
+from distrain.data.read.in_memory import store_datasets
+from distrain.data.splits import EvalSet, TrainRows
+
+__all__ = [
+    "Corpus",
+    "EvalSet",
+    "ModelLimits",
+    "TrainRows",
+    "encode_prompt",
+    "prepare_corpus",
+    "prepare_eval",
+    "store_datasets",
+    "tokenise_shard",
+]

@@ -1,0 +1,107 @@
+"""Trains a byte-level BPE on a bounded sample of the training data, once."""
+
+import logging
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from distrain.data.cache import Cache, key_of
+from distrain.data.encode.encoder import format_fields
+from distrain.data.encode.text import tokenizer_threads
+from distrain.data.encode.tokenizer import added_tokens
+from distrain.data.encode.values import Values, as_text
+from distrain.data.parts import Part, PartReader, parts_of
+from distrain.data.read.fields import FieldNames
+from distrain.data.read.records import Passage, RowError
+from distrain.data.read.sources import FoundSource
+from distrain.data.workers import usable_cores
+from distrain.errors import UserError
+from distrain.recipe import Recipe
+
+log = logging.getLogger(__name__)
+
+_SAMPLE_CHARACTERS = 64_000_000
+_SAMPLE_PARTS = 64  # of each source
+_EOS = "<|endoftext|>"
+
+
+def trained_tokenizer(recipe: Recipe, vocab_size: int, sources: list[FoundSource], cache: Cache) -> Any:
+    from transformers import PreTrainedTokenizerFast
+
+    eos = recipe.model.special_tokens.eos or _EOS
+    size = vocab_size - len(added_tokens(recipe) - {eos})  # so that the whole has `vocab_size` tokens
+    samples = [_sampled(source, recipe) for source in sources if not source.is_flat and source.files]
+    # Weights are left out on purpose: changing one must not change the tokens.
+    key = key_of(size, eos, [[(cache.digests(p.paths), p.reading, limit) for p in parts] for parts, limit in samples])
+    folder = cache.root / "tokenizers" / key
+    if not folder.is_dir():
+        with cache.lock(key):
+            if not folder.is_dir():
+                with cache.building(folder, key) as partial, tokenizer_threads(recipe.data.workers or usable_cores()):
+                    _train(samples, size, eos).save(str(partial / "tokenizer.json"))
+    tokenizer = PreTrainedTokenizerFast(tokenizer_file=str(folder / "tokenizer.json"), eos_token=eos)
+    if len(tokenizer) < size:
+        log.warning(f"The data has text for only {len(tokenizer):,} of the {vocab_size:,} tokens that were asked for")
+    return tokenizer
+
+
+def _sampled(source: FoundSource, recipe: Recipe) -> tuple[list[Part], int | None]:
+    parts = parts_of(source, FieldNames(source.spec.columns, format_fields(recipe.data)))
+    if source.spec.limit is not None:
+        return parts[:_SAMPLE_PARTS], source.spec.limit
+    return [parts[at] for at in np.unique(np.linspace(0, len(parts) - 1, _SAMPLE_PARTS).astype(int))], None
+
+
+def _train(samples: list[tuple[list[Part], int | None]], size: int, eos: str) -> Any:
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+
+    texts = [text for parts, limit in samples for text in _texts(parts, limit, _SAMPLE_CHARACTERS // len(samples))]
+    if not any(texts):
+        raise UserError(
+            "data.train has no text to train a tokenizer on: it is empty, or holds only token ids. "
+            "Point it at some text, or set model.tokenizer to the tokenizer that made the ids."
+        )
+    log.info(f"Training a tokenizer on {sum(map(len, texts)):,} characters")
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(vocab_size=size, special_tokens=[eos], initial_alphabet=alphabet, show_progress=False)
+    # Merging takes quadratic time in a word's length, so text without spaces is cut up.
+    tokenizer.train_from_iterator((text[at : at + 4096] for text in texts for at in range(0, len(text), 4096)), trainer)
+    return tokenizer
+
+
+def _texts(parts: list[Part], limit: int | None, budget: int) -> Iterator[str]:
+    for done, part in enumerate(parts):
+        floor = budget - budget // (len(parts) - done)  # what a short part leaves goes to the later ones
+        reader = PartReader(part, limit)
+        for _, file, record in reader:
+            try:
+                texts = _record_texts(record.content, part.names)
+            except RowError as error:
+                raise file.error(record.number, str(error)) from None
+            yield from texts
+            if (budget := budget - record.size) <= floor:
+                break
+        limit = None if limit is None else limit - reader.records
+
+
+def _record_texts(content: dict[str, Any] | Passage, names: FieldNames) -> list[str]:
+    if isinstance(content, Passage):
+        return [content.text]
+    values = Values(content, names)
+    if values.shape in ("text", "ids"):
+        return [values.text("text")] if values.shape == "text" else []
+    return [
+        as_text(text, values.theirs[name]) for name in sorted(values.values) for text in _strings(values.values[name])
+    ]
+
+
+def _strings(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _strings(item)

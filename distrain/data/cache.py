@@ -1,0 +1,105 @@
+"""The cache folder. Things in it are named by their content, and appear whole or not at all."""
+
+import json
+import os
+import shutil
+import time
+import uuid
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import xxhash
+from filelock import FileLock
+
+from distrain.errors import RunError, UserError
+from distrain.files import flush_to_disk, read_json, write_json
+
+# A file changed this recently could change again within one tick of its clock, so its times prove nothing.
+_SETTLED_SECONDS = 2
+
+
+def key_of(*values: Any) -> str:
+    return xxhash.xxh3_128_hexdigest(json.dumps(values, default=repr).encode())
+
+
+def identity_of(paths: Sequence[Path]) -> str:
+    """Changes whenever one of the files does, and costs no reading."""
+    stats = [path.stat() for path in paths]
+    return key_of(
+        [(str(p.absolute()), s.st_size, s.st_mtime_ns, s.st_ctime_ns) for p, s in zip(paths, stats, strict=True)]
+    )
+
+
+class Cache:
+    def __init__(self, cache_dir: str | None) -> None:
+        default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "distrain"
+        self.root = Path(cache_dir or default).expanduser().absolute()
+
+    def folder(self, kind: str) -> Path:
+        path = self.root / kind
+        try:
+            path.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise self._unwritable(error) from None
+        return path
+
+    def lock(self, name: str) -> FileLock:
+        """The system frees it when its holder dies, so nobody waits for a dead process."""
+        if not os.access(folder := self.folder("locks"), os.W_OK):
+            raise self._unwritable(PermissionError(13, "Permission denied"))
+        return FileLock(folder / f"{name}.lock")
+
+    @contextmanager
+    def building(self, target: Path, lock_name: str) -> Iterator[Path]:
+        """A folder that becomes `target` if the block ends well. The caller holds the lock of that name."""
+        workplace = self.folder("partial")
+        for left_by_a_kill in workplace.glob(f"{lock_name}.*"):
+            shutil.rmtree(left_by_a_kill, ignore_errors=True)
+        partial = workplace / f"{lock_name}.{uuid.uuid4().hex}"
+        try:
+            partial.mkdir()
+            yield partial
+            for file in partial.iterdir():
+                flush_to_disk(file)
+            target.parent.mkdir(exist_ok=True)
+            partial.rename(target)
+        except OSError as error:
+            if not target.is_dir():  # else the same content, under another name, got there first
+                raise RunError(
+                    f"Cannot write to the token cache {self.root}: {error}. Free some space, or set data.cache_dir."
+                ) from error
+        finally:
+            shutil.rmtree(partial, ignore_errors=True)
+
+    def remembered_digests(self, paths: Sequence[Path]) -> list[str] | None:
+        note = self.root / "digests" / f"{identity_of(paths)}.json"
+        return read_json(note) if note.exists() else None
+
+    def digests(self, paths: Sequence[Path]) -> list[str]:
+        """A hash of each file's bytes. It is remembered, so that a second start reads no data."""
+        if (known := self.remembered_digests(paths)) is not None:
+            return known
+        identity = identity_of(paths)
+        settled = all(abs(time.time() - path.stat().st_ctime) > _SETTLED_SECONDS for path in paths)
+        digests = [_digest(path) for path in paths]
+        if settled and os.access(folder := self.folder("digests"), os.W_OK):
+            write_json(folder / f"{identity}.json", digests)
+        return digests
+
+    def _unwritable(self, error: OSError) -> UserError:
+        return UserError(
+            f"Cannot write to the token cache {self.root}: {error.strerror}. Set data.cache_dir to a writable folder."
+        )
+
+
+def _digest(path: Path) -> str:
+    digest = xxhash.xxh3_128()
+    try:
+        with path.open("rb") as file:
+            while block := file.read(1 << 20):
+                digest.update(block)
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}.") from None
+    return digest.hexdigest()

@@ -1,0 +1,154 @@
+"""Puts the data layer together: a recipe in, rows out."""
+
+import logging
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from distrain.data.bpe import trained_tokenizer
+from distrain.data.cache import Cache
+from distrain.data.encode.prompts import PLAIN_FORMATS
+from distrain.data.encode.tokenizer import adapt_tokenizer, added_tokens, load_tokenizer
+from distrain.data.limits import ModelLimits
+from distrain.data.read.sources import FoundSource, find_sources
+from distrain.data.source_rows import RowRules, SourceRows, check_vocabulary
+from distrain.data.splits import EvalSet, TrainRows, held_out
+from distrain.data.tokenise import Tokenising
+from distrain.errors import UserError
+from distrain.files import read_json
+from distrain.recipe import DataConfig, Recipe, TrainedTokenizer
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class EvalCorpus:
+    tokenizer: Any  # None only if all rows are ready-made ids and the model has no tokenizer
+    max_length: int
+    eval: list[EvalSet]
+
+
+@dataclass(frozen=True)
+class Corpus(EvalCorpus):
+    train: TrainRows
+    stop_token_ids: list[int]  # all that end an answer or a document, the main one first
+    answer_stop_ids: list[int]  # those that end an answer
+    prompt_style: dict[str, Any]  # for `encode_prompt`
+    fingerprints: dict[str, str]  # a hash of the content of each file or source, the tokenizer and the template
+
+
+def prepare_corpus(recipe: Recipe, limits: ModelLimits, *, rank: int = 0, ranks: int = 1) -> Corpus:
+    """All ranks call this at once, and share the work through the cache. Every data mistake is raised here."""
+    data = recipe.data
+    setup = _Setup(recipe, limits, ["train", "eval"])
+    loaded, fingerprints = setup.load(rank, ranks)
+    train = loaded[: len(data.train)]
+    held = held_out(train, data, recipe.seed)
+    evaluation = [EvalSet(source) for source in loaded[len(train) :]]
+    evaluation += [EvalSet(source, rows) for source, rows in zip(train, held, strict=True) if len(rows)]
+    if count := sum(map(len, held)):
+        log.info(f"{count:,} rows of data.train are held out for evaluation")
+    _warn_of_unused_keys(data, loaded)
+
+    stops = sum((source.stops for source in train), Counter[str]())
+    answer_stops = [setup.tokenizer.convert_tokens_to_ids(token) for token, _ in stops.most_common()]
+    ends_documents = setup.rules.eos is not None and (any(source.is_text for source in train) or not answer_stops)
+    return Corpus(
+        tokenizer=setup.tokenizer,
+        max_length=setup.rules.max_length,
+        eval=evaluation,
+        train=TrainRows(train, held, recipe.seed, data.shuffle),
+        stop_token_ids=list(dict.fromkeys([*answer_stops, *([setup.rules.eos] if ends_documents else [])])),
+        answer_stop_ids=answer_stops,
+        prompt_style=_prompt_style(data, train),
+        fingerprints=fingerprints,
+    )
+
+
+def prepare_eval(recipe: Recipe, limits: ModelLimits, *, rank: int = 0, ranks: int = 1) -> EvalCorpus:
+    """Only the rows to evaluate on: `data.eval`, else the held-out rows, else all of `data.train`."""
+    data = recipe.data
+    if data.eval_rows or data.eval_fraction:
+        return prepare_corpus(recipe, limits, rank=rank, ranks=ranks)
+    if not data.eval:
+        log.warning("The recipe has no evaluation data, so this evaluates on data.train")
+    setup = _Setup(recipe, limits, ["eval" if data.eval else "train"])
+    loaded, _ = setup.load(rank, ranks)
+    return EvalCorpus(setup.tokenizer, setup.rules.max_length, [EvalSet(source) for source in loaded])
+
+
+def tokenise_shard(recipe: Recipe, limits: ModelLimits, index: int, count: int) -> None:
+    """Cache every `count`-th file, from number `index` (the first is 0)."""
+    setup = _Setup(recipe, limits, ["train", "eval"])
+    parts = setup.tokenising.run_shard(index, count)
+    check_vocabulary(parts, setup.rules.vocabulary)
+    files, tokens = sum(len(part.part.files) for part in parts), sum(part.summary.tokens for part in parts)
+    log.info(f"Shard {index}/{count} is done: {files:,} file(s), {tokens:,} tokens")
+
+
+class _Setup:
+    """The checks that need no tokenising come first."""
+
+    def __init__(self, recipe: Recipe, limits: ModelLimits, roles: list[str]) -> None:
+        data = recipe.data
+        max_length = limits.row_length(data.max_length)
+        self.cache = Cache(data.cache_dir)
+        found = {role: find_sources(getattr(data, role) or (), role, self.cache) for role in roles}
+        self.sources = [source for role in roles for source in found[role]]
+        self.tokenizer = _tokenizer(recipe, limits, found.get("train"), self.cache)
+        eos = self.tokenizer.eos_token_id if self.tokenizer is not None else _configured_eos(limits)
+        self.rules = RowRules(max_length, data.overlong, limits.vocabulary(self.tokenizer), eos)
+        self.tokenising = Tokenising(self.sources, data, self.tokenizer, self.cache)
+
+    def load(self, rank: int, ranks: int) -> tuple[list[SourceRows], dict[str, str]]:
+        stored = self.tokenising.run(rank, ranks)
+        loaded = [SourceRows(*pair, self.rules, self.cache) for pair in zip(self.sources, stored, strict=True)]
+        fingerprints = dict(self.tokenising.fingerprints)
+        for source in loaded:
+            for label, digest in source.fingerprints.items():
+                is_taken = fingerprints.get(label, digest) != digest  # as by two splits of one data set
+                fingerprints[f"{label} ({len(fingerprints)})" if is_taken else label] = digest
+        return loaded, fingerprints
+
+
+def _tokenizer(recipe: Recipe, limits: ModelLimits, train: list[FoundSource] | None, cache: Cache) -> Any:
+    if isinstance(recipe.model.tokenizer, TrainedTokenizer):
+        sources = train or find_sources(recipe.data.train, "train", cache)
+        tokenizer = trained_tokenizer(recipe, recipe.model.tokenizer.vocab_size, sources, cache)
+    else:
+        tokenizer = load_tokenizer(recipe, limits)
+    if tokenizer is not None:
+        adapt_tokenizer(tokenizer, recipe)
+    elif added_tokens(recipe) or recipe.data.chat_template:
+        raise UserError("The model has no tokenizer to give tokens or a chat template to. Set model.tokenizer.")
+    return tokenizer
+
+
+def _configured_eos(limits: ModelLimits) -> int | None:
+    config = Path(limits.tokenizer_source or "") / "config.json"
+    eos = read_json(config).get("eos_token_id") if limits.tokenizer_source and config.is_file() else None
+    return eos[0] if isinstance(eos, list) and eos else eos if isinstance(eos, int) else None
+
+
+def _prompt_style(data: DataConfig, train: list[SourceRows]) -> dict[str, Any]:
+    """The way in which most training prompts were made."""
+    styles = sum((source.styles for source in train), Counter[str]())
+    formats = [style.removeprefix("format:") for style, _ in styles.most_common() if style.startswith("format:")]
+    formatted = sum(styles[f"format:{text}"] for text in formats)
+    if styles["chat"] and styles["chat"] >= max(formatted, styles["completion"]):
+        return {"kind": "chat", "template_kwargs": data.chat_template_kwargs}
+    if formatted and formatted >= styles["completion"]:
+        in_order = [text for text in data.prompt_format or PLAIN_FORMATS if text in formats]
+        return {"kind": "format", "formats": in_order}
+    return {"kind": "plain"}
+
+
+def _warn_of_unused_keys(data: DataConfig, sources: list[SourceRows]) -> None:
+    styles = {style.partition(":")[0] for source in sources for style in source.styles}
+    if data.prompt_format and "format" not in styles:
+        log.warning("data.prompt_format fits no row: it is for rows with its fields and an output or completion")
+    if data.chat_template_kwargs and "chat" not in styles:
+        log.warning("data.chat_template_kwargs changes nothing, as no row goes through the chat template")
+    if data.learn != "answers" and "ids" in styles:
+        log.warning(f"data.learn={data.learn} does not apply to rows of input_ids: their labels say what is learned")

@@ -1,0 +1,211 @@
+"""A batch of records to arrays of ids and labels. This is the work that tokenising processes do."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from distrain.data.encode import messages
+from distrain.data.encode.chats import Span, chat_rows
+from distrain.data.encode.prompts import PLAIN_FORMATS, PromptFormat, first_fitting
+from distrain.data.encode.template import ChatTemplate
+from distrain.data.encode.text import TextEncoder
+from distrain.data.encode.values import Values, as_text
+from distrain.data.read.fields import FieldNames
+from distrain.data.read.records import DataFile, Passage, Record, RowError
+from distrain.recipe import DataConfig
+from distrain.row import NOT_LEARNED
+
+Located = tuple[int, DataFile, Record]  # the first is the file's place in its part
+
+
+@dataclass
+class Piece:
+    """One example; or, without labels, some running text."""
+
+    ids: np.ndarray
+    labels: np.ndarray | None = None
+    document_ends: list[int] = field(default_factory=list)
+
+
+@dataclass
+class Encoded:
+    pieces: list[tuple[int, int, Piece]] = field(default_factory=list)  # with their file and line
+    counts: Counter[str] = field(default_factory=Counter)  # of things worth saying
+    styles: Counter[str] = field(default_factory=Counter)  # rows by the way that their prompt was made
+    stops: Counter[str] = field(default_factory=Counter)  # rows by the token that closes their answers
+
+
+def format_fields(data: DataConfig) -> list[str]:
+    return [name for text in data.prompt_format or () for name in PromptFormat(text).fields]
+
+
+class RecordEncoder:
+    def __init__(self, tokenizer: Any, data: DataConfig) -> None:
+        self.tokenizer, self.learn = tokenizer, data.learn
+        self.formats = [PromptFormat(text) for text in data.prompt_format or ()]
+        self.plain_formats = [PromptFormat(text) for text in PLAIN_FORMATS]
+        if tokenizer is not None:
+            self.text = TextEncoder(tokenizer)
+            self.template = ChatTemplate(tokenizer, data.chat_template_kwargs)
+            self.eos = tokenizer.eos_token_id
+            self.eos_text = tokenizer.eos_token
+
+    def encode(self, batch: list[Located], names: FieldNames) -> Encoded:
+        out = Encoded()
+        for file_index, file, record in batch:
+            try:
+                pieces = self._pieces(record.content, names, out)
+            except RowError as error:
+                raise file.error(record.number, str(error)) from None
+            out.pieces += [(file_index, record.number, piece) for piece in pieces]
+        return out
+
+    def _pieces(self, content: dict[str, Any] | Passage, names: FieldNames, out: Encoded) -> list[Piece]:
+        if isinstance(content, Passage):
+            self._need_tokenizer()
+            return self._document(content, out, split_at_eos=True)
+        values = Values(content, names)
+        if values.shape == "ids":
+            out.styles["ids"] += 1
+            examples = [_ready_made(values)]
+        else:
+            self._need_tokenizer()
+            if values.shape == "text":
+                return self._document(Passage(values.text("text")), out, split_at_eos=False)
+            examples = self._examples(values, names, out)
+        kept = [piece for piece in examples if piece.labels is not None and (piece.labels != NOT_LEARNED).any()]
+        out.counts["nothing to learn"] += not kept
+        return kept
+
+    def _need_tokenizer(self) -> None:
+        if self.tokenizer is None:
+            raise RowError("this is text, but the model has no tokenizer. Set model.tokenizer to a folder or hub name")
+
+    def _end_token(self) -> int:
+        if self.eos is None:
+            raise RowError(
+                'the tokenizer has no EOS token to end this with. Set model.special_tokens.eos, such as "</s>"'
+            )
+        return self.eos
+
+    def _document(self, passage: Passage, out: Encoded, *, split_at_eos: bool) -> list[Piece]:
+        if not passage.text and not passage.before:
+            out.counts["empty"] += 1
+            return []
+        ids = self.text.encode(passage.text, passage.before)
+        if not passage.before:
+            ids = self.text.opened(ids)
+            out.styles["text"] += 1
+        if passage.last and ids[-1:] != [self._end_token()]:
+            ids.append(self._end_token())
+        array = np.array(ids, dtype=np.int32)
+        ends = [len(ids)] if passage.last else []
+        if split_at_eos and self.eos_text and self.eos_text in passage.text:
+            opening = 0 if passage.before else len(self.text.opening)
+            ends = (np.flatnonzero(array[opening:] == self.eos) + opening + 1).tolist()
+        return [Piece(array, document_ends=ends)]
+
+    def _examples(self, values: Values, names: FieldNames, out: Encoded) -> list[Piece]:
+        if values.shape == "chat":
+            return self._chat(messages.conversation(values, list(names.columns)), out)
+        if values.shape == "completion" and isinstance(values.values["prompt"], list):
+            return self._chat(messages.prompt_and_completion(values), out)
+        if values.shape == "instruction" and not self.formats and self.tokenizer.chat_template:
+            return self._chat(messages.instruction_chat(values), out)
+        is_output = values.shape == "instruction" or "completion" not in values.values
+        return [self._completion(self._prompt(values, out), values.text("output" if is_output else "completion"), out)]
+
+    def _prompt(self, values: Values, out: Encoded) -> str:
+        if values.shape != "completion" and values.items("history"):
+            raise RowError("field 'history' needs a chat template. Set data.chat_template, and no data.prompt_format")
+        formats = self.formats or (self.plain_formats if values.shape == "instruction" else [])
+        fields = {
+            name: _format_value(values, name) for form in formats for name in form.fields if name in values.theirs
+        }
+        form = first_fitting(formats, fields)
+        if form is None and len(formats) == 1 and all(name in fields for name in formats[0].fields):
+            form = formats[0]  # with nothing to choose from, a field may be empty
+        if form is not None:
+            out.styles[f"format:{form.text}"] += 1
+            system = "" if self.formats else values.text("system")
+            return (system and f"{system}\n\n") + form.fill(fields)
+        if values.shape == "completion":
+            out.styles["completion"] += 1
+            return values.text("prompt")
+        lacking = [
+            name for name in min(formats, key=lambda f: len(f.fields)).fields if not fields.get(name, "").strip()
+        ]
+        raise RowError(
+            f"field {lacking[0]!r} is missing or empty, so no prompt format fits. "
+            "Fill it in, or add a format without it to data.prompt_format"
+        )
+
+    def _completion(self, prompt: str, completion: str, out: Encoded) -> Piece:
+        asked = self.text.opened(self.text.encode(prompt))
+        answer = self.text.encode(completion, prompt)
+        if answer[-1:] != [self._end_token()]:
+            answer.append(self._end_token())
+        out.stops[self.eos_text] += 1
+        out.counts["empty answer"] += not completion
+        out.counts["prompt ends in a space"] += prompt.endswith(" ")
+        return _example([(asked, self.learn == "all"), (answer, True)])
+
+    def _chat(self, chat: messages.Chat, out: Encoded) -> list[Piece]:
+        rows, stops = chat_rows(chat, self.template, self.text, self.learn)
+        out.styles["chat"] += 1
+        out.stops.update(sorted(stops))
+        out.counts["several rows"] += len(rows) > 1
+        out.counts["no stop in template"] += bool(rows) and self.template.stop is None
+        out.counts["empty answer"] += any(
+            message["role"] == "assistant" and not message["content"] and "tool_calls" not in message
+            for message in chat.messages
+        )
+        return [self._spans(row) for row in rows]
+
+    def _spans(self, spans: list[Span]) -> Piece:
+        parts, before = [], ""
+        for text, learned in spans:
+            if text:
+                parts.append((self.text.encode(text, before), learned))
+                before = before[-100:] + text
+        return _example(parts)
+
+
+def _example(parts: list[tuple[list[int], bool]]) -> Piece:
+    ids: list[int] = []
+    labels: list[int] = []
+    for tokens, learned in parts:
+        ids += tokens
+        labels += tokens if learned else [NOT_LEARNED] * len(tokens)
+    labels[:1] = [NOT_LEARNED] * len(labels[:1])
+    return Piece(np.array(ids, dtype=np.int32), np.array(labels, dtype=np.int32))
+
+
+def _format_value(values: Values, name: str) -> str:
+    """A whole number has one spelling, so it may fill a field of the user's own."""
+    value = values.values.get(name, "")
+    is_own_number = type(value) is int and name not in ("instruction", "input", "prompt")
+    return str(value) if is_own_number else as_text(value, values.theirs[name])
+
+
+def _ready_made(values: Values) -> Piece:
+    ids = values.integers("input_ids")
+    given = {name: values.integers(name) for name in ("labels", "attention_mask") if name in values.values}
+    for name, array in given.items():
+        if len(array) != len(ids):
+            raise RowError(
+                f"field {values.theirs[name]!r} has {len(array)} values, but {values.theirs['input_ids']!r} has "
+                f"{len(ids)}. Give one for each id, unshifted"
+            )
+    labels, mask = given.get("labels", ids), given.get("attention_mask", np.ones_like(ids))
+    if ((mask != 0) & (mask != 1)).any():
+        raise RowError(f"field {values.theirs['attention_mask']!r} must hold only 0 (padding) and 1. Correct it")
+    ids, labels = ids[mask == 1], labels[mask == 1]
+    if (ids < 0).any():
+        raise RowError(f"field {values.theirs['input_ids']!r} has the id {ids.min()}, but ids start at 0. Correct it")
+    if len(wrong := labels[(labels < 0) & (labels != NOT_LEARNED)]):
+        raise RowError(f"field {values.theirs['labels']!r} has {wrong[0]}. Use -100 for a token that is not learned")
+    labels[:1] = NOT_LEARNED
+    return Piece(ids.astype(np.int32), labels.astype(np.int32))

@@ -1,0 +1,68 @@
+"""Prompts made from a row's fields, in training and afterwards."""
+
+import string
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from distrain.data.encode.text import TextEncoder
+from distrain.data.encode.values import from_json_text
+from distrain.data.read.fields import fold
+from distrain.errors import UserError
+
+# For instruction rows when there is neither a prompt format nor a chat template.
+PLAIN_FORMATS = (
+    "### Instruction:\n{instruction}\n\n### Input:\n{input}\n\n### Response:\n",
+    "### Instruction:\n{instruction}\n\n### Response:\n",
+    "### Instruction:\n{input}\n\n### Response:\n",
+)
+
+
+class PromptFormat:
+    def __init__(self, text: str) -> None:
+        self.text = text
+        mend = "Name fields as {instruction}, and write a brace itself twice: {{"
+        try:
+            self._pieces = list(string.Formatter().parse(text))
+        except ValueError as error:
+            raise UserError(f"data.prompt_format {text!r} is not a format string: {error}. {mend}.") from None
+        self.fields = list(dict.fromkeys(fold(name) for _, name, _, _ in self._pieces if name is not None))
+        if not self.fields or "" in self.fields or any(spec or conversion for _, _, spec, conversion in self._pieces):
+            raise UserError(f"data.prompt_format {text!r} needs fields, each a plain name. {mend}.")
+        for answer in {"output", "completion"}.intersection(self.fields):
+            raise UserError(
+                f"data.prompt_format has {{{answer}}}, but the answer follows the prompt by itself. Remove it."
+            )
+
+    def fill(self, values: Mapping[str, str]) -> str:
+        return "".join(literal + (values.get(fold(name), "") if name else "") for literal, name, _, _ in self._pieces)
+
+
+def first_fitting(formats: Sequence[PromptFormat], values: Mapping[str, str]) -> PromptFormat | None:
+    return next((form for form in formats if all(values.get(name, "").strip() for name in form.fields)), None)
+
+
+def encode_prompt(tokenizer: Any, prompt_style: dict[str, Any], prompt: str) -> list[int]:
+    """The ids that training would have put before an answer to `prompt`.
+
+    For a format of several fields, `prompt` may be a JSON object of them.
+    """
+    encoder = TextEncoder(tokenizer)
+    if prompt_style.get("kind") == "chat":
+        messages = [{"role": "user", "content": prompt}]
+        settings = {**prompt_style.get("template_kwargs", {}), "add_generation_prompt": True, "tokenize": False}
+        return encoder.encode(tokenizer.apply_chat_template(messages, **settings))
+    if prompt_style.get("kind") == "format":
+        prompt = _formatted([PromptFormat(text) for text in prompt_style["formats"]], prompt)
+    return encoder.opened(encoder.encode(prompt))
+
+
+def _formatted(formats: list[PromptFormat], prompt: str) -> str:
+    if isinstance(given := from_json_text(prompt), dict):
+        values = {fold(name): str(value) for name, value in given.items()}
+        if form := first_fitting(formats, values):
+            return form.fill(values)
+    form = min(formats, key=lambda form: len(form.fields))
+    main = next(
+        (name for name in ("instruction", "prompt", "question", "input") if name in form.fields), form.fields[0]
+    )
+    return form.fill({main: prompt})

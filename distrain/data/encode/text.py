@@ -1,0 +1,78 @@
+"""Text to ids: at the start of a row, or as the continuation of other text."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Any
+
+from distrain.data.read.plain_text import CONTEXT_CHARACTERS, PASSAGE_CHARACTERS, passages
+
+_NEUTRAL_CONTEXTS = ("\n", "0", "a", "\u2603")
+
+
+class TextEncoder:
+    def __init__(self, tokenizer: Any) -> None:
+        self.tokenizer = tokenizer
+        self.backend = getattr(tokenizer, "backend_tokenizer", None)
+        if self.backend:  # a tokenizer file may have either switched on
+            self.backend.no_truncation()
+            self.backend.no_padding()
+
+    @cached_property
+    def opening(self) -> list[int]:
+        """What the tokenizer puts before a text: a BOS, as a rule, or nothing."""
+        bare, whole = self._ids("a"), self.tokenizer.encode("a")
+        start = next((at for at in range(len(whole)) if whole[at : at + len(bare)] == bare), 0)
+        return whole[:start] if bare else [token for token in whole[:1] if token == self.tokenizer.bos_token_id]
+
+    def opened(self, ids: list[int]) -> list[int]:
+        """`ids` after the opening, unless the text spelled that out itself."""
+        return ids if ids[: len(self.opening)] == self.opening else self.opening + ids
+
+    def encode(self, text: str, before: str = "") -> list[int]:
+        """The ids of `text` where it follows `before`, whose own ids stay as they were. No special token is added."""
+        if len(text) <= 16 * PASSAGE_CHARACTERS:
+            return self._continuation(text, before)
+        blocks = (text[start : start + PASSAGE_CHARACTERS] for start in range(0, len(text), PASSAGE_CHARACTERS))
+        return [token for part in passages(blocks) for token in self._continuation(part.text, part.before or before)]
+
+    def joins_cleanly(self, before: str, text: str) -> bool:
+        """Whether the ids of `before` stay the same when it is tokenised together with `text`."""
+        return self._after(before[-CONTEXT_CHARACTERS:], text[:CONTEXT_CHARACTERS]) is not None
+
+    def _continuation(self, text: str, before: str) -> list[int]:
+        if before and self._minds_context:
+            for context in (before[-CONTEXT_CHARACTERS:], *_NEUTRAL_CONTEXTS):
+                if (ids := self._after(context, text)) is not None:
+                    return ids
+        return self._ids(text)
+
+    def _after(self, context: str, text: str) -> list[int] | None:
+        first, both = self._ids(context), self._ids(context + text)
+        return both[len(first) :] if both[: len(first)] == first else None
+
+    @cached_property
+    def _minds_context(self) -> bool:
+        """SentencePiece puts a space before a text that stands alone, and some special tokens swallow one."""
+        swallows = any(token.lstrip or token.rstrip for token in self.tokenizer.added_tokens_decoder.values())
+        return swallows or any(self._after("\n", text) != self._ids(text) for text in ("the", " the", "7"))
+
+    def _ids(self, text: str) -> list[int]:
+        if self.backend:  # the batch call is the one that skips the offsets
+            return self.backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
+        return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
+
+
+@contextmanager
+def tokenizer_threads(count: int) -> Iterator[None]:
+    """`tokenizers` takes its thread count from the environment only."""
+    wanted = {"TOKENIZERS_PARALLELISM": str(count > 1).lower(), "RAYON_NUM_THREADS": str(count)}
+    before = {name: os.environ[name] for name in wanted if name in os.environ}
+    os.environ.update(wanted)
+    try:
+        yield
+    finally:
+        for name in wanted:
+            del os.environ[name]
+        os.environ.update(before)

@@ -1,0 +1,41 @@
+"""What the data has to know about the model."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from distrain.errors import UserError
+
+DEFAULT_MAX_LENGTH = 2048
+
+
+@dataclass(frozen=True)
+class ModelLimits:
+    tokenizer_source: str | None  # the folder or hub name that has the tokenizer when `model.tokenizer` is null
+    vocab_size: int | None  # the embedding's rows; None when they follow the tokenizer
+    max_positions: int | None  # None: unlimited
+    growable: bool  # whether the embedding grows to take in added tokens
+
+    def row_length(self, asked: int | None) -> int:
+        if asked is None:
+            return min(DEFAULT_MAX_LENGTH, self.max_positions or DEFAULT_MAX_LENGTH)
+        if self.max_positions is not None and asked > self.max_positions:
+            raise UserError(
+                f"data.max_length is {asked}, but the model has {self.max_positions} positions. "
+                f"Set data.max_length={self.max_positions} or less."
+            )
+        return asked
+
+    def vocabulary(self, tokenizer: Any) -> int | None:
+        """The number of ids that the model will know."""
+        if tokenizer is None:
+            return self.vocab_size
+        if self.vocab_size is None:
+            return len(tokenizer)
+        return max(self.vocab_size, len(tokenizer)) if self.growable else self.vocab_size
+
+
+def past_the_vocabulary(place: str, token_id: int, vocabulary: int) -> UserError:
+    return UserError(
+        f"{place}: token id {token_id} is past the model's vocabulary of {vocabulary}. "
+        "Use the tokenizer that belongs to this model, or give the model a larger vocab_size."
+    )

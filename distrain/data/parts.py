@@ -1,0 +1,95 @@
+"""A part is what is tokenised and cached as one: a file, or a bundle of small ones."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import xxhash
+
+from distrain.data.encode.encoder import Located
+from distrain.data.read.fields import FieldNames
+from distrain.data.read.formats import read_records
+from distrain.data.read.records import DataFile, Passage
+from distrain.data.read.sources import FoundSource
+from distrain.errors import UserError
+
+# Among many files, caching each small one by itself would take longer than tokenising it.
+_MANY_FILES, _SMALL_BYTES, _MEAN_BUNDLE = 100, 1 << 18, 256
+_BATCH_CHARACTERS = 1 << 17
+
+
+@dataclass(frozen=True)
+class Part:
+    files: tuple[DataFile, ...]
+    names: FieldNames
+
+    @property
+    def paths(self) -> list[Path]:
+        return [file.path for file in self.files]
+
+    @property
+    def size(self) -> int:
+        return sum(path.stat().st_size for path in self.paths)
+
+    @property
+    def reading(self) -> list[object]:
+        """All that decides, besides the bytes, which records come out."""
+        return [[(file.format, file.compression, file.encoding) for file in self.files], self.names.columns]
+
+
+def parts_of(source: FoundSource, names: FieldNames) -> list[Part]:
+    bundles: list[list[DataFile]] = []
+    is_open = False
+    for file in source.files:
+        is_small = len(source.files) > _MANY_FILES and file.path.stat().st_size < _SMALL_BYTES
+        if is_open and is_small:
+            bundles[-1].append(file)
+        else:
+            bundles.append([file])
+        # A name, not a count, ends a bundle: so a new file changes only its own.
+        is_open = (
+            is_small and xxhash.xxh3_64_intdigest(bytes(file.path.relative_to(file.path.parent))) % _MEAN_BUNDLE > 0
+        )
+    return [Part(tuple(bundle), names) for bundle in bundles]
+
+
+class PartReader:
+    """Reads at most `limit` records of a part, and counts them. A text file is one record."""
+
+    def __init__(self, part: Part, limit: int | None, on_bytes: Callable[[int], object] = int) -> None:
+        self.part, self.limit, self.on_bytes = part, limit, on_bytes
+        self.records = 0
+
+    def __iter__(self) -> Iterator[Located]:
+        for index, file in enumerate(self.part.files):
+            if self.records == self.limit:
+                return
+            yield from self._read(index, file)
+
+    def batches(self) -> Iterator[list[Located]]:
+        batch, size = [], 0
+        for located in self:
+            batch.append(located)
+            size += located[2].size + 32
+            if size >= _BATCH_CHARACTERS:
+                yield batch
+                batch, size = [], 0
+        if batch:
+            yield batch
+
+    def _read(self, index: int, file: DataFile) -> Iterator[Located]:
+        try:
+            raw = file.path.open("rb")
+        except OSError as error:
+            raise UserError(f"Cannot read {file.path}: {error.strerror}.") from None
+        reported = unreported = 0
+        with raw:
+            for record in read_records(file, raw, self.part.names):
+                yield index, file, record
+                self.records += not isinstance(record.content, Passage) or record.content.last
+                if self.records == self.limit:
+                    break
+                if (unreported := unreported + record.size) > _BATCH_CHARACTERS and not raw.closed:
+                    self.on_bytes(raw.tell() - reported)
+                    reported, unreported = raw.tell(), 0
+        self.on_bytes(file.path.stat().st_size - reported)

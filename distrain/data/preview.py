@@ -1,0 +1,56 @@
+"""Shows rows to a person."""
+
+from typing import Any, TextIO
+
+import numpy as np
+
+from distrain.row import NOT_LEARNED, Row
+
+_PERCENTILES = (0, 50, 90, 99, 100)
+_SHOWN_TOKENS = 600  # of a longer row, the middle is left out
+
+
+def describe_lengths(lengths: np.ndarray, of_rows: int) -> str:
+    values = np.percentile(lengths, _PERCENTILES, method="nearest")
+    names = ("min", "p50", "p90", "p99", "max")
+    figures = ", ".join(f"{name} {int(value):,}" for name, value in zip(names, values, strict=True))
+    sample = f" (from a sample of {len(lengths):,})" if len(lengths) < of_rows else ""
+    return f"{of_rows:,} rows; length percentiles in tokens: {figures}{sample}"
+
+
+def show_rows(rows: list[tuple[int, Row]], tokenizer: Any, stream: TextIO) -> None:
+    from rich.console import Console
+    from rich.text import Text
+
+    console = Console(file=stream, soft_wrap=True)
+    in_colour = console.color_system is not None and not console.no_color
+    if rows:
+        console.print(Text(f"Learned tokens are {'green' if in_colour else 'within ⟦ ⟧'}."))
+    for place, row in rows:
+        console.print(Text(f"\nrow {place + 1}: {len(row):,} tokens, {row.learned:,} learned", style="bold"))
+        text = Text()
+        for piece, learned in _runs(row, tokenizer):
+            text.append(piece if in_colour or not learned else f"⟦{piece}⟧", style="green" if learned else "dim")
+        console.print(text)
+
+
+def _runs(row: Row, tokenizer: Any) -> list[tuple[str, bool]]:
+    """The row's text, in stretches that are all learned or all not."""
+    half = _SHOWN_TOKENS // 2
+    if len(row) > _SHOWN_TOKENS + half:
+        head, tail = (Row(row.input_ids[part], row.labels[part]) for part in (slice(half), slice(-half, None)))
+        gap = (f" [… {len(row) - 2 * half:,} tokens …] ", False)
+        return [*_runs(head, tokenizer), gap, *_runs(tail, tokenizer)]
+    learned = row.labels != NOT_LEARNED
+    runs, shown = [], ""
+    for end in [*(np.flatnonzero(np.diff(learned)) + 1).tolist(), len(row)]:
+        text = _decode(row.input_ids[:end].tolist(), tokenizer)  # from the start, or a leading space would be lost
+        runs.append((text[len(shown) :].replace("\x1b", "␛"), bool(learned[end - 1])))
+        shown = text.rstrip("\ufffd")
+    return runs
+
+
+def _decode(ids: list[int], tokenizer: Any) -> str:
+    if tokenizer is None:
+        return " ".join(map(str, ids))
+    return tokenizer.decode(ids, clean_up_tokenization_spaces=False)

@@ -1,0 +1,54 @@
+"""A file of data, a record in it, and the limits on a record."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from distrain.errors import UserError
+
+MAX_ROW_CHARACTERS = 16_000_000
+MAX_NESTING = 64
+TOO_LARGE = f"the row has more than {MAX_ROW_CHARACTERS:,} characters, which is the limit. Split it into several rows"
+TOO_DEEP = f"the row is nested more than {MAX_NESTING} levels deep, which is the limit. Flatten it"
+
+
+@dataclass(frozen=True)
+class DataFile:
+    path: Path
+    format: str
+    compression: str | None = None
+    encoding: str | None = None
+
+    def place(self, number: int) -> str:
+        return f"{self.path}, {'row' if self.format in ('parquet', 'arrow') else 'line'} {number}"
+
+    def error(self, number: int, cause: str) -> UserError:
+        return UserError(f"{self.place(number)}: {cause}.")
+
+
+class Passage(NamedTuple):
+    """A stretch of one document."""
+
+    text: str
+    before: str = ""  # the end of the passage before; empty for a document's first
+    last: bool = True
+
+
+class Record(NamedTuple):
+    number: int  # the line that it starts on, or its row in a table; from 1
+    content: dict[str, Any] | Passage
+    size: int  # roughly, in characters
+
+
+class RowError(Exception):
+    """What is wrong with one record, and the mend. Whoever knows the file and line adds them."""
+
+
+def is_too_deep(value: Any) -> bool:
+    level = [value]
+    for _ in range(MAX_NESTING):
+        inner = (item for holder in level for item in (holder.values() if isinstance(holder, dict) else holder))
+        level = [item for item in inner if isinstance(item, dict | list)]
+        if not level:
+            return False
+    return True

@@ -1,0 +1,84 @@
+"""Parquet and Arrow files, a few rows at a time. Only the columns in use are decoded."""
+
+import json
+from collections.abc import Iterator
+from typing import IO, Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from distrain.data.read.fields import FieldNames
+from distrain.data.read.records import MAX_ROW_CHARACTERS, TOO_LARGE, DataFile, Record
+from distrain.errors import UserError
+
+_BATCH_ROWS = 128
+
+
+def read_table(file: DataFile, raw: IO[bytes], names: FieldNames) -> Iterator[Record]:
+    number = 0
+    try:
+        columns, batches = _parquet(raw, names) if file.format == "parquet" else _arrow(raw, names)
+        unused = dict.fromkeys(columns)  # kept by name, for the message about a row of no known shape
+        for batch in batches:
+            size = batch.nbytes // max(1, len(batch))
+            for row in _rows(batch):
+                number += 1
+                if batch.nbytes > MAX_ROW_CHARACTERS and _size(row) > MAX_ROW_CHARACTERS:
+                    raise file.error(number, TOO_LARGE)
+                yield Record(number, unused | row, size)
+    except (pa.ArrowException, ValueError) as error:
+        raise UserError(f"{file.path} is not a whole {file.format} file: {error} Copy or write it again.") from None
+
+
+def _parquet(raw: IO[bytes], names: FieldNames) -> tuple[list[str], Iterator[pa.RecordBatch]]:
+    table = pq.ParquetFile(raw, buffer_size=1 << 20, pre_buffer=False)  # else a whole row group is read at once
+    columns = table.schema_arrow.names
+    used = [name for name in columns if names.uses(name)] or columns[:1]
+    return columns, table.iter_batches(_BATCH_ROWS, columns=used, use_threads=False)
+
+
+def _arrow(raw: IO[bytes], names: FieldNames) -> tuple[list[str], Iterator[pa.RecordBatch]]:
+    has_footer = raw.read(6) == b"ARROW1"
+    raw.seek(0)
+    reader = pa.ipc.open_file(raw) if has_footer else pa.ipc.open_stream(raw)
+    batches = map(reader.get_batch, range(reader.num_record_batches)) if has_footer else reader
+    columns = reader.schema.names
+    used = [name for name in columns if names.uses(name)] or columns[:1]
+    return columns, (
+        batch.select(used).slice(start, _BATCH_ROWS) for batch in batches for start in range(0, len(batch), _BATCH_ROWS)
+    )
+
+
+def _rows(batch: pa.RecordBatch) -> list[dict[str, Any]]:
+    rows = batch.to_pylist(maps_as_pydicts="lossy")
+    for field in batch.schema:
+        if "struct" in str(field.type) or "json" in str(field.type):
+            for row in rows:
+                row[field.name] = _as_written(row[field.name], field.type)
+    return rows
+
+
+def _as_written(value: Any, kind: pa.DataType) -> Any:
+    """Arrow gives each struct the keys of all the others, as nulls. A template would print them."""
+    if value is None:
+        return None
+    if pa.types.is_struct(kind):
+        return {key: _as_written(item, kind.field(key).type) for key, item in value.items() if item is not None}
+    if isinstance(value, list):
+        return [_as_written(item, kind.value_type) for item in value]
+    return _parsed(value) if isinstance(kind, pa.JsonType) else value
+
+
+def _parsed(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except ValueError:
+        return text  # `datasets` stores a plain string in a JSON column as it is
+
+
+def _size(value: Any) -> int:
+    if isinstance(value, dict):
+        return sum(map(_size, value.values()))
+    if isinstance(value, list):
+        return sum(map(_size, value))
+    return len(value) if isinstance(value, str) else 1

@@ -1,0 +1,163 @@
+"""Fills the cache. Each rank takes whichever part is neither done nor locked, until none is left."""
+
+import logging
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from filelock import Timeout
+from tqdm import tqdm
+
+from distrain.data.cache import Cache, identity_of, key_of
+from distrain.data.encode.encoder import RecordEncoder, format_fields
+from distrain.data.encode.text import tokenizer_threads
+from distrain.data.encode.tokenizer import tokenizer_fingerprint
+from distrain.data.parts import Part, PartReader, parts_of
+from distrain.data.peers import Peers
+from distrain.data.read.fields import FieldNames
+from distrain.data.read.sources import FoundSource
+from distrain.data.store import PartWriter, StoredPart
+from distrain.data.workers import Workers, usable_cores
+from distrain.errors import UserError
+from distrain.recipe import DataConfig
+
+log = logging.getLogger(__name__)
+
+_CACHE_FORMAT = 1  # raise it when the same input would give other files
+_POLL_SECONDS = 0.05
+_LOG_SECONDS = 60
+
+
+class _Job:
+    """Parts that are done in order: one, or all of a source with a limit, where each needs the count so far."""
+
+    def __init__(self, source_index: int, parts: list[Part], limit: int | None) -> None:
+        self.source_index, self.parts, self.limit = source_index, parts, limit
+        self.stored: list[StoredPart] = []
+
+    @property
+    def left(self) -> int | None:
+        return None if self.limit is None else self.limit - sum(part.summary.records for part in self.stored)
+
+    @property
+    def next_part(self) -> Part | None:
+        return self.parts[len(self.stored)] if len(self.stored) < len(self.parts) and self.left != 0 else None
+
+
+class Tokenising:
+    def __init__(self, sources: list[FoundSource], data: DataConfig, tokenizer: Any, cache: Cache) -> None:
+        self.data, self.cache, self.source_count = data, cache, len(sources)
+        self.encoder = RecordEncoder(tokenizer, data)
+        self.narrow = tokenizer is None or len(tokenizer) <= 1 << 16
+        self.fingerprints = {
+            "tokenizer": tokenizer_fingerprint(tokenizer),
+            "template": key_of(getattr(tokenizer, "chat_template", None), data.chat_template_kwargs),
+        }
+        self.settings = key_of(_CACHE_FORMAT, self.fingerprints, data.prompt_format, data.learn)
+        self.jobs = [job for index, source in enumerate(sources) for job in _jobs(index, source, data)]
+        self.files_tokenised = self.tokens_made = 0
+
+    def run(self, rank: int = 0, ranks: int = 1) -> list[list[StoredPart]]:
+        """Each source's parts, once all are in the cache."""
+        self._finish(self.jobs, rank, ranks)
+        by_source: list[list[StoredPart]] = [[] for _ in range(self.source_count)]
+        for job in self.jobs:
+            by_source[job.source_index] += job.stored
+        return by_source
+
+    def run_shard(self, index: int, count: int) -> list[StoredPart]:
+        jobs = self.jobs[index::count]
+        self._finish(jobs, 0, 1)
+        return [part for job in jobs for part in job.stored]
+
+    def _finish(self, jobs: list[_Job], rank: int, ranks: int) -> None:
+        began = time.monotonic()
+        waiting = [job for job in jobs if not self._take_cached(job)]
+        if waiting:
+            work = key_of(self.settings, [(identity_of(job.parts[0].paths), job.parts[0].reading) for job in jobs])
+            self.peers = Peers(self.cache, work, rank, ranks)
+            with self._working(waiting, rank, ranks):
+                self._share(waiting)
+        if self.files_tokenised:
+            log.info(
+                f"Tokenised {self.files_tokenised:,} file(s) into {self.tokens_made:,} tokens "
+                f"in {time.monotonic() - began:.1f} s; they are cached in {self.cache.root}"
+            )
+
+    @contextmanager
+    def _working(self, jobs: list[_Job], rank: int, ranks: int) -> Iterator[None]:
+        busy_here = min(int(os.environ.get("LOCAL_WORLD_SIZE", ranks)), ranks, len(jobs))
+        self.workers = Workers(self.encoder, self.data.workers or max(1, usable_cores() // busy_here))
+        size = sum(part.size for job in jobs for part in job.parts)
+        silent = None if rank == 0 else True  # None: a bar on a terminal only
+        self.bar = tqdm(desc="tokenising", total=size, unit="B", unit_scale=True, disable=silent, leave=False)
+        self.logged_at = time.monotonic()
+        try:
+            with self.bar, tokenizer_threads(1):
+                yield
+        finally:
+            self.workers.close()
+
+    def _share(self, waiting: list[_Job]) -> None:
+        while waiting := [job for job in waiting if not self._try(job)]:
+            time.sleep(_POLL_SECONDS * min(len(waiting), 20))
+
+    def _take_cached(self, job: _Job) -> bool:
+        """Whether the job is done, going only by what needs neither a lock nor a read of the data."""
+        while part := job.next_part:
+            digests = self.cache.remembered_digests(part.paths)
+            if digests is None or not (folder := self._folder(part, digests, job.left)).is_dir():
+                return False
+            job.stored.append(StoredPart(part, folder, digests))
+        return True
+
+    def _try(self, job: _Job) -> bool:
+        """False if another process is at it."""
+        self.peers.check()
+        while not self._take_cached(job) and (part := job.next_part):
+            name = key_of(self.settings, [str(path.absolute()) for path in part.paths])
+            try:
+                with self.cache.lock(name).acquire(blocking=False), self.peers.told_of_failure():
+                    self.peers.check()
+                    job.stored.append(self._tokenised(part, job.left, name))
+            except Timeout:
+                return False
+        return True
+
+    def _folder(self, part: Part, digests: list[str], limit: int | None) -> Path:
+        return self.cache.root / "tokens" / key_of(self.settings, digests, part.reading, limit)
+
+    def _tokenised(self, part: Part, limit: int | None, lock_name: str) -> StoredPart:
+        identity = identity_of(part.paths)
+        digests = self.cache.digests(part.paths)
+        folder = self._folder(part, digests, limit)
+        if not folder.is_dir():
+            reader = PartReader(part, limit, self.bar.update)
+            with self.cache.building(folder, lock_name) as partial, PartWriter(part, partial, self.narrow) as writer:
+                for encoded in self.workers.encode(reader.batches(), part.names):
+                    writer.add(encoded)
+                    self._after_batch(part, writer.summary.tokens)
+                if identity != identity_of(part.paths):
+                    raise UserError(f"{part.paths[0]} changed while it was read. Start again once it is written.")
+                writer.finish(reader.records)
+            self.files_tokenised += len(part.files)
+            self.tokens_made += writer.summary.tokens
+        return StoredPart(part, folder, digests)
+
+    def _after_batch(self, part: Part, tokens: int) -> None:
+        self.peers.check()
+        if self.bar.disable and time.monotonic() - self.logged_at > _LOG_SECONDS:
+            self.logged_at = time.monotonic()
+            log.info(f"Tokenising {part.paths[0]}: {self.tokens_made + tokens:,} tokens so far")
+
+
+def _jobs(source_index: int, source: FoundSource, data: DataConfig) -> list[_Job]:
+    if source.is_flat or not source.files:
+        return []
+    parts = parts_of(source, FieldNames(source.spec.columns, format_fields(data)))
+    if source.spec.limit is not None:
+        return [_Job(source_index, parts, source.spec.limit)]
+    return [_Job(source_index, [part], None) for part in parts]

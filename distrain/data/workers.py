@@ -1,0 +1,91 @@
+"""Tokenising processes.
+
+Threads would not do: chat templates are Python. The processes are forked, so they need no `__main__` guard, work
+in a notebook, and start with the tokenizer loaded.
+"""
+
+import itertools
+import multiprocessing
+import os
+import signal
+import threading
+import time
+from collections import deque
+from collections.abc import Iterator
+from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+
+from distrain.data.encode.encoder import Encoded, Located, RecordEncoder
+from distrain.data.read.fields import FieldNames
+from distrain.errors import RunError, UserError
+
+_encoder: RecordEncoder  # set in a worker only
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+class Workers:
+    def __init__(self, encoder: RecordEncoder, count: int) -> None:
+        self.encoder = encoder
+        self.count = 1 if multiprocessing.current_process().daemon else count  # a daemon may have no children
+        self._pool: ProcessPoolExecutor | None = None
+
+    def encode(self, batches: Iterator[list[Located]], names: FieldNames) -> Iterator[Encoded]:
+        """The results in order, with only a few batches in memory at a time."""
+        # Little data needs no processes; and what the encoder learns from its first batch, they inherit.
+        here = batches if self.count == 1 else itertools.islice(batches, 0 if self._pool else 1)
+        for batch in here:
+            yield self.encoder.encode(batch, names)
+        try:
+            yield from self._encode_in_pool(batches, names)
+        except BrokenProcessPool:
+            raise RunError("A tokenising process was killed, perhaps for memory. Lower data.workers.") from None
+
+    def close(self) -> None:
+        if self._pool:
+            self._pool.shutdown(cancel_futures=True)
+            self._pool = None
+
+    def _encode_in_pool(self, batches: Iterator[list[Located]], names: FieldNames) -> Iterator[Encoded]:
+        pending: deque[Future[Encoded]] = deque()
+        while True:
+            try:
+                batch = next(batches, None)
+            except UserError:
+                for earlier in pending:  # the file's first mistake is the one to report
+                    earlier.result()
+                raise
+            if batch is None:
+                break
+            pending.append(self._started().submit(_encode, batch, names))
+            if len(pending) > 3 * self.count:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+
+    def _started(self) -> ProcessPoolExecutor:
+        if self._pool is None:
+            context = multiprocessing.get_context("fork")
+            self._pool = ProcessPoolExecutor(self.count, context, _become_worker, (self.encoder, os.getpid()))
+        return self._pool
+
+
+def _become_worker(encoder: RecordEncoder, parent: int) -> None:
+    global _encoder
+    _encoder = encoder
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent answers Ctrl-C
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    threading.Thread(target=_end_with, args=(parent,), daemon=True).start()
+
+
+def _end_with(parent: int) -> None:
+    """An orphan would live for ever, and hold the cache locks that it inherited."""
+    while os.getppid() == parent:
+        time.sleep(0.5)
+    os._exit(1)
+
+
+def _encode(batch: list[Located], names: FieldNames) -> Encoded:
+    return _encoder.encode(batch, names)
