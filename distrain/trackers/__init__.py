@@ -15,7 +15,7 @@ logger = logging.getLogger(__name__)
 
 
 class Tracker(Protocol):
-    def log(self, step: int, figures: dict[str, float], expert_load: list[list[float]]) -> None: ...
+    def log(self, line: dict[str, Any]) -> None: ...
 
     def close(self, summary: dict[str, Any]) -> None: ...
 
@@ -36,10 +36,9 @@ class Trackers:
 
     def log(self, line: dict[str, Any]) -> None:
         """`line` is a step or evaluation line of metrics.jsonl."""
-        figures = {key: float(value) for key, value in line.items() if key != "step" and isinstance(value, int | float)}
         for name in self.names:
             with self._dropped_on_failure(name):
-                self._working[name].log(line["step"], figures, line.get("expert_load") or [])
+                self._working[name].log(line)
 
     def close(self, summary: dict[str, Any]) -> None:
         """`summary` is what status.json holds."""
@@ -59,12 +58,11 @@ class Trackers:
 
 def open_trackers(recipe: Recipe, run_id: str, first_step: int) -> Trackers:
     """For rank 0 only. `run_id` is the same at every resume, and `first_step` is the first that this start logs."""
-    wanted = recipe.log.to
-    if wanted is None:
-        wanted = ("wandb",) if wandb_account.is_set_up() else ()
+    by_default = ["wandb"] if wandb_account.is_set_up() else []
+    wanted = by_default if recipe.log.to is None else recipe.log.to
     trackers = Trackers()
     if "wandb" in wanted and not wandb_account.is_disabled():
-        trackers.add("wandb", lambda: WeightsAndBiases(recipe, run_id))
+        trackers.add("wandb", lambda: WeightsAndBiases(recipe, run_id, first_step))
     elif "wandb" in (recipe.log.to or ()):
         logger.warning("log.to names wandb, but WANDB_MODE=disabled turns it off.")
     if "tensorboard" in wanted:

@@ -8,6 +8,7 @@ from typing import Any
 from distrain.recipe import Recipe
 from distrain.recipe.saved import saved_form
 from distrain.secrets import redact_all
+from distrain.trackers.history import figures_of
 
 
 class TensorBoard:
@@ -20,11 +21,11 @@ class TensorBoard:
         self._step = first_step
         self._add_json("recipe", redact_all(saved_form(recipe)))
 
-    def log(self, step: int, figures: dict[str, float], expert_load: list[list[float]]) -> None:
-        self._step = step
-        for name, value in figures.items():
-            self._writer.add_scalar(name, value, step)
-        for layer, load in enumerate(expert_load):
+    def log(self, line: dict[str, Any]) -> None:
+        self._step = line["step"]
+        for name, value in figures_of(line).items():
+            self._writer.add_scalar(name, value, self._step)
+        for layer, load in enumerate(line.get("expert_load") or []):
             self._add_load(f"expert_load/layer_{layer}", load)
 
     def close(self, summary: dict[str, Any]) -> None:

@@ -4,8 +4,9 @@ import logging
 import os
 import shlex
 import sys
+from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,31 +14,71 @@ from distrain.recipe import Recipe
 from distrain.recipe.saved import saved_form
 from distrain.secrets import redact, redact_all
 from distrain.trackers import wandb_account
+from distrain.trackers.history import figures_of, read_lines
 
 logger = logging.getLogger(__name__)
 
 _PATIENCE_SECONDS = 30  # for the server, at the start and at the end: the other ranks wait meanwhile
+_UNSENT_SECONDS = 60  # wandb flushes every 15 s
 
 
 class WeightsAndBiases:
-    def __init__(self, recipe: Recipe, run_id: str) -> None:
+    def __init__(self, recipe: Recipe, run_id: str, first_step: int) -> None:
+        folder = Path(recipe.output_dir)
         self._run = _start_online_if_possible(recipe, run_id)
         # wandb drops a step lower than its last, and a resume repeats the steps since the checkpoint.
         self._run.define_metric("step")
         self._run.define_metric("*", step_metric="step")
         if self._run.offline:
-            files = shlex.quote(str(Path(recipe.output_dir, "wandb")))
-            logger.info("wandb logs offline. To upload: wandb sync %s", files)
+            logger.info("wandb logs offline. To upload: wandb sync %s/offline-run-*", shlex.quote(f"{folder}/wandb"))
         else:
             logger.info("wandb: %s", self._run.url)
 
-    def log(self, step: int, figures: dict[str, float], expert_load: list[list[float]]) -> None:
-        loads = {f"expert_load/layer_{layer}": _histogram(load) for layer, load in enumerate(expert_load)}
-        self._run.log({"step": step, **figures, **loads})
+        # A kill loses what wandb has not flushed. Slurm's SIGTERM ends its service too, a step before the run stops.
+        self._not_closed = folder / "wandb" / "not-closed"
+        if self._not_closed.exists():
+            for line in _last_lines(folder / "metrics.jsonl", first_step):
+                self.log(line)
+        self._not_closed.touch()
+
+    def log(self, line: dict[str, Any]) -> None:
+        figures = {name: float(value) for name, value in figures_of(line).items()}
+        loads = {f"expert_load/layer_{i}": _histogram(load) for i, load in enumerate(line.get("expert_load") or [])}
+        with _let_go_of_a_dead_service():
+            self._run.log({"step": line["step"], **figures, **loads})
 
     def close(self, summary: dict[str, Any]) -> None:
-        self._run.summary.update(summary)
-        self._run.finish(exit_code=int(summary.get("status") == "failed"))
+        with _let_go_of_a_dead_service():
+            self._run.summary.update(summary)
+            self._run.finish(exit_code=int(summary.get("status") == "failed"))
+        self._not_closed.unlink(missing_ok=True)
+
+
+def _last_lines(metrics: Path, first_step: int) -> list[dict[str, Any]]:
+    """The last step before `first_step`, and the minute of training before that."""
+    lines: deque[dict[str, Any]] = deque()
+    seconds = 0.0
+    for line in read_lines(metrics) if metrics.is_file() else ():
+        if line["step"] >= first_step:
+            break
+        while lines and seconds - lines[0].get("step_time", 0) > _UNSENT_SECONDS:
+            seconds -= lines.popleft().get("step_time", 0)
+        lines.append(line)
+        seconds += line.get("step_time", 0)
+    return list(lines)
+
+
+@contextmanager
+def _let_go_of_a_dead_service() -> Iterator[None]:
+    """Otherwise wandb tries it again at exit, and ends a clean stop with a traceback."""
+    try:
+        yield
+    except ConnectionError:
+        import wandb
+
+        with suppress(ConnectionError, SystemExit):
+            wandb.teardown()
+        raise
 
 
 def _histogram(load: list[float]) -> Any:

@@ -1,0 +1,137 @@
+"""The real client, offline. Each start is a process of its own, as wandb keeps state for a process's life."""
+
+import os
+import select
+import socket
+import subprocess
+import sys
+
+import pytest
+
+from distrain.trackers import wandb_account
+from tests.cluster import wandb_files
+
+pytestmark = pytest.mark.usefixtures("no_wandb_account")
+
+SECRET = "hunter2-is-secret"
+START = f"""
+import json, sys
+from pathlib import Path
+from distrain import console, load_recipe
+from distrain.trackers import open_trackers
+
+console.speak_to(sys.stderr)
+keys = dict(output_dir="run", model=dict(path="m"), data=dict(train="https://me:{SECRET}@example.invalid/d"))
+recipe = load_recipe(keys, sys.argv[1:])
+
+def train(trackers, steps):
+    for step in steps:
+        line = dict(step=step, loss=1 / step, step_time=25.0)
+        with open("run/metrics.jsonl", "a") as file:
+            print(json.dumps(line), file=file)
+        trackers.log(line)
+"""
+
+
+def start(code, *overrides, **variables):
+    done = subprocess.run(
+        [sys.executable, "-c", START + code, *overrides],
+        env=os.environ | variables,
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+        timeout=120,
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stderr
+
+
+@pytest.mark.slow
+def test_without_a_key_everything_is_logged_offline_and_no_secret_is(workdir):
+    said = start(
+        """
+trackers = open_trackers(recipe, "id1", 1)
+trackers.log(dict(step=1, loss=2.5, skipped=False, expert_load=[[0.5, 1.5], [1.0] * 1024]))
+trackers.log(dict(step=2, loss=None, skipped=True))
+trackers.log({"step": 2, "eval_loss": 2.25, "eval_loss/code": 2.0})
+trackers.close(dict(status="finished", setup=dict(ranks=2)))
+""",
+        "log.to=wandb",
+        "optim.lr=0.25",
+        f"slurm.setup=export HF_TOKEN={SECRET}",
+    )
+    assert "no API key" in said and "wandb sync run/wandb/" in said
+
+    run = wandb_files.of_kind("run", "run")[0]
+    assert (run.run_id, run.project, run.display_name) == ("id1", "distrain", "run")
+    assert wandb_files.as_dict(run.config.update)["optim"]["lr"] == 0.25
+    assert ("*", "step") in [(metric.glob_name, metric.step_metric) for metric in wandb_files.of_kind("run", "metric")]
+
+    first, skipped, evaluation = wandb_files.history("run")
+    assert (first["step"], first["loss"], first["expert_load/layer_0.values"]) == (1, 2.5, [0.5, 1.5])
+    assert first["expert_load/layer_1.values"] == [2.0] * 512
+    assert skipped["skipped"] == 1 and "loss" not in skipped
+    assert (evaluation["step"], evaluation["eval_loss/code"]) == (2, 2.0)
+
+    summary = wandb_files.as_dict(item for change in wandb_files.of_kind("run", "summary") for item in change.update)
+    assert (summary["status"], summary["setup"]) == ("finished", {"ranks": 2})
+    assert [path.name for path in workdir.iterdir()] == ["run"]
+    assert not [file for file in workdir.rglob("*") if file.is_file() and SECRET.encode() in file.read_bytes()]
+
+
+@pytest.mark.slow
+def test_no_step_is_lost_when_the_service_is_killed_and_steps_are_repeated(workdir):
+    said = start(
+        """
+import psutil
+trackers = open_trackers(recipe, "id1", 1)
+train(trackers, range(1, 5))
+for service in psutil.Process().children():
+    service.terminate()  # as scancel does
+    service.wait(60)
+train(trackers, range(5, 8))
+trackers.close(dict(status="stopped"))
+""",
+        WANDB_MODE="offline",
+    )
+    assert said.count("wandb failed") == 1 and "Traceback" not in said
+
+    resume = "trackers = open_trackers(recipe, 'id1', 6); train(trackers, range(6, 9)); trackers.close({})"
+    start(resume, WANDB_MODE="offline")
+    assert {run.run_id for run in wandb_files.of_kind("run", "run")} == {"id1"}
+    assert {row["step"]: row["loss"] for row in wandb_files.history("run")} == {n: 1 / n for n in range(1, 9)}
+    assert not (workdir / "run/wandb/not-closed").exists()
+
+
+@pytest.mark.slow
+def test_a_malformed_key_falls_back_to_offline(workdir):
+    with socket.create_server(("127.0.0.1", 0)) as server:  # wandb refuses the key before it would connect
+        address = f"http://127.0.0.1:{server.getsockname()[1]}"
+        code = "trackers = open_trackers(recipe, 'id1', 1); train(trackers, [1]); trackers.close({})"
+        said = start(code, WANDB_API_KEY=SECRET, WANDB_BASE_URL=address)
+        assert select.select([server], [], [], 0)[0] == []
+    assert "cannot log online" in said and SECRET not in said
+    assert [row["step"] for row in wandb_files.history("run")] == [1]
+
+
+@pytest.mark.parametrize(
+    ("variables", "netrc_host", "own_server", "is_set_up"),
+    [
+        ({}, None, None, False),
+        ({"WANDB_MODE": "offline"}, None, None, True),
+        ({"WANDB_API_KEY": "key"}, None, None, True),
+        ({}, "api.wandb.ai", None, True),
+        ({}, "github.com", None, False),
+        ({}, "wandb.example:8080", "https://wandb.example:8080", True),
+        ({"WANDB_BASE_URL": "https://wandb.example"}, "api.wandb.ai", None, False),
+    ],
+)
+def test_it_is_on_by_default_where_it_is_set_up(tmp_path, monkeypatch, variables, netrc_host, own_server, is_set_up):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    if netrc_host:
+        (tmp_path / "netrc").write_text(f"machine {netrc_host}\n  login user\n  password key\n")
+    if own_server:
+        (tmp_path / "wandb-config").mkdir()
+        (tmp_path / "wandb-config/settings").write_text(f"[default]\nbase_url = {own_server}\n")
+    assert wandb_account.is_set_up() == is_set_up
