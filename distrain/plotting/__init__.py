@@ -1,0 +1,1 @@
+"""A run's metrics as a picture or a table."""
