@@ -1,0 +1,1 @@
+"""From a TrainingArguments JSON to a Python recipe."""
