@@ -1,6 +1,7 @@
 """Hands a script to sbatch."""
 
 import logging
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -12,28 +13,23 @@ logger = logging.getLogger(__name__)
 
 def submit(script: str, log_folder: Path) -> str:
     """Returns the job's id. The script goes through a pipe, so that secrets in `slurm.setup` reach no file of ours."""
+    if not shutil.which("sbatch"):
+        raise UserError(
+            "There is no sbatch on this machine. Submit from a login node of the cluster, see the script with "
+            "--dry-run, or train here with `distrain train`."
+        )
     try:
         log_folder.mkdir(parents=True, exist_ok=True)  # Slurm fails a job in silence if it is missing
     except OSError as error:
         raise UserError(f"Cannot make {log_folder}: {error.strerror}. Set another output_dir.") from error
-    answer = _sbatch(script)
-    if answer.stderr.strip():
-        logger.warning("%s", answer.stderr.strip())
-    return answer.stdout.strip().rpartition("\n")[2].partition(";")[0]
-
-
-def _sbatch(script: str) -> subprocess.CompletedProcess[str]:
-    try:
-        answer = subprocess.run(["sbatch", "--parsable"], input=script, capture_output=True, text=True)
-    except FileNotFoundError:
-        raise UserError(
-            "There is no sbatch on this machine. Submit from a login node of the cluster, see the script with "
-            "--dry-run, or train here with `distrain train`."
-        ) from None
+    answer = subprocess.run(["sbatch", "--parsable"], input=script, capture_output=True, text=True)
+    remarks = redact(answer.stderr.strip())
     if answer.returncode:
         raise UserError(
-            f"Slurm refused the job:\n{redact(answer.stderr.strip())}\n"
+            f"Slurm refused the job:\n{remarks}\n"
             "Check --nodes and the slurm keys (gpus_per_node, partition, account, time, args) against `sinfo`; "
             "--dry-run shows what was asked for."
         )
-    return answer
+    if remarks:
+        logger.warning("%s", remarks)
+    return answer.stdout.strip().rpartition("\n")[2].partition(";")[0]  # JOB;CLUSTER, after any greeting of the site's

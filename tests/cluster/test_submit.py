@@ -1,0 +1,75 @@
+"""`distrain submit` and the scripts in launch/, as far as they can be tested without Slurm."""
+
+import json
+import subprocess
+
+import pytest
+
+from distrain import UserError, load_recipe
+from distrain.bundled import bundled
+from distrain.slurm.script import editable_scripts, job_script
+
+KEYS = {"output_dir": "run", "model": {"path": "m"}, "data": {"train": "d"}}
+
+
+@pytest.fixture
+def submit(distrain, workdir):
+    (workdir / "recipe.json").write_text(json.dumps(KEYS))
+    return lambda *words: distrain("submit", "recipe.json", *words)
+
+
+def test_the_scripts_in_launch_are_current():
+    shipped = {path.name: path.read_text() for path in bundled("launch").glob("*.sbatch")}
+    assert shipped == editable_scripts(), "run `python -m tests.cluster.write_launch_scripts`"
+
+
+def test_a_dry_run_prints_a_script_that_holds_the_recipe_and_writes_nothing(submit, workdir):
+    overrides = ["slurm.partition=gpu", "slurm.gpus_per_node=4", "data.prompt_format=$(id) '{q}'\nRECIPE\n\\ é"]
+    script = submit("--nodes", "3", "--dry-run", *overrides).out
+    for option in ["nodes=3", "ntasks-per-node=4", "gpus-per-node=4", "partition=gpu", "requeue"]:
+        assert f"#SBATCH --{option}\n" in script
+    assert [path.name for path in workdir.iterdir()] == ["recipe.json"]
+
+    until_srun = script.partition("\nset +e\n")[0]
+    subprocess.run(["bash", "-c", f"SLURM_JOB_ID=7\n{until_srun}"], check=True, timeout=30)
+    assert load_recipe("run/slurm/7.json") == load_recipe(KEYS, overrides)
+
+
+def test_a_secret_reaches_the_job_but_not_the_screen_or_the_saved_recipe(submit):
+    setup = "slurm.setup=export HF_TOKEN=hunter2"
+    shown = submit("--dry-run", setup)
+    assert "hunter2" not in shown.out + shown.err and "hidden" in shown.err
+    assert job_script(load_recipe(KEYS, [setup]), 1).count("hunter2") == 1
+
+
+@pytest.mark.parametrize(
+    ("time", "seconds"),
+    [("8", 120), ("2:00", 30), ("0:10:00", 150), ("0-0:12", 180), ("2-00", 300), ("UNLIMITED", 300)],
+)
+def test_the_warning_leaves_time_to_train(submit, time, seconds):
+    assert f"#SBATCH --signal=B:USR1@{seconds}\n" in submit("--dry-run", f"slurm.time={time}").out
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("slurm.time=4h", "hours:minutes:seconds"),
+        ("slurm.partition=gpu\ntouch oops", "line break"),
+        ("output_dir=a\\b", "backslash"),
+        ("data.train=https://me:hunter2@example.invalid/d", "data.train holds a password"),
+        ("seed=1", "no sbatch on this machine"),
+    ],
+)
+def test_refusals(submit, workdir, monkeypatch, override, message):
+    monkeypatch.setenv("PATH", str(workdir))
+    refused = submit(override)
+    assert refused.status == 2 and message in refused.err and "hunter2" not in refused.err
+    assert [path.name for path in workdir.iterdir()] == ["recipe.json"]
+
+
+def test_a_data_set_in_memory_is_refused():
+    class Dataset:
+        column_names = ("text",)
+
+    with pytest.raises(UserError, match="save_to_disk"):
+        job_script(load_recipe(KEYS | {"data": {"train": Dataset()}}), 1)
