@@ -2,13 +2,16 @@
 
 import math
 import re
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
+
+from pydantic import StringConstraints
 
 from distrain.convert.arguments import Arguments
 from distrain.errors import UserError
 from distrain.recipe.section import Amount, PositiveAmount, PositiveCount, Share, Texts
 
 Keys = dict[str, Any]
+Name = Annotated[str, StringConstraints(strip_whitespace=True, to_lower=True)]
 
 _LORA_KEYS = "lora_rank lora_r lora_alpha lora_dropout lora_target_modules target_modules"
 _OPTIMIZERS = {
@@ -26,7 +29,7 @@ _SCHEDULES = {
 
 
 def recipe_keys(theirs: Arguments, ranks: int) -> Keys:
-    if (task := theirs.take("task_type", str, "sft")).lower() not in ("sft", "pretrain", "causal_lm"):
+    if (task := theirs.take("task_type", Name, "sft")) not in ("sft", "pretrain", "causal_lm"):
         raise UserError(f"{theirs.path}: task_type is {task!r}, and distrain does only sft and pretrain.")
     length = _length(theirs)
     data = _data(theirs)
@@ -168,7 +171,7 @@ def _evaluation(theirs: Arguments, has_data: bool, length: Keys, log_every: int)
 
 
 def _optim(theirs: Arguments) -> Keys:
-    asked = theirs.take("optim", str, "adamw_torch")
+    asked = theirs.take("optim", Name, "adamw_torch")
     name = _OPTIMIZERS.get(asked, "adamw_8bit" if "8bit" in asked else "adamw")
     if asked not in _OPTIMIZERS:
         theirs.leave("optim", f"distrain has no such optimizer; the recipe has {name}")
@@ -185,7 +188,7 @@ def _optim(theirs: Arguments) -> Keys:
 
 
 def _schedule(theirs: Arguments, lr: float) -> Keys:
-    asked = theirs.take("lr_scheduler_type", str, "linear")
+    asked = theirs.take("lr_scheduler_type", Name, "linear")
     schedule = _SCHEDULES.get(asked, "cosine" if "cosine" in asked else "linear")
     if asked not in _SCHEDULES:
         theirs.leave("lr_scheduler_type", f"distrain has no such schedule; the recipe has {schedule}")

@@ -8,7 +8,8 @@ from distrain.plotting.curves import Curves
 
 
 def table(runs: Sequence[Curves]) -> bytes:
-    keys = list(dict.fromkeys(key for run in runs for figures in run.by_step.values() for key in figures))
+    found = {key for run in runs for figures in run.by_step.values() for key in figures}
+    keys = sorted(found, key=lambda key: (key != "loss", key))
     text = io.StringIO()
     writer = csv.writer(text)
     writer.writerow(["run", "step", *map(_as_text, keys)])

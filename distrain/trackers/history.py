@@ -20,7 +20,7 @@ def read_lines(path: Path) -> Iterator[dict[str, Any]]:
                     return  # the run is in the middle of this line, or was killed there
                 line = None
             if not isinstance(line, dict) or type(line.get("step")) is not int:
-                raise UserError(f"{path}, line {number}, is not a JSON object with a step. Mend or remove that line.")
+                raise UserError(f"{path}, line {number}, is not a JSON object with an integer step. Mend or remove it.")
             yield line
 
 

@@ -122,6 +122,7 @@ def test_defaults_are_those_of_the_real_training_arguments(convert):
             {"optim.schedule": "cosine", "optim.min_lr_ratio": 0.25},
             None,
         ),
+        ({"lr_scheduler_type": "Cosine "}, {"optim.schedule": "cosine"}, None),
         ({"max_grad_norm": 0}, {"optim.max_grad_norm": None}, None),
         ({"optim": "adafactor"}, {"optim.name": "adamw"}, "optim"),
         ({"eval_file": "e.jsonl", "eval_strategy": "steps", "logging_steps": 7}, {"train.eval_every": 7}, None),
