@@ -53,13 +53,14 @@ def prepare_corpus(recipe: Recipe, limits: ModelLimits, *, rank: int = 0, ranks:
 
     stops = sum((source.stops for source in train), Counter[str]())
     answer_stops = [setup.tokenizer.convert_tokens_to_ids(token) for token, _ in stops.most_common()]
-    ends_documents = setup.rules.eos is not None and (any(source.is_text for source in train) or not answer_stops)
+    eos = [] if setup.rules.eos is None else [setup.rules.eos]
+    document_stops = eos if any(source.is_text for source in train) or not answer_stops else []
     return Corpus(
         tokenizer=setup.tokenizer,
         max_length=setup.rules.max_length,
         eval=evaluation,
         train=TrainRows(train, held, recipe.seed, data.shuffle),
-        stop_token_ids=list(dict.fromkeys([*answer_stops, *([setup.rules.eos] if ends_documents else [])])),
+        stop_token_ids=list(dict.fromkeys(answer_stops + document_stops)),
         answer_stop_ids=answer_stops,
         prompt_style=_prompt_style(data, train),
         fingerprints=fingerprints,

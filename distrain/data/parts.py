@@ -1,5 +1,6 @@
 """A part is what is tokenised and cached as one: a file, or a bundle of small ones."""
 
+import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -47,9 +48,7 @@ def parts_of(source: FoundSource, names: FieldNames) -> list[Part]:
         else:
             bundles.append([file])
         # A name, not a count, ends a bundle: so a new file changes only its own.
-        is_open = (
-            is_small and xxhash.xxh3_64_intdigest(bytes(file.path.relative_to(file.path.parent))) % _MEAN_BUNDLE > 0
-        )
+        is_open = is_small and xxhash.xxh3_64_intdigest(os.fsencode(file.path.name)) % _MEAN_BUNDLE > 0
     return [Part(tuple(bundle), names) for bundle in bundles]
 
 

@@ -1,5 +1,6 @@
 """Shows rows to a person."""
 
+import io
 from typing import Any, TextIO
 
 import numpy as np
@@ -22,6 +23,8 @@ def show_rows(rows: list[tuple[int, Row]], tokenizer: Any, stream: TextIO) -> No
     from rich.console import Console
     from rich.text import Text
 
+    if isinstance(stream, io.TextIOWrapper):
+        stream.reconfigure(errors="backslashreplace")  # a terminal that is not UTF-8 still gets the rest
     console = Console(file=stream, soft_wrap=True)
     in_colour = console.color_system is not None and not console.no_color
     if rows:

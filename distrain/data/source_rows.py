@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from distrain.data.cache import Cache, key_of
 from distrain.data.examples import Examples
 from distrain.data.limits import past_the_vocabulary
+from distrain.data.read.fields import fold
 from distrain.data.read.flat import FlatFile
 from distrain.data.read.sources import FoundSource
 from distrain.data.store import StoredPart, mixed_kinds
@@ -16,13 +17,22 @@ from distrain.errors import UserError
 log = logging.getLogger(__name__)
 
 _FILES_NAMED_SINGLY = 16
+_SHAPE_NAMES = {
+    "text": "running text",
+    "completion": "prompt and completion",
+    "format": "through a prompt format",
+    "chat": "through the chat template",
+    "ids": "ready-made ids",
+}
 _WARNINGS = {
     "cut": "{n} example(s) are longer than data.max_length={limit} and were truncated, by {cut_tokens} tokens in all",
     "dropped": "{n} example(s) are longer than data.max_length={limit} and were dropped",
     "no target left": "{n} example(s) were dropped, as truncating to data.max_length={limit} leaves them no target",
     "nothing to learn": "{n} record(s) were dropped, as they have no answer or label to learn",
     "empty": "{n} empty document(s) were skipped",
+    "unknown": "{n} token(s) are the unknown token: the tokenizer cannot spell all of this text",
     "empty answer": "{n} example(s) have an empty answer, which teaches the model to stop at once",
+    "empty prompt": "{n} example(s) have an empty prompt",
     "prompt ends in a space": "{n} prompt(s) end in a space, which makes an unusual token boundary; "
     "move the space to the start of the answer",
     "no stop in template": "the chat template ends an answer with no token of the tokenizer's, so EOS was added; "
@@ -57,6 +67,9 @@ class SourceRows:
             self.counts += self.rows.counts
         self.fingerprints = _fingerprints(source, digests)
         self._report(rules.max_length)
+        for ours, theirs in source.spec.columns.items():  # an optional field may be missing from some rows, not all
+            if not self.counts[f"column {fold(ours)}"]:
+                raise UserError(f"{self.label}: no row has the field {theirs!r}, which columns names. Correct columns.")
 
     @property
     def is_text(self) -> bool:
@@ -81,15 +94,6 @@ class SourceRows:
             )
         for note in notes:
             log.warning(f"{self.label}: {note}")
-
-
-_SHAPE_NAMES = {
-    "text": "running text",
-    "completion": "prompt and completion",
-    "format": "through a prompt format",
-    "chat": "through the chat template",
-    "ids": "ready-made ids",
-}
 
 
 def check_vocabulary(parts: list[StoredPart], vocabulary: int | None) -> None:

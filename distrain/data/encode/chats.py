@@ -15,24 +15,24 @@ class Span(NamedTuple):
 
 def chat_rows(
     chat: Chat, template: ChatTemplate, encoder: TextEncoder, learn: str
-) -> tuple[list[list[Span]], set[str]]:
-    """The rows, and the tokens that close their answers."""
+) -> tuple[list[list[Span]], list[str]]:
+    """The rows, and the tokens that close their answers, the last answer's first."""
     template.prepare(chat)
     # An assistant's greeting before any prompt is context: inference never asks for it.
     answers = [at for at, message in enumerate(chat.messages) if message["role"] == "assistant" and at > 0]
     if learn == "all":
-        return _everything(chat, template) if chat.messages else ([], set())
+        return _everything(chat, template) if chat.messages else ([], [])
     learned = [at for at in answers if at not in chat.unlearned]
     turns = [template.turn(chat, at) for at in (learned[-1:] if learn == "last_answer" else learned)]
     if not turns:
-        return [], set()
+        return [], []
     rows = _join(turns, encoder)
     so_far = turns[-1].prompt + turns[-1].answer
     whole = (
         so_far + turns[-1].tail if learned[-1] == len(chat.messages) - 1 else template.render(chat.messages, chat.tools)
     )
     rows[-1].append(Span(whole[len(so_far) :] if whole.startswith(so_far) else turns[-1].tail, False))
-    return rows, {turn.stop for turn in turns}
+    return rows, list(dict.fromkeys(turn.stop for turn in reversed(turns)))
 
 
 def _join(turns: list[Turn], encoder: TextEncoder) -> list[list[Span]]:
@@ -48,7 +48,7 @@ def _join(turns: list[Turn], encoder: TextEncoder) -> list[list[Span]]:
     return rows
 
 
-def _everything(chat: Chat, template: ChatTemplate) -> tuple[list[list[Span]], set[str]]:
+def _everything(chat: Chat, template: ChatTemplate) -> tuple[list[list[Span]], list[str]]:
     whole = template.render(chat.messages, chat.tools)
     template.check_tools_are_rendered(chat.tools, whole, chat.messages, whole)
     if template.stop is None:
@@ -60,7 +60,7 @@ def _everything(chat: Chat, template: ChatTemplate) -> tuple[list[list[Span]], s
         start, end = _place_of(chat, at, template, whole, done)
         spans += [Span(whole[done:start], True), Span(whole[start:end], False)]
         done = end
-    return [[*spans, Span(whole[done:], True)]], {stop}
+    return [[*spans, Span(whole[done:], True)]], [stop]
 
 
 def _place_of(chat: Chat, at: int, template: ChatTemplate, whole: str, earliest: int) -> tuple[int, int]:

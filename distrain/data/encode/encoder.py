@@ -46,11 +46,14 @@ class RecordEncoder:
         self.tokenizer, self.learn = tokenizer, data.learn
         self.formats = [PromptFormat(text) for text in data.prompt_format or ()]
         self.plain_formats = [PromptFormat(text) for text in PLAIN_FORMATS]
+        self.unknown: int | None = None
         if tokenizer is not None:
             self.text = TextEncoder(tokenizer)
             self.template = ChatTemplate(tokenizer, data.chat_template_kwargs)
             self.eos = tokenizer.eos_token_id
             self.eos_text = tokenizer.eos_token
+            in_other_use = (tokenizer.bos_token, tokenizer.eos_token, tokenizer.pad_token)
+            self.unknown = None if tokenizer.unk_token in in_other_use else tokenizer.unk_token_id
 
     def encode(self, batch: list[Located], names: FieldNames) -> Encoded:
         out = Encoded()
@@ -60,6 +63,8 @@ class RecordEncoder:
             except RowError as error:
                 raise file.error(record.number, str(error)) from None
             out.pieces += [(file_index, record.number, piece) for piece in pieces]
+        if self.unknown is not None and not out.styles["ids"]:
+            out.counts["unknown"] += sum(int((piece.ids == self.unknown).sum()) for _, _, piece in out.pieces)
         return out
 
     def _pieces(self, content: dict[str, Any] | Passage, names: FieldNames, out: Encoded) -> list[Piece]:
@@ -67,6 +72,8 @@ class RecordEncoder:
             self._need_tokenizer()
             return self._document(content, out, split_at_eos=True)
         values = Values(content, names)
+        for ours in names.columns.keys() & values.theirs.keys():
+            out.counts[f"column {ours}"] += 1
         if values.shape == "ids":
             out.styles["ids"] += 1
             examples = [_ready_made(values)]
@@ -149,13 +156,14 @@ class RecordEncoder:
             answer.append(self._end_token())
         out.stops[self.eos_text] += 1
         out.counts["empty answer"] += not completion
+        out.counts["empty prompt"] += not prompt
         out.counts["prompt ends in a space"] += prompt.endswith(" ")
         return _example([(asked, self.learn == "all"), (answer, True)])
 
     def _chat(self, chat: messages.Chat, out: Encoded) -> list[Piece]:
         rows, stops = chat_rows(chat, self.template, self.text, self.learn)
         out.styles["chat"] += 1
-        out.stops.update(sorted(stops))
+        out.stops.update(stops)
         out.counts["several rows"] += len(rows) > 1
         out.counts["no stop in template"] += bool(rows) and self.template.stop is None
         out.counts["empty answer"] += any(

@@ -2,11 +2,14 @@
 
 import csv
 import itertools
+import logging
 from collections.abc import Iterator
 from typing import Any, NamedTuple, TextIO
 
 from distrain.data.read.fields import FieldNames, fold
 from distrain.data.read.records import MAX_ROW_CHARACTERS, TOO_LARGE, DataFile, Record, RowError
+
+log = logging.getLogger(__name__)
 
 _SEPARATORS = {"csv": ",;\t|", "tsv": "\t,;|"}
 _LINES_ABOVE_HEADER = 50
@@ -16,6 +19,10 @@ class _Header(NamedTuple):
     line: int
     names: list[str]
     dialect: dict[str, Any]
+
+    @property
+    def width(self) -> int:
+        return sum(bool(name.strip()) for name in self.names)
 
 
 def read_delimited(file: DataFile, text: TextIO, same_text: TextIO, names: FieldNames) -> Iterator[Record]:
@@ -47,43 +54,40 @@ def _lines(file: DataFile, text: TextIO) -> Iterator[str]:
 
 def _find_header(file: DataFile, lines: Iterator[str], names: FieldNames) -> _Header | None:
     """None for a file of blank lines."""
-    misses = []
+    above: list[_Header] = []
     filled = ((number, line) for number, line in enumerate(lines, start=1) if line.strip())
     for number, line in itertools.islice(filled, _LINES_ABOVE_HEADER):
-        readings = [_as_header(number, line, separator) for separator in _SEPARATORS[file.format]]
-        for header in sorted(readings, key=lambda header: -len(header.names)):
-            try:
-                if _is_header(header, names, misses):
-                    return header
-            except RowError as error:
-                raise file.error(number, str(error)) from None
-        misses.append(max(readings, key=lambda header: len(header.names)))
-    if not misses:
+        readings = sorted((_as_header(number, line, mark) for mark in _SEPARATORS[file.format]), key=lambda h: -h.width)
+        try:
+            header = next((header for header in readings if _is_header(header, names, above)), None)
+        except RowError as error:
+            raise file.error(number, str(error)) from None
+        if header:
+            if above:
+                log.info(f"{file.path}: the header is on line {number}; the lines above it are left out")
+            return header
+        above += [reading for reading in readings[:1] if reading.width]
+    if not above:
         return None
-    likeliest = _likeliest(misses)
+    widths = [line.width for line in above]
+    likeliest = above[widths.index(max(widths, key=lambda width: (widths.count(width), width)))]  # not a title
     raise file.error(likeliest.line, f"as a header, {names.no_shape(dict.fromkeys(likeliest.names, '?'))}")
 
 
 def _as_header(number: int, line: str, separator: str) -> _Header:
-    spaced = separator != "\t" and f"{separator} " in line  # typed as `a, b`: the spaces are not part of the cells
+    cells = next(csv.reader([line], delimiter=separator))
+    # Typed as `a, b`: then the spaces are not part of the cells.
+    spaced = len(cells) > 1 and all(cell.startswith(" ") for cell in cells[1:]) and cells[0] == cells[0].strip()
     dialect: dict[str, Any] = {"delimiter": separator, "skipinitialspace": spaced}
     return _Header(number, next(csv.reader([line], **dialect)), dialect | {"strict": True})
 
 
-def _is_header(header: _Header, names: FieldNames, lines_above: list[_Header]) -> bool:
-    # Below a header of unknown names, a cell that happens to say "text" is data.
-    filled = [sum(bool(name.strip()) for name in line.names) for line in (header, *lines_above)]
-    if filled[0] > 1 and filled[1:].count(filled[0]) > 0 and sum(map(names.uses, header.names)) < 2:
-        same_width = [line for line, count in zip(lines_above, filled[1:], strict=True) if count == filled[0]]
-        if any(line.dialect == header.dialect and line.line == header.line - 1 for line in same_width):
-            return False
+def _is_header(header: _Header, names: FieldNames, above: list[_Header]) -> bool:
+    """Within a table whose header we do not know, a cell that happens to say "text" is data."""
+    is_within_a_table = len(above) > 1 and above[-2].width == above[-1].width == header.width > 1
+    if is_within_a_table and sum(map(names.uses, header.names)) < 2:
+        return False
     return names.shape(names.renaming(header.names)) is not None
-
-
-def _likeliest(lines: list[_Header]) -> _Header:
-    """The first line that is as wide as most are, since a title is narrower."""
-    widths = [sum(bool(name.strip()) for name in line.names) for line in lines]
-    return lines[widths.index(max(widths, key=widths.count))]
 
 
 def _quotes_pair_up(file: DataFile, text: TextIO, header: _Header) -> bool:
@@ -106,8 +110,7 @@ def _record(file: DataFile, line: int, header: _Header, cells: list[str]) -> Rec
     if any(name.strip() for name in header.names[len(cells) :]) or any(cell.strip() for cell in unnamed):
         raise file.error(
             line,
-            f"the row has {len(cells)} cells, but the header on line {header.line} names "
-            f"{sum(bool(name.strip()) for name in header.names)}. "
+            f"the row has {len(cells)} cells, but the header on line {header.line} names {header.width}. "
             f"Fill in missing cells, and put quotes round a cell that holds {header.dialect['delimiter']!r}",
         )
     size = sum(map(len, cells))

@@ -38,8 +38,16 @@ class FieldNames:
                 f"columns has the key {ours!r}. Its keys are our names ({', '.join(sorted(self._known))}) and its "
                 'values are the file\'s: {"prompt": "question", "completion": "answer"}.'
             )
-        shapes = [shape for shape in _SHAPES if format_fields or shape[0] != "formatted"]
-        self._shapes = sorted(shapes, key=lambda shape: -len(self.columns.keys() & shape[1]))  # a mapping decides
+        self._shapes = self._possible_shapes()
+
+    def _possible_shapes(self) -> list[tuple[str, tuple[str, ...]]]:
+        """A mapping says which shape the user means, whatever other fields the rows have."""
+        meant = {shape for shape, needed in _SHAPES if self.columns.keys() & needed}
+        if meant & {"completion", "instruction"}:
+            meant.add("formatted")
+        shapes = [pair for pair in _SHAPES if pair[0] in meant or not meant]
+        shapes = [pair for pair in shapes if self._format_fields or pair[0] != "formatted"]
+        return sorted(shapes, key=lambda pair: -len(self.columns.keys() & pair[1]))
 
     def uses(self, name: str) -> bool:
         return fold(name) in self._known or fold(name) in map(fold, self.columns.values())
@@ -69,8 +77,7 @@ class FieldNames:
 
     def shape(self, present: Collection[str]) -> str | None:
         """The shape that these fields, by our names, make."""
-        mapped = [shape for shape in self._shapes if self.columns.keys() & shape[1]]
-        return next((shape for shape, needed in mapped or self._shapes if all(n in present for n in needed)), None)
+        return next((shape for shape, needed in self._shapes if all(name in present for name in needed)), None)
 
     def no_shape(self, record: Mapping[str, Any]) -> RowError:
         renaming = self.renaming(list(record))

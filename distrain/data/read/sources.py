@@ -42,7 +42,8 @@ def find_sources(specs: tuple[Source, ...], role: str, cache: Cache) -> list[Fou
     found: list[FoundSource] = []
     for index, given in enumerate(specs):
         spec = stored_source(given, role, cache)
-        label = spec.name or redact(spec.path)
+        is_stored = Path(spec.path).parent == cache.root / "datasets"  # its label must not depend on the cache's place
+        label = spec.name or (f"the Dataset of data.{role}.{index}" if is_stored else redact(spec.path))
         if any(label == earlier.label for earlier in found):
             if spec.name:
                 raise UserError(f"Two sources of data.{role} have the name {label!r}. Rename one of them.")
@@ -83,7 +84,7 @@ def _flat_files(spec: Source) -> list[DataFile]:
     if not paths:
         raise UserError(f"{spec.path} has no .bin or .npy file. Name the token files by a glob.")
     for path in paths:
-        if path.suffix != ".tokens" and recognise(path) and path.suffix != ".raw":
+        if recognise(path) and path.suffix not in (".tokens", ".raw"):  # those two may be either
             raise UserError(f"{path} is not a flat token file, by its name. Remove dtype from the source.")
     return [DataFile(path, "flat") for path in paths]
 

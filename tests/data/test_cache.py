@@ -1,0 +1,128 @@
+"""What tokenises again, and what does not."""
+
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+
+from distrain import UserError
+from distrain.data import cache, tokenise_shard
+
+CHAT = [{"messages": [{"role": "user", "content": "Q"}, {"role": "assistant", "content": "A"}]}]
+TEMPLATE = "{% for m in messages %}{{ m.content }}</s>{% endfor %}"
+FROM_SCRATCH = {"config": {"model_type": "llama"}, "tokenizer": {"vocab_size": 280}}
+PROSE = "The quick brown fox jumps over the lazy dog, and the slow grey wolf watches. " * 20
+
+
+def changed(before, after):
+    return {label for label, digest in after.fingerprints.items() if before.fingerprints.get(label) != digest}
+
+
+def test_editing_data_template_or_tokenizer_under_the_same_name_rebuilds(bench):
+    shutil.copytree(bench.tokenizer_folders["bytes"], "model")
+    bench.write("a.jsonl", CHAT)
+    keys = {"kind": "model", "chat_template": bench.write("t.jinja", TEMPLATE)}
+    first, times = bench.corpus("a.jsonl", **keys), Path("a.jsonl").stat()
+
+    bench.write("a.jsonl", Path("a.jsonl").read_text().replace('"A"', '"B"'))
+    os.utime("a.jsonl", ns=(times.st_atime_ns, times.st_mtime_ns))
+    second = bench.corpus("a.jsonl", **keys)
+    assert (bench.texts("a.jsonl", **keys), changed(first, second)) == (["Q</s>⟦B</s>⟧"], {"a.jsonl"})
+
+    bench.write("t.jinja", "!" + TEMPLATE)
+    third = bench.corpus("a.jsonl", **keys)
+    assert (bench.texts("a.jsonl", **keys), changed(second, third)) == (["!Q</s>⟦B</s>⟧"], {"template"})
+
+    shutil.copytree(bench.tokenizer_folders["base"], "model", dirs_exist_ok=True)
+    fourth = bench.corpus("a.jsonl", **keys)
+    assert changed(third, fourth) == {"tokenizer"}
+    assert bench.rows_of(fourth)[0][0] == bench.stock("base").encode("!Q</s>B</s>") != bench.rows_of(third)[0][0]
+
+
+def test_length_weights_times_and_more_sources_tokenise_nothing_again(bench):
+    a, b = bench.write("a.txt", PROSE), bench.write("b.txt", "Other text")
+    first, before = bench.corpus(a, max_length=64), bench.cached()
+    Path(a).touch()
+    second = bench.corpus({"path": a, "weight": 2}, max_length=32, overlong="drop", seed=5, eval_rows=1)
+    assert second.train.rows_per_epoch > first.train.rows_per_epoch
+    assert bench.cached() == before
+    assert first.fingerprints == second.fingerprints == bench.corpus(a, cache_dir="elsewhere").fingerprints
+    bench.corpus([b, a])
+    assert len(bench.cached()) == 2
+    assert before.items() < bench.cached().items()
+
+
+def test_a_second_start_reads_no_data_and_takes_no_lock(bench, monkeypatch):
+    monkeypatch.setattr(cache, "_SETTLED_SECONDS", 0)
+    first = bench.rows(bench.write("a.txt", PROSE))
+    monkeypatch.setattr(cache, "_digest", None)
+    monkeypatch.setattr(cache.Cache, "lock", None)
+    assert bench.rows("a.txt") == first
+    assert [path.stat().st_size for path in bench.cached()] == [2 * sum(len(ids) for ids, _ in first)]
+
+
+def test_shards_share_out_the_files_and_leave_nothing_to_do(bench):
+    for number in range(5):
+        bench.write(f"d/{number}.txt", f"File {number}")
+    counts = []
+    for index in (2, 0, 0, 1):
+        tokenise_shard(bench.recipe("d"), bench.limits(), index, 3)
+        counts.append(len(bench.cached()))
+    before = bench.cached()
+    assert counts == [1, 3, 3, 5]
+    assert bench.rows("d") == bench.rows("d", cache_dir="elsewhere")
+    assert bench.cached() == before
+
+
+def test_after_a_broken_file_is_mended_the_others_are_not_done_again(bench):
+    bench.write("d/1.jsonl", [{"text": "one"}])
+    bench.write("d/2.jsonl", "{broken")
+    with pytest.raises(UserError):
+        bench.corpus("d")
+    before = bench.cached()
+    bench.write("d/2.jsonl", [{"text": "two"}])
+    bench.corpus("d")
+    assert len(before) == 1
+    assert before.items() < bench.cached().items()
+    assert not list(Path("cache/partial").iterdir())
+
+
+def test_many_small_files_are_bundled_and_still_named_in_errors(bench):
+    for number in range(600):
+        bench.write(f"d/{number:03}.jsonl", [{"input_ids": [1, number]}])
+    corpus = bench.corpus("d", limits={"vocab_size": 600})
+    assert [ids[1] for ids, _ in bench.rows_of(corpus)] == list(range(600))
+    assert len(bench.cached()) < 10
+    assert set(corpus.fingerprints) == {"d", "tokenizer", "template"}
+    with pytest.raises(UserError, match=r"d/599\.jsonl, line 1"):
+        bench.corpus("d", limits={"vocab_size": 599})
+
+
+def test_a_damaged_or_unwritable_cache_is_named(bench):
+    bench.corpus(bench.write("a.txt", PROSE))
+    next(iter(bench.cached())).write_bytes(b"")
+    with pytest.raises(UserError, match=r"damaged\. Delete .*cache/tokens"):
+        bench.corpus("a.txt")
+    with pytest.raises(UserError, match=r"Set data\.cache_dir"):
+        bench.corpus("a.txt", cache_dir="a.txt/cache")
+
+
+def test_a_trained_tokenizer_is_deterministic_lossless_and_cached(bench, caplog):
+    sources = [bench.write("a.txt", PROSE), bench.write("a.jsonl", CHAT)]
+    keys = {"model": FROM_SCRATCH, "chat_template": "chatml"}
+    first = bench.corpus(sources, **keys)
+    assert first.fingerprints == bench.corpus(sources, cache_dir="elsewhere", workers=2, **keys).fingerprints
+    caplog.clear()
+    bench.corpus([{"path": path, "weight": at + 1} for at, path in enumerate(sources)], max_length=50, **keys)
+    assert "Training a tokenizer" not in caplog.text
+    assert "Tokenised" not in caplog.text
+    tokenizer = first.tokenizer
+    assert len(tokenizer) == 280
+    assert len(tokenizer.encode(PROSE)) < 0.8 * len(PROSE)
+    assert tokenizer.decode(tokenizer.encode(" 猫 , it 's\t🙂\n")) == " 猫 , it 's\t🙂\n"
+
+
+def test_a_tokenizer_cannot_be_trained_on_ids(bench):
+    with pytest.raises(UserError, match="no text to train a tokenizer on"):
+        bench.corpus(bench.write("a.jsonl", [{"input_ids": [1, 2]}]), model=FROM_SCRATCH)
