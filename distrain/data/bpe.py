@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from distrain.data.cache import Cache, key_of
 from distrain.data.encode.encoder import format_fields
@@ -24,6 +25,11 @@ log = logging.getLogger(__name__)
 _SAMPLE_CHARACTERS = 64_000_000
 _SAMPLE_PARTS = 64  # of each source
 _EOS = "<|endoftext|>"
+# Qwen2's rule. Beside a qwen2 config, AutoTokenizer splits by it whatever the saved tokenizer says.
+_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}"
+    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 
 
 def trained_tokenizer(recipe: Recipe, vocab_size: int, sources: list[FoundSource], cache: Cache) -> Any:
@@ -33,7 +39,8 @@ def trained_tokenizer(recipe: Recipe, vocab_size: int, sources: list[FoundSource
     size = vocab_size - len(added_tokens(recipe) - {eos})  # so that the whole has `vocab_size` tokens
     samples = [_sampled(source, recipe) for source in sources if not source.is_flat and source.files]
     # Weights are left out on purpose: changing one must not change the tokens.
-    key = key_of(size, eos, [[(cache.digests(p.paths), p.reading, limit) for p in parts] for parts, limit in samples])
+    content = [[(cache.digests(part.paths), part.reading, limit) for part in parts] for parts, limit in samples]
+    key = key_of(size, eos, _WORDS, content)
     folder = cache.root / "tokenizers" / key
     if not folder.is_dir():
         with cache.lock(key):
@@ -53,9 +60,7 @@ def _sampled(source: FoundSource, recipe: Recipe) -> tuple[list[Part], int | Non
     return [parts[at] for at in np.unique(np.linspace(0, len(parts) - 1, _SAMPLE_PARTS).astype(int))], None
 
 
-def _train(samples: list[tuple[list[Part], int | None]], size: int, eos: str) -> Any:
-    from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
-
+def _train(samples: list[tuple[list[Part], int | None]], size: int, eos: str) -> Tokenizer:
     texts = [text for parts, limit in samples for text in _texts(parts, limit, _SAMPLE_CHARACTERS // len(samples))]
     if not any(texts):
         raise UserError(
@@ -64,7 +69,12 @@ def _train(samples: list[tuple[list[Part], int | None]], size: int, eos: str) ->
         )
     log.info(f"Training a tokenizer on {sum(map(len, texts)):,} characters")
     tokenizer = Tokenizer(models.BPE())
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
+        [
+            pre_tokenizers.Split(Regex(_WORDS), "isolated"),
+            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
+        ]
+    )
     tokenizer.decoder = decoders.ByteLevel()
     alphabet = pre_tokenizers.ByteLevel.alphabet()
     trainer = trainers.BpeTrainer(vocab_size=size, special_tokens=[eos], initial_alphabet=alphabet, show_progress=False)

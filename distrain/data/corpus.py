@@ -9,7 +9,7 @@ from typing import Any
 from distrain.data.bpe import trained_tokenizer
 from distrain.data.cache import Cache
 from distrain.data.encode.prompts import PLAIN_FORMATS
-from distrain.data.encode.tokenizer import adapt_tokenizer, added_tokens, load_tokenizer
+from distrain.data.encode.tokenizer import adapt_tokenizer, added_tokens, load_tokenizer, template_with_bos
 from distrain.data.limits import ModelLimits
 from distrain.data.read.sources import FoundSource, find_sources
 from distrain.data.source_rows import RowRules, SourceRows, check_vocabulary
@@ -98,6 +98,9 @@ class _Setup:
         found = {role: find_sources(getattr(data, role) or (), role, self.cache) for role in roles}
         self.sources = [source for role in roles for source in found[role]]
         self.tokenizer = _tokenizer(recipe, limits, found.get("train"), self.cache)
+        self.given_template = getattr(self.tokenizer, "chat_template", None)
+        if self.given_template:
+            self.tokenizer.chat_template = template_with_bos(self.tokenizer, data.chat_template_kwargs)
         eos = self.tokenizer.eos_token_id if self.tokenizer is not None else _configured_eos(limits)
         self.rules = RowRules(max_length, data.overlong, limits.vocabulary(self.tokenizer), eos)
         self.tokenising = Tokenising(self.sources, data, self.tokenizer, self.cache)
@@ -105,12 +108,21 @@ class _Setup:
     def load(self, rank: int, ranks: int) -> tuple[list[SourceRows], dict[str, str]]:
         stored = self.tokenising.run(rank, ranks)
         loaded = [SourceRows(*pair, self.rules, self.cache) for pair in zip(self.sources, stored, strict=True)]
+        self._settle_template(used=any(source.styles["chat"] for source in loaded))
         fingerprints = dict(self.tokenising.fingerprints)
         for source in loaded:
             for label, digest in source.fingerprints.items():
                 is_taken = fingerprints.get(label, digest) != digest  # as by two splits of one data set
                 fingerprints[f"{label} ({len(fingerprints)})" if is_taken else label] = digest
         return loaded, fingerprints
+
+    def _settle_template(self, used: bool) -> None:
+        if not self.given_template or self.given_template == self.tokenizer.chat_template:
+            return
+        if used:
+            log.info(f"The tokenizer begins a text with {self.tokenizer.bos_token}, so the chat template now does too")
+        else:
+            self.tokenizer.chat_template = self.given_template
 
 
 def _tokenizer(recipe: Recipe, limits: ModelLimits, train: list[FoundSource] | None, cache: Cache) -> Any:

@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+from transformers import AutoConfig, AutoTokenizer
 
 from distrain import UserError
 from distrain.data import cache, tokenise_shard
@@ -126,3 +127,12 @@ def test_a_trained_tokenizer_is_deterministic_lossless_and_cached(bench, caplog)
 def test_a_tokenizer_cannot_be_trained_on_ids(bench):
     with pytest.raises(UserError, match="no text to train a tokenizer on"):
         bench.corpus(bench.write("a.jsonl", [{"input_ids": [1, 2]}]), model=FROM_SCRATCH)
+
+
+@pytest.mark.parametrize("model_type", ["llama", "qwen2"])
+def test_a_trained_tokenizer_gives_the_same_ids_in_stock_transformers(bench, model_type):
+    text = "It's 12345.\n\n    def f(x):\n\treturn  x.y\n" * 9
+    corpus = bench.corpus(bench.write("a.txt", text + PROSE), model=FROM_SCRATCH)
+    corpus.tokenizer.save_pretrained("saved")
+    AutoConfig.for_model(model_type).save_pretrained("saved")
+    assert bench.rows_of(corpus)[0][0][:-1] == AutoTokenizer.from_pretrained("saved").encode(text + PROSE)

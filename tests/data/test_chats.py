@@ -203,6 +203,7 @@ def test_a_tool_call_may_end_in_its_own_stop_token(bench):
         (CHATML + OPEN, tool_chat({}) | {"tools": None}, "does not render 'tool_calls'"),
         (CHATML.replace("in messages", "in messages if m.role != 'system'"), {"messages": CHAT}, "role 'system'"),
         ("{{ raise_exception('Roles must alternate') }}", {"messages": CHAT}, "Roles must alternate"),
+        (CHATML, {"messages": turns(*"ab" * 1001)}, "more than 2,000 messages"),
         ("{% for %}", {"messages": CHAT}, "TemplateSyntaxError"),
     ],
 )
@@ -215,3 +216,22 @@ def test_a_chat_without_an_answer_is_dropped_aloud(bench, caplog):
     name = bench.write("a.jsonl", [{"messages": turns("a")}, {"messages": []}, {"messages": turns("a", "b")}])
     assert len(bench.rows(name, chat_template="chatml")) == 1
     assert "2 record(s) were dropped" in caplog.text
+
+
+def test_a_template_may_insist_on_a_system_message(bench):
+    template = "{{ raise_exception('No system') if messages[0].role != 'system' }}" + CHATML + OPEN
+    [text] = bench.texts(bench.write("a.jsonl", [{"messages": CHAT}]), chat_template=bench.write("t.jinja", template))
+    assert text.endswith("⟦four<|im_end|>⟧\n")
+
+
+def test_a_template_that_no_row_uses_is_saved_as_it_was(bench):
+    corpus = bench.corpus(bench.write("a.txt", "the cat"), kind="pieces", chat_template=bench.write("t.jinja", CHATML))
+    assert corpus.tokenizer.chat_template == CHATML
+
+
+def test_reasoning_after_a_prompt_that_rules_it_out_is_refused(bench):
+    template = bench.write("t.jinja", CHATML + OPEN.replace("\n", "\n<think>\n\n</think>\n\n"))
+    [text] = bench.texts(bench.write("a.jsonl", [{"messages": turns("Q", "A")}]), chat_template=template)
+    assert text.endswith("</think>\n\n⟦A<|im_end|>⟧\n")
+    with pytest.raises(UserError, match=r"line 1: .*enable_thinking"):
+        bench.corpus(bench.write("a.jsonl", [{"messages": turns("Q", "<think>so</think>A")}]), chat_template=template)

@@ -97,6 +97,7 @@ REFUSED = {
     "cut.json": ("[" + GOOD + ",", "line 2: the list from line 1 is never closed"),
     "bare.jsonl": (GOOD + '"just text"\n', "line 2: a row is a JSON object"),
     "typed.jsonl": (GOOD * 20_000 + '{"Text": 7}\n', "line 20001: field 'Text' is a number"),
+    "one-line.json": ('[{"text": "a"}, {"text": "b"}, {"text": []}]', "line 1, record 3: field 'text' is a list"),
     "null.jsonl": (GOOD + '{"text": null}\n', "line 2: field 'text' is null"),
     "half.jsonl": ('{"text": "\\ud83d"}', "line 1: field 'text' has half of a character"),
     "twice.jsonl": ('{"text": "a", "Text": "b"}', "line 1: the fields 'text', 'Text' have the same name"),

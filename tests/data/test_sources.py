@@ -175,3 +175,15 @@ def test_ids_need_no_tokenizer(bench):
     assert bench.rows_of(corpus) == [([5, 7, 6, 8], [-100, 7, -100, 8]), ([1, 2], [-100, 2])]
     with pytest.raises(UserError, match=r"line 1: this is text, but the model has no tokenizer"):
         bench.corpus(bench.write("a.txt", "text"), kind="model")
+
+
+def test_a_padded_pre_tokenised_folder(bench):
+    columns = {
+        "input_ids": [[5, 6, 2, 2], [0, 1, 2, 3]] * 100,
+        "attention_mask": [[1, 1, 1, 0], [0, 0, 1, 1]] * 100,
+        "labels": [[-100, -100, 2, 2], [0, 1, 2, 3]] * 100,
+    }
+    datasets.Dataset.from_dict(columns).save_to_disk("saved")
+    assert bench.rows("saved") == [([5, 6, 2], [-100, -100, 2]), ([2, 3], [-100, 3])] * 100
+    with pytest.raises(UserError, match=r"row 2: field 'input_ids\[1\]' is null"):
+        bench.corpus(datasets.Dataset.from_dict({"input_ids": [[1, 2], [1, None]]}))

@@ -1,11 +1,11 @@
 """A chat as rows of text spans, such that each answer follows exactly the prompt that inference would send."""
 
-import itertools
 from typing import NamedTuple
 
 from distrain.data.encode.messages import Chat
 from distrain.data.encode.template import ChatTemplate, Turn, shared_start
 from distrain.data.encode.text import TextEncoder
+from distrain.data.read.records import MAX_MESSAGES, RowError
 
 
 class Span(NamedTuple):
@@ -17,35 +17,36 @@ def chat_rows(
     chat: Chat, template: ChatTemplate, encoder: TextEncoder, learn: str
 ) -> tuple[list[list[Span]], list[str]]:
     """The rows, and the tokens that close their answers, the last answer's first."""
+    if len(chat.messages) > MAX_MESSAGES:  # each answer's prompt is rendered, so the time is quadratic
+        raise RowError(f"the chat has more than {MAX_MESSAGES:,} messages, which is the limit. Split it")
     template.prepare(chat)
-    # An assistant's greeting before any prompt is context: inference never asks for it.
-    answers = [at for at, message in enumerate(chat.messages) if message["role"] == "assistant" and at > 0]
     if learn == "all":
         return _everything(chat, template) if chat.messages else ([], [])
+    # An assistant's greeting before any prompt is context: inference never asks for it.
+    answers = [at for at, message in enumerate(chat.messages) if message["role"] == "assistant" and at > 0]
     learned = [at for at in answers if at not in chat.unlearned]
-    turns = [template.turn(chat, at) for at in (learned[-1:] if learn == "last_answer" else learned)]
-    if not turns:
-        return [], []
-    rows = _join(turns, encoder)
-    so_far = turns[-1].prompt + turns[-1].answer
-    whole = (
-        so_far + turns[-1].tail if learned[-1] == len(chat.messages) - 1 else template.render(chat.messages, chat.tools)
-    )
-    rows[-1].append(Span(whole[len(so_far) :] if whole.startswith(so_far) else turns[-1].tail, False))
-    return rows, list(dict.fromkeys(turn.stop for turn in reversed(turns)))
+    rows: list[list[Span]] = []
+    stops: list[str] = []
+    turn: Turn | None = None
+    for at in learned[-1:] if learn == "last_answer" else learned:
+        earlier, turn = turn, template.turn(chat, at)
+        _add_turn(rows, turn, earlier, encoder)
+        stops.append(turn.stop)
+    if turn and learned[-1] < len(chat.messages) - 1:
+        so_far, whole = turn.prompt + turn.answer, template.render(chat.messages, chat.tools)
+        if whole.startswith(so_far):
+            rows[-1][-1] = Span(whole[len(so_far) :], False)
+    return rows, list(dict.fromkeys(reversed(stops)))
 
 
-def _join(turns: list[Turn], encoder: TextEncoder) -> list[list[Span]]:
+def _add_turn(rows: list[list[Span]], turn: Turn, earlier: Turn | None, encoder: TextEncoder) -> None:
     """A turn shares the row of the one before only if its prompt, in text and in ids, continues that row."""
-    rows = [[Span(turns[0].prompt, False), Span(turns[0].answer, True)]]
-    for earlier, turn in itertools.pairwise(turns):
-        so_far = earlier.prompt + earlier.answer
-        if turn.prompt.startswith(so_far) and encoder.joins_cleanly(earlier.prompt, earlier.answer):
-            rows[-1] += [Span(turn.prompt[len(so_far) :], False), Span(turn.answer, True)]
-        else:
-            rows[-1].append(Span(earlier.tail, False))
-            rows.append([Span(turn.prompt, False), Span(turn.answer, True)])
-    return rows
+    so_far = earlier.prompt + earlier.answer if earlier else ""
+    spans = [Span(turn.answer, True), Span(turn.tail, False)]
+    if earlier and turn.prompt.startswith(so_far) and encoder.joins_cleanly(earlier.prompt, earlier.answer):
+        rows[-1][-1:] = [Span(turn.prompt[len(so_far) :], False), *spans]
+    else:
+        rows.append([Span(turn.prompt, False), *spans])
 
 
 def _everything(chat: Chat, template: ChatTemplate) -> tuple[list[list[Span]], list[str]]:
@@ -71,7 +72,7 @@ def _place_of(chat: Chat, at: int, template: ChatTemplate, whole: str, earliest:
     rendered = template.render(changed, chat.tools)
     start = max(earliest, len(shared_start(whole, rendered)))
     end = max(start, len(whole) - (len(rendered) - start - len(other)))
-    stop_at = whole.find(template.stop, end) if template.stop and message["role"] == "assistant" else -1
-    if template.stop and whole.startswith(template.stop, end):
-        stop_at = end
-    return start, end if stop_at < 0 else stop_at + len(template.stop or "")
+    if template.stop and (message["role"] == "assistant" or whole.startswith(template.stop, end)):
+        stop_at = whole.find(template.stop, end)
+        return start, stop_at + len(template.stop) if stop_at >= 0 else end
+    return start, end

@@ -216,4 +216,4 @@ def _ready_made(values: Values) -> Piece:
     if len(wrong := labels[(labels < 0) & (labels != NOT_LEARNED)]):
         raise RowError(f"field {values.theirs['labels']!r} has {wrong[0]}. Use -100 for a token that is not learned")
     labels[:1] = NOT_LEARNED
-    return Piece(ids.astype(np.int32), labels.astype(np.int32))
+    return Piece(ids, labels)

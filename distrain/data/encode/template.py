@@ -87,7 +87,9 @@ class ChatTemplate:
     def stop(self) -> str | None:
         """The token that ends a turn, if the template writes one."""
         try:
-            going_on = self.render([_QUESTION, {"role": "assistant", "content": _MARK}, _QUESTION]).partition(_MARK)[2]
+            going_on = self.render([*self._question, {"role": "assistant", "content": _MARK}, _QUESTION]).partition(
+                _MARK
+            )[2]
         except RowError:
             going_on = ""
         # Some templates add EOS after the last turn only; what ends every turn comes first.
@@ -100,8 +102,17 @@ class ChatTemplate:
         return None
 
     @cached_property
+    def _question(self) -> list[Message]:
+        """The shortest chat that the template takes."""
+        try:
+            self.render([_QUESTION])
+        except RowError:
+            return [{"role": "system", "content": "Be helpful."}, _QUESTION]
+        return [_QUESTION]
+
+    @cached_property
     def _closing(self) -> str:
-        _, mark, closing = self.render([_QUESTION, {"role": "assistant", "content": _MARK}]).partition(_MARK)
+        _, mark, closing = self.render([*self._question, {"role": "assistant", "content": _MARK}]).partition(_MARK)
         if not mark:
             raise RowError(f"the chat template does not render the assistant's answers; {_OTHER_TEMPLATE}")
         return closing
@@ -116,20 +127,22 @@ class ChatTemplate:
 
     def _written_alone(self, message: Message, real_prompt: str) -> str:
         """The answer, where the template renders its prompt differently once there is an answer."""
-        prompt, whole = self.render([_QUESTION], prompt=True), self.render([_QUESTION, message])
+        prompt, whole = self.render(self._question, prompt=True), self.render([*self._question, message])
         if whole.startswith(prompt):  # as where the system text moves to the last question
             return whole[len(prompt) :]
         # The prompt has more than a stored turn does, such as an opening <think>.
-        header = self.render([_QUESTION, {"role": "assistant", "content": _MARK}]).partition(_MARK)[0]
+        header = self.render([*self._question, {"role": "assistant", "content": _MARK}]).partition(_MARK)[0]
         extra = prompt[len(shared_start(prompt, header)) :]
-        has_more = any(message.get(key) for key in ("tool_calls", "reasoning_content", "reasoning", "thinking"))
-        if has_more or not real_prompt.endswith(extra):
-            raise RowError(
-                "the chat template's rendering of an answer does not continue its own generation prompt. "
-                "Check data.chat_template_kwargs (such as enable_thinking), or set data.chat_template"
-            )
         content = message["content"]
-        return content.removeprefix(extra if content.startswith(extra) else extra.strip()) + self._closing
+        answer = content.removeprefix(extra if content.startswith(extra) else extra.strip())
+        opens_again = bool(extra.strip()) and answer.lstrip().startswith(extra.split()[0])  # a second <think>
+        has_more = any(message.get(key) for key in ("tool_calls", "reasoning_content", "reasoning", "thinking"))
+        if opens_again or has_more or not real_prompt.endswith(extra):
+            raise RowError(
+                f"an answer, as the chat template renders it, cannot follow the template's own prompt, which ends in "
+                f"{real_prompt[-40:]!r}. Check data.chat_template_kwargs (such as enable_thinking) against the data"
+            )
+        return answer + self._closing
 
     def _check_role_is_rendered(self, chat: Chat, at: int) -> None:
         role = chat.messages[at]["role"]
@@ -147,7 +160,9 @@ class ChatTemplate:
         arguments = json.dumps({_MARK: 1})
         call = {"id": "123456789", "type": "function", "function": {"name": "probe", "arguments": arguments}}
         try:
-            return arguments in self.render([_QUESTION, {"role": "assistant", "content": "", "tool_calls": [call]}])
+            return arguments in self.render(
+                [*self._question, {"role": "assistant", "content": "", "tool_calls": [call]}]
+            )
         except RowError:
             return False
 

@@ -1,8 +1,9 @@
 """Loads the tokenizer, and gives it the recipe's tokens and chat template."""
 
-import logging
 from pathlib import Path
 from typing import Any
+
+from tokenizers import AddedToken
 
 from distrain.data.cache import key_of
 from distrain.data.encode.text import TextEncoder
@@ -10,8 +11,6 @@ from distrain.data.limits import ModelLimits
 from distrain.errors import UserError
 from distrain.recipe import Recipe
 from distrain.secrets import redact
-
-log = logging.getLogger(__name__)
 
 _TEMPLATE_TOKENS = {"chatml": ("<|im_start|>", "<|im_end|>"), "firefly": ()}
 _TOKENIZER_FILES = ("tokenizer*", "vocab*", "*.model", "*.tiktoken", "tekken.json")
@@ -59,15 +58,16 @@ def adapt_tokenizer(tokenizer: Any, recipe: Recipe) -> None:
     tokenizer.add_special_tokens({f"{role}_token": token for role, token in special.items()})
     if "bos" in special:
         tokenizer.add_bos_token = True  # so that inference begins with it too
+        if TextEncoder(tokenizer).opening != [tokenizer.bos_token_id]:
+            raise UserError(f"{type(tokenizer).__name__} cannot be made to add a BOS. Remove model.special_tokens.bos.")
     markers = _TEMPLATE_TOKENS.get(recipe.data.chat_template or "", ())
     if missing := [token for token in markers if token not in tokenizer.get_added_vocab()]:
         tokenizer.add_special_tokens({"extra_special_tokens": missing}, replace_extra_special_tokens=False)
-    tokenizer.add_tokens([token for token in recipe.model.new_tokens if token not in tokenizer.get_added_vocab()])
+    known = tokenizer.get_added_vocab()
+    # Normalised, a token would match only after a space in SentencePiece tokenizers.
+    tokenizer.add_tokens([AddedToken(text, normalized=False) for text in recipe.model.new_tokens if text not in known])
     if recipe.data.chat_template:
         tokenizer.chat_template = _read_template(recipe.data.chat_template)
-    if _template_lacks_bos(tokenizer, recipe.data.chat_template_kwargs):
-        log.info(f"The tokenizer begins a text with {tokenizer.bos_token}, so the chat template now does too.")
-        tokenizer.chat_template = _with_bos(tokenizer.chat_template)
 
 
 def _read_template(name: str) -> str:
@@ -82,18 +82,17 @@ def _read_template(name: str) -> str:
         ) from None
 
 
-def _template_lacks_bos(tokenizer: Any, variables: dict[str, Any]) -> bool:
+def template_with_bos(tokenizer: Any, variables: dict[str, Any]) -> str | dict[str, str] | None:
     """Stock chat inference adds no BOS of its own, so only the template can give a chat the one that a text gets."""
-    if not tokenizer.chat_template or TextEncoder(tokenizer).opening[:1] != [tokenizer.bos_token_id]:
-        return False
+    template = tokenizer.chat_template
+    if not template or TextEncoder(tokenizer).opening[:1] != [tokenizer.bos_token_id]:
+        return template
     try:
         chat = tokenizer.apply_chat_template([{"role": "user", "content": "Hi"}], tokenize=False, **variables)
     except Exception:
-        return False  # a broken template is reported with the first row that needs it
-    return tokenizer.bos_token not in chat
-
-
-def _with_bos(template: str | dict[str, str]) -> str | dict[str, str]:
+        return template  # a broken template is reported with the first row that needs it
+    if tokenizer.bos_token in chat:
+        return template
     if isinstance(template, dict):
         return {name: text if "bos_token" in text else _WRITE_BOS + text for name, text in template.items()}
     return _WRITE_BOS + template

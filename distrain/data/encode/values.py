@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from distrain.data.read.fields import FieldNames
+from distrain.data.read.fields import FieldNames, is_blank
 from distrain.data.read.records import TOO_DEEP, RowError, is_too_deep
 
 _LIST_FIELDS = (
@@ -19,6 +19,7 @@ _LIST_FIELDS = (
     "history",
 )
 _KINDS = {dict: "an object", list: "a list", bool: "true or false", int: "a number", float: "a number", str: "text"}
+_KINDS[np.ndarray] = "a list of numbers"
 
 
 class Values:
@@ -29,7 +30,7 @@ class Values:
         self.values = {
             ours: value
             for ours, theirs in self.theirs.items()
-            if (value := record[theirs]) is not None and not (value == "" and ours in _LIST_FIELDS)
+            if (value := record[theirs]) is not None and not (ours in _LIST_FIELDS and is_blank(value))
         }
         shape = names.shape(self.values)
         if shape is None:
@@ -43,14 +44,18 @@ class Values:
         return as_list(self.values.get(name, []), self.theirs.get(name, name))
 
     def integers(self, name: str) -> np.ndarray:
+        array = self.values[name] if isinstance(self.values[name], np.ndarray) else self._listed_integers(name)
+        if len(array) and not -(2**31) <= array.min() <= array.max() < 2**31:
+            raise RowError(f"field {self.theirs[name]!r} has a number that is past any vocabulary. Correct it")
+        return array.astype(np.int32)
+
+    def _listed_integers(self, name: str) -> np.ndarray:
         items = self.items(name)
         allowed = {int, bool} if name == "attention_mask" else {int}
         if not set(map(type, items)) <= allowed:
             at = next(at for at, item in enumerate(items) if type(item) not in allowed)
             raise wrong_type(f"{self.theirs[name]}[{at}]", items[at], "a whole number")
-        if items and max(max(items), -min(items)) >= 2**31:
-            raise RowError(f"field {self.theirs[name]!r} has a number that is past any vocabulary. Correct it")
-        return np.array(items, dtype=np.int64)
+        return np.array(items)
 
 
 def as_text(value: Any, field: str) -> str:

@@ -27,6 +27,10 @@ def fold(name: str) -> str:
     return name.strip().lstrip("\ufeff").casefold()
 
 
+def is_blank(value: Any) -> bool:
+    return value is None or (isinstance(value, str) and not value)
+
+
 class FieldNames:
     def __init__(self, columns: Mapping[str, str], format_fields: Collection[str] = ()) -> None:
         self.columns = {fold(ours): theirs for ours, theirs in columns.items()}
@@ -39,6 +43,7 @@ class FieldNames:
                 'values are the file\'s: {"prompt": "question", "completion": "answer"}.'
             )
         self._shapes = self._possible_shapes()
+        self._needs = [(shape, frozenset(needed)) for shape, needed in self._shapes]
 
     def _possible_shapes(self) -> list[tuple[str, tuple[str, ...]]]:
         """A mapping says which shape the user means, whatever other fields the rows have."""
@@ -77,7 +82,7 @@ class FieldNames:
 
     def shape(self, present: Collection[str]) -> str | None:
         """The shape that these fields, by our names, make."""
-        return next((shape for shape, needed in self._shapes if all(name in present for name in needed)), None)
+        return next((shape for shape, needed in self._needs if needed.issubset(present)), None)
 
     def no_shape(self, record: Mapping[str, Any]) -> RowError:
         renaming = self.renaming(list(record))
@@ -91,7 +96,7 @@ class FieldNames:
                 )
         for _, needed in self._shapes:
             if all(name in renaming for name in needed):
-                empty = next(renaming[name] for name in needed if record[renaming[name]] in (None, ""))
+                empty = next(renaming[name] for name in needed if is_blank(record[renaming[name]]))
                 return RowError(f"field {empty!r} is null or empty. Fill it in, or remove the row")
         return RowError(f"{self._what_is_missing(record, renaming)}. {_SHAPE_HELP}")
 

@@ -8,6 +8,7 @@ from typing import Any, TextIO
 from distrain.data.read.records import (
     MAX_NESTING,
     MAX_ROW_CHARACTERS,
+    NEXT_ON_LINE,
     TOO_DEEP,
     TOO_LARGE,
     DataFile,
@@ -43,6 +44,7 @@ class _Scanner:
     def __init__(self, file: DataFile, text: TextIO) -> None:
         self.file, self.text = file, text
         self.buffer, self.at, self.line = "", 0, 1
+        self.number = 0  # of the latest record
 
     def peek(self) -> str:
         """The first character of the next value; empty at the file's end."""
@@ -58,13 +60,14 @@ class _Scanner:
         self.at = to
 
     def record(self) -> Record:
+        self.number = self.number + NEXT_ON_LINE if self.number % NEXT_ON_LINE == self.line else self.line
         content, end = self._decode()
         if end - self.at > MAX_ROW_CHARACTERS:
-            raise self.file.error(self.line, TOO_LARGE)
+            raise self.file.error(self.number, TOO_LARGE)
         brackets = self.buffer.count("{", self.at, end) + self.buffer.count("[", self.at, end)
         if brackets > MAX_NESTING and is_too_deep(content):
-            raise self.file.error(self.line, TOO_DEEP)
-        record = Record(self.line, content, end - self.at)
+            raise self.file.error(self.number, TOO_DEEP)
+        record = Record(self.number, content, end - self.at)
         self.advance(end)
         return record
 
@@ -73,15 +76,15 @@ class _Scanner:
             try:
                 return _DECODER.raw_decode(self.buffer, self.at)
             except RecursionError:
-                raise self.file.error(self.line, TOO_DEEP) from None
+                raise self.file.error(self.number, TOO_DEEP) from None
             except json.JSONDecodeError as error:
                 cut_off = error.msg.startswith("Unterminated") or error.pos > len(self.buffer) - _LONGEST_LITERAL
                 if cut_off and len(self.buffer) - self.at > MAX_ROW_CHARACTERS:
-                    raise self.file.error(self.line, TOO_LARGE) from None
+                    raise self.file.error(self.number, TOO_LARGE) from None
                 if not (cut_off and self._read_more()):
-                    raise self.file.error(self.line, self._explain(error)) from None
+                    raise self.file.error(self.number, self._explain(error)) from None
             except ValueError:
-                raise self.file.error(self.line, "a number has thousands of digits. Put it in quotes") from None
+                raise self.file.error(self.number, "a number has thousands of digits. Put it in quotes") from None
 
     def _read_more(self) -> bool:
         if more := self.text.read(max(_BLOCK, len(self.buffer) - self.at)):
@@ -90,5 +93,5 @@ class _Scanner:
 
     def _explain(self, error: json.JSONDecodeError) -> str:
         line = self.line + self.buffer.count("\n", self.at, error.pos)
-        where = f"column {error.colno}" if line == self.line else f"line {line}"
+        where = f"its character {error.pos - self.at + 1}" if line == self.line else f"line {line}"
         return f"the row is not valid JSON ({error.msg.removesuffix(' at')} at {where}). Mend or remove it"

@@ -11,8 +11,7 @@ CONTEXT_CHARACTERS = 48  # longer than any special token
 
 # Best first: before a space between words, after a line break, before the punctuation of a script without spaces.
 _CUTS = [
-    re.compile(rf"(?s:.*){cut}")
-    for cut in (r"\w(?= \w)", r"\S\n(?=\w)", r"\S(?= )", r"\S\n(?=\s)", r"\w(?=[，。、,;])")
+    re.compile(rf"(?s:.*){cut}") for cut in (r"\w(?= \w)", r"\S\n(?=\w)", r"\S(?= )", r"\w(?=[，。、,;])", r"\S(?=\n)")
 ]
 _LONGEST_UNCUT = 1 << 20
 _JSON_ROW = re.compile(r'\s*\{\s*"(text|messages|conversations?|prompt|instruction|input|input_ids)"\s*:', re.I)

@@ -8,6 +8,8 @@ from distrain.errors import UserError
 
 MAX_ROW_CHARACTERS = 16_000_000
 MAX_NESTING = 64
+MAX_MESSAGES = 2000
+NEXT_ON_LINE = 1 << 34  # added to a line's number for each earlier record on it, as in a minified JSON list
 TOO_LARGE = f"the row has more than {MAX_ROW_CHARACTERS:,} characters, which is the limit. Split it into several rows"
 TOO_DEEP = f"the row is nested more than {MAX_NESTING} levels deep, which is the limit. Flatten it"
 
@@ -20,7 +22,9 @@ class DataFile:
     encoding: str | None = None
 
     def place(self, number: int) -> str:
-        return f"{self.path}, {'row' if self.format in ('parquet', 'arrow') else 'line'} {number}"
+        earlier_on_line, line = divmod(number, NEXT_ON_LINE)
+        unit = "row" if self.format in ("parquet", "arrow") else "line"
+        return f"{self.path}, {unit} {line}" + (f", record {earlier_on_line + 1}" if earlier_on_line else "")
 
     def error(self, number: int, cause: str) -> UserError:
         return UserError(f"{self.place(number)}: {cause}.")

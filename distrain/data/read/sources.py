@@ -73,7 +73,7 @@ def _data_files(spec: Source, role: str, cache: Cache) -> list[DataFile]:
     _refuse_keys(spec, ["split", "subset"], "a file or glob")
     if path.is_file():
         return [_named_file(path, spec)]
-    return _readable_files(matches, spec)
+    return _readable_files(matches, spec, cache)
 
 
 def _flat_files(spec: Source) -> list[DataFile]:
@@ -129,13 +129,14 @@ def _named_file(path: Path, spec: Source) -> DataFile:
     raise UserError(f"{path}: its name does not tell a format that can be read. Save or rename it as {KNOWN_FORMATS}.")
 
 
-def _readable_files(matches: list[Path], spec: Source) -> list[DataFile]:
+def _readable_files(matches: list[Path], spec: Source, cache: Cache) -> list[DataFile]:
     found: dict[Path, DataFile | None] = {}  # `**` matches both a folder and what is in it
     for match in matches:
         if _is_saved_dataset(match):
             found |= {file.path: file for file in _saved_files(match)}
         elif not _is_saved_dataset(match.parent) or match.suffix == ".arrow":
             found |= {path: recognise(path, spec.encoding) for path in (_walk(match) if match.is_dir() else [match])}
+    found = {path: file for path, file in found.items() if not f"{path.absolute()}".startswith(f"{cache.root}/")}
     files = [file for file in found.values() if file]
     unknown = [path for path, file in found.items() if file is None]
     if not files and unknown:
@@ -169,6 +170,8 @@ def _check_keys_apply(spec: Source, files: list[DataFile]) -> None:
         _refuse_keys(spec, ["encoding"], "parquet or Arrow data")
     if files and all(file.format == "text" for file in files):
         _refuse_keys(spec, ["columns"], "plain text")
+        if spec.limit and len(files) == 1:
+            log.warning(f"{spec.path}: limit counts a text file as one record, so all of this one is used")
     try:
         "".encode(codecs.lookup(spec.encoding or "utf-8").name)
     except LookupError:

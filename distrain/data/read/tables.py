@@ -4,7 +4,9 @@ import json
 from collections.abc import Iterator
 from typing import IO, Any
 
+import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from distrain.data.read.fields import FieldNames
@@ -50,12 +52,18 @@ def _arrow(raw: IO[bytes], names: FieldNames) -> tuple[list[str], Iterator[pa.Re
 
 
 def _rows(batch: pa.RecordBatch) -> list[dict[str, Any]]:
-    rows = batch.to_pylist(maps_as_pydicts="lossy")
-    for field in batch.schema:
-        if "struct" in str(field.type) or "json" in str(field.type):
-            for row in rows:
-                row[field.name] = _as_written(row[field.name], field.type)
-    return rows
+    columns = [_values(column) for column in batch.columns]
+    return [dict(zip(batch.schema.names, row, strict=True)) for row in zip(*columns, strict=True)]
+
+
+def _values(column: pa.Array) -> list[Any]:
+    kind = column.type
+    is_list = pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind)
+    if is_list and pa.types.is_integer(kind.value_type) and not column.null_count and not column.flatten().null_count:
+        ends = np.cumsum(pc.list_value_length(column).to_numpy())
+        return np.split(column.flatten().to_numpy(), ends[:-1])[: len(column)]  # token ids: too many for Python ints
+    values = column.to_pylist(maps_as_pydicts="lossy")
+    return [_as_written(value, kind) for value in values] if "struct" in str(kind) or "json" in str(kind) else values
 
 
 def _as_written(value: Any, kind: pa.DataType) -> Any:
@@ -81,4 +89,4 @@ def _size(value: Any) -> int:
         return sum(map(_size, value.values()))
     if isinstance(value, list):
         return sum(map(_size, value))
-    return len(value) if isinstance(value, str) else 1
+    return len(value) if isinstance(value, str | np.ndarray) else 1
