@@ -16,6 +16,7 @@ import torch.distributed as dist
 from distrain import hardware
 from distrain.errors import RunError, UserError
 from distrain.slurm.rendezvous import rank_environment
+from distrain.stopping import has_launcher
 
 T = TypeVar("T")
 
@@ -124,7 +125,6 @@ def _side_groups(timeout: timedelta) -> tuple[Any, ...]:
 
 def _share_out_cores(local_size: int) -> None:
     """Launchers set OMP_NUM_THREADS=1, which starves CPU ranks and an offloaded optimizer."""
-    launched = "TORCHELASTIC_RUN_ID" in os.environ or "ACCELERATE_MIXED_PRECISION" in os.environ
     threads = os.environ.get("OMP_NUM_THREADS")
-    if (launched and threads == "1") or (local_size > 1 and threads is None):
+    if (has_launcher() and threads == "1") or (local_size > 1 and threads is None):
         torch.set_num_threads(max(1, hardware.usable_cores() // local_size))

@@ -54,10 +54,10 @@ class Saver:
         if not background:
             self.wait()
 
-    def wait(self) -> None:
+    def wait(self, seconds: float | None = None) -> None:
         saving, self._saving = self._saving, None
         if saving:
-            saving.result()
+            saving.result(seconds)
 
     @property
     def failed(self) -> bool:

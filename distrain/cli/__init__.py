@@ -29,13 +29,15 @@ COMMANDS = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Run a command and return its exit status. A recipe in place of a command means `train`."""
+    """Run a command and return its exit status. A recipe in place of a command trains it in this process."""
     words = list(sys.argv[1:] if argv is None else argv)
     if not words or words[0] in ("-h", "--help", "--version"):
         _overview().parse_args(words or ["--help"])
-    name = words.pop(0) if words[0] in COMMANDS else "train"
-    command = importlib.import_module(f"distrain.cli.{name}")
-    parser = argparse.ArgumentParser(prog=f"distrain {name}", description=COMMANDS[name], allow_abbrev=False)
+    name = words.pop(0) if words[0] in COMMANDS else None
+    command = importlib.import_module(f"distrain.cli.{name or 'rank'}")
+    parser = argparse.ArgumentParser(
+        f"distrain {name or ''}".strip(), description=COMMANDS.get(name or ""), allow_abbrev=False
+    )
     command.add_arguments(parser)
     args = parser.parse_intermixed_args(words)
     console.speak_to(sys.stderr)

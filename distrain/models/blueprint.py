@@ -93,15 +93,17 @@ class Blueprint:
         device: torch.device,
         compute: torch.dtype,
         part: Callable[[str, torch.Tensor], torch.Tensor] = lambda _, value: value,
+        trained: torch.dtype = torch.float32,
     ) -> None:
-        """Give parameters their values, or the `part` of them that this rank holds."""
+        """Give parameters their values, or the `part` of them that this rank holds. `trained` is for working copies."""
         for parameter in list(parameters):
             name = self.name_of(parameter)
             value = part(name, self._stored(name))
             if self.quantization and name in self.quantized:
                 quantize.install(value.to(device), self.quantization, self.quantized[name], compute)
             else:
-                set_value(parameter, value.to(device, self.dtype_of(name, compute)).contiguous())
+                dtype = trained if parameter.requires_grad else self.dtype_of(name, compute)
+                set_value(parameter, value.to(device, dtype).contiguous())
 
     def fill_buffers(self, device: torch.device) -> None:
         for buffer in self.model.buffers():

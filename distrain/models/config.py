@@ -94,7 +94,7 @@ class Architecture:
     def class_for(self, config: PreTrainedConfig) -> type:
         if self.own_class:
             return self.own_class
-        if _is_native(type(config)) and type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        if is_native(type(config)) and type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
             return transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
         if self.origin and (reference := getattr(config, "auto_map", {}).get("AutoModelForCausalLM")):
             return self._remote_class(reference, self.origin, "AutoModelForCausalLM")
@@ -104,7 +104,7 @@ class Architecture:
 
     @property
     def notes(self) -> list[str]:
-        if hasattr(self.config, "auto_map") and _is_native(self.model_class):
+        if hasattr(self.config, "auto_map") and is_native(self.model_class):
             return [
                 f"the model brings remote code; the native {self.model_class.__name__} of transformers runs instead"
             ]
@@ -151,7 +151,7 @@ class Architecture:
 _POSITION_KEYS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
 
 
-def _is_native(cls: type) -> bool:
+def is_native(cls: type) -> bool:
     return cls.__module__.startswith("transformers.models.")
 
 

@@ -285,6 +285,8 @@ class LayoutConfig(Section):
     """Shard within groups of this many ranks and replicate across the groups (FSDP)."""
     expert_parallel: PositiveCount | None = None
     """Share each layer's experts out among this many ranks (FSDP)."""
+    timeout_minutes: PositiveAmount = 10
+    """How long ranks wait for one that has stalled. Tokenising, saving and exporting do not count."""
 
 
 class CheckpointConfig(Section):

@@ -1,0 +1,40 @@
+"""`distrain train`: start the local ranks."""
+
+import argparse
+import os
+
+from distrain import launching
+from distrain.cli.arguments import positive_int
+from distrain.cli.rank import train_here
+from distrain.errors import UserError
+from distrain.recipe import load_recipe
+from distrain.slurm.rendezvous import rank_environment
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("words", nargs="*", metavar="[RECIPE] key=value", help="a recipe file, overrides, or both")
+    parser.add_argument("--ranks", type=positive_int, metavar="N", help="default: one a GPU, or one on a CPU")
+    parser.add_argument("--overwrite", action="store_true", help="remove what an earlier run wrote to output_dir")
+
+
+def run(args: argparse.Namespace) -> int:
+    if not args.words:
+        raise UserError("Name a recipe, or give its keys: distrain train model.path=NAME data.train=FILE")
+    has_file = "=" not in args.words[0] or os.path.isfile(args.words[0])  # noqa: PTH113  # Path raises on long text
+    recipe = load_recipe(args.words[0], args.words[1:]) if has_file else load_recipe({}, args.words)
+    if started := {**os.environ, **rank_environment(os.environ)}.get("WORLD_SIZE"):
+        if args.ranks not in (None, int(started)):
+            raise UserError(
+                f"--ranks is {args.ranks}, but a launcher has already started {started}. Leave --ranks out."
+            )
+        return train_here(recipe, args.overwrite)
+    ranks = args.ranks or max(launching.ranks_that_accelerate_dropped(), _gpus())
+    if ranks == 1:
+        return train_here(recipe, args.overwrite)
+    return launching.supervise(["train", *["--overwrite"] * args.overwrite, *args.words], ranks)
+
+
+def _gpus() -> int:
+    import torch
+
+    return torch.cuda.device_count()

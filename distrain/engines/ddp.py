@@ -1,0 +1,62 @@
+"""Every rank holds the whole model, in fp32 masters that autocast multiplies in the run's precision."""
+
+from contextlib import nullcontext
+
+import numpy as np
+import torch
+from torch.nn.parallel import DistributedDataParallel
+
+from distrain.batch import Batch
+from distrain.checkpoint.format import Checkpoint
+from distrain.dealing import deal
+from distrain.engines.base import Workpiece
+from distrain.engines.idle import with_hooks_fired
+from distrain.engines.torch_step import TorchStepEngine, squared_norm
+from distrain.objective import Divisors
+
+
+class DdpEngine(TorchStepEngine):
+    def __init__(self, work: Workpiece) -> None:
+        super().__init__(work)
+        self.blueprint.fill(self.blueprint.model.parameters(), self.world.device, work.dtype)
+        self.make_optimizer(dict(self.blueprint.trainable), self.hidden_matrices())
+        self.module = work.objective
+        self.ddp: DistributedDataParallel | None = None
+        if self.world.size > 1 and self.masters:
+            self.ddp = DistributedDataParallel(
+                work.objective,
+                init_sync=False,  # every rank has read or seeded the same values
+                broadcast_buffers=False,
+                gradient_as_bucket_view=True,
+                find_unused_parameters=work.recipe.layout.find_unused_parameters is True,
+            )
+        names = list(self.masters)
+        hands = deal(np.array([master.numel() for master in self.masters.values()]), self.world.size, 0)
+        self._saved_here = {names[position] for position in hands[self.world.rank]}
+
+    def start(self, checkpoint: Checkpoint | None) -> None:
+        if checkpoint or self.ddp:  # a lone, fresh run has nothing to settle or to restore
+            super().start(checkpoint)
+
+    def accumulate(self, batch: Batch, divisors: Divisors, loss_scale: float, *, last: bool) -> None:
+        factor = loss_scale * self.world.size  # DDP takes the mean over the ranks
+        with self.ddp.no_sync() if self.ddp and not last else nullcontext():
+            loss = (self.ddp or self.module)(batch, divisors, factor)
+            if self.ddp and last and self.work.recipe.layout.find_unused_parameters == "auto":
+                loss = with_hooks_fired(loss, list(self.masters.values()))
+            (loss * factor).backward()
+
+    def gradient_norm(self) -> torch.Tensor:
+        for master in self.masters.values():
+            if master.grad is None:
+                master.grad = torch.zeros_like(master)
+        return squared_norm([master.grad for master in self.masters.values()]).sqrt()  # type: ignore[misc]
+
+    def clear_gradients(self) -> None:
+        self.optimizer.zero_grad(set_to_none=not self.ddp)  # under DDP they are views of its buckets
+
+    def start_of(self, name: str) -> int:
+        return 0
+
+    def saves(self, name: str) -> bool:
+        return name in self._saved_here

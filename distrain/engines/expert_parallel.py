@@ -1,0 +1,61 @@
+"""A layer's experts shared out among ranks: tokens travel to their experts and back by all-to-all. None is dropped."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed._functional_collectives import all_to_all_single_autograd, wait_tensor
+from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
+
+from distrain.models.experts import PRODUCTS, Sorting, compute_dtype, run_sorted
+from distrain.models.paths import Paths
+
+_SHARED_OUT = "distrain_shared_out"
+
+
+def share_out(experts: Any, group: Any, paths: Paths) -> None:
+    """`experts` already holds only this rank's part of the weights."""
+    experts.peers, experts.product = group, PRODUCTS[paths.experts or ""]
+    experts.config._experts_implementation = _SHARED_OUT
+
+
+@torch.compiler.disable  # the sizes of the messages depend on the routing
+def _forward(
+    experts: Any, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
+) -> torch.Tensor:
+    peers = experts.peers
+    sorting = Sorting(top_k_index)
+    ends_E = sorting.ends(experts.num_experts)
+    sent_E = torch.diff(ends_E, prepend=ends_E.new_zeros(1)).long()
+    received_E = torch.empty_like(sent_E)  # by sending rank, then by this rank's expert
+    dist.all_to_all_single(received_E, sent_E, group=peers)
+    sent, received = torch.stack([sent_E, received_E]).view(2, peers.size(), -1).sum(2).tolist()
+
+    def send(values: torch.Tensor) -> torch.Tensor:
+        return _exchange(values, received, sent, peers)
+
+    inputs_SD = send(sorting.spread(hidden_states.to(compute_dtype(hidden_states))))
+    weights_S = send(top_k_weights.flatten()[sorting.order_S])
+    outputs_SD = _run_own_experts(experts, inputs_SD, weights_S, received_E)
+    return sorting.collect(_exchange(outputs_SD, sent, received, peers))
+
+
+def _exchange(values: torch.Tensor, receiving: list[int], sending: list[int], peers: Any) -> torch.Tensor:
+    return wait_tensor(all_to_all_single_autograd(values, receiving, sending, peers))
+
+
+def _run_own_experts(
+    experts: Any, inputs_SD: torch.Tensor, weights_S: torch.Tensor, counts_E: torch.Tensor
+) -> torch.Tensor:
+    """One row of zeros is added, so that a rank that got no token still runs every product and its backward."""
+    own = len(counts_E) // experts.peers.size()
+    ids_E = torch.arange(len(counts_E), device=counts_E.device) % own
+    expert_S = torch.cat([ids_E.repeat_interleave(counts_E, output_size=len(inputs_SD)), ids_E[:1]])
+    inputs_SD, weights_S = (torch.cat([t, t.new_zeros(1, *t.shape[1:])]) for t in (inputs_SD, weights_S))
+    sorting = Sorting(expert_S[:, None])
+    sorted_SD, ends_E = sorting.spread(inputs_SD), sorting.ends(own)
+    outputs_SD = run_sorted(experts, sorted_SD, weights_S[sorting.order_S], sorting.expert_S, ends_E, experts.product)
+    return sorting.collect(outputs_SD)[:-1]
+
+
+ALL_EXPERTS_FUNCTIONS.register(_SHARED_OUT, _forward)

@@ -1,0 +1,141 @@
+"""How a run is laid out over its ranks: what was asked for, and the one table of what goes with what."""
+
+import math
+import os
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from distrain.engines import deepspeed_config
+from distrain.errors import UserError
+from distrain.recipe import Recipe
+
+
+@dataclass(frozen=True)
+class Layout:
+    engine: str = "ddp"
+    offload: str = "none"
+    micro_tokens: int = 1
+    recompute: bool = False
+    compile: bool = False
+    shard_ranks: int | None = None
+    expert_parallel: int | None = None
+    deepspeed: str | None = None
+
+    @property
+    def has_groups(self) -> bool:
+        """Whether `shard_ranks` and `expert_parallel` apply."""
+        return SUPPORT[self.engine].groups
+
+
+@dataclass(frozen=True)
+class _Supports:
+    optimizers: tuple[str, ...]
+    offloads: tuple[str, ...]
+    quantization: bool
+    groups: bool = False  # shard_ranks and expert_parallel
+
+
+_ELEMENTWISE = ("adamw", "sgd")  # DeepSpeed flattens its shards, and keeps their state in fp32
+SUPPORT = {
+    "ddp": _Supports((*_ELEMENTWISE, "muon", "adamw_8bit", "paged_adamw_32bit"), ("none",), quantization=True),
+    "fsdp": _Supports((*_ELEMENTWISE, "muon"), ("none", "all"), quantization=True, groups=True),
+    "zero2": _Supports(_ELEMENTWISE, ("none", "optimizer"), quantization=True),
+    "zero1": _Supports(_ELEMENTWISE, ("none", "optimizer"), quantization=True),
+    "zero3": _Supports(_ELEMENTWISE, ("none", "optimizer", "all"), quantization=False),
+}
+
+
+def candidates(recipe: Recipe, ranks: int) -> list[Layout]:
+    """The engines that the recipe, its DeepSpeed file and the launcher's flags leave open, the fastest first."""
+    asked = _asked_for(recipe)
+    _check_groups(recipe, ranks)
+    working = [engine for engine in SUPPORT if not _obstacle(engine, asked, recipe)]
+    if asked.engine in working:
+        return [asked]
+    if asked.engine == "auto" and working:
+        preferred = [engine for engine in working if engine in ("ddp", "fsdp")]
+        engines = ["zero3"] if asked.offload == "all" and "zero3" in working else preferred or working[:1]
+        return [replace(asked, engine=engine) for engine in engines[: None if ranks > 1 else 1]]
+    engine = "fsdp" if asked.engine == "auto" else asked.engine
+    nearest = min(working, key=_NEAREST[engine].index, default=None)
+    key, value = _obstacle(engine, asked, recipe) or ("", "")
+    mend = f"layout.engine={nearest}" if nearest else f"to leave {key} out"
+    raise UserError(f"The {engine} engine cannot run with {key}={value}. The nearest choice that works is {mend}.")
+
+
+def shard_choices(layout: Layout, ranks: int, ranks_a_node: int) -> list[Layout]:
+    """A layout with each size of shard group that is open to it: whole nodes, the fewest first."""
+    if not layout.has_groups or layout.shard_ranks:
+        return [layout]
+    step = math.lcm(ranks_a_node, layout.expert_parallel or 1)
+    return [*(replace(layout, shard_ranks=size) for size in range(step, ranks, step) if ranks % size == 0), layout]
+
+
+_NEAREST = {
+    "ddp": ["zero1", "zero2", "fsdp", "zero3"],
+    "zero1": ["zero2", "ddp", "fsdp", "zero3"],
+    "zero2": ["zero1", "zero3", "fsdp", "ddp"],
+    "zero3": ["fsdp", "zero2", "zero1", "ddp"],
+    "fsdp": ["zero3", "zero2", "zero1", "ddp"],
+}
+
+
+def _obstacle(engine: str, asked: Layout, recipe: Recipe) -> tuple[str, Any] | None:
+    supports = SUPPORT[engine]
+    if recipe.optim.name not in supports.optimizers:
+        return "optim.name", recipe.optim.name
+    if asked.offload not in supports.offloads:
+        return "layout.offload", asked.offload
+    if recipe.model.quantize and not supports.quantization:
+        return "model.quantize", recipe.model.quantize
+    groups = [(f"layout.{key}", size) for key in ("expert_parallel", "shard_ranks") if (size := getattr(asked, key))]
+    return groups[0] if groups and not supports.groups else None
+
+
+def _check_groups(recipe: Recipe, ranks: int) -> None:
+    shard_ranks, expert_parallel = recipe.layout.shard_ranks or ranks, recipe.layout.expert_parallel or 1
+    if ranks % shard_ranks:
+        raise UserError(f"layout.shard_ranks={shard_ranks} must divide the number of ranks, which is {ranks}.")
+    if shard_ranks % expert_parallel:
+        whole = "layout.shard_ranks" if recipe.layout.shard_ranks else "the number of ranks"
+        raise UserError(f"layout.expert_parallel={expert_parallel} must divide {whole}, which is {shard_ranks}.")
+    if expert_parallel > 1 and (recipe.model.quantize or (recipe.model.lora and recipe.model.lora.experts)):
+        raise UserError(
+            "layout.expert_parallel cannot share out quantized or adapted experts. "
+            "The nearest choice that works is layout.engine=fsdp without it."
+        )
+
+
+def _asked_for(recipe: Recipe) -> Layout:
+    wanted = recipe.layout
+    experts = wanted.expert_parallel if wanted.expert_parallel != 1 else None
+    asked = Layout(wanted.engine, wanted.offload, shard_ranks=wanted.shard_ranks, expert_parallel=experts)
+    asked = replace(asked, deepspeed=wanted.deepspeed)
+    if asked.engine == "auto" and not asked.deepspeed:
+        asked = _with_launcher_flags(asked)
+    if asked.deepspeed:
+        engine, offload = deepspeed_config.layout_in(Path(asked.deepspeed), recipe)
+        asked = replace(asked, engine=engine, offload=offload)
+    return asked
+
+
+def _with_launcher_flags(asked: Layout) -> Layout:
+    """`accelerate launch` hands its flags, and its config file's, to the ranks as variables."""
+
+    def flag(name: str) -> str:
+        value = os.environ.get(name, "")
+        return "" if value.lower() in ("none", "false") else value
+
+    if flag("ACCELERATE_USE_FSDP"):
+        return replace(asked, engine="fsdp", offload="all" if flag("FSDP_OFFLOAD_PARAMS") else asked.offload)
+    if not flag("ACCELERATE_USE_DEEPSPEED"):
+        return asked
+    if file := flag("ACCELERATE_DEEPSPEED_CONFIG_FILE"):
+        return replace(asked, deepspeed=file)
+    parameters, optimizer = (flag(f"ACCELERATE_DEEPSPEED_OFFLOAD_{what}_DEVICE") for what in ("PARAM", "OPTIMIZER"))
+    if "nvme" in (parameters, optimizer):
+        raise UserError("NVMe offload needs a path: copy ds_configs/zero3_nvme.json, and name it in layout.deepspeed.")
+    stage = flag("ACCELERATE_DEEPSPEED_ZERO_STAGE") or "2"
+    offload = "all" if parameters else "optimizer" if optimizer else asked.offload
+    return replace(asked, engine="ddp" if stage == "0" else f"zero{stage}", offload=offload)

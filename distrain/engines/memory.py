@@ -1,0 +1,81 @@
+"""What each engine holds on one rank, and what it sends."""
+
+from dataclasses import dataclass
+
+from distrain.engines.layout import Layout
+from distrain.models.census import Census
+from distrain.optim.build import STATE_BYTES
+
+
+@dataclass(frozen=True)
+class Held:
+    """Bytes on the rank's device."""
+
+    weights: float
+    gradients: float
+    optimizer: float
+
+
+def working_precision(layout: Layout, precision: str, device: str) -> str:
+    """The precision of the weights that a pass reads. Where it is fp32, autocast rounds them for each product."""
+    # In bf16, DeepSpeed's stage 1 cannot both add gradients in fp32 and skip a non-finite step. On CPUs it has no fp16.
+    if layout.engine in ("ddp", "zero1") or (layout.engine != "fsdp" and precision == "fp16" and device == "cpu"):
+        return "fp32"
+    return precision
+
+
+def shards_weights(layout: Layout) -> bool:
+    return layout.engine in ("fsdp", "zero3")
+
+
+def held(layout: Layout, census: Census, optimizer: str, precision: str, device: str, ranks: int) -> Held:
+    compute = 4 if precision == "fp32" else 2
+    working = 4 if working_precision(layout, precision, device) == "fp32" else 2
+    trained, state = census.all.trainable, STATE_BYTES[optimizer] * census.all.trainable
+    if optimizer == "muon":
+        state += 4 * census.outside_layers.trainable
+    whole = census.all.stored_bytes(working, compute)
+    if layout.engine == "ddp":
+        return Held(whole, 4 * trained, state)
+    on_device = layout.offload == "none" or device == "cpu"
+    shards = layout.shard_ranks or ranks
+    if not shards_weights(layout):
+        masters = 4 * trained
+        gradients = 4 * trained * (1 + 1 / ranks if layout.engine == "zero1" else 2 / ranks * on_device)
+        return Held(whole, gradients, (masters + state) / ranks * on_device)
+    # In use at once: the embeddings and the head, one layer, and the next one on its way.
+    layer_share = 1 - _routed_share(census) * (1 - 1 / (layout.expert_parallel or 1))
+    gathered = census.outside_layers.stored_bytes(compute, compute)
+    gathered += 2 * layer_share * census.largest_layer.stored_bytes(compute, compute)
+    unreduced = (compute + 4) * max(census.outside_layers.trainable, layer_share * census.largest_layer.trainable)
+    if layout.engine == "fsdp":
+        own = census.all.stored_bytes(4, compute) / shards * on_device
+        return Held(own + gathered, 4 * trained / shards * on_device + unreduced, state / shards * on_device)
+    own = whole / ranks * (layout.offload != "all" or device == "cpu")
+    return Held(own + gathered, 8 * trained / ranks * on_device + unreduced, (4 * trained + state) / ranks * on_device)
+
+
+def _routed_share(census: Census) -> float:
+    """Of an MoE layer's parameters."""
+    return census.routed.count / census.moe_layers / census.largest_layer.count if census.moe_layers else 0
+
+
+def bytes_sent(layout: Layout, census: Census, precision: str, ranks: int, tokens: float) -> float:
+    """What one rank sends in a step in which it has `tokens` tokens, with ring collectives and fp32 gradients."""
+    compute = 4 if precision == "fp32" else 2
+    passes = max(1, -(-tokens // layout.micro_tokens))
+    weights, gradients = census.all.stored_bytes(compute, compute), 4 * census.all.trainable
+
+    def ring(size: int) -> float:
+        return (size - 1) / size
+
+    if layout.engine == "ddp":
+        return 2 * ring(ranks) * gradients
+    if not shards_weights(layout):
+        reductions = passes if layout.engine == "zero2" else 1
+        return ring(ranks) * (reductions * 2 * gradients + compute * census.all.trainable)
+    shards, holders = layout.shard_ranks or ranks, layout.expert_parallel or 1
+    experts = 2 * census.routed.stored_bytes(compute, compute) + 4 * census.routed.trainable
+    within = ring(shards) * (2 * weights + gradients - experts) + ring(shards // holders) * experts / holders
+    exchanges = (6 if layout.recompute else 4) * census.moe_layers * census.experts_chosen * census.hidden * compute
+    return passes * within + 2 * ring(ranks // shards) * gradients / shards + ring(holders) * exchanges * tokens

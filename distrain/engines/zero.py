@@ -1,0 +1,101 @@
+"""DeepSpeed ZeRO. Stages 1 and 2 shard the fp32 masters and the optimizer's state; stage 2 the gradients too."""
+
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from distrain import hardware
+from distrain.batch import Batch
+from distrain.checkpoint.format import WEIGHTS, Checkpoint, Piece, optimizer_key
+from distrain.engines import deepspeed_config
+from distrain.engines.base import Engine, Workpiece
+from distrain.engines.deepspeed_setup import cpu_adam, import_deepspeed
+from distrain.engines.idle import anchor_if_needed
+from distrain.engines.memory import working_precision
+from distrain.errors import UserError
+from distrain.objective import Divisors
+from distrain.optim.build import build_optimizer, parameter_groups
+
+MOMENTS = {"adamw": ("exp_avg", "exp_avg_sq"), "sgd": ()}
+
+
+class ZeroEngine(Engine):
+    def __init__(self, work: Workpiece) -> None:
+        super().__init__(work)
+        self.deepspeed = import_deepspeed(self.world)
+        layout = work.layout
+        self.weights = working_precision(layout, work.precision, self.world.device.type)
+        path = Path(layout.deepspeed or deepspeed_config.built_in(layout.engine, layout.offload))
+        self.config = deepspeed_config.resolve(
+            path, int(layout.engine[-1]), work.recipe, self.weights, work.census.hidden
+        )
+        self._refuse_invalid_config(path)
+        self.trainable = self.blueprint.trainable
+        self._fill()
+        anchor_if_needed(work)
+        self.optimizer = self._make_optimizer()
+        self.engine, self.zero, *_ = self.deepspeed.initialize(
+            model=work.objective, optimizer=self.optimizer, config=self.config
+        )
+        self.module = self.engine
+
+    def _refuse_invalid_config(self, path: Path) -> None:
+        try:
+            self.deepspeed.DeepSpeedConfig(dict(self.config))
+        except (ValueError, AssertionError) as error:
+            raise UserError(f"DeepSpeed refuses {path}: {' '.join(str(error).split())[:400]}") from error
+
+    def _fill(self) -> None:
+        self.blueprint.fill(
+            self.blueprint.model.parameters(), self.world.device, self.work.dtype, trained=hardware.DTYPES[self.weights]
+        )
+
+    def _make_optimizer(self) -> torch.optim.Optimizer:
+        optim = self.work.recipe.optim
+        groups = parameter_groups(optim, self.trainable, self.blueprint.shapes)
+        offloaded = self.config["zero_optimization"].get("offload_optimizer", {}).get("device") in ("cpu", "nvme")
+        # Beside a GPU, DeepSpeed's own Adam overlaps its work with the copies. On CPU ranks it is not worth its build.
+        own = offloaded and optim.name == "adamw" and self.world.device.type == "cuda" and cpu_adam(optim, groups)
+        return own or build_optimizer(optim, groups)
+
+    def start(self, checkpoint: Checkpoint | None) -> None:
+        super().start(checkpoint)
+        if not checkpoint and self.weights != "fp32":  # DeepSpeed has made its masters from the rounded weights
+            for piece in self.trained_pieces(saving=False):
+                if piece.key.startswith(WEIGHTS):
+                    value = self.blueprint.value(piece.key.removeprefix(WEIGHTS))
+                    piece.values.copy_(value.flatten()[piece.start : piece.stop])
+
+    def accumulate(self, batch: Batch, divisors: Divisors, loss_scale: float, *, last: bool) -> None:
+        self.zero.loss_scale = loss_scale
+        loss = self.engine(batch, divisors, loss_scale * self.world.size)
+        self.engine.backward(loss * self.world.size, scale_wrt_gas=False)  # it takes the mean over the ranks
+
+    def update(self, rate: float, loss_scale: float) -> float:
+        for group in self.optimizer.param_groups:
+            group["lr"] = rate
+        self.engine.step()
+        return float(self.engine.get_global_grad_norm()) if self.engine.was_step_applied() else math.nan
+
+    def keys_of(self, name: str) -> Iterator[tuple[str, str | None]]:
+        """A parameter's keys in a checkpoint, each with DeepSpeed's name for that state."""
+        yield WEIGHTS + name, None
+        for moment in MOMENTS[self.work.recipe.optim.name]:
+            yield optimizer_key(moment, name), moment
+
+    def trained_pieces(self, *, saving: bool) -> Iterator[Piece]:
+        for name, parameter in self.trainable.items():
+            fragment: Any = parameter._hp_mapping  # type: ignore[attr-defined]
+            if fragment is not None:
+                shape, start = tuple(self.blueprint.shapes[name]), fragment.lp_fragment_address.start
+                for key, state in self.keys_of(name):
+                    yield Piece(key, shape, start, fragment.get_hp_fragment(state).detach())
+
+    def describe(self) -> dict[str, str]:
+        kind = type(self.optimizer).__name__
+        return super().describe() | {
+            "deepspeed": f"{self.deepspeed.__version__}, {self.weights} working weights, {kind}"
+        }

@@ -1,0 +1,45 @@
+"""Says in a user's words why a run failed, where the cause is a known one."""
+
+import errno
+import re
+
+from distrain.errors import RunError, UserError
+
+_OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|not enough memory", re.IGNORECASE)
+_TIMED_OUT = re.compile(r"timed out|timeout", re.IGNORECASE)
+_PEER_GONE = re.compile(r"Connection (closed|reset)|Broken pipe|remote process exited|Read error", re.IGNORECASE)
+_COLLECTIVE = re.compile(r"gloo|nccl|c10d|TCPStore|clients joined", re.IGNORECASE)
+
+
+def explained(error: BaseException) -> BaseException:
+    """A `RunError` with cause and mend, or else the error itself."""
+    text = str(error)
+    if isinstance(error, UserError | RunError):
+        return error
+    if isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and _OUT_OF_MEMORY.search(text)):
+        return RunError(
+            f"Out of memory: {text.partition('. ')[0] or 'no more could be allocated'}. Lower layout.micro_tokens, set "
+            "layout.recompute=true, shard with layout.engine=fsdp or zero3, or set layout.offload. None of them "
+            "changes what is learned, and `distrain plan` shows what fits."
+        )
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return RunError(
+            f"The disk is full: {error}. The checkpoints are whole; free some space and run the same command."
+        )
+    if isinstance(error, RuntimeError) and _COLLECTIVE.search(text + type(error).__name__):
+        if _TIMED_OUT.search(text):
+            return RunError(
+                "Timed out waiting for another rank, which has stalled. The same command resumes from the newest "
+                "checkpoint. If a step can rightly take this long, raise layout.timeout_minutes."
+            )
+        if _PEER_GONE.search(text):
+            return RunError(
+                "Another rank has gone: it was killed, or its node failed. The same command resumes from the newest checkpoint."
+            )
+    return error
+
+
+def one_line(error: BaseException) -> str:
+    if isinstance(error, KeyboardInterrupt):
+        return "Interrupted. The same command resumes from the newest checkpoint."
+    return str(error) if isinstance(error, UserError | RunError) else f"{type(error).__name__}: {error}"

@@ -1,0 +1,153 @@
+"""Everything about a run that is settled before a weight is loaded. Training, `plan`, `eval` and `inspect` share it."""
+
+import logging
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+import transformers
+
+from distrain import hardware
+from distrain.balance import choose_balancing
+from distrain.checkpoint.format import Checkpoint, Progress
+from distrain.data import Corpus
+from distrain.engines import deepspeed_config
+from distrain.engines.base import Engine, Workpiece
+from distrain.engines.create import create_engine
+from distrain.engines.layout import candidates
+from distrain.errors import UserError
+from distrain.feeding import Feeder
+from distrain.models import assemble
+from distrain.models.blueprint import Blueprint
+from distrain.models.census import Census
+from distrain.models.config import Architecture, is_native
+from distrain.models.experts import LOOPED
+from distrain.models.head import LogitShaping
+from distrain.models.kernel_checks import choose_kernels
+from distrain.models.layers import wrap_layers
+from distrain.models.paths import Paths
+from distrain.models.probe import Probe
+from distrain.models.stand_in import build_stand_in
+from distrain.models.stored import CheckpointWeights
+from distrain.objective import Objective
+from distrain.optim.schedule import Schedule, run_length
+from distrain.planning import Machine, Workload, choose_layout, estimate, fits
+from distrain.recipe import Recipe
+from distrain.world import World
+
+log = logging.getLogger(__name__)
+
+
+def machine_of(world: World) -> Machine:
+    memory = min(world.gather(hardware.total_memory(world.device, world.local_size)))  # so that all choose alike
+    return Machine(world.device.type, world.size, world.local_size, memory)
+
+
+def read_architecture(recipe: Recipe, ranks: int) -> Architecture:
+    """Also refuses a layout that cannot work, before any time goes into the data."""
+    candidates(recipe, ranks)
+    transformers.logging.set_verbosity_error()  # it would say everything once a rank, and about the stand-in too
+    return Architecture(recipe.model)
+
+
+class Job:
+    def __init__(
+        self,
+        recipe: Recipe,
+        architecture: Architecture,
+        corpus: Corpus,
+        machine: Machine,
+        precision: str,
+        *,
+        with_weights: bool = True,
+        start: Progress | None = None,
+    ) -> None:
+        """Without weights, not even their files are looked at. `start` is where a resumed or branched run goes on."""
+        self.recipe, self.architecture, self.corpus = recipe, architecture, corpus
+        self.machine, self.precision = machine, precision
+        architecture.fit_to(corpus.tokenizer)
+        self.blueprint = assemble.draft(architecture, recipe.seed)
+        if with_weights:
+            assemble.attach_base(self.blueprint, architecture)
+        self.trained_tokens = assemble.attach_lora(self.blueprint, architecture, corpus)
+        self.census = Census(self.blueprint)
+        self.balancing = choose_balancing(recipe, self.census)
+        rows, start = corpus.train, start or Progress()
+        self.length = run_length(recipe.train, rows.rows_per_epoch, rows.mean_length, start.step, start.cursor)
+        self.schedule = Schedule(recipe.optim, self.length.steps)
+        self.notes = list(architecture.notes)
+        self._plan(Paths(flat=True, experts=LOOPED if self.census.fused_experts else None, head=LogitShaping()))
+
+    def _plan(self, paths: Paths) -> None:
+        recipe, rows, saving = self.recipe, self.corpus.train, self.recipe.checkpoint
+        periods = [
+            saving.every,
+            saving.keep_every,
+            saving.every_epoch and -(-rows.rows_per_epoch // recipe.train.global_batch_size),
+        ]
+        saves_meanwhile = bool(saving.every_minutes) or any(period and period < self.length.steps for period in periods)
+        self.paths = paths
+        self.workload = Workload(
+            recipe,
+            self.census,
+            paths,
+            self.precision,
+            self.length.steps,
+            rows.mean_length,
+            rows.longest,
+            saves_meanwhile,
+        )
+        self.layout = choose_layout(self.workload, self.machine)
+        self.memory = estimate(self.workload, self.layout, self.machine)
+        self.fits = fits(self.workload, self.layout, self.machine)
+        self._refuse_what_cannot_work()
+
+    def _refuse_what_cannot_work(self) -> None:
+        if self.layout.deepspeed:
+            path, steps = Path(self.layout.deepspeed), self.length.steps
+            deepspeed_config.check(path, self.recipe, self.machine.ranks, self.precision, steps, self.schedule.warmup)
+        holders = self.layout.expert_parallel
+        if holders and not self.paths.experts:
+            raise UserError(
+                "layout.expert_parallel needs a model whose experts are fused and run as grouped products. Remove it."
+            )
+        if holders and self.census.experts % holders:
+            raise UserError(f"layout.expert_parallel={holders} must divide the model's {self.census.experts} experts.")
+
+    def start_engine(self, world: World, checkpoint: Checkpoint | None = None) -> tuple[Engine, Feeder]:
+        """Checks the fast paths, and loads the weights."""
+        dtype = hardware.DTYPES[self.precision]
+        if world.device.type == "cpu":
+            hardware.keep_freed_memory()
+        probe = try_paths(self.blueprint, self.corpus.max_length, world, own_loss=self.balancing.method == "model")
+        self._plan(probe.paths)
+        choose_kernels(probe, dtype, self.layout.compile)
+        del probe
+        self.paths = agreed(self.paths, world)
+        self.layout = replace(self.layout, compile=self.paths.compile)
+        if checkpoint:
+            self.blueprint.trained = CheckpointWeights(checkpoint)
+        model = self.blueprint.model
+        objective = Objective(model, self.paths, self.balancing, dtype, self.corpus.max_length).train()
+        wrap_layers(model, recompute=self.layout.recompute, compile=self.layout.compile)
+        engine = create_engine(
+            Workpiece(self.recipe, self.layout, self.precision, self.blueprint, self.census, objective, world)
+        )
+        engine.start(checkpoint)
+        return engine, Feeder(world, self.paths, self.layout.micro_tokens, self.census)
+
+
+def try_paths(blueprint: Blueprint, max_length: int, world: World, *, own_loss: bool = False) -> Probe:
+    with torch.random.fork_rng(devices=[]):
+        probe = Probe(build_stand_in(blueprint.model_class, blueprint.config, world.device), max_length, world.device)
+        probe.find_paths(own_code=own_loss or not is_native(blueprint.model_class))
+    head = blueprint.model.get_output_embeddings()
+    if probe.paths.head and blueprint.adapter and hasattr(head, "lora_A"):
+        probe.paths.head = None
+        probe.paths.notes.append("running without the chunked head: the head has an adapter")
+    return probe
+
+
+def agreed(paths: Paths, world: World) -> Paths:
+    """If a check failed on some rank only, all take the paths of the rank with most to report."""
+    return max(world.gather(paths), key=lambda found: len(found.notes))

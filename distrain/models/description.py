@@ -1,0 +1,79 @@
+"""All that is saved of a model besides its weights: config or adapter config, tokenizer, stop tokens and notes."""
+
+import copy
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from transformers import GenerationConfig
+from transformers.dynamic_module_utils import custom_object_save
+
+from distrain.data import Corpus
+from distrain.files import write_json
+from distrain.models.blueprint import Blueprint
+from distrain.models.config import Architecture, is_native
+from distrain.models.origin import NOTES, Origin
+from distrain.models.stored import fingerprint
+
+
+class Description:
+    def __init__(self, architecture: Architecture, blueprint: Blueprint, corpus: Corpus, precision: str) -> None:
+        self.blueprint, self.tokenizer, recipe = blueprint, corpus.tokenizer, architecture.recipe
+        self.origin = architecture.origin if recipe.path else None
+        self.generation = _generation_config(self.origin, blueprint, corpus)
+        self.notes: dict[str, Any] = {"precision": precision, "prompt_style": corpus.prompt_style}
+        self.base_fingerprint: dict[str, str] = {}
+        if self.origin and (recipe.lora or recipe.quantize):
+            self.base_fingerprint = {"base model": fingerprint(self.origin)}
+            self.notes |= {
+                "base": {
+                    "path": self.origin.path,
+                    "revision": self.origin.revision,
+                    "fingerprint": self.base_fingerprint["base model"],
+                },
+                "quantize": recipe.quantize,
+                "config_overrides": recipe.config_overrides,
+                "vocab_size": blueprint.config.get_text_config().vocab_size,
+                "seed": blueprint.seed,
+            }
+
+    def write(self, folder: Path) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        if self.blueprint.adapter and self.origin:
+            self.blueprint.adapter.save_config(folder, self.origin.path, self.origin.revision)
+        else:
+            write_config(self.blueprint, folder, "float32")
+        self.generation.save_pretrained(folder)
+        if self.tokenizer is not None:
+            self.tokenizer.save_pretrained(folder)
+        write_json(folder / NOTES, self.notes)
+
+
+def write_config(blueprint: Blueprint, folder: Path, dtype: str) -> None:
+    """From the config as it was before the run pointed the live model's at its own attention and experts."""
+    config, model_class = copy.deepcopy(blueprint.config), blueprint.model_class
+    if type(config) is not type(blueprint.model.config):
+        config = config.get_text_config()
+    config.architectures, config.dtype = [model_class.__name__], dtype
+    if is_native(model_class) and hasattr(config, "auto_map"):
+        del config.auto_map
+    elif getattr(model_class, "_auto_class", None):
+        custom_object_save(model_class.__new__(model_class), folder, config=config)
+    config.save_pretrained(folder)
+
+
+def _generation_config(origin: Origin | None, blueprint: Blueprint, corpus: Corpus) -> GenerationConfig:
+    generation = GenerationConfig.from_model_config(blueprint.config)
+    if origin:
+        with suppress(OSError):  # not every model has one
+            generation = GenerationConfig.from_pretrained(origin.folder, revision=origin.revision)
+    generation._from_model_config = False  # or transformers would take the stop tokens from config.json again
+    own = generation.eos_token_id if origin and generation.eos_token_id is not None else []
+    stops = list(dict.fromkeys([*corpus.stop_token_ids, *(own if isinstance(own, list) else [own])]))
+    if stops:
+        generation.eos_token_id = stops if len(stops) > 1 else stops[0]
+        pad = getattr(corpus.tokenizer, "pad_token_id", None)
+        generation.pad_token_id = stops[0] if pad is None else pad
+    if not generation.do_sample:  # transformers refuses to save sampling settings that would go unused
+        generation.temperature = generation.top_p = generation.top_k = None
+    return generation

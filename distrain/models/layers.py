@@ -1,0 +1,49 @@
+"""Recomputation and compilation, a decoder layer at a time."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from distrain.models.skeleton import decoder_layers, extend
+
+
+def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """With the number of tokens left open, so that batches of any length share one compilation."""
+    return torch.compile(function, dynamic=True)
+
+
+def wrap_layers(model: nn.Module, *, recompute: bool, compile: bool) -> None:
+    """Both go inside a layer's `forward`, so that the hooks that gather sharded weights stay outside them."""
+    for layer in decoder_layers(model).values():
+        if compile:
+            layer.compiled_forward = _compiled_forward(type(layer))  # type: ignore[assignment]
+            extend(layer, _Compiled)
+        if recompute:
+            extend(layer, _Recomputed)
+
+
+@functools.cache
+def _compiled_forward(layer_class: Any) -> Callable[..., Any]:
+    def forward(layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        return layer_class.forward(layer, *args, **kwargs)
+
+    return compiled(forward)
+
+
+class _Compiled:
+    compiled_forward: Callable[..., Any]
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.is_grad_enabled():
+            return self.compiled_forward(self, *args, **kwargs)
+        return super().forward(*args, **kwargs)  # type: ignore[misc]  # evaluation would not repay a second compilation
+
+
+class _Recomputed:
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        forward = functools.partial(super().forward, **kwargs)  # type: ignore[misc]
+        return checkpoint(forward, *args, use_reentrant=False) if torch.is_grad_enabled() else forward(*args)

@@ -1,0 +1,53 @@
+"""A run's length, and its learning rate as a pure function of the step."""
+
+import logging
+import math
+from dataclasses import dataclass
+
+from distrain.recipe import OptimConfig, TrainConfig
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Length:
+    steps: int
+    rows: int  # in all; the last step gets what is left of them
+
+
+def run_length(
+    train: TrainConfig, rows_per_epoch: int, mean_row_length: float, step: int = 0, cursor: int = 0
+) -> Length:
+    """`step` and `cursor` say where a branched run starts, which may have taken other batches until then."""
+    batch = train.global_batch_size
+    if train.steps:
+        return Length(train.steps, cursor + (train.steps - step) * batch)
+    if train.tokens:
+        rows = math.ceil(round(train.tokens / mean_row_length / batch, 6)) * batch
+    else:
+        rows = math.ceil(round((train.epochs or 1) * rows_per_epoch, 6))
+    return Length(step + math.ceil((rows - cursor) / batch), rows)
+
+
+class Schedule:
+    def __init__(self, optim: OptimConfig, steps: int) -> None:
+        self.optim = optim
+        self.warmup = optim.warmup_steps or math.ceil(round((optim.warmup_ratio or 0) * steps, 6))
+        if self.warmup > steps:
+            log.warning("The warm-up of %d steps is longer than the run; it is shortened to %d.", self.warmup, steps)
+            self.warmup = steps
+        rest = steps - self.warmup
+        if optim.decay_steps and optim.decay_steps > rest:
+            log.warning("optim.decay_steps is more than the %d steps after warm-up; it is shortened to those.", rest)
+        self.decay = min(rest, optim.decay_steps or (math.ceil(steps / 10) if optim.schedule == "wsd" else rest))
+        self.decay_start = steps - self.decay if optim.schedule == "wsd" else self.warmup
+
+    def rate(self, step: int) -> float:
+        """Steps count from 1. None has a rate of zero for being the first or the last."""
+        if step <= self.warmup:
+            return self.optim.lr * step / self.warmup
+        if self.optim.schedule == "constant" or step <= self.decay_start:
+            return self.optim.lr
+        fallen = min(1, (step - 1 - self.decay_start) / self.decay)
+        height = (1 + math.cos(math.pi * fallen)) / 2 if self.optim.schedule == "cosine" else 1 - fallen
+        return self.optim.lr * (self.optim.min_lr_ratio + (1 - self.optim.min_lr_ratio) * height)

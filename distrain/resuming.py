@@ -1,0 +1,104 @@
+"""Finds where a run goes on from, and refuses to go on with another recipe or other data."""
+
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+
+from distrain.checkpoint import store
+from distrain.checkpoint.format import MANIFEST, Checkpoint, Progress
+from distrain.errors import UserError
+from distrain.files import read_json
+from distrain.recipe import Recipe
+from distrain.recipe.saved import changes, saved_form
+from distrain.run_folder import RunFolder
+from distrain.world import World
+
+log = logging.getLogger(__name__)
+
+# A branch may change anything else: these decide which tensors there are, and what the token ids mean.
+_FIXED_IN_A_BRANCH = ("model.", "optim.name")
+
+
+@dataclass(frozen=True)
+class Start:
+    checkpoint: Checkpoint | None = None
+    is_branch: bool = False
+    is_finished: bool = False
+
+    @property
+    def progress(self) -> Progress | None:
+        return self.checkpoint and self.checkpoint.progress
+
+
+def find_start(recipe: Recipe, folder: RunFolder, world: World, *, overwrite: bool) -> Start:
+    if overwrite:
+        _refuse_overwriting_own_input(recipe, folder)
+    else:
+        is_finished = world.on_first(lambda: folder.status().get("status") == "finished" and folder.final.is_dir())
+        steps = store.saved_steps(folder.checkpoints)
+        if is_finished:
+            last = Checkpoint(steps[max(steps)]) if steps else None
+            _refuse_changes(changes(last.recipe if last else read_json(folder.recipe_file), saved_form(recipe)), folder)
+            return Start(last, is_finished=True)
+        if checkpoint := store.newest_whole(folder.checkpoints, world):
+            _refuse_changes(changes(checkpoint.recipe, saved_form(recipe)), folder)
+            return Start(checkpoint)
+    if recipe.checkpoint.resume_from:
+        return Start(_branch_point(recipe, world), is_branch=True)
+    return Start()
+
+
+def refuse_other_content(start: Start, fingerprints: dict[str, str], folder: RunFolder) -> None:
+    if start.checkpoint is None:
+        return
+    before = start.checkpoint.fingerprints
+    labels = [label for label in before | fingerprints if before.get(label) != fingerprints.get(label)]
+    if start.is_branch:
+        if fixed := [
+            label
+            for label in labels
+            if label in ("tokenizer", "base model") and label in before and label in fingerprints
+        ]:
+            raise UserError(
+                f"checkpoint.resume_from: the {fixed[0]} is not the one that {start.checkpoint.path} was trained with. Name that one in the recipe."
+            )
+        return
+    verbs = {(True, True): "its content has changed", (True, False): "it is gone", (False, True): "it is new"}
+    _refuse_changes([f"{label}: {verbs[label in before, label in fingerprints]}" for label in labels], folder)
+
+
+def _refuse_changes(lines: list[str], folder: RunFolder) -> None:
+    if lines:
+        listed = "".join(f"\n  {line}" for line in lines[:20])
+        raise UserError(
+            f"{folder.path} holds a run that was started otherwise:{listed}\n"
+            f"Undo this to go on. To branch off instead, choose a new output_dir and set checkpoint.resume_from={folder.path}; "
+            "to start again, pass --overwrite."
+        )
+
+
+def _branch_point(recipe: Recipe, world: World) -> Checkpoint:
+    place = Path(recipe.checkpoint.resume_from or "").expanduser()
+    if (place / MANIFEST).is_file():
+        checkpoint: Checkpoint | None = store.open_verified(place, world)
+    else:
+        checkpoint = store.newest_whole(place / store.FOLDER, world)
+    if checkpoint is None:
+        raise UserError(f"checkpoint.resume_from: {place} holds no checkpoint. Name a run, or its checkpoints/step-N.")
+    differences = changes(checkpoint.recipe, saved_form(recipe))
+    if fixed := [
+        line for line in differences if line.startswith(_FIXED_IN_A_BRANCH) and not line.startswith("model.tokenizer")
+    ]:
+        listed = "".join(f"\n  {line}" for line in fixed)
+        raise UserError(
+            f"checkpoint.resume_from needs the same model and optimizer:{listed}\nTo take only the weights, use model.path={place}."
+        )
+    return checkpoint
+
+
+def _refuse_overwriting_own_input(recipe: Recipe, folder: RunFolder) -> None:
+    for key, path in (("model.path", recipe.model.path), ("checkpoint.resume_from", recipe.checkpoint.resume_from)):
+        place = Path(path).expanduser().resolve() if path else None
+        doomed = (folder.final.resolve(), folder.checkpoints.resolve())
+        if place and (place == folder.path.resolve() or any(place.is_relative_to(part) for part in doomed)):
+            raise UserError(f"--overwrite would remove {path}, which {key} reads. Choose another output_dir.")

@@ -1,0 +1,50 @@
+"""Turns signals into a request to stop, which the ranks then agree on between two steps."""
+
+import os
+import signal
+import threading
+from types import FrameType
+from typing import Any, Self
+
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
+SUPERVISED = "DISTRAIN_SUPERVISED"  # set for the ranks that `distrain train` starts
+_FIRST_PARENT = os.getppid()
+
+
+def has_launcher() -> bool:
+    return any(name in os.environ for name in (SUPERVISED, "TORCHELASTIC_RUN_ID", "ACCELERATE_MIXED_PRECISION"))
+
+
+def launcher_is_gone() -> bool:
+    """Accelerate's one-process launcher dies of SIGTERM without passing it on."""
+    return has_launcher() and os.getppid() != _FIRST_PARENT
+
+
+class StopRequest:
+    def __init__(self, ranks: int) -> None:
+        # Launchers pass a signal on to ranks that the terminal has already given it to, so theirs come twice.
+        self._second_interrupt_ends = ranks == 1 and not has_launcher()
+        self._received: list[int] = []
+        self._previous: dict[int, Any] = {}
+
+    def __enter__(self) -> Self:
+        if threading.current_thread() is threading.main_thread():
+            self._previous = {number: signal.signal(number, self._note) for number in STOP_SIGNALS}
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for number, handler in self._previous.items():
+            # A late copy of the signal must not turn a clean stop into a kill.
+            signal.signal(number, signal.SIG_IGN if self._received and not self._second_interrupt_ends else handler)
+
+    def _note(self, number: int, _: FrameType | None) -> None:
+        if number == signal.SIGINT and number in self._received and self._second_interrupt_ends:
+            raise KeyboardInterrupt
+        self._received.append(number)
+
+    @property
+    def signal_number(self) -> int:
+        """0 if there is no request. A launcher that has died counts as one."""
+        if self._received:
+            return self._received[0]
+        return signal.SIGTERM if launcher_is_gone() else 0

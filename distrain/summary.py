@@ -1,0 +1,122 @@
+"""What a run really got: as data for `status.json`, and as the lines that it starts with."""
+
+import os
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from distrain import hardware
+from distrain.engines import deepspeed_config
+from distrain.engines.base import Engine
+from distrain.job import Job
+from distrain.models.parts import moe_blocks
+
+
+def parameter_counts(job: Job) -> dict[str, int]:
+    census = job.census
+    counts = {"total": census.all.count, "trainable": census.all.trainable}
+    if census.moe_layers:
+        counts |= {"active": census.active, "shared_experts": census.shared, "routed_experts": census.routed.count}
+    if census.all.quantized:
+        counts["quantized"] = census.all.quantized
+    return counts
+
+
+def setup_of(job: Job, engine: Engine) -> dict[str, Any]:
+    world, census = engine.world, job.census
+    return {
+        "ranks": world.size,
+        "device": hardware.device_name(world.device),
+        **asdict(job.layout),
+        "precision": job.precision,
+        **engine.describe(),
+        "model": job.blueprint.model_class.__name__,
+        "parameters": parameter_counts(job),
+        "quantize": job.recipe.model.quantize,
+        "quantized_share": census.all.quantized / census.stock,
+        "trainable_share": census.all.trainable / census.all.count,
+        "balance": job.balancing.method,
+        "kernels": job.paths.describe(census.moe_layers > 0),
+        "max_length": job.corpus.max_length,
+        "estimated_memory_gib": sum(job.memory.values()) / hardware.GIB,
+        "notes": job.notes + job.paths.notes + _notes(job),
+    }
+
+
+def opening_lines(job: Job, setup: dict[str, Any]) -> list[str]:
+    recipe = job.recipe
+    counts = ", ".join(f"{count:,} {kind.replace('_', ' ')}" for kind, count in setup["parameters"].items())
+    engine = [f"{setup['ranks']} rank{'s' * (setup['ranks'] > 1)} on {setup['device']}", *layout_words(job)]
+    facts = {
+        "model": f"{setup['model']}, {f'from {recipe.model.path}' if recipe.model.path else 'from scratch'}",
+        "parameters": counts,
+        **_tuning_facts(job, setup),
+        "experts": job.census.moe_layers and _experts_fact(job),
+        "layout": ", ".join(engine),
+        "deepspeed": setup.get("deepspeed"),
+        "precision": job.precision + ("" if job.precision == "fp32" else " products, fp32 master weights"),
+        "kernels": "; ".join(f"{part}: {kernel}" for part, kernel in setup["kernels"].items()),
+        "optimizer": f"{setup['optimizer']}, peak rate {recipe.optim.lr:g}, {recipe.optim.schedule}, warm-up {job.schedule.warmup}",
+        "length": f"{job.length.steps:,} steps of {recipe.train.global_batch_size:,} rows, {job.corpus.max_length:,} tokens a row at most",
+        "memory": f"about {setup['estimated_memory_gib']:.1f} of {job.machine.memory / hardware.GIB:.1f} GiB a rank",
+    }
+    return [f"{name:11} {fact}" for name, fact in facts.items() if fact] + [
+        f"{'note':11} {note}" for note in setup["notes"]
+    ]
+
+
+def layout_words(job: Job) -> list[str]:
+    layout = job.layout
+    words = {
+        f"engine {layout.engine}": True,
+        f"offload {layout.offload}": layout.offload != "none",
+        f"shard groups of {layout.shard_ranks}": layout.shard_ranks,
+        f"experts shared out among {layout.expert_parallel}": layout.expert_parallel,
+        f"{layout.micro_tokens:,} tokens a pass": True,
+        "recomputed layers": layout.recompute,
+        "compiled layers": layout.compile,
+    }
+    return [word for word, applies in words.items() if applies]
+
+
+def _experts_fact(job: Job) -> str:
+    census = job.census
+    return f"{census.experts_chosen} of {census.experts} chosen in {census.moe_layers} layers, fp32 routers, balance: {job.balancing.method}"
+
+
+def _tuning_facts(job: Job, setup: dict[str, Any]) -> dict[str, str]:
+    model, census, facts = job.recipe.model, job.census, {}
+    if model.quantize:
+        facts["quantized"] = f"{setup['quantized_share']:.1%} of the weights are in {model.quantize}"
+        if census.moe_layers:
+            left_out = [block.name for block in moe_blocks(job.blueprint.model) if not census.routed.quantized]
+            facts["quantized"] += (
+                f"; the experts of {', '.join(left_out)} are not" if left_out else ", the experts included"
+            )
+        if not model.lora:
+            facts["trains"] = (
+                f"{setup['trainable_share']:.1%} of the weights: without LoRA only the unquantized ones can train"
+            )
+    if model.lora:
+        facts["lora"] = f"rank {model.lora.rank}, {setup['trainable_share']:.2%} of the weights train"
+        if census.moe_layers:
+            facts["lora"] += "; routed experts are " + (
+                "adapted" if model.lora.experts else "not adapted (model.lora.experts)"
+            )
+    if job.trained_tokens:
+        tokens = " ".join(job.corpus.tokenizer.convert_ids_to_tokens(job.trained_tokens[:10]))
+        facts["tokens"] = f"the rows of {tokens} are made trainable, as adapters alone could not teach them"
+    return facts
+
+
+def _notes(job: Job) -> list[str]:
+    notes = []
+    if not job.fits:
+        notes.append("no layout is expected to fit; this one needs least. See `distrain plan`")
+    if (flag := os.environ.get("ACCELERATE_MIXED_PRECISION", "no")) not in ("no", job.precision):
+        notes.append(f"the launcher's mixed precision ({flag}) gives way to train.precision, which is {job.precision}")
+    if job.layout.deepspeed and deepspeed_config.fixes_micro_batches(Path(job.layout.deepspeed)):
+        notes.append(
+            "the DeepSpeed file's batch sizes agree with the recipe, but passes are cut by layout.micro_tokens"
+        )
+    return notes
