@@ -5,8 +5,9 @@ import logging
 import shlex
 
 from distrain.cli.arguments import add_recipe, positive_int
+from distrain.errors import UserError
 from distrain.recipe import Recipe, SlurmConfig, load_recipe
-from distrain.recipe.saved import saved_form
+from distrain.recipe.saved import changes, saved_form
 from distrain.slurm.sbatch import submit
 from distrain.slurm.script import job_script, log_folder
 
@@ -21,6 +22,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     recipe = load_recipe(args.recipe, args.overrides)
+    from distrain.data import store_datasets
+
+    recipe = store_datasets(recipe)
+    _refuse_another_run(recipe)
     if args.dry_run:
         _show(recipe, args.nodes)
         return
@@ -28,6 +33,19 @@ def run(args: argparse.Namespace) -> None:
     print(f"Submitted batch job {job}")
     logger.info("Follow it:       tail -F %s", shlex.quote(str(log_folder(recipe) / f"{job}.log")))
     logger.info("Save and stop:   scancel --signal=USR1 %s", job)
+
+
+def _refuse_another_run(recipe: Recipe) -> None:
+    """The job would refuse it too, but only after its wait in the queue."""
+    folder = log_folder(recipe).parent
+    if not (folder / "recipe.json").is_file() or not any(folder.glob("checkpoints/step-*")):
+        return
+    if lines := changes(saved_form(load_recipe(folder / "recipe.json")), saved_form(recipe)):
+        listed = "".join(f"\n  {line}" for line in lines)
+        raise UserError(
+            f"{folder} holds a run that was started otherwise:{listed}\n"
+            "Undo this to go on, or choose a new output_dir; checkpoint.resume_from branches the old run into it."
+        )
 
 
 def _show(recipe: Recipe, nodes: int) -> None:

@@ -2,6 +2,7 @@
 
 import sys
 from contextlib import redirect_stdout
+from pathlib import Path
 
 from distrain.errors import UserError
 from distrain.recipe import load_recipe
@@ -16,7 +17,7 @@ def main(words: list[str]) -> int:
     except UserError as error:
         print(f"error: {error}", file=sys.stderr)
         return 2
-    print(recipe.output_dir)
+    print(Path(recipe.output_dir).expanduser())
     return 0
 
 

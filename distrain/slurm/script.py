@@ -9,7 +9,6 @@ from typing import Any
 from distrain.errors import UserError
 from distrain.recipe import Recipe, SlurmConfig
 from distrain.recipe.saved import saved_form
-from distrain.recipe.schema import IN_MEMORY
 from distrain.slurm import directives
 
 _SUPERVISE = Path(__file__).with_name("supervise.sh")
@@ -17,7 +16,7 @@ _SUPERVISE = Path(__file__).with_name("supervise.sh")
 
 def job_script(recipe: Recipe, nodes: int) -> str:
     """The script holds the recipe, so editing the recipe's file changes neither a waiting job nor a requeued one."""
-    output_dir = Path(recipe.output_dir).absolute()
+    output_dir = log_folder(recipe).parent
     place = {
         "job-name": recipe.log.name or output_dir.name,
         "chdir": str(Path.cwd()),
@@ -39,7 +38,7 @@ RECIPE""",
 
 
 def log_folder(recipe: Recipe) -> Path:
-    return Path(recipe.output_dir).absolute() / "slurm"
+    return Path(recipe.output_dir).expanduser().absolute() / "slurm"
 
 
 def editable_scripts() -> dict[str, str]:
@@ -81,6 +80,4 @@ def _frozen(recipe: Recipe) -> dict[str, Any]:
                 f"{section}.{key} holds a password or token, and a job's recipe is saved without secrets. Put it in "
                 "the environment (HF_TOKEN, for the hub), which sbatch hands on to the job."
             )
-    if any(source["path"] == IN_MEMORY for source in [*saved["data"]["train"], *(saved["data"]["eval"] or [])]):
-        raise UserError("A job cannot take a Dataset along. Call its save_to_disk(FOLDER), and name that folder.")
     return saved

@@ -15,7 +15,7 @@ class TensorBoard:
     def __init__(self, recipe: Recipe, first_step: int) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
-        folder = Path(recipe.output_dir, "tensorboard")
+        folder = Path(recipe.output_dir, "tensorboard").expanduser()
         # The default queue of 10 events would make a step wait for a slow disk.
         self._writer = SummaryWriter(str(folder), purge_step=first_step, max_queue=10_000, flush_secs=10)
         self._step = first_step

@@ -24,7 +24,7 @@ _UNSENT_SECONDS = 60  # wandb flushes every 15 s
 
 class WeightsAndBiases:
     def __init__(self, recipe: Recipe, run_id: str, first_step: int) -> None:
-        folder = Path(recipe.output_dir)
+        folder = Path(recipe.output_dir).expanduser()
         self._run = _start_online_if_possible(recipe, run_id)
         # wandb drops a step lower than its last, and a resume repeats the steps since the checkpoint.
         self._run.define_metric("step")
@@ -104,7 +104,7 @@ def _start_online_if_possible(recipe: Recipe, run_id: str) -> Any:
 
 
 def _start(recipe: Recipe, run_id: str, offline: bool) -> Any:
-    folder = Path(recipe.output_dir).resolve()
+    folder = Path(recipe.output_dir).expanduser().resolve()
     (folder / "wandb").mkdir(parents=True, exist_ok=True)  # else wandb would take a temporary folder
     with _environment_defaults(
         WANDB_CACHE_DIR=str(folder / "wandb"),  # its service logs there

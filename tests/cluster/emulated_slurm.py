@@ -62,9 +62,13 @@ def wait_until(condition: Callable[[], object], what: str, seconds: float = 180)
 class EmulatedSlurm:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        inherited = {name: value for name, value in os.environ.items() if not name.startswith(("SLURM_", "SBATCH_"))}
-        self.environment = inherited | {"SLURM_CONF": str(folder / "slurm.conf"), "PATH": SEARCH_PATH}
         self._daemons: list[subprocess.Popen] = []
+
+    @property
+    def environment(self) -> dict[str, str]:
+        """Nothing in it leads to a real cluster that this machine may belong to."""
+        inherited = {name: value for name, value in os.environ.items() if not name.startswith(("SLURM_", "SBATCH_"))}
+        return inherited | {"SLURM_CONF": str(self.folder / "slurm.conf"), "PATH": SEARCH_PATH}
 
     def start(self) -> None:
         self._write_files()

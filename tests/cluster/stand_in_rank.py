@@ -11,6 +11,9 @@ import sys
 import time
 from pathlib import Path
 
+if sys.argv[2] != "distrain":
+    os.execv(sys.executable, [sys.executable, *sys.argv[1:]])
+
 STOPS = {signal.SIGUSR1, signal.SIGTERM}
 signal.pthread_sigmask(signal.SIG_BLOCK, STOPS)
 start = int(os.environ.get("SLURM_RESTART_COUNT", 0))

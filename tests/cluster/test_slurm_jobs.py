@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from distrain.bundled import bundled
 from tests.cluster.emulated_slurm import wait_until
 
 pytestmark = pytest.mark.slow
@@ -15,7 +16,7 @@ STAND_IN = shlex.join([sys.executable, str(Path(__file__).with_name("stand_in_ra
 AWKWARD = """my "run's" $HOME `id` 100%j #1; é"""
 
 
-def submit(slurm, turns, *overrides, folder=Path()):
+def write_recipe(turns, folder=Path()):
     recipe = {
         "output_dir": "run",
         "model": {"path": "model"},
@@ -24,6 +25,10 @@ def submit(slurm, turns, *overrides, folder=Path()):
     }
     (folder / "recipe.json").write_text(json.dumps(recipe))
     (folder / "turns").write_text(turns)
+
+
+def submit(slurm, turns, *overrides, folder=Path()):
+    write_recipe(turns, folder)
     command = [sys.executable, "-m", "distrain", "submit", "recipe.json", "--nodes", "2", *overrides]
     return slurm.run(*command, cwd=folder).split()[-1]
 
@@ -97,6 +102,20 @@ def test_a_pre_empted_job_saves_and_comes_back(slurm, workdir):
     assert (end["JobState"], end["Restarts"]) == ("COMPLETED", "1")
     assert "Stopped at step 1" in Path(f"run/slurm/{job}.log").read_text()
     assert status()["status"] == "finished"
+
+
+def test_an_editable_script_finds_the_run_folder_in_the_recipe(slurm, workdir):
+    write_recipe("finish")
+    Path("run").mkdir()
+    script = (bundled("launch") / "multi_node.sbatch").read_text()
+    Path("job.sbatch").write_text(script.replace("python=(python)", f"python=({STAND_IN})"))
+    options = ["--parsable", "--nodes=2", "--ntasks-per-node=1", "--gpus-per-node=1"]
+    job = slurm.run("sbatch", *options, "job.sbatch", "recipe.json", f"log.name={AWKWARD}")
+    wait_for_start(0)
+    warn(slurm, job)
+    end = slurm.wait_for_end(job)
+    assert (end["JobState"], end["Restarts"]) == ("COMPLETED", "0")  # it has read that the run is finished
+    assert Path(f"distrain-{job}.log").read_text() == ""
 
 
 def test_a_failing_setup_line_starts_no_rank(slurm, workdir):

@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from distrain import UserError, load_recipe
+from distrain import load_recipe
 from distrain.bundled import bundled
 from distrain.slurm.script import editable_scripts, job_script
 
@@ -67,9 +67,25 @@ def test_refusals(submit, workdir, monkeypatch, override, message):
     assert [path.name for path in workdir.iterdir()] == ["recipe.json"]
 
 
-def test_a_data_set_in_memory_is_refused():
-    class Dataset:
-        column_names = ("text",)
+def test_a_changed_recipe_is_refused_before_it_waits_in_the_queue(submit, workdir):
+    (workdir / "run/checkpoints/step-5").mkdir(parents=True)
+    (workdir / "run/recipe.json").write_text(json.dumps(KEYS))
+    assert submit("--dry-run", "layout.engine=zero3", "slurm.time=60").status == 0
+    refused = submit("--dry-run", "optim.lr=0.5")
+    assert refused.status == 2 and "optim.lr: was 0.0001, is 0.5" in refused.err
 
-    with pytest.raises(UserError, match="save_to_disk"):
-        job_script(load_recipe(KEYS | {"data": {"train": Dataset()}}), 1)
+
+def test_a_tilde_is_the_home_folder(submit, workdir, monkeypatch):
+    monkeypatch.setenv("HOME", str(workdir))
+    assert f"#SBATCH --output={workdir}/run/slurm/%j.log\n" in submit("--dry-run", "output_dir=~/run").out
+
+
+@pytest.mark.slow
+def test_a_data_set_in_memory_is_stored_for_the_job(distrain, workdir):
+    from datasets import load_from_disk
+
+    data = 'dict(train=__import__("datasets").Dataset.from_dict(dict(text=["a", "b"])))'
+    (workdir / "in_memory.py").write_text(f'recipe = dict(model=dict(path="m"), data={data})')
+    script = distrain("submit", "in_memory.py", "--dry-run").out
+    frozen = json.loads(script.partition("<<'RECIPE'")[2].partition("\nRECIPE\n")[0])
+    assert list(load_from_disk(frozen["data"]["train"][0]["path"])["text"]) == ["a", "b"]
