@@ -10,7 +10,7 @@ import transformers
 from distrain import hardware
 from distrain.balance import choose_balancing
 from distrain.checkpoint.format import Checkpoint, Progress
-from distrain.data import Corpus
+from distrain.data import Corpus, prepare_corpus
 from distrain.engines import deepspeed_config
 from distrain.engines.base import Engine, Workpiece
 from distrain.engines.create import create_engine
@@ -21,8 +21,6 @@ from distrain.models import assemble
 from distrain.models.blueprint import Blueprint
 from distrain.models.census import Census
 from distrain.models.config import Architecture, is_native
-from distrain.models.experts import LOOPED
-from distrain.models.head import LogitShaping
 from distrain.models.kernel_checks import choose_kernels
 from distrain.models.layers import wrap_layers
 from distrain.models.paths import Paths
@@ -76,7 +74,6 @@ class Job:
         self.length = run_length(recipe.train, rows.rows_per_epoch, rows.mean_length, start.step, start.cursor)
         self.schedule = Schedule(recipe.optim, self.length.steps)
         self.notes = list(architecture.notes)
-        self._plan(Paths(flat=True, experts=LOOPED if self.census.fused_experts else None, head=LogitShaping()))
 
     def _plan(self, paths: Paths) -> None:
         recipe, rows, saving = self.recipe, self.corpus.train, self.recipe.checkpoint
@@ -114,15 +111,18 @@ class Job:
         if holders and self.census.experts % holders:
             raise UserError(f"layout.expert_parallel={holders} must divide the model's {self.census.experts} experts.")
 
+    def find_paths(self, device: torch.device) -> Probe:
+        """Tries the fast paths, and plans for those that this architecture can take."""
+        probe = try_paths(self.blueprint, self.corpus.max_length, device, own_loss=self.balancing.method == "model")
+        self._plan(probe.paths)
+        return probe
+
     def start_engine(self, world: World, checkpoint: Checkpoint | None = None) -> tuple[Engine, Feeder]:
         """Checks the fast paths, and loads the weights."""
         dtype = hardware.DTYPES[self.precision]
         if world.device.type == "cpu":
             hardware.keep_freed_memory()
-        probe = try_paths(self.blueprint, self.corpus.max_length, world, own_loss=self.balancing.method == "model")
-        self._plan(probe.paths)
-        choose_kernels(probe, dtype, self.layout.compile)
-        del probe
+        choose_kernels(self.find_paths(world.device), dtype, self.layout.compile)
         self.paths = agreed(self.paths, world)
         self.layout = replace(self.layout, compile=self.paths.compile)
         if checkpoint:
@@ -137,9 +137,16 @@ class Job:
         return engine, Feeder(world, self.paths, self.layout.micro_tokens, self.census)
 
 
-def try_paths(blueprint: Blueprint, max_length: int, world: World, *, own_loss: bool = False) -> Probe:
+def prepare_job(recipe: Recipe, world: World, *, with_weights: bool = True, start: Progress | None = None) -> Job:
+    precision, machine = hardware.choose_precision(recipe.train.precision, world.device), machine_of(world)
+    architecture = read_architecture(recipe, world.size)
+    corpus = prepare_corpus(recipe, architecture.limits(), rank=world.rank, ranks=world.size)
+    return Job(recipe, architecture, corpus, machine, precision, with_weights=with_weights, start=start)
+
+
+def try_paths(blueprint: Blueprint, max_length: int, device: torch.device, *, own_loss: bool = False) -> Probe:
     with torch.random.fork_rng(devices=[]):
-        probe = Probe(build_stand_in(blueprint.model_class, blueprint.config, world.device), max_length, world.device)
+        probe = Probe(build_stand_in(blueprint.model_class, blueprint.config, device), max_length, device)
         probe.find_paths(own_code=own_loss or not is_native(blueprint.model_class))
     head = blueprint.model.get_output_embeddings()
     if probe.paths.head and blueprint.adapter and hasattr(head, "lora_A"):

@@ -15,11 +15,11 @@ from distrain import console, faults, hardware, summary
 from distrain.checkpoint import store
 from distrain.checkpoint.format import Progress
 from distrain.checkpoint.saver import Saver
-from distrain.data import prepare_corpus, store_datasets
+from distrain.data import store_datasets
 from distrain.errors import RunError, UserError
 from distrain.export import export
 from distrain.files import write_json
-from distrain.job import Job, machine_of, read_architecture
+from distrain.job import Job, prepare_job
 from distrain.loop import StepReport, evaluate, training_steps
 from distrain.models.description import Description
 from distrain.models.origin import locate
@@ -38,32 +38,36 @@ MOST_SKIPS_IN_A_ROW = 10
 
 
 def train(recipe: Recipe, *, overwrite: bool = False) -> dict[str, Any]:
-    folder = RunFolder(recipe.output_dir)
+    """Returns what `status.json` then holds."""
     try:
         world = join(recipe.layout.timeout_minutes)
         console.speak_to(sys.stdout, silent=world.rank > 0)
-        world.on_first(folder.claim)
-        _train_in(folder, recipe, world, overwrite)
-        return world.on_first(folder.status)
+        return train_on(world, recipe, overwrite=overwrite)
     except Exception as error:
         known = faults.explained(error)
         if known is error:
             raise
         raise known from error
+
+
+def train_on(
+    world: World, recipe: Recipe, *, overwrite: bool = False, stop: StopRequest | None = None
+) -> dict[str, Any]:
+    folder = RunFolder(recipe.output_dir)
+    try:
+        world.on_first(folder.claim)
+        _train_in(folder, recipe, world, overwrite, stop or StopRequest(world.size))
+        return world.on_first(folder.status)
     finally:
         folder.release()
 
 
-def _train_in(folder: RunFolder, recipe: Recipe, world: World, overwrite: bool) -> None:
+def _train_in(folder: RunFolder, recipe: Recipe, world: World, overwrite: bool, stop: StopRequest) -> None:
     start = find_start(recipe, folder, world, overwrite=overwrite)
-    precision = hardware.choose_precision(recipe.train.precision, world.device)
-    machine = machine_of(world)
-    architecture = read_architecture(recipe, world.size)
-    corpus = prepare_corpus(recipe, architecture.limits(), rank=world.rank, ranks=world.size)
     needs_base = not start.checkpoint or bool(recipe.model.lora or recipe.model.quantize)
-    job = Job(recipe, architecture, corpus, machine, precision, with_weights=needs_base, start=start.progress)
-    description = Description(architecture, job.blueprint, corpus, precision)
-    fingerprints = corpus.fingerprints | description.base_fingerprint
+    job = prepare_job(recipe, world, with_weights=needs_base, start=start.progress)
+    description = Description(job.architecture, job.blueprint, job.corpus, job.precision)
+    fingerprints = job.corpus.fingerprints | description.base_fingerprint
     refuse_other_content(start, fingerprints, folder)
     if start.is_finished:
         log.info(
@@ -78,7 +82,7 @@ def _train_in(folder: RunFolder, recipe: Recipe, world: World, overwrite: bool) 
         )
     identity = {"recipe": saved_form(recipe), "fingerprints": fingerprints}
     saver = Saver(folder.checkpoints, recipe.checkpoint, world, identity, description.write)
-    with StopRequest(world.size) as stop:
+    with stop:  # until here a signal ends the process, and nothing is lost
         Run(job, world, folder, saver, start, overwrite=overwrite).go(stop)
 
 

@@ -3,6 +3,7 @@
 import logging
 import os
 import sys
+import warnings
 from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
@@ -26,6 +27,7 @@ def import_deepspeed(world: World) -> Any:
     with redirect_stdout(sys.stderr):
         import deepspeed
 
+    warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated")  # DeepSpeed's calls, once a rank
     logging.getLogger("DeepSpeed").setLevel(logging.ERROR)
     # A private switch. On a CPU, DeepSpeed would spend 90 s compiling a shared-memory op; gloo does the same job.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False

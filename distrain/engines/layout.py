@@ -8,7 +8,7 @@ from typing import Any
 
 from distrain.engines import deepspeed_config
 from distrain.errors import UserError
-from distrain.recipe import Recipe
+from distrain.recipe import LayoutConfig, Recipe
 
 
 @dataclass(frozen=True)
@@ -62,6 +62,19 @@ def candidates(recipe: Recipe, ranks: int) -> list[Layout]:
     key, value = _obstacle(engine, asked, recipe) or ("", "")
     mend = f"layout.engine={nearest}" if nearest else f"to leave {key} out"
     raise UserError(f"The {engine} engine cannot run with {key}={value}. The nearest choice that works is {mend}.")
+
+
+def for_evaluation(recipe: Recipe, *, sharded: bool) -> Layout:
+    """With no optimizer to shard, all that matters is whether the weights fit one rank."""
+    given = recipe.layout.micro_tokens
+    return Layout("fsdp" if sharded else "ddp", micro_tokens=given if isinstance(given, int) else 4096)
+
+
+def for_one_process(recipe: Recipe) -> Recipe:
+    """The recipe on the plainest layout, which changes nothing that is learned."""
+    wanted = recipe.layout
+    layout = LayoutConfig(engine="ddp", micro_tokens=wanted.micro_tokens, recompute=wanted.recompute, compile=False)
+    return recipe.model_copy(update={"layout": layout})
 
 
 def shard_choices(layout: Layout, ranks: int, ranks_a_node: int) -> list[Layout]:

@@ -91,8 +91,14 @@ class ZeroEngine(Engine):
             fragment: Any = parameter._hp_mapping  # type: ignore[attr-defined]
             if fragment is not None:
                 shape, start = tuple(self.blueprint.shapes[name]), fragment.lp_fragment_address.start
+                # Not through the fragment's own view of the moments, which only the first group of parameters gets.
+                masters, place = (
+                    self.zero.single_partition_of_fp32_groups[fragment.param_group_index],
+                    fragment.hp_fragment_address,
+                )
                 for key, state in self.keys_of(name):
-                    yield Piece(key, shape, start, fragment.get_hp_fragment(state).detach())
+                    flat = self.optimizer.state[masters][state] if state else masters
+                    yield Piece(key, shape, start, flat.detach().narrow(0, place.start, place.numel))
 
     def describe(self) -> dict[str, str]:
         kind = type(self.optimizer).__name__

@@ -1,0 +1,37 @@
+"""`distrain export`: a folder that stock libraries load."""
+
+import argparse
+import logging
+from pathlib import Path
+
+from distrain.errors import UserError
+
+log = logging.getLogger(__name__)
+
+_PRECISIONS = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "source", metavar="RUN_OR_CHECKPOINT", help="a run (its newest checkpoint), a checkpoint or final/"
+    )
+    parser.add_argument("out", metavar="OUT", type=Path, help="a new or empty folder")
+    parser.add_argument("--merge", action="store_true", help="fold the adapter into the weights it was trained beside")
+    parser.add_argument("--dtype", choices=[*_PRECISIONS.values(), *_PRECISIONS], help="default: the run's precision")
+
+
+def run(args: argparse.Namespace) -> None:
+    if not Path(args.source).is_dir():
+        raise UserError(f"There is no folder {args.source}. Name a run's output_dir or one of its checkpoints.")
+    if args.out.exists() and (args.out.is_file() or any(args.out.iterdir())):
+        raise UserError(f"{args.out} is not empty, and export replaces nothing. Name a new folder.")
+    from distrain.export import export
+    from distrain.results import open_result
+
+    origin, architecture = open_result(args.source)
+    if args.merge and not origin.is_adapter:
+        log.warning("%s has no adapter, so there is nothing to merge; it is exported as it is.", args.source)
+    export(
+        origin, architecture, args.out.resolve(), merge=args.merge, precision=_PRECISIONS.get(args.dtype, args.dtype)
+    )
+    log.info("Wrote %s from %s", args.out, origin.path)

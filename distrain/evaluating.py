@@ -1,0 +1,84 @@
+"""Evaluates a model outside a run, on one rank or on those of a launcher. Only rank 0 gets the figures."""
+
+import logging
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from distrain import console, hardware
+from distrain.balance import Balancing
+from distrain.data import prepare_eval
+from distrain.data.corpus import EvalCorpus
+from distrain.engines.base import Workpiece
+from distrain.engines.create import create_engine
+from distrain.engines.layout import for_evaluation
+from distrain.errors import UserError
+from distrain.feeding import Feeder
+from distrain.job import agreed, machine_of, try_paths
+from distrain.loop import evaluate
+from distrain.models import assemble
+from distrain.models.blueprint import Blueprint
+from distrain.models.census import Census
+from distrain.models.config import Architecture
+from distrain.models.kernel_checks import choose_kernels
+from distrain.objective import Objective
+from distrain.recipe import Recipe, load_recipe
+from distrain.results import newest_weights, saved_recipe
+from distrain.world import World, join
+
+log = logging.getLogger(__name__)
+
+
+def evaluate_model(recipe: Recipe) -> dict[str, Any] | None:
+    """`model.path` as a run of this recipe would start from it, so quantized if the recipe says so."""
+    if not recipe.model.path:
+        raise UserError(
+            f"This recipe starts from scratch, so there is nothing to evaluate. Name its run: distrain eval {recipe.output_dir}"
+        )
+    world, architecture, corpus = _prepare(recipe)
+    architecture.fit_to(corpus.tokenizer)
+    if architecture.origin and architecture.origin.base():
+        return _evaluate(recipe, world, assemble.reopen(architecture.origin, architecture), corpus)
+    blueprint = assemble.draft(architecture, recipe.seed)
+    assemble.attach_base(blueprint, architecture)
+    return _evaluate(recipe, world, blueprint, corpus)
+
+
+def evaluate_run(path: Path, overrides: Sequence[str]) -> dict[str, Any] | None:
+    """The newest checkpoint of a run, on its own evaluation rows unless the overrides name others."""
+    keys = saved_recipe(path)
+    if keys is None:
+        raise UserError(
+            f"{path} is not a run or a checkpoint. To evaluate any model: distrain eval RECIPE model.path={path}"
+        )
+    own_code = {key: keys["model"][key] for key in ("model_class", "trust_remote_code")}
+    # The saved tokenizer and config already hold all that the other keys asked for.
+    model = own_code | {"path": newest_weights(str(path)), "special_tokens": keys["model"]["special_tokens"]}
+    return evaluate_model(load_recipe(keys | {"model": model}, overrides))
+
+
+def _prepare(recipe: Recipe) -> tuple[World, Architecture, EvalCorpus]:
+    world = join(recipe.layout.timeout_minutes)
+    console.speak_to(sys.stderr, silent=world.rank > 0)
+    architecture = Architecture(recipe.model)
+    return world, architecture, prepare_eval(recipe, architecture.limits(), rank=world.rank, ranks=world.size)
+
+
+def _evaluate(recipe: Recipe, world: World, blueprint: Blueprint, corpus: EvalCorpus) -> dict[str, Any] | None:
+    precision = hardware.choose_precision(recipe.train.precision, world.device)
+    dtype = hardware.DTYPES[precision]
+    blueprint.model.requires_grad_(False)
+    census = Census(blueprint)
+    fits_whole = census.all.stored_bytes(dtype.itemsize, dtype.itemsize) < 0.7 * machine_of(world).memory
+    layout = for_evaluation(recipe, sharded=world.size > 1 and not fits_whole)
+    probe = try_paths(blueprint, corpus.max_length, world.device)
+    choose_kernels(probe, dtype, compile=False)
+    paths = agreed(probe.paths, world)
+    del probe
+    for note in paths.notes:
+        log.info(note)
+    objective = Objective(blueprint.model, paths, Balancing(), dtype, corpus.max_length)
+    engine = create_engine(Workpiece(recipe, layout, precision, blueprint, census, objective, world))
+    line = evaluate(engine, Feeder(world, paths, layout.micro_tokens, census), corpus.eval)
+    return line if world.rank == 0 else None

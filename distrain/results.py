@@ -1,0 +1,34 @@
+"""Opens what a run left, or any model folder, for `export`, `generate` and `eval`."""
+
+from pathlib import Path
+from typing import Any
+
+from distrain.checkpoint import store
+from distrain.checkpoint.format import MANIFEST, Checkpoint
+from distrain.files import read_json
+from distrain.models.config import Architecture
+from distrain.models.origin import Origin, locate
+from distrain.recipe import ModelConfig
+
+
+def saved_recipe(path: Path) -> dict[str, Any] | None:
+    """The recipe of a run, of a checkpoint, or of the run that a `final/` lies in."""
+    if (path / MANIFEST).is_file():
+        return Checkpoint(path).recipe
+    run = path.parent if path.name == "final" else path
+    return read_json(run / "recipe.json") if (run / "status.json").is_file() else None
+
+
+def newest_weights(path: str) -> str:
+    """For a run, its newest checkpoint: unlike `final/`, it has the fp32 masters and a quantized run's own form."""
+    checkpoints = store.saved_steps(Path(path) / store.FOLDER)
+    return str(checkpoints[max(checkpoints)]) if checkpoints else path
+
+
+def open_result(path: str) -> tuple[Origin, Architecture]:
+    """A run's own class, or its remote code, runs again here if its recipe allowed that."""
+    weights = newest_weights(path)
+    origin = locate(weights, key="the model")
+    model = (saved_recipe(Path(path)) or {}).get("model", {})
+    own_code = {key: model[key] for key in ("model_class", "trust_remote_code") if key in model}
+    return origin, Architecture(ModelConfig(path=weights, **own_code))

@@ -1,0 +1,16 @@
+"""What the fork server imports once, so that a rank starts in a fraction of a second."""
+
+import gc
+import importlib
+
+import torch
+
+MODULES = [
+    *("distrain.run", "distrain.cli.rank", "distrain.engines.ddp", "distrain.engines.fsdp", "distrain.engines.zero3"),
+    *("distrain.models.lora", "accelerate", "torch._dynamo", "transformers.conversion_mapping", "pytest"),
+    *(f"transformers.models.{name}.modeling_{name}" for name in ("llama", "qwen2_moe", "qwen3_moe", "deepseek_v3")),
+]
+# These two would start CUDA, which does not survive a fork.
+for name in MODULES + ([] if torch.version.cuda else ["bitsandbytes", "deepspeed"]):
+    importlib.import_module(name)
+gc.freeze()
