@@ -82,9 +82,10 @@ class Tokenising:
             with self._working(waiting, rank, ranks):
                 self._share(waiting)
         if self.files_tokenised:
+            where = " on this rank" if ranks > 1 else ""
             log.info(
                 f"Tokenised {self.files_tokenised:,} file(s) into {self.tokens_made:,} tokens "
-                f"in {time.monotonic() - began:.1f} s; they are cached in {self.cache.root}"
+                f"in {time.monotonic() - began:.1f} s{where}; the cache is {self.cache.root}"
             )
 
     @contextmanager
@@ -102,8 +103,14 @@ class Tokenising:
             self.workers.close()
 
     def _share(self, waiting: list[_Job]) -> None:
-        while waiting := [job for job in waiting if not self._try(job)]:
+        while waiting := [job for job in waiting if not self._advance(job)]:
             time.sleep(_POLL_SECONDS * min(len(waiting), 20))
+
+    def _advance(self, job: _Job) -> bool:
+        before = self.bar.n
+        if done := self._try(job):  # the bar also counts what other ranks did
+            self.bar.update(before + sum(part.size for part in job.parts) - self.bar.n)
+        return done
 
     def _take_cached(self, job: _Job) -> bool:
         """Whether the job is done, going only by what needs neither a lock nor a read of the data."""
