@@ -40,13 +40,13 @@ def export(
             ignore=shutil.ignore_patterns("*.safetensors*", "*.bin", "*.bin.index.json", ".*"),
         )
         notes = origin.notes | {"precision": precision}
-        if origin.is_adapter and not merge:
-            stored = assemble.stored_at(origin)
-            _save(
-                {name: stored.read(name).to(dtype) for name in stored.names}, unfinished / "adapter_model.safetensors"
-            )
+        blueprint = assemble.reopen(origin, architecture)
+        if blueprint.adapter and not merge:  # PEFT wants a tied tensor under each of its names
+            names = {saved: blueprint.name_of(tensor) for saved, tensor in blueprint.adapter.tensors.items()}
+            adapter = {saved: blueprint.value(name).to(dtype) for saved, name in names.items()}
+            _save(adapter, unfinished / "adapter_model.safetensors")
         else:
-            _write_model(assemble.reopen(origin, architecture), unfinished, dtype)
+            _write_model(blueprint, unfinished, dtype)
             notes = {key: notes[key] for key in ("precision", "prompt_style") if key in notes}
         write_json(unfinished / NOTES, notes)
         for path in [*unfinished.iterdir(), unfinished]:

@@ -103,6 +103,13 @@ class Job:
         if self.layout.deepspeed:
             path, steps = Path(self.layout.deepspeed), self.length.steps
             deepspeed_config.check(path, self.recipe, self.machine.ranks, self.precision, steps, self.schedule.warmup)
+        if (
+            self.census.routed.quantized
+            and self.census.routed.trainable
+            and self.census.fused_experts
+            and not self.paths.experts
+        ):
+            raise UserError("This model's experts cannot be both quantized and adapted. Remove model.lora.experts.")
         holders = self.layout.expert_parallel
         if holders and not self.paths.experts:
             raise UserError(

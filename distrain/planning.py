@@ -81,8 +81,8 @@ def _activations(work: Workload, layout: Layout, machine: Machine, tokens: int, 
         activations += (
             2 * (census.all.trainable - census.outside_layers.trainable) * layers_at_once
         )  # autocast's copies
-    if census.routed.quantized or (census.fused_experts and census.routed.trainable and census.routed.frozen):
-        activations += itemsize * census.routed.count * layers_at_once  # experts, dequantized or with adapters added
+    if census.routed.quantized:
+        activations += itemsize * census.routed.quantized / census.moe_layers  # one layer's experts, dequantized
     return activations
 
 
@@ -113,10 +113,8 @@ def _by_speed(work: Workload, machine: Machine) -> Iterator[Layout]:
         for layout in candidates(work.recipe, machine.ranks)
         for choice in shard_choices(layout, machine.ranks, machine.ranks_a_node)
     ]
-    # Without recomputation, quantized experts would all stay dequantized until backward.
-    recomputes = [True] if work.census.routed.quantized else [False, True]
     for sizes in _micro_sizes(work, machine):
-        for recompute in recomputes if wanted.recompute == "auto" else [wanted.recompute]:
+        for recompute in [False, True] if wanted.recompute == "auto" else [wanted.recompute]:
             for engine in engines:
                 for size in sizes:
                     layout = replace(engine, micro_tokens=size, recompute=recompute)

@@ -14,6 +14,8 @@ from distrain.engines.idle import with_hooks_fired
 from distrain.engines.torch_step import TorchStepEngine, squared_norm
 from distrain.objective import Divisors
 
+_SYNC_BUFFERS = "forward_sync_buffers" if torch.__version__ >= "2.13" else "broadcast_buffers"
+
 
 class DdpEngine(TorchStepEngine):
     def __init__(self, work: Workpiece) -> None:
@@ -26,7 +28,7 @@ class DdpEngine(TorchStepEngine):
             self.ddp = DistributedDataParallel(
                 work.objective,
                 init_sync=False,  # every rank has read or seeded the same values
-                broadcast_buffers=False,
+                **{_SYNC_BUFFERS: False},  # type: ignore[arg-type]
                 gradient_as_bucket_view=True,
                 find_unused_parameters=work.recipe.layout.find_unused_parameters is True,
             )

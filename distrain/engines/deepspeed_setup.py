@@ -28,6 +28,7 @@ def import_deepspeed(world: World) -> Any:
         import deepspeed
 
     warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated")  # DeepSpeed's calls, once a rank
+    warnings.filterwarnings("ignore", "Full backward hook is firing")
     logging.getLogger("DeepSpeed").setLevel(logging.ERROR)
     # A private switch. On a CPU, DeepSpeed would spend 90 s compiling a shared-memory op; gloo does the same job.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False

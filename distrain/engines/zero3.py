@@ -30,6 +30,8 @@ class Zero3Engine(ZeroEngine):
             self.deepspeed.utils.set_z3_leaf_module(layer, True)
         for parameter in outside:  # the chunked head reads its weight outside the head's own forward
             self.deepspeed.zero.register_external_parameter(self.work.objective, parameter)
+        # DeepSpeed lets go of a layer when its input's gradient is ready, and too early if that input needs none.
+        model.get_input_embeddings().register_forward_hook(lambda _, __, embedded: embedded.requires_grad_())
 
     def _fill_as(self, parameters: list[nn.Parameter], dtype: torch.dtype) -> None:
         self.blueprint.fill(parameters, self.world.device, dtype)

@@ -57,7 +57,7 @@ def reopen(origin: Origin, architecture: Architecture) -> Blueprint:
     if (expected := origin.notes.get("base", {}).get("fingerprint")) and fingerprint(base) != expected:
         raise UserError(f"{origin.path} was trained beside other weights than {base.path} now holds. Restore those.")
     blueprint.base = _weights_at(base, architecture, blueprint.model)
-    blueprint.trained = stored_at(origin)
+    blueprint.trained = _stored_at(origin)
     if origin.is_adapter:
         blueprint.add_adapter(Path(origin.folder))
         _refuse_incomplete_adapter(blueprint, origin)
@@ -72,10 +72,10 @@ class _Merged:
 def _weights_at(origin: Origin, architecture: Architecture, model: Any) -> Weights:
     if origin.base():
         return _Merged(reopen(origin, architecture))
-    return ConvertedWeights(stored_at(origin), model)
+    return ConvertedWeights(_stored_at(origin), model)
 
 
-def stored_at(origin: Origin) -> Weights:
+def _stored_at(origin: Origin) -> Weights:
     if not origin.checkpoint:
         return FileWeights(origin)
     checkpoint = Checkpoint(origin.checkpoint)

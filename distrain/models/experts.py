@@ -115,6 +115,28 @@ def compute_dtype(hidden: torch.Tensor) -> torch.dtype:
     return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else hidden.dtype
 
 
+class _QuantizedProduct(torch.autograd.Function):
+    """Dequantizes again in backward. Autograd would keep all the experts of all the layers dequantized until then."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, inputs_SD: torch.Tensor, ends_E: torch.Tensor, experts: Any, matrix: str, product: Product
+    ) -> torch.Tensor:
+        ctx.save_for_backward(ends_E)
+        ctx.experts, ctx.matrix, ctx.product = experts, matrix, product
+        return product(inputs_SD, _inputs_by_outputs(experts, matrix, inputs_SD.dtype), ends_E)
+
+    @staticmethod
+    def backward(ctx: Any, gradient_SF: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        weight_EDF = _inputs_by_outputs(ctx.experts, ctx.matrix, gradient_SF.dtype)
+        return ctx.product(gradient_SF.contiguous(), weight_EDF.mT, *ctx.saved_tensors), None, None, None, None
+
+
+def _inputs_by_outputs(experts: Any, matrix: str, dtype: torch.dtype) -> torch.Tensor:
+    weight = getattr(experts, matrix).to(dtype)
+    return weight if experts.is_transposed else weight.mT
+
+
 def run_sorted(
     experts: Any,
     inputs_SD: torch.Tensor,
@@ -122,13 +144,19 @@ def run_sorted(
     expert_S: torch.Tensor,
     ends_E: torch.Tensor,
     product: Product,
+    **adapters: tuple[torch.Tensor, torch.Tensor],
 ) -> torch.Tensor:
     """The weighted outputs of the experts that this module holds, for inputs that are sorted by expert."""
     dtype = inputs_SD.dtype
 
     def project(inputs: torch.Tensor, matrix: str) -> torch.Tensor:
-        weight = getattr(experts, matrix).to(dtype)
-        outputs = product(inputs.to(dtype), weight if experts.is_transposed else weight.mT, ends_E)
+        inputs = inputs.to(dtype)
+        if hasattr(experts, "parametrizations"):
+            outputs = _QuantizedProduct.apply(inputs, ends_E, experts, matrix, product)
+        else:
+            outputs = product(inputs, _inputs_by_outputs(experts, matrix, dtype), ends_E)
+        if factors := adapters.get(f"{matrix}_factors"):
+            outputs = outputs + product(product(inputs, factors[0].to(dtype), ends_E), factors[1].to(dtype), ends_E)
         return outputs + getattr(experts, f"{matrix}_bias")[expert_S].to(dtype) if experts.has_bias else outputs
 
     up, down = expert_matrices(experts)
@@ -143,13 +171,17 @@ def run_sorted(
 
 def _forward_with(product: Product) -> Callable[..., torch.Tensor]:
     def forward(
-        experts: Any, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
+        experts: Any,
+        hidden_states: torch.Tensor,
+        top_k_index: torch.Tensor,
+        top_k_weights: torch.Tensor,
+        **adapters: Any,
     ) -> torch.Tensor:
         sorting = Sorting(top_k_index)
         inputs_SD = sorting.spread(hidden_states.to(compute_dtype(hidden_states)))
         weights_S = top_k_weights.flatten()[sorting.order_S]
         ends_E = sorting.ends(experts.num_experts)
-        return sorting.collect(run_sorted(experts, inputs_SD, weights_S, sorting.expert_S, ends_E, product))
+        return sorting.collect(run_sorted(experts, inputs_SD, weights_S, sorting.expert_S, ends_E, product, **adapters))
 
     return forward
 

@@ -12,25 +12,42 @@ import torch
 from peft.tuners import lora
 from peft.utils.other import ModulesToSaveWrapper, TrainableTokensWrapper
 from torch import nn
+from torch.nn import functional as F
 
 from distrain.errors import UserError
-from distrain.models.skeleton import set_value
+from distrain.models.experts import PRODUCTS
+from distrain.models.skeleton import extend, set_value
 from distrain.seeds import seeded
 
 ADAPTER = "default"
 Value = Callable[[torch.Tensor], torch.Tensor]  # gives the values that belong to a skeleton's tensor
 
 
-class _FusedLinear(lora.Linear):
+class _FusedLinear:
     """Scales the narrow activations and adds inside the product: two passes fewer over the wide output."""
 
-    def forward(self, x: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
-        if self.lora_variant:
-            return super().forward(x, *args, **kwargs)
+    def forward(self: Any, x: torch.Tensor) -> torch.Tensor:
         result = self.base_layer(x.reshape(-1, x.shape[-1]))
         narrow = self.lora_A[ADAPTER](self.lora_dropout[ADAPTER](x)) * self.scaling[ADAPTER]
         up = self.lora_B[ADAPTER].weight.to(result.dtype)
         return result.addmm_(narrow.flatten(0, -2).to(result.dtype), up.T).view(*x.shape[:-1], -1)
+
+
+class _LowRankExperts:
+    """Hands the factors to the grouped products.
+
+    PEFT would add each expert's full-size update to its weight, and on a quantized weight never take it off again.
+    """
+
+    def forward(self: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
+        experts = self.get_base_layer()
+        if experts.config._experts_implementation not in PRODUCTS:
+            return super().forward(*args, **kwargs)  # type: ignore[misc]
+        down_EDr = self.lora_A[ADAPTER].weight.unflatten(0, (self.num_experts, -1)).mT * self.scaling[ADAPTER]
+        up_ErF = self.lora_B[ADAPTER].weight.unflatten(1, (-1, self.num_experts)).permute(2, 1, 0)
+        extra = -down_EDr.shape[2] % 8  # the grouped kernel wants strides of 16 bytes
+        factors = F.pad(down_EDr, (0, extra)).contiguous(), F.pad(up_ErF, (0, 0, 0, extra)).contiguous()
+        return self.base_layer(*args, **kwargs, **{f"{self.parameter_name}_factors": factors})
 
 
 class Adapter:
@@ -39,9 +56,6 @@ class Adapter:
         self.config = _read_config(settings) if isinstance(settings, Path) else peft.LoraConfig(**settings)
         config = copy.deepcopy(self.config)  # PEFT shortens the target names in the one that it is given
         config.inference_mode = False
-        config._register_custom_module({nn.Linear: _FusedLinear})
-        if config.target_parameters:
-            config._custom_modules = None  # PEFT would take them for the experts too
         with warnings.catch_warnings(action="ignore"), torch.random.fork_rng(devices=[]):
             wrapped = peft.get_peft_model(model, config)
             saved = peft.get_peft_model_state_dict(
@@ -49,14 +63,19 @@ class Adapter:
             )
         self.tensors: dict[str, torch.Tensor] = saved  # under the names of adapter_model.safetensors
         self._wrapper_of: dict[int, Any] = {}  # by the id of a base tensor or of one of ours
+        self._base_of: dict[int, torch.Tensor] = {}
         for module in model.modules():
             for base, own in _pairs(module):
                 self._wrapper_of[id(base)] = self._wrapper_of[id(own)] = module
+                self._base_of[id(own)] = base
+            if isinstance(module, lora.ParamWrapper):
+                extend(module, _LowRankExperts)
+            elif type(module) is lora.Linear and not module.lora_variant:
+                extend(module, _FusedLinear)
 
     def initial(self, tensor: torch.Tensor, name: str, seed: int, value: Value) -> torch.Tensor:
         """The value at which the adapted model equals the base."""
-        wrapper = self._wrapper_of[id(tensor)]
-        base = next(base for base, own in _pairs(wrapper) if own is tensor)
+        wrapper, base = self._wrapper_of[id(tensor)], self._base_of[id(tensor)]
         if isinstance(wrapper, ModulesToSaveWrapper):
             return value(base)
         if isinstance(wrapper, TrainableTokensWrapper):
@@ -83,9 +102,6 @@ class Adapter:
             set_value(twin, value(tensor))
         filled.merge()
         return getattr(filled.get_base_layer(), getattr(wrapper, "parameter_name", "weight")).data
-
-    def adapts(self, base: torch.Tensor) -> bool:
-        return isinstance(self._wrapper_of.get(id(base)), lora.LoraLayer)
 
     def save_config(self, folder: Path, base_model: str, revision: str | None) -> None:
         config = copy.deepcopy(self.config)

@@ -21,7 +21,7 @@ def peft_settings(model: Any, lora: LoraConfig, token_ids: Sequence[int]) -> dic
     if not layers and not fused:
         raise UserError("model.lora.also_train covers every layer that would get an adapter. Remove model.lora.")
     ends = _token_layers(model)
-    tied = len(ends) == 2 and model.get_input_embeddings().weight is model.get_output_embeddings().weight
+    tied = _is_tied(model)
     frozen_ends = [name for name in ends[: 1 if tied else 2] if name not in also_train]
     trains_tied = tied and any(name in also_train for name in ends)
     return {
@@ -47,7 +47,8 @@ def _targets(model: Any, lora: LoraConfig) -> dict[str, Any]:
     layers = {name: layer for name, layer in linear_layers(model).items() if lora.experts or not _inside(name, routed)}
     if lora.targets in (None, ("all-linear",)):
         return layers
-    layers |= {name: model.get_submodule(name) for name in _token_layers(model)[1:]}  # the head, if it is named
+    if not _is_tied(model):  # the head can be named, unless merging its adapter would change the embedding too
+        layers |= {name: model.get_submodule(name) for name in _token_layers(model)[1:]}
     return {name: layers[name] for name in _matching(lora.targets or (), layers, "model.lora.targets", "linear layer")}
 
 
@@ -83,6 +84,10 @@ def _fused_experts(model: Any, lora: LoraConfig) -> list[str]:
             "PEFT has no dropout or DoRA for fused experts. Remove model.lora.dropout and .dora, or .experts."
         )
     return [f"{block.name}.experts.{matrix}" for block in fused for matrix in expert_matrices(block.experts)]
+
+
+def _is_tied(model: Any) -> bool:
+    return model.get_input_embeddings().weight is getattr(model.get_output_embeddings(), "weight", None)
 
 
 def _token_layers(model: Any) -> list[str]:

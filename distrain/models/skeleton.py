@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 from transformers import PreTrainedConfig
+from transformers.initialization import no_init_weights
 
 from distrain.errors import UserError
 
@@ -27,7 +28,7 @@ def build_skeleton(model_class: type, config: PreTrainedConfig) -> Any:
     """Parameters are on the meta device. Buffers are real, so rotary frequencies are the constructor's own."""
     from accelerate import init_empty_weights
 
-    with init_empty_weights(include_buffers=False):
+    with init_empty_weights(include_buffers=False), no_init_weights():
         model = construct(model_class, config)
     model.tie_weights()
     for module in model.modules():

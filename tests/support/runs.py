@@ -83,15 +83,19 @@ class Trial:
         size = size or len(self.rows)
         return [[self.rows[(step * size + i) % len(self.rows)] for i in range(size)] for step in range(steps)]
 
+    def manifest(self, step):
+        return json.loads((self.out / "checkpoints" / f"step-{step}" / "manifest.json").read_text())
+
     def saved_state(self, step=None):
         """Every tensor of a checkpoint, put together by the format's description alone."""
-        folder = self.out / "checkpoints" / f"step-{step or self.checkpoints()[-1]}"
+        step = step or self.checkpoints()[-1]
+        folder = self.out / "checkpoints" / f"step-{step}"
         shards = {path.name: load_file(path) for path in folder.glob("*.safetensors")}
         return {
             key: torch.cat(
                 [shards[file][key] for file, *_ in sorted(entry["pieces"], key=lambda piece: piece[1])]
             ).view(entry["shape"])
-            for key, entry in json.loads((folder / "manifest.json").read_text())["tensors"].items()
+            for key, entry in self.manifest(step)["tensors"].items()
         }
 
 
