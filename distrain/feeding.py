@@ -49,9 +49,7 @@ class Feeder:
         pairs = sum(length * length for row in documents for length in row)
         table = self.world.exchange([len(groups), sum(row.learned for row in rows), pairs])
         tokens, (_, targets, pairs) = int(lengths.sum()), table.sum(0).tolist()
-        flops = (
-            tokens * census.flops_per_token + targets * census.flops_per_target + pairs * census.flops_per_token_pair
-        )
+        flops = census.flops(tokens, targets, pairs)
         return Share(groups + [[] for _ in range(table[:, 0].max() - len(groups))], tokens, targets, flops)
 
     def _pack(self, documents: list[list[int]], passes: int) -> list[list[int]]:

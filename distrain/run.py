@@ -114,6 +114,7 @@ class Run:
         if overwrite:
             self.folder.clear()
         store.clear_after(self.folder.checkpoints, self.progress.step)
+        store.prune(self.folder.checkpoints, self.recipe.checkpoint.keep, self.recipe.checkpoint.keep_every)
         write_json(self.folder.recipe_file, saved_form(store_datasets(self.recipe)))
         self.reporter = Reporter(self.recipe, self.folder, setup, self.progress.step, self.job.length.steps)
 

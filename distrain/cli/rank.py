@@ -30,6 +30,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def train_here(recipe: Recipe, overwrite: bool) -> int:
+    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # or each rank prints a C++ stack when a peer has gone
     from distrain.run import train
 
     done = threading.Event()

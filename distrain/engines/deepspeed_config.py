@@ -114,6 +114,7 @@ def resolve(path: Path, stage: int, recipe: Recipe, weights: str, hidden: int) -
     zero = {
         key: sizes.get(key, value) if value == _AUTO else value for key, value in given["zero_optimization"].items()
     }
+    zero["memory_efficient_linear"] = False  # it would replace torch's linear function for the whole process
     ours = ("optimizer", "scheduler", "train_batch_size", "bfloat16")
     config = _without_auto(
         {key: value for key, value in given.items() if key not in ours} | {"zero_optimization": zero}

@@ -35,12 +35,12 @@ class ZeroEngine(Engine):
         self._refuse_invalid_config(path)
         self.trainable = self.blueprint.trainable
         self._fill()
-        anchor_if_needed(work)
         self.optimizer = self._make_optimizer()
         self.engine, self.zero, *_ = self.deepspeed.initialize(
             model=work.objective, optimizer=self.optimizer, config=self.config
         )
         self.module = self.engine
+        anchor_if_needed(work)  # after DeepSpeed's own hooks, which gather a layer
 
     def _refuse_invalid_config(self, path: Path) -> None:
         try:

@@ -19,7 +19,6 @@ class Zero3Engine(ZeroEngine):
         model, dtype = self.blueprint.model, hardware.DTYPES[self.weights]
         outside = parameters_outside_layers(model)
         self._fill_as(outside, dtype)
-        # Without DeepSpeed's own linear function, which it would put in place of torch's for the whole process.
         self.deepspeed.zero.Init(
             nn.ParameterList(outside), config_dict_or_path=self.config, dtype=dtype, mem_efficient_linear=False
         )

@@ -99,6 +99,13 @@ class Census:
     def flops_per_target(self) -> float:
         return (6 if self.head_trains else 4) * self.vocabulary * self.hidden
 
+    def flops(self, tokens: int, targets: int, squared_lengths: int) -> float:
+        return (
+            tokens * self.flops_per_token
+            + targets * self.flops_per_target
+            + squared_lengths * self.flops_per_token_pair
+        )
+
     def _kept_for_backward(self, layer: nn.Module) -> float:
         """How many numbers a token leaves in one layer until backward."""
         trains_in_full = self._blueprint.adapter is None and not self._blueprint.quantized

@@ -68,9 +68,9 @@ def _unknown(key: str, value: Any) -> str:
     if name in FOREIGN_NAMES:
         return f"{key} is another trainer's name. Here it is {FOREIGN_NAMES[name]}."
     if isinstance(value, dict) and len(value) == 1 and "." not in key:
-        key = f"{key}.{next(iter(value))}"  # as in optimiser.lr=1e-4
+        name = str(next(iter(value)))  # as in optimiser.lr=1e-4
+        key = f"{key}.{name}"
     plain = _without_positions(key).lower()
-    name = plain.rpartition(".")[2]
     siblings = [known for known in _KEYS if known.rpartition(".")[0] == plain.rpartition(".")[0]]
     nearest = (
         [known for known in _KEYS if known.rpartition(".")[2] == name]

@@ -79,6 +79,7 @@ class ModelConfig(Section):
     quantize: Literal["nf4", "fp4", "int8"] | None = None
     """Hold frozen weights in 4 or 8 bits. Without `lora`, only the unquantized weights train."""
     lora: LoraConfig | None = None
+    """Freeze the model and train adapters. Setting any key below turns it on."""
 
     @field_validator("config", mode="before")
     @classmethod

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from distrain.cli import main
-from tests.support import tiny
+from tests.support import oracle, tiny
 from tests.support.runs import RATE, Trial, assert_same_run
 
 slow = pytest.mark.slow
@@ -67,7 +67,7 @@ def test_same_layout_is_bit_exact_in_bf16_with_dropout(tmp_path, model_of, engin
     assert_same_run(resumed.train(ranks, output_dir=resumed.out), whole, exactly=True)
 
     # Steps of 1e-5 are far below bf16's precision. They land all the same, from masters that were never rounded.
-    start = tiny.AutoModelForCausalLM.from_pretrained(whole.model).state_dict()
+    start = oracle.load(whole.model).state_dict()
     for name, value in start.items():
         master = resumed.saved_state()[f"weights/{name}"]
         assert master.dtype == torch.float32

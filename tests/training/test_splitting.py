@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from transformers import AutoTokenizer
 
 from tests.support import oracle, tiny
 from tests.support.runs import EPS, RATE, Trial, assert_like_oracle
@@ -131,7 +132,7 @@ def test_documents_in_a_window_do_not_see_each_other(tmp_path, kind):
     model = tiny.save_text_model(tmp_path / "model", kind)
     trial = Trial(tmp_path, model, [{"text": text} for text in texts], train__global_batch_size=1, train__steps=1)
     (line,) = trial.train(data__max_length=128).steps()
-    tokenizer = tiny.PreTrainedTokenizerFast.from_pretrained(model)
+    tokenizer = AutoTokenizer.from_pretrained(model)
     documents = [[*tokenizer.encode(text), tokenizer.eos_token_id] for text in texts]
     expected = oracle.evaluate(oracle.load(model), [{"input_ids": ids, "labels": ids} for ids in documents])
     assert line["loss"] == pytest.approx(expected, rel=1e-5)

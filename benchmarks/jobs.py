@@ -1,0 +1,96 @@
+"""The benchmark's jobs. Each side gets the same model folder and the same rows of token ids."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+SMOL = "HuggingFaceTB/SmolLM2-135M"
+RATE = 1e-5
+
+_SMALL_MOE = {
+    **{"model_type": "qwen2_moe", "vocab_size": 49152, "hidden_size": 256, "num_hidden_layers": 6},
+    **{"mlp_only_layers": [0], "intermediate_size": 1024, "num_attention_heads": 4, "num_key_value_heads": 4},
+    **{"num_experts": 15, "moe_intermediate_size": 160, "num_experts_per_tok": 4},
+    "shared_expert_intermediate_size": 320,
+}
+_DENSE_1B = {
+    **{"model_type": "llama", "vocab_size": 49152, "hidden_size": 2048, "num_hidden_layers": 16},
+    **{"intermediate_size": 8192, "num_attention_heads": 16, "num_key_value_heads": 4, "tie_word_embeddings": True},
+}
+_MOE_3B = {
+    **{"model_type": "qwen3_moe", "vocab_size": 49152, "hidden_size": 2048, "num_hidden_layers": 9},
+    **{"num_attention_heads": 16, "num_key_value_heads": 4, "head_dim": 128},
+    **{"num_experts": 64, "moe_intermediate_size": 768, "num_experts_per_tok": 8},
+}
+
+
+@dataclass(frozen=True)
+class Job:
+    model: str | dict[str, Any]  # a hub name, or the config of a random model
+    rows_a_step: int
+    lengths: tuple[int, int] | None = None  # of random rows; None for GSM8K
+    lora: bool = False
+    nf4: bool = False
+
+
+CPU_JOBS = {
+    "moe": Job(_SMALL_MOE, 8, (512, 512)),
+    "full": Job(SMOL, 8),
+    "lora": Job(SMOL, 8, lora=True),
+    "nf4": Job(SMOL, 8, lora=True, nf4=True),
+}
+GPU_JOBS = {
+    "dense-1b": Job(_DENSE_1B, 8, (2048, 2048)),
+    "moe-3b": Job(_MOE_3B, 4, (2048, 2048)),
+    "full-1b": Job(_DENSE_1B, 12, (50, 2048)),
+    "lora-1b": Job(_DENSE_1B, 12, (50, 2048), lora=True),
+}
+
+
+def model_folder(job: Job, scratch: Path, device: str) -> str:
+    if isinstance(job.model, str):
+        return job.model
+    folder = scratch / f"{job.model['model_type']}-{job.model['hidden_size']}"
+    if not folder.exists():
+        import torch
+        from transformers import AutoConfig, AutoModelForCausalLM
+
+        torch.manual_seed(0)
+        with torch.device(device):
+            AutoModelForCausalLM.from_config(AutoConfig.for_model(**job.model), dtype=torch.bfloat16).save_pretrained(
+                folder
+            )
+    return str(folder)
+
+
+def write_rows(job: Job, steps: int, gsm8k: Path | None, path: Path) -> None:
+    count = steps * job.rows_a_step
+    rows = _random_rows(job, count) if job.lengths else _gsm8k_rows(gsm8k, count)
+    path.write_text(
+        "".join(json.dumps({"input_ids": ids, "labels": [-100] * cut + ids[cut:]}) + "\n" for ids, cut in rows)
+    )
+
+
+def _random_rows(job: Job, count: int) -> list[tuple[list[int], int]]:
+    """Each with the length of its prompt. Lengths are log-normal, as those of chats are."""
+    assert job.lengths and isinstance(job.model, dict)
+    draw, (shortest, longest) = np.random.default_rng(0), job.lengths
+    lengths = np.clip(draw.lognormal(np.log(450), 0.9, count), shortest, longest).astype(int)
+    return [
+        (draw.integers(3, job.model["vocab_size"], n).tolist(), 0 if shortest == longest else n // 3)
+        for n in lengths.tolist()
+    ]
+
+
+def _gsm8k_rows(file: Path | None, count: int) -> list[tuple[list[int], int]]:
+    from transformers import AutoTokenizer
+
+    assert file
+    tokenizer, rows = AutoTokenizer.from_pretrained(SMOL), []
+    for record in map(json.loads, file.read_text(encoding="utf-8").splitlines()[:count]):
+        prompt = tokenizer.encode(record["question"] + "\n")
+        rows.append(([*prompt, *tokenizer.encode(record["answer"]), tokenizer.eos_token_id], len(prompt)))
+    return rows

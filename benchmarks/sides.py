@@ -1,0 +1,152 @@
+"""Runs one side of one job in a process of its own, and writes what it measured as JSON."""
+
+import json
+import os
+import resource
+import sys
+import threading
+import time
+from pathlib import Path
+from typing import Any
+
+from benchmarks.jobs import CPU_JOBS, GPU_JOBS, RATE, Job
+
+# Each peer setting, as what it changes in the plain Trainer with the whole batch in a pass.
+PEERS: dict[str, dict[str, Any]] = {
+    "Trainer, a row a pass": {"one_row": True},
+    "Trainer, whole batch": {},
+    "Trainer, eager experts": {"experts": "eager"},
+    "Trainer, compiled": {"compile": True},
+    "TRL": {"trl": True},
+    "TRL, padding-free": {"trl": True, "padding_free": True},
+}
+
+
+def finish(task: dict[str, Any], step_ends: list[float], losses: list[float]) -> None:
+    import torch
+
+    on_gpu = task["device"] == "cuda"
+    peak = torch.cuda.max_memory_allocated() if on_gpu else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    Path(task["result"]).write_text(json.dumps({"step_ends": step_ends, "losses": losses, "peak_memory": peak}))
+    os._exit(0)
+
+
+def run_distrain(job: Job, task: dict[str, Any]) -> None:
+    import distrain
+
+    on_gpu, steps, metrics = task["device"] == "cuda", task["steps"], Path(task["out"]) / "metrics.jsonl"
+    first_step_ended: list[float] = []
+
+    def report() -> None:
+        lines = [json.loads(line) for line in metrics.read_text().split("\n")[:steps]]
+        ends = [first_step_ended[0] + sum(line["step_time"] for line in lines[1:step]) for step in range(1, steps + 1)]
+        finish(task, ends, [line["loss"] for line in lines])
+
+    def watch() -> None:
+        while not (metrics.exists() and metrics.stat().st_size):
+            time.sleep(0.05)
+        first_step_ended.append(time.time())
+        while on_gpu and metrics.read_text().count("\n") < steps:
+            time.sleep(0.5)
+        if on_gpu:
+            report()
+
+    threading.Thread(target=watch, daemon=True).start()
+    model = {"path": task["model"], "lora": {"rank": 16} if job.lora else None, "quantize": "nf4" if job.nf4 else None}
+    # On a GPU it is the start of a long run, for which `auto` compiles. On a CPU it is the whole run, with its save.
+    train = {
+        "global_batch_size": job.rows_a_step,
+        "steps": 100_000 if on_gpu else steps,
+        "precision": task["precision"],
+    }
+    keys = {
+        "output_dir": task["out"],
+        "model": model,
+        "data": {"train": task["rows"], "shuffle": False, "max_length": 2048},
+        "train": train,
+        "optim": {"lr": RATE, "schedule": "constant", "betas": (0.9, 0.999)},
+        "moe": {"balance": "none"},
+        "checkpoint": {"every_epoch": False},
+        "log": {"to": []},
+    }
+    distrain.train(distrain.load_recipe(keys, task["overrides"]), overwrite=True)
+    report()
+
+
+def _peer_model(job: Job, task: dict[str, Any], setting: dict[str, Any]) -> Any:
+    import torch
+    from transformers import AutoModelForCausalLM, BitsAndBytesConfig
+
+    half = job.lora and task["precision"] == "bf16"  # frozen weights need no fp32 masters
+    options: dict[str, Any] = {"dtype": torch.bfloat16 if half else torch.float32, "device_map": task["device"]}
+    if "experts" in setting:
+        options["experts_implementation"] = setting["experts"]
+    if job.nf4:
+        four_bit = {
+            "bnb_4bit_quant_type": "nf4",
+            "bnb_4bit_use_double_quant": True,
+            "bnb_4bit_compute_dtype": options["dtype"],
+        }
+        options["quantization_config"] = BitsAndBytesConfig(load_in_4bit=True, **four_bit)
+    model = AutoModelForCausalLM.from_pretrained(task["model"], **options)
+    model.config.use_cache = False
+    if job.lora:
+        import peft
+
+        model = peft.get_peft_model(
+            model, peft.LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM")
+        )
+    return model
+
+
+def run_peer(job: Job, task: dict[str, Any]) -> None:
+    import torch
+    import transformers
+    from tokenizers import Tokenizer, models
+
+    setting, on_gpu = PEERS[task["side"]], task["device"] == "cuda"
+    step_ends: list[float] = []
+    losses: list[float] = []
+
+    class Clock(transformers.TrainerCallback):
+        def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **_: Any) -> None:
+            if "loss" in logs:  # reading the loss has waited for the device
+                step_ends.append(time.time())
+                losses.append(float(logs["loss"]))
+
+    rows_a_pass = 1 if setting.get("one_row") else job.rows_a_step
+    arguments = {
+        **{"output_dir": task["out"], "max_steps": task["steps"], "train_sampling_strategy": "sequential"},
+        **{"per_device_train_batch_size": rows_a_pass, "gradient_accumulation_steps": job.rows_a_step // rows_a_pass},
+        **{"learning_rate": RATE, "lr_scheduler_type": "constant", "optim": "adamw_torch_fused"},
+        **{"bf16": task["precision"] == "bf16", "use_cpu": not on_gpu, "torch_compile": bool(setting.get("compile"))},
+        **{"gradient_checkpointing": False, "logging_steps": 1, "save_strategy": "no", "report_to": "none"},
+    }
+    rows = [json.loads(line) for line in Path(task["rows"]).read_text().splitlines()]
+    # The rows are ids already; the peers want a tokenizer only to pad with.
+    padder = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=Tokenizer(models.WordLevel({"#": 0}, "#")), pad_token="#", eos_token="#"
+    )
+    common = {"model": _peer_model(job, task, setting), "callbacks": [Clock()]}
+    if setting.get("trl"):
+        import datasets
+        import trl
+
+        only_trl = {"padding_free": setting.get("padding_free", False), "max_length": None, "router_aux_loss_coef": 0.0}
+        config = trl.SFTConfig(**arguments, **only_trl)
+        trainer = trl.SFTTrainer(
+            args=config, train_dataset=datasets.Dataset.from_list(rows), processing_class=padder, **common
+        )
+    else:
+        collator = transformers.DataCollatorForSeq2Seq(padder)
+        trainer = transformers.Trainer(
+            args=transformers.TrainingArguments(**arguments), train_dataset=rows, data_collator=collator, **common
+        )
+    torch.manual_seed(0)
+    trainer.train()
+    finish(task, step_ends, losses)
+
+
+if __name__ == "__main__":
+    task = json.loads(sys.argv[1])
+    (run_peer if task["side"] in PEERS else run_distrain)((CPU_JOBS | GPU_JOBS)[task["job"]], task)

@@ -1,0 +1,64 @@
+"""Writes docs/reference.md from the schema: `make reference`."""
+
+import json
+import typing
+from collections.abc import Iterator
+from typing import Any, Literal
+
+from pydantic.fields import FieldInfo
+
+from distrain.recipe.saved import FREE_TO_CHANGE
+from distrain.recipe.schema import Recipe
+from distrain.recipe.section import Section
+
+_OPENING = f"""# Recipe keys
+
+<!-- Generated from distrain/recipe/schema.py by `make reference`. -->
+
+A recipe is a Python file that defines `recipe`, or a JSON, YAML or TOML file (UTF-8, 1 MiB at most) with the same keys.
+`key=value` overrides a key by its dotted path, such as `data.train.0.weight=2`; the value is read as JSON, else as
+text. Paths start at the working directory. Only the model and `data.train` are required.
+
+Of the keys that say the same thing in different ways (`model.path` and `.config`; `data.eval`, `.eval_rows` and
+`.eval_fraction`; `train.steps`, `.epochs` and `.tokens`; `optim.warmup_steps` and `.warmup_ratio`) one may be set, and
+overriding it clears the others.
+
+These may change between a stop and a resume: {", ".join(f"`{key}`" for key in FREE_TO_CHANGE)}.
+"""
+_TABLE = "\n| key | default | meaning |\n| --- | --- | --- |"
+
+
+def reference() -> str:
+    lines = [_OPENING.rstrip(), _TABLE]
+    for key, field in Recipe.model_fields.items():
+        section = Recipe.section_at(key)
+        lines += [f"\n## {key}", _TABLE, *_rows(section, f"{key}.")] if section else [_row(key, field)]
+    return "\n".join(lines) + "\n"
+
+
+def _rows(section: type[Section], prefix: str) -> Iterator[str]:
+    for key, field in section.model_fields.items():
+        if field.description:
+            yield _row(prefix + key, field)
+        inner = section.section_at(key)
+        if inner and prefix + key != "data.eval":
+            yield from _rows(inner, f"{prefix}{key}.N." if prefix + key == "data.train" else f"{prefix}{key}.")
+
+
+def _row(key: str, field: FieldInfo) -> str:
+    default = "required" if field.is_required() else f"`{json.dumps(field.get_default(call_default_factory=True))}`"
+    choices = ", ".join(f"`{choice}`" for choice in _choices(field.annotation))
+    meaning = " ".join((field.description or "").split())
+    return f"| `{key}` | {default} | {f'{choices}. ' if ',' in choices else ''}{meaning} |"
+
+
+def _choices(annotation: Any) -> Iterator[str]:
+    if typing.get_origin(annotation) is Literal:
+        yield from typing.get_args(annotation)
+    else:
+        for argument in typing.get_args(annotation):
+            yield from _choices(argument)
+
+
+if __name__ == "__main__":
+    print(reference(), end="")

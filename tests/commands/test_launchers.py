@@ -1,0 +1,105 @@
+"""Each way of starting a run, with the real launcher."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+
+import distrain
+from tests.support import oracle
+from tests.support.ranks import DEADLINE, free_port
+from tests.support.runs import EPS, RATE, Trial
+
+BIN = Path(sys.executable).parent
+ON_CPUS = {"CUDA_VISIBLE_DEVICES": ""}
+
+
+@pytest.fixture
+def launch(tmp_path):
+    started = []
+
+    def start(program, *words):
+        with (tmp_path / "log").open("w") as log:
+            options = {"stdout": log, "stderr": log, "env": os.environ | ON_CPUS, "start_new_session": True}
+            started.append(psutil.Popen([BIN / program, *words], **options))
+        return started[-1]
+
+    yield start
+    for launcher in started:
+        for process in [*launcher.children(recursive=True), launcher] if launcher.poll() is None else []:
+            process.kill()
+
+
+def wait_for(condition, log):
+    deadline = time.monotonic() + DEADLINE
+    while not condition():
+        assert time.monotonic() < deadline, log.read_text()
+        time.sleep(0.05)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("command", "number", "ranks", "engine"),
+    [
+        ("distrain train --ranks 2", signal.SIGUSR1, 2, "ddp"),
+        ("torchrun --nproc_per_node 2 --master_port {port} -m distrain", signal.SIGTERM, 2, "ddp"),
+        ("accelerate launch -m distrain", signal.SIGTERM, 1, "ddp"),
+        ("accelerate launch --num_processes 2 -m distrain", signal.SIGINT, 2, "ddp"),
+        (
+            "accelerate launch --use_deepspeed --zero_stage 3 --num_processes 2 --main_process_port {port} -m distrain",
+            signal.SIGINT,
+            2,
+            "zero3",
+        ),
+    ],
+    ids=lambda value: str(value)[:40],
+)
+def test_a_launcher_trains_and_a_signal_to_it_stops_the_run(tmp_path, model_of, launch, command, number, ranks, engine):
+    trial, log = Trial(tmp_path, model_of("llama"), train__steps=100_000), tmp_path / "log"
+    launcher = launch(*command.format(port=free_port()).split(), *trial.words())
+    wait_for(lambda: len(trial.steps()) >= 2 or launcher.poll() is not None, log)
+    processes = launcher.children(recursive=True)
+    (os.killpg if number == signal.SIGINT else os.kill)(launcher.pid, number)  # a terminal signals the whole group
+    status = launcher.wait(DEADLINE)
+    wait_for(lambda: not any(p.is_running() and p.status() != psutil.STATUS_ZOMBIE for p in processes), log)
+
+    assert trial.status()["status"] == "stopped", log.read_text()
+    assert status == 0 or not command.startswith("distrain")
+    assert trial.checkpoints() == [trial.steps()[-1]["step"]]
+    assert (trial.status()["setup"]["ranks"], trial.status()["setup"]["engine"]) == (ranks, engine)
+    expected = oracle.train(oracle.load(trial.model), trial.batches(steps=2), [RATE] * 2, eps=EPS)
+    assert [line["loss"] for line in trial.steps()[:2]] == pytest.approx([step["loss"] for step in expected], rel=1e-4)
+    assert log.read_text().count("step 1/") == 1 and "\r" not in log.read_text()
+
+
+@pytest.mark.slow
+def test_a_mistake_is_said_once_and_exits_2(tmp_path, model_of):
+    words = [BIN / "distrain", "train", "--ranks", "2", f"model.path={model_of('llama')}", "data.train=missing.jsonl"]
+    process = subprocess.run(
+        words, cwd=tmp_path, env=os.environ | ON_CPUS, capture_output=True, text=True, timeout=DEADLINE
+    )
+    assert process.returncode == 2
+    assert (
+        process.stderr.count("error:") == 1 and "missing.jsonl" in process.stderr and "Traceback" not in process.stderr
+    )
+
+
+def test_from_python_with_a_data_set_in_memory(tmp_path, model_of):
+    import datasets
+
+    trial = Trial(tmp_path, model_of("llama"))
+    keys = {
+        "output_dir": trial.out,
+        "model": {"path": trial.model},
+        "data": {"train": datasets.Dataset.from_list(trial.rows)},
+    }
+    status = distrain.train(distrain.Recipe(**keys, train={"precision": "fp32"}))
+    assert status["status"] == "finished"
+    assert status["loss"] == pytest.approx(oracle.evaluate(oracle.load(trial.model), trial.rows), rel=1e-5)
+    assert distrain.train(trial.out / "recipe.json") == status
+    assert distrain.train(trial.out / "recipe.json", overwrite=True)["loss"] == pytest.approx(status["loss"])

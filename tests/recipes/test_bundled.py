@@ -1,0 +1,67 @@
+"""Each bundled recipe, on its own sample and a tiny model."""
+
+import json
+
+import pytest
+from transformers import AutoTokenizer
+
+from distrain.bundled import bundled
+from distrain.cli import main
+from tests.support import oracle, tiny
+
+pytestmark = pytest.mark.slow
+
+
+def run(name, out, *overrides):
+    assert main([str(bundled("recipes") / f"{name}.py"), f"output_dir={out}", *overrides]) == 0
+    return json.loads((out / "status.json").read_text())
+
+
+@pytest.fixture(scope="module")
+def pretrained(tmp_path_factory):
+    out = tmp_path_factory.mktemp("pretrained")
+    return out, run("moe_pretrain", out, "train.steps=12", "optim.warmup_steps=2", "data.eval_rows=8")
+
+
+def test_moe_pretrain_learns_and_stock_transformers_generates(pretrained):
+    out, status = pretrained
+    first = json.loads((out / "metrics.jsonl").read_text().splitlines()[0])
+    assert status["eval_loss"] < first["loss"] - 1
+    assert {"eval_loss/prose", "eval_loss/code", "perplexity"} <= status.keys()
+    prompt = AutoTokenizer.from_pretrained(out / "final")("def ", return_tensors="pt")
+    assert oracle.load(out / "final").generate(**prompt, max_new_tokens=5).shape[1] == prompt["input_ids"].shape[1] + 5
+
+
+def test_full_instruct_from_a_pretraining_run(tmp_path, pretrained):
+    status = run("full_instruct", tmp_path, f"model.path={pretrained[0]}", "train.epochs=0.5")
+    tokenizer = AutoTokenizer.from_pretrained(tmp_path / "final")
+    assert tokenizer.eos_token == "<|im_end|>" and status["perplexity"] > 1
+    assert oracle.load(tmp_path / "final").generation_config.eos_token_id[0] == tokenizer.eos_token_id
+
+
+def test_qlora_chat(tmp_path):
+    setup = run("qlora_chat", tmp_path / "run", f"model.path={tiny.save_text_model(tmp_path / 'model')}")["setup"]
+    assert (setup["quantize"], setup["optimizer"], setup["recompute"]) == ("nf4", "paged_adamw_32bit", True)
+
+
+def test_lora_moe_on_latent_attention(tmp_path):
+    status = run("lora_moe", tmp_path / "run", f"model.path={tiny.save_text_model(tmp_path / 'model', 'deepseek_v2')}")
+    targets = json.loads((tmp_path / "run/final/adapter_config.json").read_text())["target_modules"]
+    assert {"kv_a_proj_with_mqa", "kv_b_proj"} <= {name.rpartition(".")[2] for name in targets}
+    assert status["setup"]["precision"] == "fp16"
+
+
+def test_int8_pretokenized(tmp_path, model_of, capsys):
+    run("int8_pretokenized", tmp_path, f"model.path={model_of('qwen3', vocab_size=49152)}")
+    assert "only the unquantized ones can train" in capsys.readouterr().out
+
+
+def test_the_7b_recipe_is_that_size_and_fits_8_gpus(tmp_path, capsys):
+    (tmp_path / "corpus.txt").write_text("Some words. " * 2000)
+    stand_ins = [f"data.train={tmp_path / 'corpus.txt'}", "data.eval_rows=0", "model.config.vocab_size=49152"]
+    stand_ins.append(f"model.tokenizer={tiny.save_tokenizer(tmp_path / 'tokenizer')}")
+    machine = ["--ranks", "8", "--memory", "80", "--device", "cuda", "--json"]
+    assert main(["plan", str(bundled("recipes") / "moe_pretrain_7b.py"), *machine, *stand_ins]) == 0
+    plan = json.loads(capsys.readouterr().out)
+    assert plan["fits"] and plan["layout"]["engine"] == "fsdp"
+    assert (plan["parameters"]["total"], plan["parameters"]["active"]) == pytest.approx((7e9, 1e9), rel=0.1)
