@@ -3,6 +3,7 @@
 from os import PathLike
 from typing import Any
 
+from distrain.environment import prepare_environment
 from distrain.errors import RunError, UserError
 from distrain.recipe import (
     CheckpointConfig,
@@ -43,6 +44,7 @@ __all__ = [
 def train(recipe: Recipe | dict[str, Any] | str | PathLike[str], *, overwrite: bool = False) -> dict[str, Any]:
     """Train on this process, and on its peers under a launcher. Returns what `status.json` then holds."""
     checked = load_recipe(recipe)
+    prepare_environment()
     from distrain import run  # torch takes seconds to import; a typo should not wait for it
 
     return run.train(checked, overwrite=overwrite)

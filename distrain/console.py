@@ -18,7 +18,7 @@ class _Lines(logging.Handler):
         try:
             tqdm.write(prefix + redact(self.format(record)), file=self.stream)  # keeps a progress bar below the text
             self.stream.flush()
-        except OSError:
+        except (OSError, ValueError):
             pass  # a closed pipe or a full log disk must not end a run
 
 

@@ -15,7 +15,7 @@ from distrain.engines.create import create_engine
 from distrain.engines.layout import for_evaluation
 from distrain.errors import UserError
 from distrain.feeding import Feeder
-from distrain.job import agreed, machine_of, try_paths
+from distrain.job import agreed, machine_of, precision_of, try_paths
 from distrain.loop import evaluate
 from distrain.models import assemble
 from distrain.models.blueprint import Blueprint
@@ -66,7 +66,7 @@ def _prepare(recipe: Recipe) -> tuple[World, Architecture, EvalCorpus]:
 
 
 def _evaluate(recipe: Recipe, world: World, blueprint: Blueprint, corpus: EvalCorpus) -> dict[str, Any] | None:
-    precision = hardware.choose_precision(recipe.train.precision, world.device)
+    precision = precision_of(recipe, world)
     dtype = hardware.DTYPES[precision]
     blueprint.model.requires_grad_(False)
     census = Census(blueprint)

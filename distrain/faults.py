@@ -27,6 +27,10 @@ def explained(error: BaseException) -> BaseException:
             f"The disk is full: {error}. The checkpoints are whole; free some space and run the same command."
         )
     if isinstance(error, RuntimeError) and _COLLECTIVE.search(text + type(error).__name__):
+        if "connectFullMesh" in text:
+            return RunError(
+                "The ranks cannot reach each other over gloo. Set GLOO_SOCKET_IFNAME to the nodes' shared network interface."
+            )
         if _TIMED_OUT.search(text):
             return RunError(
                 "Timed out waiting for another rank, which has stalled. The same command resumes from the newest "

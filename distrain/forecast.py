@@ -15,6 +15,8 @@ from distrain.planning import Machine
 from distrain.recipe import Recipe
 from distrain.summary import parameter_counts
 
+_LARGEST_TRIED = 5e8  # active parameters; trying a larger model's fast paths would take a CPU minutes
+
 
 def forecast(
     recipe: Recipe, *, ranks: int | None = None, memory_gib: float | None = None, device: str | None = None
@@ -23,7 +25,10 @@ def forecast(
     architecture = read_architecture(recipe, machine.ranks)
     corpus = prepare_corpus(recipe, architecture.limits())
     job = Job(recipe, architecture, corpus, machine, precision, with_weights=False)
-    job.find_paths(hardware.default_device())
+    if job.census.active <= _LARGEST_TRIED:
+        job.find_paths(hardware.default_device())
+    else:
+        job.assume_paths()
     tokens_a_rank = recipe.train.global_batch_size * corpus.train.mean_length / machine.ranks
     return {
         "layout": asdict(job.layout),

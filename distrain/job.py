@@ -1,6 +1,6 @@
 """Everything about a run that is settled before a weight is loaded. Training, `plan`, `eval` and `inspect` share it."""
 
-import logging
+import math
 from dataclasses import replace
 from pathlib import Path
 
@@ -21,6 +21,8 @@ from distrain.models import assemble
 from distrain.models.blueprint import Blueprint
 from distrain.models.census import Census
 from distrain.models.config import Architecture, is_native
+from distrain.models.experts import LOOPED
+from distrain.models.head import LogitShaping
 from distrain.models.kernel_checks import choose_kernels
 from distrain.models.layers import wrap_layers
 from distrain.models.paths import Paths
@@ -33,12 +35,19 @@ from distrain.planning import Machine, Workload, choose_layout, estimate, fits
 from distrain.recipe import Recipe
 from distrain.world import World
 
-log = logging.getLogger(__name__)
-
 
 def machine_of(world: World) -> Machine:
-    memory = min(world.gather(hardware.total_memory(world.device, world.local_size)))  # so that all choose alike
-    return Machine(world.device.type, world.size, world.local_size, memory)
+    """The same on all ranks, so that they choose alike also where nodes differ."""
+    memories, node_sizes = zip(
+        *world.gather((hardware.total_memory(world.device, world.local_size), world.local_size)), strict=True
+    )
+    return Machine(world.device.type, world.size, math.gcd(*node_sizes), min(memories))
+
+
+def precision_of(recipe: Recipe, world: World) -> str:
+    return max(
+        world.gather(hardware.choose_precision(recipe.train.precision, world.device))
+    )  # bf16 only if all have it
 
 
 def read_architecture(recipe: Recipe, ranks: int) -> Architecture:
@@ -124,13 +133,19 @@ class Job:
         self._plan(probe.paths)
         return probe
 
+    def assume_paths(self) -> None:
+        """Plans for the paths that most architectures take."""
+        is_stock = is_native(self.blueprint.model_class)
+        experts = LOOPED if self.census.fused_experts else None
+        self._plan(Paths(flat=is_stock, experts=experts, head=LogitShaping() if is_stock else None))
+
     def start_engine(self, world: World, checkpoint: Checkpoint | None = None) -> tuple[Engine, Feeder]:
         """Checks the fast paths, and loads the weights."""
         dtype = hardware.DTYPES[self.precision]
         if world.device.type == "cpu":
             hardware.keep_freed_memory()
         choose_kernels(self.find_paths(world.device), dtype, self.layout.compile)
-        self.paths = agreed(self.paths, world)
+        self.paths, self.layout = agreed(self.paths, world), world.gather(self.layout)[0]
         self.layout = replace(self.layout, compile=self.paths.compile)
         if checkpoint:
             self.blueprint.trained = CheckpointWeights(checkpoint)
@@ -145,7 +160,7 @@ class Job:
 
 
 def prepare_job(recipe: Recipe, world: World, *, with_weights: bool = True, start: Progress | None = None) -> Job:
-    precision, machine = hardware.choose_precision(recipe.train.precision, world.device), machine_of(world)
+    precision, machine = precision_of(recipe, world), machine_of(world)
     architecture = read_architecture(recipe, world.size)
     corpus = prepare_corpus(recipe, architecture.limits(), rank=world.rank, ranks=world.size)
     return Job(recipe, architecture, corpus, machine, precision, with_weights=with_weights, start=start)

@@ -21,6 +21,10 @@ from distrain.errors import RunError, UserError
 from distrain.stopping import STOP_SIGNALS, SUPERVISED, launcher_is_gone
 
 _SECONDS_TO_FOLLOW_A_FAILURE = 30
+_HINTS: dict[int, str] = {
+    signal.SIGKILL: " If memory ran out, lower layout.micro_tokens or set layout.recompute=true.",
+    signal.SIGABRT: " NCCL ends a rank so when another has stalled for longer than layout.timeout_minutes.",
+}
 
 
 def supervise(arguments: list[str], ranks: int) -> int:
@@ -62,11 +66,7 @@ def _outcome(processes: list[subprocess.Popen[bytes]]) -> int:
         time.sleep(0.05)
     if status > 0:
         return 2 if status == 2 else 1
-    hint = (
-        " If memory ran out, lower layout.micro_tokens or set layout.recompute=true."
-        if status == -signal.SIGKILL
-        else ""
-    )
+    hint = _HINTS.get(-status, "")
     raise RunError(f"Rank {rank} was killed by {signal.Signals(-status).name}.{hint}")
 
 

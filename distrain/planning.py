@@ -15,6 +15,7 @@ from distrain.recipe import Recipe
 
 # Tokens in a pass: more than the first gain no speed, and fewer than the second lose more than recomputation costs.
 _ENOUGH_TOKENS = {"cpu": (2048, 256), "cuda": (16384, 4096)}
+_CPU_ACTIVATIONS = 1 * GIB  # a CPU's products are at full speed well before its memory is full
 # What a process holds besides tensors: the libraries on a CPU; the context, NCCL and cuBLAS on a GPU.
 _RUNTIME = {"cpu": 0.5 * GIB, "cuda": 1.5 * GIB}
 _USABLE_SHARE = 0.9  # the rest is for fragmentation and for the estimate's error
@@ -126,8 +127,10 @@ def _micro_sizes(work: Workload, machine: Machine) -> list[list[int]]:
     if isinstance(given := work.recipe.layout.micro_tokens, int):
         return [[given]]
     most, least = _ENOUGH_TOKENS[machine.device]
-    sizes = sorted({max(work.longest_row, most >> halvings) for halvings in range(8)}, reverse=True)
-    fast = [size for size in sizes if size >= least] or sizes[:1]
+    if machine.device == "cpu":
+        most = int(min(most, max(2 * least, _CPU_ACTIVATIONS / (4 * sum(work.census.kept_by_layer)))))
+    sizes = [most >> halvings for halvings in range(6)]
+    fast = [size for size in sizes if size >= least]
     return [fast, sizes[len(fast) :]]
 
 
@@ -135,12 +138,8 @@ def _compiles(work: Workload, layout: Layout, machine: Machine) -> bool:
     if isinstance(given := work.recipe.layout.compile, bool):
         return given
     flops = work.steps * work.tokens_a_rank(machine) * work.census.flops_per_token
-    return (
-        machine.device == "cuda"
-        and flops > _FLOPS_THAT_REPAY_COMPILATION
-        and work.paths.flat
-        and not work.census.all.quantized
-    )
+    is_suited = work.paths.flat and layout.suits_compilation and not work.census.all.quantized
+    return machine.device == "cuda" and flops > _FLOPS_THAT_REPAY_COMPILATION and is_suited
 
 
 def _with_experts_placed(work: Workload, layout: Layout, machine: Machine) -> Layout:

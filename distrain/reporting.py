@@ -80,12 +80,15 @@ class Reporter:
         log.info("step %d  %s", line["step"], evaluation_words(line))
 
     def close(self, **ending: Any) -> None:
-        """With no ending the run has failed, and the failing rank writes the status."""
         self.bar.close()
-        if ending:
-            self.status |= ending
-            self._write_status()
-        self.trackers.close(self.status if ending else self.status | {"status": "failed"})
+        self.status |= ending
+        self._write_status()
+        self.trackers.close(self.status)
+
+    def close_as_failed(self, reason: str) -> None:
+        """It leaves status.json to the rank that failed first."""
+        self.bar.close()
+        self.trackers.close(self.status | {"status": "failed", "error": reason})
 
     def _record(self, line: dict[str, Any]) -> None:
         written = self.folder.append_metrics(line)

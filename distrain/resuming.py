@@ -9,7 +9,7 @@ from distrain.checkpoint.format import MANIFEST, Checkpoint, Progress
 from distrain.errors import UserError
 from distrain.files import read_json
 from distrain.recipe import Recipe
-from distrain.recipe.saved import changes, saved_form
+from distrain.recipe.saved import changes, refuse_changes, saved_form
 from distrain.run_folder import RunFolder
 from distrain.world import World
 
@@ -38,10 +38,12 @@ def find_start(recipe: Recipe, folder: RunFolder, world: World, *, overwrite: bo
         steps = store.saved_steps(folder.checkpoints)
         if is_finished:
             last = Checkpoint(steps[max(steps)]) if steps else None
-            _refuse_changes(changes(last.recipe if last else read_json(folder.recipe_file), saved_form(recipe)), folder)
+            refuse_changes(
+                changes(last.recipe if last else read_json(folder.recipe_file), saved_form(recipe)), folder.path
+            )
             return Start(last, is_finished=True)
         if checkpoint := store.newest_whole(folder.checkpoints, world):
-            _refuse_changes(changes(checkpoint.recipe, saved_form(recipe)), folder)
+            refuse_changes(changes(checkpoint.recipe, saved_form(recipe)), folder.path)
             return Start(checkpoint)
     if recipe.checkpoint.resume_from:
         return Start(_branch_point(recipe, world), is_branch=True)
@@ -64,17 +66,7 @@ def refuse_other_content(start: Start, fingerprints: dict[str, str], folder: Run
             )
         return
     verbs = {(True, True): "its content has changed", (True, False): "it is gone", (False, True): "it is new"}
-    _refuse_changes([f"{label}: {verbs[label in before, label in fingerprints]}" for label in labels], folder)
-
-
-def _refuse_changes(lines: list[str], folder: RunFolder) -> None:
-    if lines:
-        listed = "".join(f"\n  {line}" for line in lines[:20])
-        raise UserError(
-            f"{folder.path} holds a run that was started otherwise:{listed}\n"
-            f"Undo this to go on. To branch off instead, choose a new output_dir and set checkpoint.resume_from={folder.path}; "
-            "to start again, pass --overwrite."
-        )
+    refuse_changes([f"{label}: {verbs[label in before, label in fingerprints]}" for label in labels], folder.path)
 
 
 def _branch_point(recipe: Recipe, world: World) -> Checkpoint:

@@ -80,6 +80,8 @@ def _train_in(folder: RunFolder, recipe: Recipe, world: World, overwrite: bool, 
         raise UserError(
             f"checkpoint.resume_from is at step {start.progress.step}, where this run would already be over. Make it longer."
         )
+    if isinstance(recipe.model.tokenizer, str) and not recipe.model.trust_remote_code:
+        job.notes += description.tokenizer_notes()
     identity = {"recipe": saved_form(recipe), "fingerprints": fingerprints}
     saver = Saver(folder.checkpoints, recipe.checkpoint, world, identity, description.write)
     with stop:  # until here a signal ends the process, and nothing is lost
@@ -100,7 +102,12 @@ class Run:
         world.gather(
             None
         )  # some ranks may have waited long for a download; the collectives that follow are less patient
-        self.engine, self.feeder = job.start_engine(world, start.checkpoint)
+        try:
+            self.engine, self.feeder = job.start_engine(world, start.checkpoint)
+        except Exception as error:
+            if not isinstance(error, UserError):
+                folder.mark_failed(_reason(error))
+            raise
         setup = summary.setup_of(job, self.engine)
         for line in summary.opening_lines(job, setup):
             log.info(line)
@@ -123,17 +130,16 @@ class Run:
             stopped_by = self._train(stop)
             self._save(background=False)
             if stopped_by:
-                log.info(
-                    "Stopped by %s after step %d. The same command goes on from there.", stopped_by, self.progress.step
-                )
+                mend = "The same command" if stopped_by.startswith("SIG") else "With that key raised or null, the run"
+                log.info("Stopped by %s after step %d. %s goes on from there.", stopped_by, self.progress.step, mend)
             else:
                 self.world.on_first(self._export)
         except BaseException as error:
-            self.folder.mark_failed(redact(faults.one_line(faults.explained(error))))
+            self.folder.mark_failed(_reason(error))
             with suppress(Exception):
                 self.saver.wait(seconds=20)  # a save that is under way may still land
             if self.reporter:
-                self.reporter.close()
+                self.reporter.close_as_failed(_reason(error))
             raise
         if self.reporter:
             self.reporter.close(
@@ -225,6 +231,10 @@ class Run:
             self.folder.final,
         )
         log.info("Finished. The result is in %s", self.folder.final)
+
+
+def _reason(error: BaseException) -> str:
+    return redact(faults.one_line(faults.explained(error)))
 
 
 def _is_multiple(step: int, period: int | None) -> bool:

@@ -73,9 +73,9 @@ class RunFolder:
     def mark_failed(self, reason: str) -> None:
         """The first reason stands: the other ranks then fail only because their peer is gone."""
         status = self.status()
-        if status.get("status") == "running":
+        if status.get("status") not in ("failed", "finished"):
             with suppress(OSError):
-                self.write_status(status | {"status": "failed", "error": reason})
+                self.write_status({"step": 0} | status | {"status": "failed", "error": reason})
 
     def rewind_metrics(self, step: int) -> list[dict[str, Any]]:
         """Drops the lines after `step`, which will be done again, and returns the rest."""

@@ -2,11 +2,9 @@
 
 import os
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
 from distrain import hardware
-from distrain.engines import deepspeed_config
 from distrain.engines.base import Engine
 from distrain.job import Job
 from distrain.models.parts import moe_blocks
@@ -39,7 +37,7 @@ def setup_of(job: Job, engine: Engine) -> dict[str, Any]:
         "kernels": job.paths.describe(census.moe_layers > 0),
         "max_length": job.corpus.max_length,
         "estimated_memory_gib": sum(job.memory.values()) / hardware.GIB,
-        "notes": job.notes + job.paths.notes + _notes(job),
+        "notes": job.notes + job.paths.notes + engine.notes + _notes(job),
     }
 
 
@@ -81,7 +79,7 @@ def layout_words(job: Job) -> list[str]:
 
 def _experts_fact(job: Job) -> str:
     census = job.census
-    return f"{census.experts_chosen} of {census.experts} chosen in {census.moe_layers} layers, fp32 routers, balance: {job.balancing.method}"
+    return f"{census.experts_chosen} of {census.experts} chosen in {census.moe_layers} layers, routing in fp32, balance: {job.balancing.method}"
 
 
 def _tuning_facts(job: Job, setup: dict[str, Any]) -> dict[str, str]:
@@ -115,8 +113,6 @@ def _notes(job: Job) -> list[str]:
         notes.append("no layout is expected to fit; this one needs least. See `distrain plan`")
     if (flag := os.environ.get("ACCELERATE_MIXED_PRECISION", "no")) not in ("no", job.precision):
         notes.append(f"the launcher's mixed precision ({flag}) gives way to train.precision, which is {job.precision}")
-    if job.layout.deepspeed and deepspeed_config.fixes_micro_batches(Path(job.layout.deepspeed)):
-        notes.append(
-            "the DeepSpeed file's batch sizes agree with the recipe, but passes are cut by layout.micro_tokens"
-        )
+    if job.recipe.optim.name.startswith("paged") and job.machine.device == "cpu":
+        notes.append("on a CPU there is nothing to page to, so the optimizer is plain 32-bit AdamW")
     return notes

@@ -2,9 +2,11 @@
 
 import functools
 import os
+import resource
 import socket
 import warnings
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -99,10 +101,16 @@ def ensure_process_group(world: World) -> None:
 
 def _start_process_group(timeout: timedelta) -> None:
     from accelerate import PartialState
+    from accelerate.utils import check_cuda_p2p_ib_support
 
     on_cpu = hardware.default_device().type == "cpu"
     if not on_cpu:
         _refuse_shared_gpus()
+    if not on_cpu and not check_cuda_p2p_ib_support():  # as `accelerate launch` does for consumer cards
+        os.environ.update({"NCCL_P2P_DISABLE": "1", "NCCL_IB_DISABLE": "1"} | dict(os.environ))
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError):  # gloo opens a socket for each peer in each group
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "OMP_NUM_THREADS")
         PartialState(cpu=on_cpu, timeout=timeout)

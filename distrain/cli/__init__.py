@@ -43,7 +43,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     console.speak_to(sys.stderr)
     try:
         return command.run(args) or 0
-    except BrokenPipeError:  # as in `distrain data --json | head`
+    except BrokenPipeError as error:  # as in `distrain data --json | head`
+        if name in (None, "train"):
+            return report(error)
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 0
     except (Exception, KeyboardInterrupt) as error:

@@ -8,6 +8,7 @@ import threading
 from distrain import launching
 from distrain.cli.arguments import add_recipe
 from distrain.cli.failure import end_when_a_peer_fails
+from distrain.environment import prepare_environment
 from distrain.recipe import Recipe, load_recipe
 
 log = logging.getLogger(__name__)
@@ -30,7 +31,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def train_here(recipe: Recipe, overwrite: bool) -> int:
-    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # or each rank prints a C++ stack when a peer has gone
+    prepare_environment()
     from distrain.run import train
 
     done = threading.Event()

@@ -5,9 +5,8 @@ import logging
 import shlex
 
 from distrain.cli.arguments import add_recipe, positive_int
-from distrain.errors import UserError
 from distrain.recipe import Recipe, SlurmConfig, load_recipe
-from distrain.recipe.saved import changes, saved_form
+from distrain.recipe.saved import changes, refuse_changes, saved_form
 from distrain.slurm.sbatch import submit
 from distrain.slurm.script import job_script, log_folder
 
@@ -40,12 +39,7 @@ def _refuse_another_run(recipe: Recipe) -> None:
     folder = log_folder(recipe).parent
     if not (folder / "recipe.json").is_file() or not any(folder.glob("checkpoints/step-*")):
         return
-    if lines := changes(saved_form(load_recipe(folder / "recipe.json")), saved_form(recipe)):
-        listed = "".join(f"\n  {line}" for line in lines)
-        raise UserError(
-            f"{folder} holds a run that was started otherwise:{listed}\n"
-            "Undo this to go on, or choose a new output_dir; checkpoint.resume_from branches the old run into it."
-        )
+    refuse_changes(changes(saved_form(load_recipe(folder / "recipe.json")), saved_form(recipe)), folder)
 
 
 def _show(recipe: Recipe, nodes: int) -> None:

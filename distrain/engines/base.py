@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
+from datetime import timedelta
 
 import torch
 from torch import nn
@@ -43,6 +44,8 @@ class Engine(ABC):
 
     def __init__(self, work: Workpiece) -> None:
         self.work, self.world, self.blueprint = work, work.world, work.blueprint
+        self.timeout = timedelta(minutes=work.recipe.layout.timeout_minutes)  # new groups would get torch's default
+        self.notes: list[str] = []  # for the start-up summary
         self.blueprint.fill_buffers(self.world.device)
 
     @abstractmethod
@@ -93,6 +96,8 @@ class Engine(ABC):
     @torch.no_grad()
     def _restore(self, checkpoint: Checkpoint) -> None:
         for piece in self.trained_pieces(saving=False):
+            if not checkpoint.progress.updates and not piece.key.startswith(WEIGHTS):
+                continue  # every step so far was skipped, so there was no optimizer state to save
             if piece.key not in checkpoint.tensors or checkpoint.shape(piece.key) != piece.shape:
                 raise UserError(f"{checkpoint.path} has no {piece.key} of shape {piece.shape}: it is another model's.")
             piece.values.copy_(checkpoint.read_range(piece.key, piece.start, piece.stop))

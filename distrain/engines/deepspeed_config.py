@@ -18,6 +18,7 @@ _REFUSED = (
     *("zero_optimization.zenflow", "fp16.loss_scale", "fp16.fp16_master_weights_and_grads"),
     *("bf16.bf16_master_weights_and_grads", "bf16.bf16_optimizer_states"),
 )
+_BATCH_FACTORS = ("train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
 _SCHEDULERS = {"WarmupLR": "constant", "WarmupDecayLR": "linear", "WarmupCosineLR": "cosine"}
 
 
@@ -81,11 +82,7 @@ def check(path: Path, recipe: Recipe, ranks: int, precision: str, steps: int, wa
 
 
 def _check_batch_factors(path: Path, config: dict[str, Any], rows: int, ranks: int) -> None:
-    keys = [
-        key
-        for key in ("train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
-        if config.get(key, _AUTO) != _AUTO
-    ]
+    keys = [key for key in _BATCH_FACTORS if config.get(key, _AUTO) != _AUTO]
     if not keys:
         return
     product = ranks * math.prod(
@@ -95,11 +92,20 @@ def _check_batch_factors(path: Path, config: dict[str, Any], rows: int, ranks: i
         raise _contradiction(path, f"{' x '.join(keys)} x {ranks} ranks", product, "train.global_batch_size", rows)
 
 
-def fixes_micro_batches(path: Path) -> bool:
-    return any(
-        _read(path).get(key, _AUTO) != _AUTO
-        for key in ("train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
-    )
+def set_aside(path: Path, stage: int) -> list[str]:
+    """A note on each setting of a file that changes nothing that is learned, and that distrain cannot follow."""
+    config = _read(path)
+    notes = [f"{path}: {key} is turned off; it does not work here" for key in _switched_on_in_vain(config, stage)]
+    if any(config.get(key, _AUTO) != _AUTO for key in _BATCH_FACTORS):
+        notes.append(f"{path}: its batch sizes agree with the recipe, but passes are cut by layout.micro_tokens")
+    return notes
+
+
+def _switched_on_in_vain(config: dict[str, Any], stage: int) -> list[str]:
+    # With the first, DeepSpeed's map from parameters to their shards is wrong. It refuses the second when the number
+    # of passes in a step is not its own to choose.
+    keys = ["round_robin_gradients", *(["overlap_comm"] if stage == 1 else [])]
+    return [key for key in keys if config["zero_optimization"].get(key) is True]
 
 
 def resolve(path: Path, stage: int, recipe: Recipe, weights: str, hidden: int) -> dict[str, Any]:
@@ -115,6 +121,7 @@ def resolve(path: Path, stage: int, recipe: Recipe, weights: str, hidden: int) -
         key: sizes.get(key, value) if value == _AUTO else value for key, value in given["zero_optimization"].items()
     }
     zero["memory_efficient_linear"] = False  # it would replace torch's linear function for the whole process
+    zero |= dict.fromkeys(_switched_on_in_vain(given, stage), False)
     ours = ("optimizer", "scheduler", "train_batch_size", "bfloat16")
     config = _without_auto(
         {key: value for key, value in given.items() if key not in ours} | {"zero_optimization": zero}
@@ -152,7 +159,7 @@ def _without_auto(config: dict[str, Any]) -> dict[str, Any]:
     return {
         key: _without_auto(value) if isinstance(value, dict) else value
         for key, value in config.items()
-        if value != _AUTO
+        if value not in (_AUTO, None)
     }
 
 

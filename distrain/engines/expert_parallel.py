@@ -29,7 +29,7 @@ def _forward(
     sent_E = torch.diff(ends_E, prepend=ends_E.new_zeros(1)).long()
     received_E = torch.empty_like(sent_E)  # by sending rank, then by this rank's expert
     dist.all_to_all_single(received_E, sent_E, group=peers)
-    sent, received = torch.stack([sent_E, received_E]).view(2, peers.size(), -1).sum(2).tolist()
+    sent, received = message_sizes(sent_E, received_E, peers.size())
 
     def send(values: torch.Tensor) -> torch.Tensor:
         return _exchange(values, received, sent, peers)
@@ -38,6 +38,11 @@ def _forward(
     weights_S = send(top_k_weights.flatten()[sorting.order_S])
     outputs_SD = _run_own_experts(experts, inputs_SD, weights_S, received_E)
     return sorting.collect(_exchange(outputs_SD, sent, received, peers))
+
+
+def message_sizes(sent_E: torch.Tensor, received_E: torch.Tensor, ranks: int) -> list[list[int]]:
+    """Tokens to and from each rank. This is the layer's one wait for the device."""
+    return torch.stack([sent_E, received_E]).view(2, ranks, -1).sum(2).tolist()
 
 
 def _exchange(values: torch.Tensor, receiving: list[int], sending: list[int], peers: Any) -> torch.Tensor:

@@ -46,7 +46,10 @@ class FsdpEngine(TorchStepEngine):
     def _mesh(self, shard_ranks: int, inner_ranks: int = 1) -> DeviceMesh:
         """Neighbouring ranks share out experts, the next ones shard, and the farthest replicate."""
         shape = (self.world.size // (shard_ranks * inner_ranks), shard_ranks, inner_ranks)
-        return init_device_mesh(self.world.device.type, shape, mesh_dim_names=("replicate", "shard", "experts"))
+        mesh = init_device_mesh(self.world.device.type, shape, mesh_dim_names=("replicate", "shard", "experts"))
+        for group in mesh.get_all_groups():
+            group.set_timeout(self.timeout)
+        return mesh
 
     @functools.cached_property
     def _experts_mesh(self) -> DeviceMesh:

@@ -23,6 +23,11 @@ class Layout:
     deepspeed: str | None = None
 
     @property
+    def suits_compilation(self) -> bool:
+        """Compiled layers keep views of their weights for backward, which ZeRO-3 then cannot free."""
+        return self.engine != "zero3" or self.recompute
+
+    @property
     def has_groups(self) -> bool:
         """Whether `shard_ranks` and `expert_parallel` apply."""
         return SUPPORT[self.engine].groups

@@ -33,6 +33,7 @@ class ZeroEngine(Engine):
             path, int(layout.engine[-1]), work.recipe, self.weights, work.census.hidden
         )
         self._refuse_invalid_config(path)
+        self.notes += deepspeed_config.set_aside(path, int(layout.engine[-1]))
         self.trainable = self.blueprint.trainable
         self._fill()
         self.optimizer = self._make_optimizer()
@@ -40,6 +41,7 @@ class ZeroEngine(Engine):
             model=work.objective, optimizer=self.optimizer, config=self.config
         )
         self.module = self.engine
+        self.engine.data_parallel_group.set_timeout(self.timeout)
         anchor_if_needed(work)  # after DeepSpeed's own hooks, which gather a layer
 
     def _refuse_invalid_config(self, path: Path) -> None:

@@ -126,7 +126,7 @@ class Blueprint:
                 value = weights.read(found)
                 return self._fitted(name, value.float() if value.is_floating_point() else value)
         if self.adapter and name in self.adapter.tensors:
-            return self.adapter.initial(self.tensors[name], name, self.seed, self._value_of)
+            return self.adapter.initial(self.tensors[name], name, self.shapes[name], self.seed, self._value_of)
         return self._initial.read(name)
 
     @functools.cached_property

@@ -1,11 +1,12 @@
 """All that is saved of a model besides its weights: config or adapter config, tokenizer, stop tokens and notes."""
 
 import copy
+import tempfile
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from transformers import GenerationConfig
+from transformers import AutoTokenizer, GenerationConfig
 from transformers.dynamic_module_utils import custom_object_save
 
 from distrain.data import Corpus
@@ -14,6 +15,8 @@ from distrain.models.blueprint import Blueprint
 from distrain.models.config import Architecture, is_native
 from distrain.models.origin import NOTES, Origin
 from distrain.models.stored import fingerprint
+
+_VARIED_TEXT = "In 2024 it's $1,234.50 (see self.x_1[0]):\n\n    naïve  cafe\u0301 你好!\n"
 
 
 class Description:
@@ -36,6 +39,18 @@ class Description:
                 "vocab_size": blueprint.config.get_text_config().vocab_size,
                 "seed": blueprint.seed,
             }
+
+    def tokenizer_notes(self) -> list[str]:
+        """Beside some configs, `AutoTokenizer` picks the architecture's own class whatever was saved."""
+        with tempfile.TemporaryDirectory() as folder:
+            self.write(Path(folder))
+            reloaded = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        if reloaded.encode(_VARIED_TEXT) == self.tokenizer.encode(_VARIED_TEXT):
+            return []
+        return [
+            f"beside this config AutoTokenizer loads a {type(reloaded).__name__}, which splits text otherwise than "
+            "model.tokenizer; load the result's tokenizer with PreTrainedTokenizerFast"
+        ]
 
     def write(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)

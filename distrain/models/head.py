@@ -9,7 +9,8 @@ import torch
 from torch import nn
 
 # Logits in one chunk. Each chunk also passes over the whole weight gradient, so much smaller ones are slower.
-CHUNK_LOGITS = {"cpu": 1 << 24, "cuda": 1 << 28}
+CHUNK_LOGITS = {"cpu": 3 << 24, "cuda": 1 << 28}
+_GAP = 48
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,10 @@ class LogitShaping:
 
     scale: float = 1.0
     cap: float | None = None
+
+    @property
+    def is_none(self) -> bool:
+        return self.scale == 1 and self.cap is None
 
     def apply(self, logits: torch.Tensor) -> torch.Tensor:
         scaled = logits if self.scale == 1 else logits * self.scale
@@ -59,7 +64,7 @@ def loss_and_gradient(
         gradient_CV = log_probabilities_CV.exp() - is_target_CV.float()
     else:
         gradient_CV = log_probabilities_CV.exp_().scatter_(1, target_C1, at_target_C1.expm1())
-    if logits_CV.dtype == torch.float16 or shaping != LogitShaping():
+    if logits_CV.dtype == torch.float16 or not shaping.is_none:
         gradient_CV = gradient_CV.mul_(slope * gain)
     return -at_target_C1.sum(), gradient_CV.to(logits_CV.dtype)
 
@@ -94,14 +99,21 @@ class _HeadLoss(torch.autograd.Function):
         gain = hidden_ND.new_full((), ctx.gain, dtype=torch.float32) if any(needed) else None
         total = hidden_ND.new_zeros((), dtype=torch.float32)
         chunks = _chunks(len(hidden_ND), len(weight_VD), hidden_ND.device)
-        room_CV = hidden_ND.new_empty(chunks[0].stop if chunks else 0, len(weight_VD))
+        vocabulary = len(weight_VD)
+        # On a CPU, rows that lie a power of two apart evict each other from the cache; a gap makes the products a third
+        # faster. Logits of -inf in the gap change no probability.
+        gap = _GAP if hidden_ND.device.type == "cpu" and head.shaping.is_none else 0
+        room_CV = hidden_ND.new_empty(chunks[0].stop if chunks else 0, vocabulary + gap)
         for chunk in chunks:
-            logits_CV = torch.mm(hidden_ND[chunk], weight_VD.T, out=room_CV[: chunk.stop - chunk.start])
+            logits_CV = room_CV[: chunk.stop - chunk.start]
+            torch.mm(hidden_ND[chunk], weight_VD.T, out=logits_CV[:, :vocabulary])
+            logits_CV[:, vocabulary:] = -torch.inf
             if bias_V is not None:
-                logits_CV += bias_V
+                logits_CV[:, :vocabulary] += bias_V
             loss, gradient_CV = head.kernel(logits_CV, target_N[chunk], head.shaping, gain)
             total += loss
-            _add_gradients(gradients, gradient_CV, hidden_ND[chunk], weight_VD, chunk)
+            if gradient_CV is not None:
+                _add_gradients(gradients, gradient_CV[:, :vocabulary], hidden_ND[chunk], weight_VD, chunk)
         ctx.gradients = gradients
         return total
 
@@ -118,7 +130,7 @@ def _chunks(tokens: int, vocabulary: int, device: torch.device) -> list[slice]:
 
 
 def _add_gradients(
-    gradients: list[Any], gradient_CV: Any, hidden_CD: torch.Tensor, weight_VD: torch.Tensor, chunk: slice
+    gradients: list[Any], gradient_CV: torch.Tensor, hidden_CD: torch.Tensor, weight_VD: torch.Tensor, chunk: slice
 ) -> None:
     by_hidden, by_weight, by_bias = gradients
     if by_hidden is not None:

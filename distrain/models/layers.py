@@ -13,6 +13,7 @@ from distrain.models.skeleton import decoder_layers, extend
 
 def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     """With the number of tokens left open, so that batches of any length share one compilation."""
+    torch._dynamo.config.optimize_ddp = False  # a graph a layer already lets DDP reduce while backward goes on
     return torch.compile(function, dynamic=True)
 
 

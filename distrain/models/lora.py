@@ -73,7 +73,7 @@ class Adapter:
             elif type(module) is lora.Linear and not module.lora_variant:
                 extend(module, _FusedLinear)
 
-    def initial(self, tensor: torch.Tensor, name: str, seed: int, value: Value) -> torch.Tensor:
+    def initial(self, tensor: torch.Tensor, name: str, shape: torch.Size, seed: int, value: Value) -> torch.Tensor:
         """The value at which the adapted model equals the base."""
         wrapper, base = self._wrapper_of[id(tensor)], self._base_of[id(tensor)]
         if isinstance(wrapper, ModulesToSaveWrapper):
@@ -81,10 +81,10 @@ class Adapter:
         if isinstance(wrapper, TrainableTokensWrapper):
             return value(base)[wrapper.token_adapter.token_indices[ADAPTER]]
         if tensor is wrapper.lora_B[ADAPTER].weight:
-            return torch.zeros(tensor.shape)
+            return torch.zeros(shape)
         if tensor is wrapper.lora_A[ADAPTER].weight:
             with seeded(seed, "weights", name):
-                return nn.init.kaiming_uniform_(torch.empty(tensor.shape), a=math.sqrt(5))
+                return nn.init.kaiming_uniform_(torch.empty(shape), a=math.sqrt(5))
         return value(base).norm(dim=0 if wrapper.fan_in_fan_out else 1)  # DoRA's magnitude
 
     @torch.no_grad()

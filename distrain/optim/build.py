@@ -1,5 +1,6 @@
 """Makes the recipe's optimizer, and lists its state."""
 
+import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -37,6 +38,8 @@ def build_optimizer(
     if optim.name == "muon":
         return Muon(groups, matrices or {}, **adam)
     from bitsandbytes import optim as bnb
+
+    warnings.filterwarnings("ignore", "Paged optimizers are not supported")  # the summary says so, once
 
     return (bnb.AdamW8bit if optim.name == "adamw_8bit" else bnb.PagedAdamW32bit)(groups, **adam)
 

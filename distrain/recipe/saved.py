@@ -2,8 +2,10 @@
 
 import json
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
+from distrain.errors import UserError
 from distrain.recipe.schema import Recipe
 from distrain.secrets import redact_all
 
@@ -32,6 +34,15 @@ def changes(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
     """A line for each key that differs between two saved forms and that changes what is learned."""
     current = saved_form(Recipe.model_validate(before))  # fills in the keys that an older release did not have
     return list(_differences(current, now, ""))
+
+
+def refuse_changes(lines: list[str], run: Path) -> None:
+    if lines:
+        listed = "".join(f"\n  {line}" for line in lines[:20])
+        raise UserError(
+            f"{run} holds a run that was started otherwise:{listed}\nUndo this to go on. To branch off instead, choose a "
+            f"new output_dir and set checkpoint.resume_from={run}; to start again, train with --overwrite."
+        )
 
 
 def _differences(before: Any, now: Any, key: str) -> Iterator[str]:

@@ -140,7 +140,7 @@ LLAMA_70B = {
     [
         (64, {}, {"fits": True, "engine": "fsdp", "shard_ranks": 32}),
         (8, {}, {"fits": False, "engine": "fsdp", "recompute": True}),
-        (8, {"model__quantize": "nf4", "model__lora": {}}, {"fits": True, "engine": "ddp"}),
+        (8, {"model__quantize": "nf4", "model__lora": {}, "layout__recompute": True}, {"fits": True, "engine": "ddp"}),
     ],
 )
 def test_plan_for_a_70b_model_needs_no_weights(tmp_path, model_of, capsys, ranks, keys, expected):
@@ -184,7 +184,9 @@ def plant(monkeypatch, fault):
         monkeypatch.setattr(
             Objective,
             "forward",
-            lambda self, batch, divisors, *rest: forward(self, batch, type(divisors)(len(batch.target_N)), *rest),
+            lambda self, batch, divisors, *rest: forward(
+                self, batch, type(divisors)(len(batch.target_N) + 0 * divisors.targets), *rest
+            ),
         )
     elif fault == "moments lost on resume":
         read = Checkpoint.read_range

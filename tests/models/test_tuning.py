@@ -97,7 +97,7 @@ def test_tuning_is_the_same_run_on_every_engine(tmp_path, model_of, engine, mode
     ("engine", "quantize"), [("ddp", "nf4"), ("zero1", "nf4"), ("zero2", "nf4"), ("fsdp", "nf4"), ("zero3", None)]
 )
 def test_lora_in_bf16_on_every_engine(tmp_path, model_of, engine, quantize):
-    keys = {"model__lora": LORA, "model__quantize": quantize, "train__steps": 2}
+    keys = {"model__lora": {"rank": 16}, "model__quantize": quantize, "train__steps": 2}  # large enough to be sharded
     exact = Trial(tmp_path / "exact", model_of("qwen2_moe"), **keys).train()
     trial = Trial(tmp_path / "bf16", model_of("qwen2_moe"), **keys).train(
         2, layout__engine=engine, train__precision="bf16"

@@ -124,7 +124,7 @@ def test_a_second_interrupt_ends_a_lone_process_at_once(tmp_path, model_of):
         ("raise", "ddp", "ArithmeticError: the planted fault"),
         ("raise", "zero3", "ArithmeticError: the planted fault"),
         ("memory", "fsdp", "Lower layout.micro_tokens"),
-        ("stall", "ddp", "which has stalled"),
+        ("stall", "zero2", "which has stalled"),
     ],
 )
 def test_a_failure_on_one_rank_ends_all_and_is_said_once(tmp_path, model_of, fault, engine, said):

@@ -186,12 +186,20 @@ def test_a_deepspeed_file_that_contradicts_the_recipe_is_refused_by_key(tmp_path
 
 
 @slow
-def test_a_deepspeed_file_in_trainers_style_is_clipped_by_the_recipe(tmp_path, model_of):
+@pytest.mark.parametrize(
+    "zero",
+    [
+        {"stage": 3, "reduce_bucket_size": "auto", "stage3_prefetch_bucket_size": "auto"},
+        {"stage": 1, "round_robin_gradients": True, "overlap_comm": True, "offload_optimizer": None},
+    ],
+    ids=["stage 3", "stage 1"],
+)
+def test_a_deepspeed_file_in_trainers_style_is_clipped_by_the_recipe(tmp_path, model_of, zero):
     config = {
         "optimizer": {"type": "AdamW", "params": dict.fromkeys(["lr", "betas", "eps", "weight_decay"], "auto")},
         "scheduler": {"type": "WarmupLR", "params": {"warmup_max_lr": "auto", "warmup_num_steps": "auto"}},
         "fp16": {"enabled": "auto", "loss_scale": 0, "initial_scale_power": 16},
-        "zero_optimization": {"stage": 3, "reduce_bucket_size": "auto", "stage3_prefetch_bucket_size": "auto"},
+        "zero_optimization": zero,
         "train_micro_batch_size_per_gpu": "auto",
     }
     (tmp_path / "own.json").write_text(json.dumps(config))

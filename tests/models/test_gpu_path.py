@@ -1,0 +1,166 @@
+"""The CUDA path. Without a GPU: its shapes, its kernels' limits, and its graph breaks, recompiles and host syncs."""
+
+import itertools
+
+import numpy as np
+import pytest
+import torch
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.nn import functional as F
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from distrain.balance import Balancing
+from distrain.batch import collate
+from distrain.models import attention, experts, kernel_checks, layers
+from distrain.models.probe import Probe
+from distrain.models.stand_in import build_stand_in
+from distrain.objective import Divisors, Objective
+from distrain.row import Row
+from tests.support import fake, oracle, tiny
+from tests.support.runs import EPS, RATE, Trial, assert_like_oracle
+
+KINDS = ["llama", "mistral", "qwen2_moe", "deepseek_v3"]
+CPU = torch.device("cpu")
+
+
+def config_of(kind):
+    return AutoConfig.for_model(**tiny.config_keys(kind))
+
+
+def batch_of(lengths, device=CPU):
+    return collate([Row(np.full(n, 5), np.full(n, 5)) for n in lengths], flat=True, device=device)
+
+
+def objective_of(kind, device=CPU):
+    with torch.device(device):
+        model = AutoModelForCausalLM.from_config(config_of(kind))
+    balancing = Balancing("loss", 0.01, 0.0, 0.001)
+    return Objective(model, fake.gpu_paths("moe" in kind or "deepseek" in kind), balancing, torch.bfloat16, 256).train()
+
+
+def varlen_by_its_documentation(
+    query, key, value, starts, key_starts, longest, longest_key, *, scale, window_size, enable_gqa=False
+):
+    """Asserts the limits of the flash kernel, and computes what it documents."""
+    assert query.dtype == key.dtype == value.dtype and query.dtype in (torch.bfloat16, torch.float16)
+    assert query.shape[2] == key.shape[2] == value.shape[2] <= 256 and query.shape[2] % 8 == 0
+    assert all(tensor.ndim == 3 and tensor.stride(2) == 1 for tensor in (query, key, value))
+    assert starts.dtype == torch.int32 and starts is key_starts and starts[-1] == len(query)
+    assert starts.diff().max() <= longest == longest_key and window_size[1] == 0
+    assert enable_gqa or query.shape[1] == key.shape[1]
+    place = torch.arange(len(query))
+    document, behind = torch.bucketize(place, starts, right=True), place[:, None] - place
+    seen = (document[:, None] == document) & (behind >= 0) & ((behind <= window_size[0]) | (window_size[0] < 0))
+    heads_first = (tensor.transpose(0, 1) for tensor in (query, key, value))
+    return F.scaled_dot_product_attention(*heads_first, seen, scale=scale, enable_gqa=enable_gqa).transpose(0, 1)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_what_the_kernels_are_given_is_within_their_limits_and_means_the_same(monkeypatch, kind):
+    monkeypatch.setattr(attention, "varlen_attn", varlen_by_its_documentation)
+    objective, batch = objective_of(kind), batch_of([19, 3, 30])
+
+    def gradients():
+        objective.zero_grad()
+        objective(batch, Divisors()).backward()
+        return torch.cat([parameter.grad.flatten() for parameter in objective.parameters()])
+
+    with_kernels = gradients()
+    objective.paths.attention_kernel = False
+    objective.model.config._experts_implementation = experts.LOOPED
+    assert (with_kernels - gradients()).norm() < 0.05 * with_kernels.norm()
+
+
+@pytest.mark.parametrize("is_faulty", [False, True])
+def test_the_start_up_check_tells_a_faulty_kernel_from_a_sound_one(monkeypatch, is_faulty):
+    def kernel(*arguments, window_size, **options):
+        return varlen_by_its_documentation(*arguments, window_size=(-1, 0) if is_faulty else window_size, **options)
+
+    monkeypatch.setattr(attention, "varlen_attn", kernel)
+    config = AutoConfig.for_model(**tiny.config_keys("mixtral", sliding_window=6))
+    probe = Probe(build_stand_in(AutoModelForCausalLM._model_mapping[type(config)], config, CPU), 64, CPU)
+    probe.find_paths(own_code=False)
+    assert probe.passes("experts", lambda: kernel_checks._check_experts(probe, torch.bfloat16))
+    assert probe.passes("attention", lambda: kernel_checks._check_attention(probe, torch.bfloat16)) != is_faulty
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_no_pass_reads_a_value_from_the_device(monkeypatch, kind):
+    """Reading a fake tensor's value raises, so a host sync anywhere in forward or backward fails this."""
+    monkeypatch.setattr(attention, "_window_of", fake.window_on_the_host)
+    with FakeTensorMode():
+        objective = objective_of(kind)
+        layers.wrap_layers(objective.model, recompute=True, compile=False)
+        objective(batch_of([19, 3, 30]), Divisors()).backward()
+    assert all(p.grad.shape == p.shape and p.grad.dtype == torch.float32 for p in objective.parameters())
+
+
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_the_grouped_products_strides_suit_cuda(is_transposed):
+    with FakeTensorMode():
+        inputs = torch.empty(37, 64, dtype=torch.bfloat16, device="cuda")
+        weight = torch.empty(4, 64, 64, dtype=torch.bfloat16, device="cuda")
+        ends = torch.empty(4, dtype=torch.int32, device="cuda")
+        assert experts.grouped_product(inputs, weight if is_transposed else weight.mT, ends).shape == (37, 64)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["llama", "deepseek_v3"])
+def test_a_layer_compiles_to_one_graph_once_for_all_lengths(monkeypatch, kind):
+    counter = CompileCounterWithBackend("aot_eager")
+    monkeypatch.setattr(
+        layers, "compiled", lambda function: torch.compile(function, backend=counter, dynamic=True, fullgraph=True)
+    )
+    monkeypatch.setattr(attention, "_window_of", fake.window_on_the_host)
+    torch.compiler.reset()
+    layers._compiled_forward.cache_clear()
+    with FakeTensorMode():
+        objective = objective_of(kind)
+        layers.wrap_layers(objective.model, recompute=False, compile=True)
+        compilations = []
+        for lengths in ([19, 3, 31], [100], [7] * 9):
+            objective(batch_of(lengths), Divisors()).backward()
+            compilations.append(counter.frame_count)
+    layers._compiled_forward.cache_clear()
+    assert compilations[0] == compilations[-1] > 0
+
+
+@pytest.mark.slow
+def test_compiled_layers_train_as_plain_pytorch_does(tmp_path, model_of):
+    trial = Trial(tmp_path, model_of("qwen3_moe", num_hidden_layers=1), moe__balance_weight=0.5)
+    trial.train(layout__compile=True, layout__recompute=True, layout__micro_tokens=100)
+    assert trial.status()["setup"]["compile"], trial.status()["setup"]["notes"]
+    model = oracle.load(trial.model)
+    assert_like_oracle(trial, model, oracle.train(model, trial.batches(), [RATE] * 3, eps=EPS, balance=0.5))
+
+
+def test_a_compiler_that_fails_is_said_and_done_without(tmp_path, model_of, monkeypatch, capsys):
+    monkeypatch.setattr(kernel_checks, "compiled", lambda function: lambda *inputs: 2 * function(*inputs))
+    assert not Trial(tmp_path, model_of("llama")).train(layout__compile=True).status()["setup"]["compile"]
+    assert "running without compilation: its results differ" in capsys.readouterr().out
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("kind", "compile"), [*itertools.product(KINDS, [False]), ("qwen2_moe", True)])
+def test_on_a_gpu_the_kernels_are_taken_and_give_plain_pytorchs_step(tmp_path, model_of, kind, compile):
+    trial = Trial(tmp_path, model_of(kind), train__precision="bf16", moe__balance="none", train__steps=1)
+    setup = trial.train(layout__compile=compile).status()["setup"]
+    assert (setup["notes"], setup["compile"]) == ([], compile)
+    assert setup["kernels"]["attention"] == "variable-length flash kernel"
+    assert setup["kernels"].get("experts") in (None, "grouped kernel")
+    ((line,), (expected,)) = trial.steps(), oracle.train(oracle.load(trial.model), trial.batches(steps=1), [RATE])
+    assert (line["loss"], line["grad_norm"]) == pytest.approx((expected["loss"], expected["grad_norm"]), rel=3e-2)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", KINDS)
+def test_on_a_gpu_no_pass_waits_for_the_device(kind):
+    objective, batch = objective_of(kind, torch.device("cuda")), batch_of([19, 3, 30], torch.device("cuda"))
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        loss = objective(batch, Divisors())
+        loss.backward()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert loss.isfinite()
