@@ -117,10 +117,12 @@ def main() -> None:
         found, (seconds, busiest) = simulate(ranks, args.layers, args.overrides), dealing(ranks)
         print(f"{ranks} ranks: {found['layout']}")
         print(
-            f"  tensors at the peak: {found['counted']:.1f} GiB counted, {found['planned']:.1f} planned; {found['sent']:.0f} GiB sent a step"
+            f"  tensors at the peak: {found['counted']:.1f} GiB counted, {found['planned']:.1f} planned; "
+            f"{found['sent']:.0f} GiB sent a step"
         )
         print(
-            f"  dealing {ROWS_A_STEP:,} rows: {seconds * 1000:.1f} ms; the busiest rank has {busiest:.4f} of the mean work"
+            f"  dealing {ROWS_A_STEP:,} rows: {seconds * 1000:.1f} ms; the busiest rank has {busiest:.4f} "
+            "of the mean work"
         )
 
 

@@ -34,7 +34,8 @@ def evaluate_model(recipe: Recipe) -> dict[str, Any] | None:
     """`model.path` as a run of this recipe would start from it, so quantized if the recipe says so."""
     if not recipe.model.path:
         raise UserError(
-            f"This recipe starts from scratch, so there is nothing to evaluate. Name its run: distrain eval {recipe.output_dir}"
+            "This recipe starts from scratch, so there is nothing to evaluate. Name its run: distrain "
+            f"eval {recipe.output_dir}"
         )
     world, architecture, corpus = _prepare(recipe)
     architecture.fit_to(corpus.tokenizer)

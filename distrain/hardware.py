@@ -1,6 +1,7 @@
 """What this rank's device can do, and how much memory it has."""
 
 import ctypes
+import gc
 import os
 import platform
 import resource
@@ -69,6 +70,14 @@ def peak_memory(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if platform.system() == "Darwin" else 1024)
+
+
+def forget_peak(device: torch.device) -> None:
+    """After the start-up checks: hand back what they held on a GPU, and leave it out of the run's peak."""
+    if device.type == "cuda":
+        gc.collect()
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats(device)
 
 
 def usable_cores() -> int:

@@ -38,16 +38,14 @@ from distrain.world import World
 
 def machine_of(world: World) -> Machine:
     """The same on all ranks, so that they choose alike also where nodes differ."""
-    memories, node_sizes = zip(
-        *world.gather((hardware.total_memory(world.device, world.local_size), world.local_size)), strict=True
-    )
+    memories = world.gather(hardware.total_memory(world.device, world.local_size))
+    node_sizes = world.gather(world.local_size)
     return Machine(world.device.type, world.size, math.gcd(*node_sizes), min(memories))
 
 
 def precision_of(recipe: Recipe, world: World) -> str:
-    return max(
-        world.gather(hardware.choose_precision(recipe.train.precision, world.device))
-    )  # bf16 only if all have it
+    own = hardware.choose_precision(recipe.train.precision, world.device)
+    return max(world.gather(own))  # "bf16" sorts first, so it is taken only if all have it
 
 
 def read_architecture(recipe: Recipe, ranks: int) -> Architecture:
@@ -112,12 +110,8 @@ class Job:
         if self.layout.deepspeed:
             path, steps = Path(self.layout.deepspeed), self.length.steps
             deepspeed_config.check(path, self.recipe, self.machine.ranks, self.precision, steps, self.schedule.warmup)
-        if (
-            self.census.routed.quantized
-            and self.census.routed.trainable
-            and self.census.fused_experts
-            and not self.paths.experts
-        ):
+        routed = self.census.routed
+        if routed.quantized and routed.trainable and self.census.fused_experts and not self.paths.experts:
             raise UserError("This model's experts cannot be both quantized and adapted. Remove model.lora.experts.")
         holders = self.layout.expert_parallel
         if holders and not self.paths.experts:
@@ -145,8 +139,9 @@ class Job:
         if world.device.type == "cpu":
             hardware.keep_freed_memory()
         choose_kernels(self.find_paths(world.device), dtype, self.layout.compile)
-        self.paths, self.layout = agreed(self.paths, world), world.gather(self.layout)[0]
-        self.layout = replace(self.layout, compile=self.paths.compile)
+        hardware.forget_peak(world.device)
+        self.paths = agreed(self.paths, world)
+        self.layout = replace(world.gather(self.layout)[0], compile=self.paths.compile)
         if checkpoint:
             self.blueprint.trained = CheckpointWeights(checkpoint)
         model = self.blueprint.model

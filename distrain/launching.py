@@ -11,6 +11,7 @@ import socket
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 from types import FrameType
 
@@ -18,6 +19,7 @@ import psutil
 import yaml
 
 from distrain.errors import RunError, UserError
+from distrain.faults import one_line
 from distrain.stopping import STOP_SIGNALS, SUPERVISED, launcher_is_gone
 
 _SECONDS_TO_FOLLOW_A_FAILURE = 30
@@ -27,7 +29,7 @@ _HINTS: dict[int, str] = {
 }
 
 
-def supervise(arguments: list[str], ranks: int) -> int:
+def supervise(arguments: list[str], ranks: int, output_dir: str) -> int:
     """Run `python -m distrain ARGUMENTS` as each rank. Returns the exit status."""
     shared = os.environ | {SUPERVISED: "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(_free_port())}
     shared |= {"WORLD_SIZE": str(ranks), "LOCAL_WORLD_SIZE": str(ranks)}
@@ -50,10 +52,29 @@ def supervise(arguments: list[str], ranks: int) -> int:
                 pass_on(signal.SIGTERM)
             time.sleep(0.05)
         return _outcome(processes)
+    except (KeyboardInterrupt, RunError) as error:
+        _kill(processes)
+        _mark_failed(output_dir, one_line(error))
+        raise
     finally:
-        for process in processes:
-            process.kill()
-            process.wait()
+        _kill(processes)
+
+
+def _kill(processes: list[subprocess.Popen[bytes]]) -> None:
+    for process in processes:
+        process.kill()
+        process.wait()
+
+
+def _mark_failed(output_dir: str, reason: str) -> None:
+    """Ranks that were killed cannot say so themselves."""
+    from distrain.run_folder import RunFolder
+
+    folder = RunFolder(output_dir)
+    if folder.status().get("status") == "running":
+        with suppress(UserError):  # then the status is another run's
+            folder.claim()
+            folder.mark_failed(reason)
 
 
 def _outcome(processes: list[subprocess.Popen[bytes]]) -> int:

@@ -80,7 +80,7 @@ class Objective(nn.Module):
         return self.head.loss(hidden_ND, layer, batch.target_N, expected_gradient)
 
     def _plain(self, batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
-        """The summed cross-entropy, and the sum to minimise, which holds the model's own terms if they are asked for."""
+        """The summed cross-entropy, and the sum to minimise, with the model's own terms if they are asked for."""
         extras = {"labels": _labels(batch)} if self.balancing.method == "model" and self.training else {}
         output = call(self.model, batch, self.paths, self.max_length, **extras)
         logits_NV = output.logits.flatten(0, -2).index_select(0, batch.predictor_N)

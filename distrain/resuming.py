@@ -62,7 +62,8 @@ def refuse_other_content(start: Start, fingerprints: dict[str, str], folder: Run
             if label in ("tokenizer", "base model") and label in before and label in fingerprints
         ]:
             raise UserError(
-                f"checkpoint.resume_from: the {fixed[0]} is not the one that {start.checkpoint.path} was trained with. Name that one in the recipe."
+                f"checkpoint.resume_from: the {fixed[0]} is not the one that {start.checkpoint.path} was "
+                "trained with. Name that one in the recipe."
             )
         return
     verbs = {(True, True): "its content has changed", (True, False): "it is gone", (False, True): "it is new"}
@@ -83,7 +84,8 @@ def _branch_point(recipe: Recipe, world: World) -> Checkpoint:
     ]:
         listed = "".join(f"\n  {line}" for line in fixed)
         raise UserError(
-            f"checkpoint.resume_from needs the same model and optimizer:{listed}\nTo take only the weights, use model.path={place}."
+            f"checkpoint.resume_from needs the same model and optimizer:{listed}\nTo take only the "
+            f"weights, use model.path={place}."
         )
     return checkpoint
 

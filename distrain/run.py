@@ -78,7 +78,8 @@ def _train_in(folder: RunFolder, recipe: Recipe, world: World, overwrite: bool, 
         return
     if start.is_branch and start.progress and start.progress.step >= job.length.steps:
         raise UserError(
-            f"checkpoint.resume_from is at step {start.progress.step}, where this run would already be over. Make it longer."
+            f"checkpoint.resume_from is at step {start.progress.step}, where this run would already be "
+            "over. Make it longer."
         )
     if isinstance(recipe.model.tokenizer, str) and not recipe.model.trust_remote_code:
         job.notes += description.tokenizer_notes()
@@ -206,8 +207,10 @@ class Run:
         none_landed = progress.step == self.job.length.steps and not progress.updates
         if progress.skipped_in_a_row >= MOST_SKIPS_IN_A_ROW or none_landed:
             raise RunError(
-                f"{progress.skipped_in_a_row} steps in a row were skipped because their loss or gradient was non-finite. "
-                "Lower optim.lr, or set train.precision to bf16 or fp32; checkpoint.resume_from branches off an earlier step."
+                f"{progress.skipped_in_a_row} steps in a row were skipped because their loss or gradient "
+                "was non-finite. "
+                "Lower optim.lr, or set train.precision to bf16 or fp32; checkpoint.resume_from branches "
+                "off an earlier step."
             )
 
     def _save_is_due(self) -> bool:

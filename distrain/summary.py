@@ -54,8 +54,14 @@ def opening_lines(job: Job, setup: dict[str, Any]) -> list[str]:
         "deepspeed": setup.get("deepspeed"),
         "precision": job.precision + ("" if job.precision == "fp32" else " products, fp32 master weights"),
         "kernels": "; ".join(f"{part}: {kernel}" for part, kernel in setup["kernels"].items()),
-        "optimizer": f"{setup['optimizer']}, peak rate {recipe.optim.lr:g}, {recipe.optim.schedule}, warm-up {job.schedule.warmup}",
-        "length": f"{job.length.steps:,} steps of {recipe.train.global_batch_size:,} rows, {job.corpus.max_length:,} tokens a row at most",
+        "optimizer": (
+            f"{setup['optimizer']}, peak rate {recipe.optim.lr:g}, {recipe.optim.schedule}, warm-up "
+            f"{job.schedule.warmup}"
+        ),
+        "length": (
+            f"{job.length.steps:,} steps of {recipe.train.global_batch_size:,} rows, "
+            f"{job.corpus.max_length:,} tokens a row at most"
+        ),
         "memory": f"about {setup['estimated_memory_gib']:.1f} of {job.machine.memory / hardware.GIB:.1f} GiB a rank",
     }
     return [f"{name:11} {fact}" for name, fact in facts.items() if fact] + [
@@ -79,7 +85,10 @@ def layout_words(job: Job) -> list[str]:
 
 def _experts_fact(job: Job) -> str:
     census = job.census
-    return f"{census.experts_chosen} of {census.experts} chosen in {census.moe_layers} layers, routing in fp32, balance: {job.balancing.method}"
+    return (
+        f"{census.experts_chosen} of {census.experts} chosen in {census.moe_layers} layers, routing in fp32, "
+        f"balance: {job.balancing.method}"
+    )
 
 
 def _tuning_facts(job: Job, setup: dict[str, Any]) -> dict[str, str]:
@@ -107,8 +116,30 @@ def _tuning_facts(job: Job, setup: dict[str, Any]) -> dict[str, str]:
     return facts
 
 
-def _notes(job: Job) -> list[str]:
+def _keys_without_effect(job: Job) -> list[str]:
+    """Those that are not at their default, though the rest of the recipe leaves them nothing to do."""
+    recipe, method = job.recipe, job.balancing.method
+    is_sgd = recipe.optim.name == "sgd"
+    reasons = {
+        "moe.balance_weight": method not in ("loss", "model") and f"the balance is {method}",
+        "moe.bias_rate": method != "bias" and f"the balance is {method}",
+        "optim.betas": is_sgd and "the optimizer is sgd",
+        "optim.eps": is_sgd and "the optimizer is sgd",
+        "optim.min_lr_ratio": recipe.optim.schedule == "constant" and "the schedule is constant",
+        "train.eval_every": not job.corpus.eval and "there is no evaluation data",
+        "log.profile": (recipe.log.profile or 0) > job.length.steps and "the run ends before that step",
+        "layout.recompute": not job.census.layers and "the model has no list of layers",
+    }
     notes = []
+    for key, reason in reasons.items():
+        section, name = getattr(recipe, key.partition(".")[0]), key.partition(".")[2]
+        if reason and getattr(section, name) != type(section).model_fields[name].default:
+            notes.append(f"{key} has no effect: {reason}")
+    return notes
+
+
+def _notes(job: Job) -> list[str]:
+    notes = _keys_without_effect(job)
     if not job.fits:
         notes.append("no layout is expected to fit; this one needs least. See `distrain plan`")
     if (flag := os.environ.get("ACCELERATE_MIXED_PRECISION", "no")) not in ("no", job.precision):

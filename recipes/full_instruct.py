@@ -22,8 +22,8 @@ recipe = Recipe(
         train=Path(__file__).parent / "samples" / "full_instruct" / "*.parquet",  # instruction, input, output
         # A row takes the first format whose fields are all non-empty.
         prompt_format=[
-            "下面是一个任务和它的输入。请完成这个任务。\n\n### 指令:\n{instruction}\n\n### 输入:\n{input}\n\n### 回答:\n",
-            "下面是一个任务。请完成这个任务。\n\n### 指令:\n{instruction}\n\n### 回答:\n",
+            "下面是一个任务和它的输入。请完成它。\n\n### 指令:\n{instruction}\n\n### 输入:\n{input}\n\n### 回答:\n",
+            "下面是一个任务。请完成它。\n\n### 指令:\n{instruction}\n\n### 回答:\n",
         ],
         max_length=1024,
         eval_fraction=0.15,  # held out; the run closes with their perplexity

@@ -116,7 +116,10 @@ class Saver:
     def _explain(self, path: Path, failure: str) -> str:
         earlier = list(store.saved_steps(self.folder).values())
         state = f"The previous checkpoint, {earlier[-1]}, is whole" if earlier else "There is no earlier checkpoint"
-        return f"Could not save {path}: {failure}. {state}. If the disk is full, free some space; then run the same command."
+        return (
+            f"Could not save {path}: {failure}. {state}. If the disk is full, free some space; then run the "
+            "same command."
+        )
 
 
 def _index(written: list[_Written]) -> dict[str, Any]:

@@ -31,7 +31,7 @@ def run(args: argparse.Namespace) -> int:
     ranks = args.ranks or max(launching.ranks_that_accelerate_dropped(), _gpus())
     if ranks == 1:
         return train_here(recipe, args.overwrite)
-    return launching.supervise(["train", *["--overwrite"] * args.overwrite, *args.words], ranks)
+    return launching.supervise(["train", *["--overwrite"] * args.overwrite, *args.words], ranks, recipe.output_dir)
 
 
 def _gpus() -> int:

@@ -15,6 +15,7 @@ from distrain.engines.layout import Layout
 from distrain.errors import RunError, UserError
 from distrain.models.blueprint import Blueprint
 from distrain.models.census import Census
+from distrain.models.config import is_native
 from distrain.objective import Divisors, Objective
 from distrain.optim.build import set_update_count
 from distrain.recipe import Recipe
@@ -75,23 +76,25 @@ class Engine(ABC):
 
     def start(self, checkpoint: Checkpoint | None) -> None:
         """Get ready for the next step. The blueprint has already given the weights their values."""
-        self._warm_up()
+        is_warm = self._warm_up()
+        if checkpoint and checkpoint.progress.updates and not is_warm:
+            raise RunError(f"The model in {checkpoint.path} gives non-finite gradients. Resume from an earlier step.")
         if checkpoint:
             self._restore(checkpoint)
         set_update_count(self.optimizer, checkpoint.progress.updates if checkpoint else 0)
 
-    def _warm_up(self) -> None:
-        """A weightless step at rate 0. It creates the optimizer's state, and lets DDP and ZeRO-3 settle the order of
-        their reductions, which would otherwise make the first step after a resume round differently."""
-        self.accumulate(
-            collate([], flat=self.work.objective.paths.flat, device=self.world.device), Divisors(), 1.0, last=True
-        )
-        self.work.objective.take_totals(self.world)
-        if self.update(0.0, 1.0) != 0:
-            raise RunError(
-                "The model's loss or gradient is non-finite before any training, so every step would be skipped. "
-                "Its weights may hold NaN, or overflow fp16; try train.precision=bf16 or fp32."
-            )
+    def _warm_up(self) -> bool:
+        """A weightless step at rate 0. Returns whether it landed.
+
+        It creates the optimizer's state, and lets DDP and ZeRO-3 settle the order of their reductions, which would
+        otherwise make the first step after a resume round differently.
+        """
+        objective = self.work.objective
+        objective.train(is_native(self.blueprint.model_class))  # own code may keep statistics of its training passes
+        self.accumulate(collate([], flat=objective.paths.flat, device=self.world.device), Divisors(), 1.0, last=True)
+        objective.take_totals(self.world)
+        objective.train()
+        return self.update(0.0, 1.0) == 0
 
     @torch.no_grad()
     def _restore(self, checkpoint: Checkpoint) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 
 from distrain.bundled import bundled
 from distrain.errors import UserError
+from distrain.models.census import Census
 from distrain.recipe import Recipe
 from distrain.recipe.formats import read_keys
 
@@ -108,13 +109,14 @@ def _switched_on_in_vain(config: dict[str, Any], stage: int) -> list[str]:
     return [key for key in keys if config["zero_optimization"].get(key) is True]
 
 
-def resolve(path: Path, stage: int, recipe: Recipe, weights: str, hidden: int) -> dict[str, Any]:
+def resolve(path: Path, stage: int, recipe: Recipe, weights: str, census: Census) -> dict[str, Any]:
     """What `deepspeed.initialize` gets. The optimizer, its rate, accumulation and the loss scale are ours."""
-    given = _read(path)
+    given, hidden = _read(path), census.hidden
     sizes = {
         "stage": stage,
         "reduce_bucket_size": max(hidden * hidden * 16, 1 << 20),
         "stage3_prefetch_bucket_size": hidden * hidden * 16,
+        "stage3_max_live_parameters": census.outside_layers.count + 2 * census.largest_layer.count,
         "stage3_param_persistence_threshold": 10 * hidden,
     }
     zero = {
@@ -165,5 +167,6 @@ def _without_auto(config: dict[str, Any]) -> dict[str, Any]:
 
 def _contradiction(path: Path, key: str, theirs: Any, our_key: str, ours: Any) -> UserError:
     return UserError(
-        f'{path}: {key} is {theirs}, but the recipe\'s {our_key} makes it {ours}. Write "auto" there, or change the recipe.'
+        f'{path}: {key} is {theirs}, but the recipe\'s {our_key} makes it {ours}. Write "auto" there, or '
+        "change the recipe."
     )

@@ -19,8 +19,6 @@ from distrain.errors import UserError
 from distrain.objective import Divisors
 from distrain.optim.build import build_optimizer, parameter_groups
 
-MOMENTS = {"adamw": ("exp_avg", "exp_avg_sq"), "sgd": ()}
-
 
 class ZeroEngine(Engine):
     def __init__(self, work: Workpiece) -> None:
@@ -29,9 +27,7 @@ class ZeroEngine(Engine):
         layout = work.layout
         self.weights = working_precision(layout, work.precision, self.world.device.type)
         path = Path(layout.deepspeed or deepspeed_config.built_in(layout.engine, layout.offload))
-        self.config = deepspeed_config.resolve(
-            path, int(layout.engine[-1]), work.recipe, self.weights, work.census.hidden
-        )
+        self.config = deepspeed_config.resolve(path, int(layout.engine[-1]), work.recipe, self.weights, work.census)
         self._refuse_invalid_config(path)
         self.notes += deepspeed_config.set_aside(path, int(layout.engine[-1]))
         self.trainable = self.blueprint.trainable
@@ -85,8 +81,9 @@ class ZeroEngine(Engine):
     def keys_of(self, name: str) -> Iterator[tuple[str, str | None]]:
         """A parameter's keys in a checkpoint, each with DeepSpeed's name for that state."""
         yield WEIGHTS + name, None
-        for moment in MOMENTS[self.work.recipe.optim.name]:
-            yield optimizer_key(moment, name), moment
+        if any("exp_avg" in state for state in self.optimizer.state.values()):  # not with SGD, nor before any update
+            for moment in ("exp_avg", "exp_avg_sq"):
+                yield optimizer_key(moment, name), moment
 
     def trained_pieces(self, *, saving: bool) -> Iterator[Piece]:
         for name, parameter in self.trainable.items():

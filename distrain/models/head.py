@@ -78,7 +78,7 @@ class ChunkedHead:
     def loss(
         self, hidden_ND: torch.Tensor, head: Any, target_N: torch.Tensor, expected_gradient: float
     ) -> torch.Tensor:
-        """The summed cross-entropy. In fp16, `expected_gradient` keeps the gradients in range, as the loss scale does."""
+        """The summed cross-entropy. In fp16, `expected_gradient` keeps the gradients in range."""
         bias = head.token_adapter.base_layer.bias if hasattr(head, "token_adapter") else head.bias
         gain = expected_gradient if self.dtype == torch.float16 and expected_gradient else 1.0
         with torch.autocast(hidden_ND.device.type, enabled=False):

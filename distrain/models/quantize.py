@@ -50,10 +50,10 @@ class Dequantize(nn.Module):
     def forward(self, packed: torch.Tensor) -> torch.Tensor:
         from bitsandbytes import functional as bnb
 
-        if packed.dtype == torch.int8:
+        if isinstance(self.scales, torch.Tensor):
             weight = (packed * self.scales).to(self.dtype)
-        else:
-            weight = bnb.dequantize_4bit(packed, self.scales)
+        else:  # FSDP before torch 2.13 may hand the bytes over in half precision, which holds them exactly
+            weight = bnb.dequantize_4bit(packed.to(torch.uint8), self.scales)
         return weight.view(self.shape).mT if self.transposed else weight.view(self.shape)
 
 

@@ -40,7 +40,8 @@ def refuse_changes(lines: list[str], run: Path) -> None:
     if lines:
         listed = "".join(f"\n  {line}" for line in lines[:20])
         raise UserError(
-            f"{run} holds a run that was started otherwise:{listed}\nUndo this to go on. To branch off instead, choose a "
+            f"{run} holds a run that was started otherwise:{listed}\nUndo this to go on. To branch off "
+            "instead, choose a "
             f"new output_dir and set checkpoint.resume_from={run}; to start again, train with --overwrite."
         )
 

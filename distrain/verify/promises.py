@@ -48,7 +48,8 @@ def splitting(trials: Trials) -> Finding:
     return Finding(
         difference <= _tolerance(trials),
         f"With one row a pass, the loss and gradient norm of two steps differ by {difference:.1e} at most from those "
-        f"with {trials.job.layout.micro_tokens:,} tokens a pass ({_tolerance(trials):g} is allowed in {trials.job.precision}).",
+        f"with {trials.job.layout.micro_tokens:,} tokens a pass ({_tolerance(trials):g} is allowed in "
+        f"{trials.job.precision}).",
     )
 
 
@@ -74,10 +75,10 @@ def resuming(trials: Trials) -> Finding:
     difference = _largest_difference(resumed.steps, whole.steps)
     each_once = [line["step"] for line in resumed.steps] == list(range(1, STEPS + 1))
     may_round = trials.world.device.type == "cuda" and difference <= _tolerance(trials)  # flash attention's backward
+    ending = "bit-equal to" if is_exact else f"with other weights than (and figures within {difference:.1e} of)"
     return Finding(
         each_once and (is_exact or may_round),
-        f"Stopped after step {trials.stopped.status['step']} and resumed, the run ends "
-        f"{'bit-equal to' if is_exact else f'with other weights than (figures within {difference:.1e} of)'} the unbroken one.",
+        f"Stopped after step {trials.stopped.status['step']} and resumed, the run ends {ending} the unbroken one.",
     )
 
 
@@ -90,7 +91,8 @@ def acting_together(trials: Trials) -> Finding:
     alone = " Start verify under your launcher to try it on several." if ranks == 1 else ""
     return Finding(
         status["status"] == "stopped" and status["step"] == 1,
-        f"After a signal to the last of {ranks} rank(s), the run's status was {status['status']} at step {status['step']}.{alone}",
+        f"After a signal to the last of {ranks} rank(s), the run's status was {status['status']} at step "
+        f"{status['step']}.{alone}",
     )
 
 
@@ -105,7 +107,8 @@ def updates(trials: Trials) -> Finding:
     ]
     return Finding(
         not rounded and not stuck and len(unmoved) < len(names) and not trials.poison_landed,
-        f"{len(names) - len(rounded)} of {len(names)} trained tensors have fp32 masters, and {len(names) - len(unmoved)} "
+        f"{len(names) - len(rounded)} of {len(names)} trained tensors have fp32 masters, and "
+        f"{len(names) - len(unmoved)} "
         f"moved in one step{f' ({stuck[0]} has a gradient and did not)' if stuck else ''}. A gradient that was NaN on "
         f"one rank {'CHANGED the weights' if trials.poison_landed else 'was skipped by all, and changed nothing'}.",
     )

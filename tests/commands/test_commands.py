@@ -57,6 +57,11 @@ def test_what_a_run_leaves_and_says(tmp_path, model_of, capsys):
     assert "distrain" not in (trial.out / "final" / "config.json").read_text()
 
 
+def test_a_key_with_nothing_to_do_is_named(tmp_path, model_of, capsys):
+    said = printed(capsys, *Trial(tmp_path, model_of("qwen3_moe")).words(moe__bias_rate=0.1, moe__balance_weight=0.1))
+    assert re.findall(r"(\S+) has no effect", said) == ["moe.bias_rate"]
+
+
 @pytest.mark.parametrize(
     ("content", "keys", "said"),
     [

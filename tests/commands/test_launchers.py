@@ -12,6 +12,7 @@ import pytest
 
 import distrain
 from tests.support import oracle
+from tests.support.own_models import FAULT_TOKEN
 from tests.support.ranks import DEADLINE, free_port
 from tests.support.runs import EPS, RATE, Trial
 
@@ -75,6 +76,21 @@ def test_a_launcher_trains_and_a_signal_to_it_stops_the_run(tmp_path, model_of, 
     expected = oracle.train(oracle.load(trial.model), trial.batches(steps=2), [RATE] * 2, eps=EPS)
     assert [line["loss"] for line in trial.steps()[:2]] == pytest.approx([step["loss"] for step in expected], rel=1e-4)
     assert log.read_text().count("step 1/") == 1 and "\r" not in log.read_text()
+
+
+@pytest.mark.slow
+def test_a_second_interrupt_ends_distrain_train_at_once(tmp_path, model_of, launch, monkeypatch):
+    monkeypatch.setenv("FAULT", "stall")
+    rows = [{"input_ids": [5, 6]}, {"input_ids": [FAULT_TOKEN, 6]}]
+    trial = Trial(tmp_path, model_of("llama"), rows, model__model_class="tests.support.own_models:Faulty")
+    launcher = launch("distrain", "train", "--ranks", "2", *trial.words(train__global_batch_size=1))
+    wait_for(trial.steps, tmp_path / "log")
+    ranks = launcher.children()
+    for _ in range(2):
+        launcher.send_signal(signal.SIGINT)
+        time.sleep(0.5)
+    assert launcher.wait(60) == 1
+    assert not any(rank.is_running() for rank in ranks) and trial.status()["status"] == "failed"
 
 
 @pytest.mark.slow

@@ -14,7 +14,8 @@ from distrain.recipe.saved import changes, saved_form
 
 MINIMAL = {"model": {"path": "base"}, "data": {"train": "rows.jsonl"}}
 FILES = {
-    "r.py": "from distrain import *\nrecipe = Recipe(model=ModelConfig(path='base', config_overrides={'rms_norm_eps': 1e-6}),"
+    "r.py": "from distrain import *\nrecipe = Recipe(model=ModelConfig(path='base', "
+    "config_overrides={'rms_norm_eps': 1e-6}),"
     " data=DataConfig(train='rows.jsonl'), optim=OptimConfig(lr=2e-4), slurm={'time': '12:00:00'})",
     "r.json": json.dumps(MINIMAL | {"optim": {"lr": 2e-4}, "slurm": {"time": "12:00:00"}}).replace(
         '"base"', '"base", "config_overrides": {"rms_norm_eps": 1e-6}'

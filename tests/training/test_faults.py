@@ -173,6 +173,17 @@ def test_a_streak_of_skips_fails_the_run(tmp_path, model_of, monkeypatch, capsys
 
 
 @slow
+@pytest.mark.parametrize("engine", ["ddp", "zero2"])
+def test_a_model_that_is_non_finite_from_the_start_has_every_step_reported(tmp_path, model_of, engine):
+    model = oracle.load(model_of("llama"))
+    model.model.norm.weight.data[0] = torch.nan
+    model.save_pretrained(tmp_path / "model")
+    trial = Trial(tmp_path, tmp_path / "model", layout__engine=engine, train__steps=50)
+    assert trial.train(2, train__stop_at_step=2).start(2).wait() == [1, 1]
+    assert [(line["skipped"], line["loss"]) for line in trial.steps()] == [(True, None)] * 10
+
+
+@slow
 @pytest.mark.parametrize("engine", ["ddp", "fsdp", "zero2", "zero3"])
 def test_an_fp16_overflow_is_retried_at_a_lower_scale(tmp_path, model_of, engine):
     trial = faulty(tmp_path, model_of, train__precision="fp16", optim__name="sgd")

@@ -4,6 +4,7 @@ import json
 
 import pytest
 import torch
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
 from distrain import load_recipe
 from distrain.bundled import bundled
@@ -13,7 +14,7 @@ from distrain.job import prepare_job
 from distrain.models.skeleton import decoder_layers
 from distrain.objective import Divisors
 from distrain.world import join
-from tests.support import oracle
+from tests.support import oracle, tiny
 from tests.support.ranks import Ranks
 from tests.support.runs import EPS, RATE, Trial, assert_like_oracle
 
@@ -82,7 +83,7 @@ def test_the_state_really_is_sharded_or_offloaded(tmp_path, model_of, engine, of
     )
     for held in Ranks(2, holdings, words).results():
         assert (held["moments"], held["weights"]) == pytest.approx((moments, weights), abs=0.01)
-        assert held["layers kept"] == (4 if weights == 1 else 0)
+        assert held["layers kept"] == 4 if weights == 1 else held["layers kept"] <= 2  # those that backward needs first
         assert offload == "none" or held["state on"] == "cpu"
         assert engine == "fsdp" or held["offloads"] == [offload != "none", offload == "all"]
 
@@ -102,6 +103,29 @@ def test_each_rank_holds_only_its_experts(tmp_path, model_of, layout, own_expert
     for held, own in zip(Ranks(4, holdings, trial.words(**layout)).results(), own_experts, strict=True):
         torch.testing.assert_close(held["experts"], stock[own].detach(), atol=1.01 * RATE, rtol=0)  # one step on
         assert held["weights"] == pytest.approx(len(own) / 4, abs=0.01)
+
+
+def reductions_by_pass(words):
+    world, reductions = join(1), []
+    job = prepare_job(load_recipe(words[0], words[1:]), world)
+    engine, feeder = job.start_engine(world)
+
+    def count(_, bucket):
+        reductions[-1] += 1
+        return allreduce_hook(None, bucket)
+
+    engine.ddp.register_comm_hook(None, count)
+    share = feeder.share(job.corpus.train, job.corpus.train.pick(0, 6))
+    for index, batch in enumerate(feeder.batches(share)):
+        reductions.append(0)
+        engine.accumulate(batch, Divisors(), 1.0, last=index == len(share.groups) - 1)
+    return reductions
+
+
+@slow
+def test_ddp_reduces_only_within_the_last_backward(tmp_path, model_of):
+    words = Trial(tmp_path, model_of("qwen3_moe"), tiny.make_rows([9] * 6)).words(layout__micro_tokens=9)
+    assert Ranks(2, reductions_by_pass, words).results() == [[0, 0, 1]] * 2
 
 
 @pytest.mark.parametrize(
