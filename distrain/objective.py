@@ -23,8 +23,8 @@ from distrain.world import World
 class Divisors:
     """The whole step's counts, over all ranks."""
 
-    targets: int = 1
-    tokens: int = 1
+    targets: float = 1
+    tokens: float = 1
 
 
 @dataclass(frozen=True)

@@ -27,7 +27,7 @@ class Start:
 
     @property
     def progress(self) -> Progress | None:
-        return self.checkpoint and self.checkpoint.progress
+        return self.checkpoint.progress if self.checkpoint else None
 
 
 def find_start(recipe: Recipe, folder: RunFolder, world: World, *, overwrite: bool) -> Start:

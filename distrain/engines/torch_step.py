@@ -59,7 +59,7 @@ class TorchStepEngine(Engine):
             limit = self.work.recipe.optim.max_grad_norm
             factor = (min(1, limit / (norm + 1e-6)) if limit else 1) / loss_scale
             if factor != 1:
-                torch._foreach_mul_([master.grad for master in self.masters.values()], factor)  # type: ignore[arg-type]
+                torch._foreach_mul_([master.grad for master in self.masters.values()], factor)  # type: ignore[misc]
             for group in self.optimizer.param_groups:
                 group["lr"] = rate
             self.optimizer.step()

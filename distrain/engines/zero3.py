@@ -24,7 +24,7 @@ class Zero3Engine(ZeroEngine):
         )
         for layer in decoder_layers(model).values():
             self._fill_as(list(layer.parameters()), dtype)
-            outside[0].convert_to_zero_parameters(list(layer.parameters()))  # type: ignore[operator]
+            outside[0].convert_to_zero_parameters(list(layer.parameters()))  # type: ignore[attr-defined]
             # One gather for the layer, whichever of its parts a rank's tokens then use.
             self.deepspeed.utils.set_z3_leaf_module(layer, True)
         for parameter in outside:  # the chunked head reads its weight outside the head's own forward

@@ -49,7 +49,7 @@ def reopen(origin: Origin, architecture: Architecture) -> Blueprint:
     base = origin.base()
     config = architecture.config_at(origin, {})
     blueprint = Blueprint(
-        architecture.class_for(config), config, origin.notes.get("seed", 0), base and origin.notes.get("quantize")
+        architecture.class_for(config), config, origin.notes.get("seed", 0), origin.notes.get("quantize")
     )
     if base is None:
         blueprint.base = _weights_at(origin, architecture, blueprint.model)

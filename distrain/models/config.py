@@ -49,7 +49,7 @@ class Architecture:
         pretrained = self.recipe.path is not None
         positions = next((getattr(text, key) for key in _POSITION_KEYS if getattr(text, key, None)), None)
         return ModelLimits(
-            tokenizer_source=self.origin and _tokenizer_folder(self.origin),
+            tokenizer_source=_tokenizer_folder(self.origin) if self.origin else None,
             vocab_size=text.vocab_size if pretrained or self._vocabulary_is_fixed else None,
             max_positions=positions if positions and positions > 0 else None,
             growable=pretrained,

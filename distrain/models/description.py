@@ -73,7 +73,7 @@ def write_config(blueprint: Blueprint, folder: Path, dtype: str) -> None:
     if is_native(model_class) and hasattr(config, "auto_map"):
         del config.auto_map
     elif getattr(model_class, "_auto_class", None):
-        custom_object_save(model_class.__new__(model_class), folder, config=config)
+        custom_object_save(object.__new__(model_class), folder, config=config)
     config.save_pretrained(folder)
 
 

@@ -19,9 +19,10 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def wrap_layers(model: nn.Module, *, recompute: bool, compile: bool) -> None:
     """Both go inside a layer's `forward`, so that the hooks that gather sharded weights stay outside them."""
-    for layer in decoder_layers(model).values():
+    layers: list[Any] = list(decoder_layers(model).values())
+    for layer in layers:
         if compile:
-            layer.compiled_forward = _compiled_forward(type(layer))  # type: ignore[assignment]
+            layer.compiled_forward = _compiled_forward(layer.__class__)
             extend(layer, _Compiled)
         if recompute:
             extend(layer, _Recomputed)

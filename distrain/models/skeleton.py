@@ -60,9 +60,9 @@ def set_value(parameter: nn.Parameter, value: torch.Tensor) -> None:
     torch.utils.swap_tensors(parameter, nn.Parameter(value, requires_grad=parameter.requires_grad))
 
 
-def extend(module: nn.Module, mixin: type) -> None:
+def extend(module: Any, mixin: type) -> None:
     """Make one module an instance of a subclass, as `fully_shard` does: parameter names and hooks stay as they are."""
-    module.__class__ = _subclass(type(module), mixin)
+    module.__class__ = _subclass(module.__class__, mixin)
 
 
 @functools.cache

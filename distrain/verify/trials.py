@@ -77,7 +77,7 @@ class Trials:
         for index, batch in enumerate(feeder.batches(share)):
             engine.accumulate(
                 batch, Divisors(share.targets * poison, share.tokens), 1.0, last=index == len(share.groups) - 1
-            )  # type: ignore[arg-type]
+            )
         return math.isfinite(engine.update(1.0, 1.0)) or weights() != before
 
 
