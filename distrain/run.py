@@ -56,7 +56,7 @@ def train_on(
     folder = RunFolder(recipe.output_dir)
     try:
         world.on_first(folder.claim)
-        _train_in(folder, recipe, world, overwrite, stop or StopRequest(world.size))
+        _train_in(folder, store_datasets(recipe), world, overwrite, stop or StopRequest(world.size))
         return world.on_first(folder.status)
     finally:
         folder.release()
@@ -123,7 +123,7 @@ class Run:
             self.folder.clear()
         store.clear_after(self.folder.checkpoints, self.progress.step)
         store.prune(self.folder.checkpoints, self.recipe.checkpoint.keep, self.recipe.checkpoint.keep_every)
-        write_json(self.folder.recipe_file, saved_form(store_datasets(self.recipe)))
+        write_json(self.folder.recipe_file, saved_form(self.recipe))
         self.reporter = Reporter(self.recipe, self.folder, setup, self.progress.step, self.job.length.steps)
 
     def go(self, stop: StopRequest) -> None:

@@ -6,15 +6,17 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.fx.experimental import _config as shape_config
 from torch.utils.checkpoint import checkpoint
 
 from distrain.models.skeleton import decoder_layers, extend
 
 
-def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+def compiled(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
     """With the number of tokens left open, so that batches of any length share one compilation."""
     torch._dynamo.config.optimize_ddp = False  # a graph a layer already lets DDP reduce while backward goes on
-    return torch.compile(function, dynamic=True)
+    shape_config.use_duck_shape = False  # or a count of documents that happens to equal a width is tied to it
+    return torch.compile(function, dynamic=True, **options)
 
 
 def wrap_layers(model: nn.Module, *, recompute: bool, compile: bool) -> None:

@@ -1,6 +1,7 @@
 """A recipe as it is stored, and what may not change between a stop and a resume."""
 
 import json
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -46,8 +47,13 @@ def refuse_changes(lines: list[str], run: Path) -> None:
         )
 
 
+def _without_cache_dir(value: Any) -> Any:
+    """An in-memory data set is stored in the cache under its hash, and the cache may move."""
+    return re.sub(r".*/(datasets/[0-9a-f]{32})$", r"\1", value) if isinstance(value, str) else value
+
+
 def _differences(before: Any, now: Any, key: str) -> Iterator[str]:
-    if key in FREE_TO_CHANGE or before == now:
+    if key in FREE_TO_CHANGE or _without_cache_dir(before) == _without_cache_dir(now):
         return
     if isinstance(before, list) and isinstance(now, list) and len(before) == len(now):
         before, now = dict(enumerate(before)), dict(enumerate(now))

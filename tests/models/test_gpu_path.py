@@ -1,5 +1,6 @@
 """The CUDA path. Without a GPU: its shapes, its kernels' limits, and its graph breaks, recompiles and host syncs."""
 
+import functools
 import itertools
 
 import numpy as np
@@ -109,9 +110,7 @@ def test_the_grouped_products_strides_suit_cuda(is_transposed):
 @pytest.mark.parametrize("kind", ["llama", "deepseek_v3"])
 def test_a_layer_compiles_to_one_graph_once_for_all_lengths(monkeypatch, kind):
     counter = CompileCounterWithBackend("aot_eager")
-    monkeypatch.setattr(
-        layers, "compiled", lambda function: torch.compile(function, backend=counter, dynamic=True, fullgraph=True)
-    )
+    monkeypatch.setattr(layers, "compiled", functools.partial(layers.compiled, backend=counter, fullgraph=True))
     monkeypatch.setattr(attention, "_window_of", fake.window_on_the_host)
     torch.compiler.reset()
     layers._compiled_forward.cache_clear()
