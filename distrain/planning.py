@@ -128,7 +128,7 @@ def _micro_sizes(work: Workload, machine: Machine) -> list[list[int]]:
         return [[given]]
     most, least = _ENOUGH_TOKENS[machine.device]
     if machine.device == "cpu":
-        most = int(min(most, max(2 * least, _CPU_ACTIVATIONS / (4 * sum(work.census.kept_by_layer)))))
+        most = int(min(most, max(2 * least, _CPU_ACTIVATIONS / (4 * sum(work.census.kept_by_layer)) // 128 * 128)))
     sizes = [most >> halvings for halvings in range(6)]
     fast = [size for size in sizes if size >= least]
     return [fast, sizes[len(fast) :]]
