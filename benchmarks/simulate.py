@@ -8,14 +8,18 @@ live tensors and sets them beside `distrain plan`'s estimate. Routing is taken t
 
 import argparse
 import time
+import weakref
+from typing import Any
 from unittest import mock
 
 import numpy as np
 import torch
 import torch.distributed as dist
-from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.distributed._tools.mem_tracker import MemTracker
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.distributed.tensor import DTensor
 from torch.testing._internal.distributed.fake_pg import FakeStore
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from distrain import load_recipe
 from distrain.balance import Balancing
@@ -44,6 +48,26 @@ QWEN3_30B = {
 ROW, ROWS_A_STEP = 4096, 4096
 
 
+class LiveBytes(TorchDispatchMode):
+    """The most bytes in live storages, looked at after each large result. torch's MemTracker takes minutes here."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.storages: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self.peak = 0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if any(issubclass(kind, DTensor) for kind in types):
+            return NotImplemented  # it comes back as operations on the local tensors
+        result = func(*args, **(kwargs or {}))
+        storages = [tensor.untyped_storage() for tensor in tree_leaves(result) if isinstance(tensor, FakeTensor)]
+        new = [storage for storage in storages if id(storage) not in self.storages]
+        self.storages.update({id(storage): storage for storage in new})
+        if any(storage.nbytes() > 1 << 27 for storage in new):
+            self.peak = max(self.peak, sum(storage.nbytes() for storage in self.storages.values()))
+        return result
+
+
 def simulate(ranks: int, layers: int, overrides: list[str]) -> dict[str, object]:
     model = {"config": QWEN3_30B | {"num_hidden_layers": layers}, "tokenizer": "unused"}
     keys = {"model": model, "data": {"train": "unused"}, "train": {"global_batch_size": ROWS_A_STEP}}
@@ -59,13 +83,13 @@ def simulate(ranks: int, layers: int, overrides: list[str]) -> dict[str, object]
     return {
         "layout": layout,
         "planned": (sum(planned.values()) - planned["runtime"]) / GIB,
-        "counted": peak_of_two_steps(work) / GIB,
+        "counted": peak_of_a_step(work) / GIB,
         "sent": memory.bytes_sent(layout, census, "bf16", ranks, ROWS_A_STEP * ROW / ranks) / GIB,
     }
 
 
-def peak_of_two_steps(work: Workpiece) -> int:
-    """The second has the optimizer's state from its start, and two passes, so that gradients accumulate."""
+def peak_of_a_step(work: Workpiece) -> int:
+    """An update without a pass creates the optimizer's state. The step then has two, so that gradients add up."""
     rows = [Row(np.ones(ROW, dtype=int), np.ones(ROW, dtype=int))] * max(1, work.layout.micro_tokens // ROW)
     even = [len(rows) * ROW * 8 // (work.layout.expert_parallel or 1)] * (work.layout.expert_parallel or 1)
     dist.init_process_group("fake", rank=0, world_size=work.world.size, store=FakeStore())
@@ -79,20 +103,17 @@ def peak_of_two_steps(work: Workpiece) -> int:
         mock.patch("torch.utils.weakref", getweakrefs=lambda _: []),  # a fake tensor's own would forbid `set_value`
         mock.patch.dict(head.CHUNK_LOGITS, cpu=head.CHUNK_LOGITS["cuda"]),
         FakeTensorMode(allow_non_fake_inputs=True),
+        LiveBytes() as live,
     ):
-        engine, tracker = FsdpEngine(work), MemTracker()
-        batch = collate(rows, flat=True, device=work.world.device)
-        tracker.track_external(*engine.masters.values())
-        with tracker:
-            for passes in (1, 2):
-                for index in range(passes):
-                    engine.accumulate(batch, Divisors(), 1.0, last=index == passes - 1)
-                    tracker.reset_mod_stats()
-                engine.gradient_norm()
-                engine.optimizer.step()
-                engine.clear_gradients()
+        engine, batch = FsdpEngine(work), collate(rows, flat=True, device=work.world.device)
+        for passes in (0, 2):
+            for index in range(passes):
+                engine.accumulate(batch, Divisors(), 1.0, last=index == passes - 1)
+            engine.gradient_norm()
+            engine.optimizer.step()
+            engine.clear_gradients()
     dist.destroy_process_group()
-    return tracker.get_tracker_snapshot("peak")[work.world.device]["Total"]
+    return live.peak
 
 
 def dealing(ranks: int) -> tuple[float, float]:
