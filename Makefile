@@ -15,7 +15,7 @@ test-quick: .venv/installed-dev
 	$(BIN)/pytest -n 2 --dist loadfile -m "not slow"
 
 test-gpu: .venv/installed-dev
-	$(BIN)/pytest -m gpu
+	$(BIN)/pytest -n 8 --gpu tests/models tests/training tests/commands/test_commands.py
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

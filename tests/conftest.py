@@ -4,7 +4,7 @@ import os
 import pytest
 import torch
 
-from tests.support import tiny
+from tests.support import ranks, tiny
 
 pytest.register_assert_rewrite("tests.support.runs")
 torch.set_num_threads(1)  # tiny models gain nothing from threads, and the tests run side by side
@@ -25,6 +25,14 @@ def _isolated(tmp_path_factory):
 def model_of(tmp_path_factory):
     """The folder of a tiny random model of an architecture."""
     return functools.cache(lambda kind, **changes: tiny.save_model(tmp_path_factory.mktemp(kind), kind, **changes))
+
+
+def pytest_addoption(parser):
+    parser.addoption("--gpu", action="store_true", help="skip a case once it starts more ranks than there are GPUs")
+
+
+def pytest_configure(config):
+    ranks.Ranks.only_on_gpus = config.getoption("--gpu")
 
 
 def pytest_runtest_setup(item):

@@ -110,6 +110,7 @@ class _HeadLoss(torch.autograd.Function):
             logits_CV[:, vocabulary:] = -torch.inf
             if bias_V is not None:
                 logits_CV[:, :vocabulary] += bias_V
+            torch._dynamo.mark_static(logits_CV, 1)
             loss, gradient_CV = head.kernel(logits_CV, target_N[chunk], head.shaping, gain)
             total += loss
             if gradient_CV is not None:

@@ -16,6 +16,7 @@ def compiled(function: Callable[..., Any], **options: Any) -> Callable[..., Any]
     """With the number of tokens left open, so that batches of any length share one compilation."""
     torch._dynamo.config.optimize_ddp = False  # a graph a layer already lets DDP reduce while backward goes on
     shape_config.use_duck_shape = False  # or a count of documents that happens to equal a width is tied to it
+    torch._dynamo.config.specialize_float = True  # a layer's epsilon and scale never change
     return torch.compile(function, dynamic=True, **options)
 
 

@@ -1,6 +1,7 @@
 """Any architecture equals plain PyTorch: on the fast path, or on the plain one with a note that says why."""
 
 import pytest
+import transformers
 
 from tests.support import oracle, tiny
 from tests.support.runs import RATE, Trial, assert_like_oracle
@@ -13,6 +14,8 @@ QUICK = {"llama", "qwen2_moe", "gemma2", "gemma3_text", "lfm2", "gpt2"}
     "kind", [k if k in QUICK else pytest.param(k, marks=pytest.mark.slow) for k in tiny.ARCHITECTURES]
 )
 def test_equals_plain_pytorch(tmp_path, model_of, kind, capsys):
+    if kind == "falcon" and transformers.__version__.startswith("5.17."):
+        pytest.skip("in this release stock Falcon's eager and SDPA attention disagree under ALiBi")
     trial = Trial(tmp_path, model_of(kind), optim__name="sgd", train__steps=2, moe__balance="none")
     trial.train(layout__micro_tokens=100)
     model = oracle.load(trial.model)

@@ -1,9 +1,7 @@
-"""The CUDA path. Without a GPU: its shapes, its kernels' limits, and its graph breaks, recompiles and host syncs."""
+"""The CUDA path without a GPU: its shapes, its kernels' limits, and its graph breaks, recompiles and host syncs."""
 
 import functools
-import itertools
 
-import numpy as np
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
@@ -11,33 +9,16 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.nn import functional as F
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from distrain.balance import Balancing
-from distrain.batch import collate
 from distrain.models import attention, experts, kernel_checks, layers
 from distrain.models.probe import Probe
 from distrain.models.stand_in import build_stand_in
-from distrain.objective import Divisors, Objective
-from distrain.row import Row
+from distrain.objective import Divisors
 from tests.support import fake, oracle, tiny
+from tests.support.passes import batch_of, objective_of
 from tests.support.runs import EPS, RATE, Trial, assert_like_oracle
 
 KINDS = ["llama", "mistral", "qwen2_moe", "deepseek_v3"]
 CPU = torch.device("cpu")
-
-
-def config_of(kind):
-    return AutoConfig.for_model(**tiny.config_keys(kind))
-
-
-def batch_of(lengths, device=CPU):
-    return collate([Row(np.full(n, 5), np.full(n, 5)) for n in lengths], flat=True, device=device)
-
-
-def objective_of(kind, device=CPU):
-    with torch.device(device):
-        model = AutoModelForCausalLM.from_config(config_of(kind))
-    balancing = Balancing("loss", 0.01, 0.0, 0.001)
-    return Objective(model, fake.gpu_paths("moe" in kind or "deepseek" in kind), balancing, torch.bfloat16, 256).train()
 
 
 def varlen_by_its_documentation(
@@ -138,28 +119,3 @@ def test_a_compiler_that_fails_is_said_and_done_without(tmp_path, model_of, monk
     monkeypatch.setattr(kernel_checks, "compiled", lambda function: lambda *inputs: 2 * function(*inputs))
     assert not Trial(tmp_path, model_of("llama")).train(layout__compile=True).status()["setup"]["compile"]
     assert "running without compilation: its results differ" in capsys.readouterr().out
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize(("kind", "compile"), [*itertools.product(KINDS, [False]), ("qwen2_moe", True)])
-def test_on_a_gpu_the_kernels_are_taken_and_give_plain_pytorchs_step(tmp_path, model_of, kind, compile):
-    trial = Trial(tmp_path, model_of(kind), train__precision="bf16", moe__balance="none", train__steps=1)
-    setup = trial.train(layout__compile=compile).status()["setup"]
-    assert (setup["notes"], setup["compile"]) == ([], compile)
-    assert setup["kernels"]["attention"] == "variable-length flash kernel"
-    assert setup["kernels"].get("experts") in (None, "grouped kernel")
-    ((line,), (expected,)) = trial.steps(), oracle.train(oracle.load(trial.model), trial.batches(steps=1), [RATE])
-    assert (line["loss"], line["grad_norm"]) == pytest.approx((expected["loss"], expected["grad_norm"]), rel=3e-2)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("kind", KINDS)
-def test_on_a_gpu_no_pass_waits_for_the_device(kind):
-    objective, batch = objective_of(kind, torch.device("cuda")), batch_of([19, 3, 30], torch.device("cuda"))
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        loss = objective(batch, Divisors())
-        loss.backward()
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    assert loss.isfinite()

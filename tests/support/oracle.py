@@ -48,7 +48,8 @@ def train(model, batches, rates, *, sgd=False, clip=1.0, decay=0.0, eps=1e-8, ba
         for row in rows:
             seen.clear()
             loss = loss + summed_loss(model.train(), row) / targets_in(rows)
-            for layer, (logits, _, chosen) in enumerate(seen):
+            for layer, output in enumerate(seen):
+                logits, _, chosen = output if output[0].is_floating_point() else output[::-1]
                 terms = _routing_terms(logits, chosen, hasattr(routers[layer], "e_score_correction_bias"))
                 share = len(row["input_ids"]) / tokens / len(routers)
                 balance_loss, z, counts[layer] = (

@@ -13,6 +13,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import pytest
 import torch
 
 DEADLINE = 120
@@ -44,7 +45,11 @@ def _rank_main(function, arguments, environment, folder, cwd):
 class Ranks:
     """Calls `function(*arguments)` on each of `count` ranks. An int that it returns is the rank's exit status."""
 
+    only_on_gpus = False
+
     def __init__(self, count, function, *arguments, env=None):
+        if self.only_on_gpus and torch.cuda.device_count() < count:
+            pytest.skip(f"needs {count} GPUs")
         self._folder = tempfile.TemporaryDirectory()
         self.folder = Path(self._folder.name)
         (self.folder / "output").touch()

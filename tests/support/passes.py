@@ -1,0 +1,22 @@
+"""Single passes along the GPU's paths, without an engine."""
+
+import numpy as np
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from distrain.balance import Balancing
+from distrain.batch import collate
+from distrain.objective import Objective
+from distrain.row import Row
+from tests.support import fake, tiny
+
+
+def batch_of(lengths, device="cpu"):
+    return collate([Row(np.full(n, 5), np.full(n, 5)) for n in lengths], flat=True, device=torch.device(device))
+
+
+def objective_of(kind, device="cpu"):
+    with torch.device(device):
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**tiny.config_keys(kind)))
+    balancing = Balancing("loss", 0.01, 0.0, 0.001)
+    return Objective(model, fake.gpu_paths("moe" in kind or "deepseek" in kind), balancing, torch.bfloat16, 256).train()
