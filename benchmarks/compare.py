@@ -2,18 +2,16 @@
 
     python -m benchmarks.compare [JOB ...] [--gsm8k train.jsonl] [key=value ...]
 
-The first round runs every peer setting. Later rounds alternate distrain and the fastest of them, and the ratio is the
-median over the rounds. `key=value` goes to distrain's recipe.
+The first round runs every peer setting. Later rounds alternate distrain and those that came near the fastest. The ratio
+is the median over the rounds, against the setting that is fastest over them. `key=value` goes to distrain's recipe.
 """
 
 import argparse
 import json
-import shutil
-import subprocess
 import sys
 import tempfile
 import time
-from dataclasses import dataclass
+from dataclasses import replace
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -22,32 +20,9 @@ import torch
 
 from benchmarks.jobs import CPU_JOBS, GPU_JOBS, Job, model_folder, write_rows
 from benchmarks.sides import PEERS
+from benchmarks.timing import WARM_UP_STEPS, Timing, in_turn
 
-WARM_UP_STEPS = 2
-
-
-@dataclass(frozen=True)
-class Timing:
-    seconds: float  # of the timed steps
-    first_step: float  # seconds from the process's start
-    peak_gib: float
-    losses: list[float]
-
-
-def measure(task: dict[str, Any], side: str) -> Timing | None:
-    """None if the side fails, as a peer may for want of memory or of a kernel."""
-    shutil.rmtree(task["out"], ignore_errors=True)
-    started = time.time()
-    command = [sys.executable, "-m", "benchmarks.sides", json.dumps(task | {"side": side})]
-    process = subprocess.run(command, capture_output=True, text=True, check=False)
-    if process.returncode:
-        print(f"{task['job']}, {side}: {process.stderr.strip().splitlines()[-1:]}", file=sys.stderr)
-        return None
-    result = json.loads(Path(task["result"]).read_text())
-    ends = result["step_ends"]
-    return Timing(
-        ends[-1] - ends[WARM_UP_STEPS - 1], ends[0] - started, result["peak_memory"] / 2**30, result["losses"]
-    )
+NEAR_THE_FASTEST = 1.1
 
 
 def product_ceiling(device: str, dtype: torch.dtype) -> float:
@@ -78,36 +53,54 @@ def useful_work(job: Job, task: dict[str, Any]) -> tuple[int, float]:
     return sum(lengths), Census(blueprint).flops(sum(lengths), targets, sum(length**2 for length in lengths))
 
 
-def compare(job: Job, task: dict[str, Any], peers: list[str], rounds: int, ceiling: float) -> None:
-    timings = {side: [found] for side in ["distrain", *peers] if (found := measure(task, side))}
+def time_rounds(task: dict[str, Any], peers: list[str], rounds: int) -> dict[str, list[Timing]]:
+    timings = {side: [timing] for side, timing in in_turn(task, ["distrain", *peers])}
     if "distrain" not in timings:
         sys.exit("distrain failed")
-    fastest = min(timings.keys() - {"distrain"}, key=lambda side: timings[side][0].seconds, default=None)
-    for side in ["distrain", *([fastest] if fastest else [])] * (rounds - 1):
-        timings[side] += filter(None, [measure(task, side)])
-    tokens, flops = useful_work(job, task)
-    print(
-        f"\n| {task['job']} | tokens/s | of ceiling | peak GiB | first step, s | first loss | last loss |\n"
-        + "| --- " * 7
-        + "|"
-    )
+    seconds = {side: runs[0].seconds for side, runs in timings.items() if side != "distrain"}
+    contenders = [side for side in seconds if seconds[side] <= NEAR_THE_FASTEST * min(seconds.values())]
+    for _ in range(rounds - 1):
+        for side, timing in in_turn(task, ["distrain", *contenders]):
+            timings[side].append(timing)
+    return timings
+
+
+def typical(runs: list[Timing], field: str) -> float:
+    return median(getattr(run, field) for run in runs)
+
+
+def speed_ratios(ours: list[Timing], theirs: list[Timing]) -> list[float]:
+    return [peer.seconds / own.seconds for own, peer in zip(ours, theirs, strict=False)]
+
+
+def report(name: str, timings: dict[str, list[Timing]], tokens: int, flops: float, ceiling: float) -> None:
+    columns = [name, "rounds", "tokens/s", "GFLOP/s", "of ceiling", "peak GiB", "first step, s", "loss", "our speed"]
+    print("\n| " + " | ".join(columns) + " |\n" + "| --- " * len(columns) + "|")
+    ours = timings["distrain"]
     for side, runs in timings.items():
-        seconds, peak, first = (
-            median(getattr(run, field) for run in runs) for field in ("seconds", "peak_gib", "first_step")
+        seconds, losses = typical(runs, "seconds"), runs[0].losses
+        speed = f"{tokens / seconds:,.0f} | {flops / seconds / 1e9:,.0f} | {flops / seconds / ceiling:.0%}"
+        rest = (
+            f"{typical(runs, 'peak_gib'):.2f} | {typical(runs, 'first_step'):.1f} | {losses[0]:.3f}, {losses[-1]:.3f}"
         )
-        figures = f"{tokens / seconds:,.0f} | {flops / seconds / ceiling:.0%} | {peak:.2f} | {first:.1f}"
-        print(f"| {side} | {figures} | {runs[0].losses[0]:.3f} | {runs[0].losses[-1]:.3f} |")
-    if fastest:
-        pairs = list(zip(timings["distrain"], timings[fastest], strict=False))
-        ratios, memory = (
-            [peer.seconds / ours.seconds for ours, peer in pairs],
-            median(ours.peak_gib / peer.peak_gib for ours, peer in pairs),
-        )
+        print(f"| {side} | {len(runs)} | {speed} | {rest} | {median(speed_ratios(ours, runs)):.2f}x |", flush=True)
+    contenders = [side for side, runs in timings.items() if side != "distrain" and len(runs) == len(ours)]
+    if fastest := min(contenders, key=lambda side: typical(timings[side], "seconds"), default=None):
+        ratios = speed_ratios(ours, timings[fastest])
         each = ", ".join(f"{ratio:.2f}" for ratio in ratios)
+        memory = typical(ours, "peak_gib") / typical(timings[fastest], "peak_gib")
         print(
-            f"\n{task['job']}: {median(ratios):.2f}x the speed ({each}) and {memory:.2f}x the memory of {fastest}",
-            flush=True,
+            f"\n{name}: {median(ratios):.2f}x the speed ({each}) and {memory:.2f}x the memory of {fastest}", flush=True
         )
+
+
+def peers_for(job: Job, args: argparse.Namespace) -> list[str]:
+    left_out = {
+        "Trainer, compiled": not args.compile,
+        "Trainer, eager experts": not job.has_experts,
+        "TRL, padding-free": job.has_equal_rows,
+    }
+    return [] if args.alone else args.peer or [peer for peer in PEERS if not left_out.get(peer)]
 
 
 def parse_arguments(on_gpu: bool) -> argparse.Namespace:
@@ -120,6 +113,8 @@ def parse_arguments(on_gpu: bool) -> argparse.Namespace:
         "--compile", action=argparse.BooleanOptionalAction, default=on_gpu, help="run torch_compile too"
     )
     parser.add_argument("--peer", action="append", choices=PEERS, help="only this peer setting; may be repeated")
+    parser.add_argument("--alone", action="store_true", help="no peer")
+    parser.add_argument("--rows", type=int, help="rows a step, in place of the job's")
     args = parser.parse_intermixed_args()
     args.overrides = [word for word in args.words if "=" in word]
     usual = GPU_JOBS if on_gpu else [name for name, job in CPU_JOBS.items() if job.lengths or args.gsm8k]
@@ -144,22 +139,19 @@ def main() -> None:
     )
     print(f"{name}, {precision}: a matrix product reaches {ceiling / 1e9:,.0f} GFLOP/s")
     with tempfile.TemporaryDirectory() as folder:
-        scratch = Path(folder)
+        common = {"device": device, "precision": precision, "steps": args.steps, "overrides": args.overrides}
+        common |= {"rows": f"{folder}/rows.jsonl", "out": f"{folder}/out", "result": f"{folder}/result.json"}
         for name in args.jobs:
             job = (CPU_JOBS | GPU_JOBS)[name]
-            write_rows(job, args.steps, args.gsm8k, scratch / "rows.jsonl")
-            task = {
+            job = replace(job, rows_a_step=args.rows or job.rows_a_step)
+            write_rows(job, args.steps, args.gsm8k, Path(folder, "rows.jsonl"))
+            task = common | {
                 "job": name,
-                "device": device,
-                "precision": precision,
-                "steps": args.steps,
-                "overrides": args.overrides,
+                "rows_a_step": job.rows_a_step,
+                "model": model_folder(job, Path(folder), device),
             }
-            task |= {"model": model_folder(job, scratch, device), "rows": f"{scratch}/rows.jsonl"}
-            task |= {"out": f"{scratch}/out", "result": f"{scratch}/result.json"}
             torch.cuda.empty_cache()
-            left_out = {"Trainer, compiled": not args.compile, "Trainer, eager experts": "moe" not in name}
-            compare(job, task, args.peer or [peer for peer in PEERS if not left_out.get(peer)], args.rounds, ceiling)
+            report(name, time_rounds(task, peers_for(job, args), args.rounds), *useful_work(job, task), ceiling)
 
 
 if __name__ == "__main__":

@@ -35,6 +35,14 @@ class Job:
     lora: bool = False
     nf4: bool = False
 
+    @property
+    def has_experts(self) -> bool:
+        return isinstance(self.model, dict) and "num_experts" in self.model
+
+    @property
+    def has_equal_rows(self) -> bool:
+        return self.lengths is not None and self.lengths[0] == self.lengths[1]
+
 
 CPU_JOBS = {
     "moe": Job(_SMALL_MOE, 8, (512, 512)),

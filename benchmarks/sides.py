@@ -1,11 +1,13 @@
 """Runs one side of one job in a process of its own, and writes what it measured as JSON."""
 
+import importlib
 import json
 import os
 import resource
 import sys
 import threading
 import time
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +29,8 @@ def finish(task: dict[str, Any], step_ends: list[float], losses: list[float]) ->
 
     on_gpu = task["device"] == "cuda"
     peak = torch.cuda.max_memory_allocated() if on_gpu else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-    Path(task["result"]).write_text(json.dumps({"step_ends": step_ends, "losses": losses, "peak_memory": peak}))
+    result = {"step_ends": step_ends, "losses": losses, "peak_memory": peak, "waited": task["waited"]}
+    Path(task["result"]).write_text(json.dumps(result))
     os._exit(0)
 
 
@@ -147,6 +150,19 @@ def run_peer(job: Job, task: dict[str, Any]) -> None:
     finish(task, step_ends, losses)
 
 
-if __name__ == "__main__":
+def main() -> None:
     task = json.loads(sys.argv[1])
-    (run_peer if task["side"] in PEERS else run_distrain)((CPU_JOBS | GPU_JOBS)[task["job"]], task)
+    is_peer = task["side"] in PEERS
+    if task["device"] == "cuda":  # while another side has the GPU
+        trl = ["trl.trainer.sft_trainer"] if task["side"].startswith("TRL") else []
+        for module in ["transformers.trainer", *trl] if is_peer else ["distrain.run"]:
+            importlib.import_module(module)
+    ready = time.time()
+    input()
+    task["waited"] = time.time() - ready
+    job = replace((CPU_JOBS | GPU_JOBS)[task["job"]], rows_a_step=task["rows_a_step"])
+    (run_peer if is_peer else run_distrain)(job, task)
+
+
+if __name__ == "__main__":
+    main()
