@@ -13,15 +13,17 @@ class Span(NamedTuple):
     learned: bool
 
 
-def chat_rows(
-    chat: Chat, template: ChatTemplate, encoder: TextEncoder, learn: str
-) -> tuple[list[list[Span]], list[str]]:
-    """The rows, and the tokens that close their answers, the last answer's first."""
+class RenderedChat(NamedTuple):
+    rows: list[list[Span]]
+    stops: list[str]  # the tokens that close its answers, the last answer's first
+
+
+def render_chat(chat: Chat, template: ChatTemplate, encoder: TextEncoder, learn: str) -> RenderedChat:
     if len(chat.messages) > MAX_MESSAGES:  # each answer's prompt is rendered, so the time is quadratic
         raise RowError(f"the chat has more than {MAX_MESSAGES:,} messages, which is the limit. Split it")
     template.prepare(chat)
     if learn == "all":
-        return _everything(chat, template) if chat.messages else ([], [])
+        return _everything(chat, template) if chat.messages else RenderedChat([], [])
     # An assistant's greeting before any prompt is context: inference never asks for it.
     answers = [at for at, message in enumerate(chat.messages) if message["role"] == "assistant" and at > 0]
     learned = [at for at in answers if at not in chat.unlearned]
@@ -36,7 +38,7 @@ def chat_rows(
         so_far, whole = turn.prompt + turn.answer, template.render(chat.messages, chat.tools)
         if whole.startswith(so_far):
             rows[-1][-1] = Span(whole[len(so_far) :], False)
-    return rows, list(dict.fromkeys(reversed(stops)))
+    return RenderedChat(rows, list(dict.fromkeys(reversed(stops))))
 
 
 def _add_turn(rows: list[list[Span]], turn: Turn, earlier: Turn | None, encoder: TextEncoder) -> None:
@@ -49,7 +51,7 @@ def _add_turn(rows: list[list[Span]], turn: Turn, earlier: Turn | None, encoder:
         rows.append([Span(turn.prompt, False), *spans])
 
 
-def _everything(chat: Chat, template: ChatTemplate) -> tuple[list[list[Span]], list[str]]:
+def _everything(chat: Chat, template: ChatTemplate) -> RenderedChat:
     whole = template.render(chat.messages, chat.tools)
     template.check_tools_are_rendered(chat.tools, whole, chat.messages, whole)
     if template.stop is None:
@@ -61,7 +63,7 @@ def _everything(chat: Chat, template: ChatTemplate) -> tuple[list[list[Span]], l
         start, end = _place_of(chat, at, template, whole, done)
         spans += [Span(whole[done:start], True), Span(whole[start:end], False)]
         done = end
-    return [[*spans, Span(whole[done:], True)]], [stop]
+    return RenderedChat([[*spans, Span(whole[done:], True)]], [stop])
 
 
 def _place_of(chat: Chat, at: int, template: ChatTemplate, whole: str, earliest: int) -> tuple[int, int]:

@@ -1,13 +1,15 @@
 """A batch of records to arrays of ids and labels. This is the work that tokenising processes do."""
 
+import itertools
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from distrain.data.encode import messages
-from distrain.data.encode.chats import Span, chat_rows
+from distrain.data.encode.chats import RenderedChat, Span, render_chat
 from distrain.data.encode.prompts import PLAIN_FORMATS, PromptFormat, first_fitting
 from distrain.data.encode.template import ChatTemplate
 from distrain.data.encode.text import TextEncoder
@@ -57,17 +59,21 @@ class RecordEncoder:
 
     def encode(self, batch: list[Located], names: FieldNames) -> Encoded:
         out = Encoded()
-        for file_index, file, record in batch:
+        drafts = []
+        for _, file, record in batch:
             try:
-                pieces = self._pieces(record.content, names, out)
+                drafts.append(self._draft(record.content, names, out))
             except RowError as error:
                 raise file.error(record.number, str(error)) from None
+        # Chats are tokenised once all are rendered: taking turns, Jinja and the tokenizer evict each other's caches.
+        for (file_index, _, record), draft in zip(batch, drafts, strict=True):
+            pieces = _learnable(map(self._spans, draft.rows), out) if isinstance(draft, RenderedChat) else draft
             out.pieces += [(file_index, record.number, piece) for piece in pieces]
         if self.unknown is not None and not out.styles["ids"]:
             out.counts["unknown"] += sum(int((piece.ids == self.unknown).sum()) for _, _, piece in out.pieces)
         return out
 
-    def _pieces(self, content: dict[str, Any] | Passage, names: FieldNames, out: Encoded) -> list[Piece]:
+    def _draft(self, content: dict[str, Any] | Passage, names: FieldNames, out: Encoded) -> list[Piece] | RenderedChat:
         if isinstance(content, Passage):
             self._need_tokenizer()
             return self._document(content, out, split_at_eos=True)
@@ -76,15 +82,14 @@ class RecordEncoder:
             out.counts[f"column {ours}"] += 1
         if values.shape == "ids":
             out.styles["ids"] += 1
-            examples = [_ready_made(values)]
-        else:
-            self._need_tokenizer()
-            if values.shape == "text":
-                return self._document(Passage(values.text("text")), out, split_at_eos=False)
-            examples = self._examples(values, names, out)
-        kept = [piece for piece in examples if piece.labels is not None and (piece.labels != NOT_LEARNED).any()]
-        out.counts["nothing to learn"] += not kept
-        return kept
+            return _learnable([_ready_made(values)], out)
+        self._need_tokenizer()
+        if values.shape == "text":
+            return self._document(Passage(values.text("text")), out, split_at_eos=False)
+        if chat := self._as_chat(values, names):
+            return self._rendered(chat, out)
+        answer = "output" if values.shape == "instruction" or "completion" not in values.values else "completion"
+        return _learnable([self._completion(self._prompt(values, out), values.text(answer), out)], out)
 
     def _need_tokenizer(self) -> None:
         if self.tokenizer is None:
@@ -114,15 +119,14 @@ class RecordEncoder:
             ends = (np.flatnonzero(array[opening:] == self.eos) + opening + 1).tolist()
         return [Piece(array, document_ends=ends)]
 
-    def _examples(self, values: Values, names: FieldNames, out: Encoded) -> list[Piece]:
+    def _as_chat(self, values: Values, names: FieldNames) -> messages.Chat | None:
         if values.shape == "chat":
-            return self._chat(messages.conversation(values, list(names.columns)), out)
+            return messages.conversation(values, list(names.columns))
         if values.shape == "completion" and isinstance(values.values["prompt"], list):
-            return self._chat(messages.prompt_and_completion(values), out)
+            return messages.prompt_and_completion(values)
         if values.shape == "instruction" and not self.formats and self.tokenizer.chat_template:
-            return self._chat(messages.instruction_chat(values), out)
-        is_output = values.shape == "instruction" or "completion" not in values.values
-        return [self._completion(self._prompt(values, out), values.text("output" if is_output else "completion"), out)]
+            return messages.instruction_chat(values)
+        return None
 
     def _prompt(self, values: Values, out: Encoded) -> str:
         if values.shape != "completion" and values.items("history"):
@@ -141,9 +145,8 @@ class RecordEncoder:
         if values.shape == "completion":
             out.styles["completion"] += 1
             return values.text("prompt")
-        lacking = [
-            name for name in min(formats, key=lambda f: len(f.fields)).fields if not fields.get(name, "").strip()
-        ]
+        shortest = min(formats, key=lambda form: len(form.fields))
+        lacking = [name for name in shortest.fields if not fields.get(name, "").strip()]
         raise RowError(
             f"field {lacking[0]!r} is missing or empty, so no prompt format fits. "
             "Fill it in, or add a format without it to data.prompt_format"
@@ -160,8 +163,8 @@ class RecordEncoder:
         out.counts["prompt ends in a space"] += prompt.endswith(" ")
         return _example([(asked, self.learn == "all"), (answer, True)])
 
-    def _chat(self, chat: messages.Chat, out: Encoded) -> list[Piece]:
-        rows, stops = chat_rows(chat, self.template, self.text, self.learn)
+    def _rendered(self, chat: messages.Chat, out: Encoded) -> RenderedChat:
+        rows, stops = rendered = render_chat(chat, self.template, self.text, self.learn)
         out.styles["chat"] += 1
         out.stops.update(stops)
         out.counts["several rows"] += len(rows) > 1
@@ -170,25 +173,30 @@ class RecordEncoder:
             message["role"] == "assistant" and not message["content"] and "tool_calls" not in message
             for message in chat.messages
         )
-        return [self._spans(row) for row in rows]
+        return rendered
 
     def _spans(self, spans: list[Span]) -> Piece:
-        parts, before = [], ""
-        for text, learned in spans:
-            if text:
-                parts.append((self.text.encode(text, before), learned))
-                before = before[-100:] + text
-        return _example(parts)
+        spans = [span for span in spans if span.text]
+        encoded = self.text.encode_in_turn([span.text for span in spans])
+        return _example([(ids, span.learned) for ids, span in zip(encoded, spans, strict=True)])
+
+
+def _learnable(examples: Iterable[Piece], out: Encoded) -> list[Piece]:
+    """Those of one record's examples that have a target."""
+    kept = [piece for piece in examples if piece.labels is not None and (piece.labels != NOT_LEARNED).any()]
+    out.counts["nothing to learn"] += not kept
+    return kept
 
 
 def _example(parts: list[tuple[list[int], bool]]) -> Piece:
-    ids: list[int] = []
-    labels: list[int] = []
+    ids = np.fromiter(itertools.chain.from_iterable(tokens for tokens, _ in parts), np.int32)
+    labels, start = ids.copy(), 0
     for tokens, learned in parts:
-        ids += tokens
-        labels += tokens if learned else [NOT_LEARNED] * len(tokens)
-    labels[:1] = [NOT_LEARNED] * len(labels[:1])
-    return Piece(np.array(ids, dtype=np.int32), np.array(labels, dtype=np.int32))
+        if not learned:
+            labels[start : start + len(tokens)] = NOT_LEARNED
+        start += len(tokens)
+    labels[:1] = NOT_LEARNED
+    return Piece(ids, labels)
 
 
 def _format_value(values: Values, name: str) -> str:

@@ -1,5 +1,6 @@
 """Text to ids: at the start of a row, or as the continuation of other text."""
 
+import itertools
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,6 +10,7 @@ from typing import Any
 from distrain.data.read.plain_text import CONTEXT_CHARACTERS, PASSAGE_CHARACTERS, passages
 
 _NEUTRAL_CONTEXTS = ("\n", "0", "a", "\u2603")
+_LONGEST_AT_ONCE = 16 * PASSAGE_CHARACTERS
 
 
 class TextEncoder:
@@ -32,10 +34,17 @@ class TextEncoder:
 
     def encode(self, text: str, before: str = "") -> list[int]:
         """The ids of `text` where it follows `before`, whose own ids stay as they were. No special token is added."""
-        if len(text) <= 16 * PASSAGE_CHARACTERS:
+        if len(text) <= _LONGEST_AT_ONCE:
             return self._continuation(text, before)
         blocks = (text[start : start + PASSAGE_CHARACTERS] for start in range(0, len(text), PASSAGE_CHARACTERS))
         return [token for part in passages(blocks) for token in self._continuation(part.text, part.before or before)]
+
+    def encode_in_turn(self, texts: list[str]) -> list[list[int]]:
+        """The ids of each text where it follows those before it."""
+        if not self._minds_context and sum(map(len, texts)) <= _LONGEST_AT_ONCE:
+            return self._each(texts)
+        ends = itertools.accumulate(texts, lambda before, text: (before + text)[-CONTEXT_CHARACTERS:], initial="")
+        return list(map(self.encode, texts, ends))
 
     def joins_cleanly(self, before: str, text: str) -> bool:
         """Whether the ids of `before` stay the same when it is tokenised together with `text`."""
@@ -49,7 +58,7 @@ class TextEncoder:
         return self._ids(text)
 
     def _after(self, context: str, text: str) -> list[int] | None:
-        first, both = self._ids(context), self._ids(context + text)
+        first, both = self._each([context, context + text])
         return both[len(first) :] if both[: len(first)] == first else None
 
     @cached_property
@@ -59,9 +68,12 @@ class TextEncoder:
         return swallows or any(self._after("\n", text) != self._ids(text) for text in ("the", " the", "7"))
 
     def _ids(self, text: str) -> list[int]:
+        return self._each([text])[0]
+
+    def _each(self, texts: list[str]) -> list[list[int]]:
         if self.backend:  # the batch call is the one that skips the offsets
-            return self.backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
-        return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
+            return [encoding.ids for encoding in self.backend.encode_batch_fast(texts, add_special_tokens=False)]
+        return [self.tokenizer.encode(text, add_special_tokens=False, verbose=False) for text in texts]
 
 
 @contextmanager
