@@ -1,5 +1,6 @@
 """What a checkpoint holds, and reading it back in any split."""
 
+import hashlib
 import json
 import math
 from dataclasses import asdict, dataclass
@@ -58,11 +59,8 @@ class DamagedCheckpoint(UserError):
 
 
 def file_digest(path: Path) -> str:
-    digest = xxhash.xxh3_64()
     with path.open("rb") as file:
-        while block := file.read(1 << 22):
-            digest.update(block)
-    return digest.hexdigest()
+        return hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()  # type: ignore[arg-type]
 
 
 def manifest_of(progress: Progress, **contents: Any) -> dict[str, Any]:

@@ -1,8 +1,11 @@
 """From a recipe's sources to rows of token ids, in an order that is a pure function of the seed.
 
-read/     sources -> files -> records          encode/   records -> examples -> token ids
-tokenise  fills the cache, with other ranks    rows      cached tokens -> rows of `max_length` at most
-order     shuffle and mixture                  corpus    puts these together
+read/              sources -> files -> records
+encode/            records -> examples -> token ids
+tokenise, store    fill the cache, together with the other ranks
+examples, windows  cached tokens -> rows of `max_length` at most
+splits, order      held-out rows, shuffle and mixture
+corpus             puts these together
 """
 
 from distrain.data.corpus import Corpus, prepare_corpus, prepare_eval, tokenise_shard

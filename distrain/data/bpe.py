@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -9,14 +10,13 @@ from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, train
 
 from distrain.data.cache import Cache, key_of
 from distrain.data.encode.encoder import format_fields
-from distrain.data.encode.text import tokenizer_threads
 from distrain.data.encode.tokenizer import added_tokens
 from distrain.data.encode.values import Values, as_text
 from distrain.data.parts import Part, PartReader, parts_of
 from distrain.data.read.fields import FieldNames
 from distrain.data.read.records import Passage, RowError
 from distrain.data.read.sources import FoundSource
-from distrain.data.workers import usable_cores
+from distrain.data.workers import tokenizer_threads, usable_cores
 from distrain.errors import UserError
 from distrain.recipe import Recipe
 
@@ -40,13 +40,12 @@ def trained_tokenizer(recipe: Recipe, vocab_size: int, sources: list[FoundSource
     samples = [_sampled(source, recipe) for source in sources if not source.is_flat and source.files]
     # Weights are left out on purpose: changing one must not change the tokens.
     content = [[(cache.digests(part.paths), part.reading, limit) for part in parts] for parts, limit in samples]
-    key = key_of(size, eos, _WORDS, content)
-    folder = cache.root / "tokenizers" / key
-    if not folder.is_dir():
-        with cache.lock(key):
-            if not folder.is_dir():
-                with cache.building(folder, key) as partial, tokenizer_threads(recipe.data.workers or usable_cores()):
-                    _train(samples, size, eos).save(str(partial / "tokenizer.json"))
+
+    def train_into(folder: Path) -> None:
+        with tokenizer_threads(recipe.data.workers or usable_cores()):
+            _train(samples, size, eos).save(str(folder / "tokenizer.json"))
+
+    folder = cache.made_once("tokenizers", key_of(size, eos, _WORDS, content), train_into)
     tokenizer = PreTrainedTokenizerFast(tokenizer_file=str(folder / "tokenizer.json"), eos_token=eos)
     if len(tokenizer) < size:
         log.warning(f"The data has text for only {len(tokenizer):,} of the {vocab_size:,} tokens that were asked for")
@@ -104,9 +103,8 @@ def _record_texts(content: dict[str, Any] | Passage, names: FieldNames) -> list[
     values = Values(content, names)
     if values.shape in ("text", "ids"):
         return [values.text("text")] if values.shape == "text" else []
-    return [
-        as_text(text, values.theirs[name]) for name in sorted(values.values) for text in _strings(values.values[name])
-    ]
+    fields = sorted(values.values.items())
+    return [as_text(text, values.theirs[name]) for name, value in fields for text in _strings(value)]
 
 
 def _strings(value: Any) -> Iterator[str]:

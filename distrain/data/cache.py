@@ -1,11 +1,12 @@
 """The cache folder. Things in it are named by their content, and appear whole or not at all."""
 
+import hashlib
 import json
 import os
 import shutil
 import time
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -51,6 +52,16 @@ class Cache:
             raise self._unwritable(PermissionError(13, "Permission denied"))
         return FileLock(folder / f"{name}.lock")
 
+    def made_once(self, kind: str, key: str, fill: Callable[[Path], object]) -> Path:
+        """The folder of that key. If it is missing, one process fills it while the others wait."""
+        folder = self.root / kind / key
+        if not folder.is_dir():  # a cache that has everything may be read-only
+            with self.lock(key):
+                if not folder.is_dir():
+                    with self.building(folder, key) as partial:
+                        fill(partial)
+        return folder
+
     @contextmanager
     def building(self, target: Path, lock_name: str) -> Iterator[Path]:
         """A folder that becomes `target` if the block ends well. The caller holds the lock of that name."""
@@ -95,11 +106,8 @@ class Cache:
 
 
 def _digest(path: Path) -> str:
-    digest = xxhash.xxh3_128()
     try:
         with path.open("rb") as file:
-            while block := file.read(1 << 20):
-                digest.update(block)
+            return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from None
-    return digest.hexdigest()

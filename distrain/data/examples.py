@@ -20,12 +20,7 @@ class Examples:
     def __init__(self, parts: list[StoredPart], max_length: int, overlong: str, cache: Cache) -> None:
         self._parts, self._max_length, self._overlong = parts, max_length, overlong
         key = key_of([part.folder.name for part in parts], max_length, overlong)
-        folder = cache.root / "indexes" / key
-        if not folder.is_dir():
-            with cache.lock(key):
-                if not folder.is_dir():
-                    with cache.building(folder, key) as partial:
-                        self._write_index(partial)
+        folder = cache.made_once("indexes", key, self._write_index)
         self.counts: Counter[str] = Counter(read_json(folder / "counts.json"))
         self.tokens, self.longest = self.counts["tokens"], self.counts["longest"]
         self._index = mapped(folder / "index.bin", _ENTRY) if self.tokens else np.empty(0, _ENTRY)

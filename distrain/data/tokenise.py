@@ -13,14 +13,13 @@ from tqdm import tqdm
 
 from distrain.data.cache import Cache, identity_of, key_of
 from distrain.data.encode.encoder import RecordEncoder, format_fields
-from distrain.data.encode.text import tokenizer_threads
 from distrain.data.encode.tokenizer import tokenizer_fingerprint
 from distrain.data.parts import Part, PartReader, parts_of
 from distrain.data.peers import Peers
 from distrain.data.read.fields import FieldNames
 from distrain.data.read.sources import FoundSource
 from distrain.data.store import PartWriter, StoredPart
-from distrain.data.workers import Workers, usable_cores
+from distrain.data.workers import Workers, tokenizer_threads, usable_cores
 from distrain.errors import UserError
 from distrain.recipe import DataConfig
 

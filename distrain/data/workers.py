@@ -14,9 +14,11 @@ from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
+from contextlib import AbstractContextManager
 
 from distrain.data.encode.encoder import Encoded, Located, RecordEncoder
 from distrain.data.read.fields import FieldNames
+from distrain.environment import variables_set
 from distrain.errors import RunError, UserError
 
 _encoder: RecordEncoder  # set in a worker only
@@ -24,6 +26,10 @@ _encoder: RecordEncoder  # set in a worker only
 
 def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def tokenizer_threads(count: int) -> AbstractContextManager[None]:
+    return variables_set({"TOKENIZERS_PARALLELISM": str(count > 1).lower(), "RAYON_NUM_THREADS": str(count)})
 
 
 class Workers:

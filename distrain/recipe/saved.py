@@ -24,7 +24,10 @@ FREE_TO_CHANGE = (
 
 
 def saved_form(recipe: Recipe) -> dict[str, Any]:
-    """Every key as JSON values. Secrets are hidden in the keys that hold shell text or addresses."""
+    """Every key as JSON values. Secrets are hidden in the keys that hold shell text or addresses.
+
+    A `Dataset` has no such form: `store_datasets` comes first.
+    """
     keys = recipe.model_dump(mode="json")
     for holder, key in [(keys, "slurm"), (keys["data"], "train"), (keys["data"], "eval"), (keys["model"], "path")]:
         holder[key] = redact_all(holder[key])

@@ -19,7 +19,6 @@ from distrain.recipe.section import (
 )
 
 AutoFlag = Literal["auto"] | bool
-IN_MEMORY = "<Dataset>"
 
 
 class LoraConfig(Section):
@@ -144,10 +143,6 @@ class Source(Section):
         if hasattr(value, "column_names"):
             return value
         raise ValueError("needs a file, folder, glob, hub name or Dataset")
-
-    @field_serializer("path", when_used="json")
-    def _dataset_as_text(self, value: Any) -> str:
-        return value if isinstance(value, str) else IN_MEMORY
 
 
 Sources = Annotated[tuple[Source, ...], OneOrMany, Field(min_length=1)]

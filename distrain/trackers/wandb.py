@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from distrain.environment import variables_set
 from distrain.recipe import Recipe
 from distrain.recipe.saved import saved_form
 from distrain.secrets import redact, redact_all
@@ -106,11 +107,12 @@ def _start_online_if_possible(recipe: Recipe, run_id: str) -> Any:
 def _start(recipe: Recipe, run_id: str, offline: bool) -> Any:
     folder = Path(recipe.output_dir).expanduser().resolve()
     (folder / "wandb").mkdir(parents=True, exist_ok=True)  # else wandb would take a temporary folder
-    with _environment_defaults(
-        WANDB_CACHE_DIR=str(folder / "wandb"),  # its service logs there
-        WANDB_ERROR_REPORTING="false",
-        WANDB_LOGIN_TIMEOUT="1",  # ends the prompt, should wandb not find the key that we found
-    ):
+    defaults = {
+        "WANDB_CACHE_DIR": str(folder / "wandb"),  # its service logs there
+        "WANDB_ERROR_REPORTING": "false",
+        "WANDB_LOGIN_TIMEOUT": "1",  # ends the prompt, should wandb not find the key that we found
+    }
+    with variables_set({name: os.environ.get(name, value) for name, value in defaults.items()}):
         import wandb
 
         return wandb.init(
@@ -132,15 +134,3 @@ def _start(recipe: Recipe, run_id: str, offline: bool) -> Any:
                 x_disable_meta=redact_all(sys.argv) != sys.argv,  # the metadata holds the command line
             ),
         )
-
-
-@contextmanager
-def _environment_defaults(**defaults: str) -> Iterator[None]:
-    """For the settings that wandb reads from the environment only."""
-    added = {name: value for name, value in defaults.items() if name not in os.environ}
-    os.environ.update(added)
-    try:
-        yield
-    finally:
-        for name in added:
-            del os.environ[name]

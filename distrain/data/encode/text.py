@@ -1,9 +1,6 @@
 """Text to ids: at the start of a row, or as the continuation of other text."""
 
 import itertools
-import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
@@ -74,17 +71,3 @@ class TextEncoder:
         if self.backend:  # the batch call is the one that skips the offsets
             return [encoding.ids for encoding in self.backend.encode_batch_fast(texts, add_special_tokens=False)]
         return [self.tokenizer.encode(text, add_special_tokens=False, verbose=False) for text in texts]
-
-
-@contextmanager
-def tokenizer_threads(count: int) -> Iterator[None]:
-    """`tokenizers` takes its thread count from the environment only."""
-    wanted = {"TOKENIZERS_PARALLELISM": str(count > 1).lower(), "RAYON_NUM_THREADS": str(count)}
-    before = {name: os.environ[name] for name in wanted if name in os.environ}
-    os.environ.update(wanted)
-    try:
-        yield
-    finally:
-        for name in wanted:
-            del os.environ[name]
-        os.environ.update(before)

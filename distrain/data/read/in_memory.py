@@ -50,13 +50,8 @@ def store(dataset: Any, cache: Cache) -> Path:
         )
     if dataset.format["type"] == "custom":
         raise UserError("A Dataset's transform would not be applied. Use .map() in place of .with_transform().")
-    key = _content_key(dataset)
-    folder = cache.root / "datasets" / key
-    with cache.lock(key):
-        if not folder.is_dir():
-            with cache.building(folder, key) as partial:
-                dataset.with_format(None).save_to_disk(str(partial))
-    return folder
+    plain = dataset.with_format(None)
+    return cache.made_once("datasets", _content_key(dataset), lambda folder: plain.save_to_disk(str(folder)))
 
 
 def _content_key(dataset: Any) -> str:

@@ -16,7 +16,6 @@ from distrain.data.read.records import DataFile
 from distrain.errors import UserError
 from distrain.files import read_json
 from distrain.recipe import Source
-from distrain.recipe.schema import IN_MEMORY
 from distrain.secrets import redact
 
 log = logging.getLogger(__name__)
@@ -58,9 +57,8 @@ def _data_files(spec: Source, role: str, cache: Cache) -> list[DataFile]:
     path = Path(spec.path).expanduser()
     if (path / "dataset_dict.json").is_file():
         _refuse_keys(spec, ["subset"], "a save_to_disk folder")
-        return _saved_files(
-            path / choose_split(read_json(path / "dataset_dict.json")["splits"], spec.split, role, spec.path)
-        )
+        splits = read_json(path / "dataset_dict.json")["splits"]
+        return _saved_files(path / choose_split(splits, spec.split, role, spec.path))
     if _is_saved_dataset(path):
         _refuse_keys(spec, ["split", "subset"], "a save_to_disk folder of one split")
         return _saved_files(path)
@@ -95,8 +93,6 @@ def _matches(pattern: str) -> list[Path]:
         return [path]
     if matches := glob.glob(str(path), recursive=True):  # noqa: PTH207 - Path.glob takes no absolute pattern
         return sorted(map(Path, matches))
-    if pattern == IN_MEMORY:
-        raise UserError("This recipe's data was a Dataset in memory. Set the source's path to a file or folder.")
     if "://" in pattern:
         raise UserError(f"{redact(pattern)} is an address. Download the files and name them, or give a hub name.")
     what = "No file matches" if glob.has_magic(pattern) else "There is no file or folder"
