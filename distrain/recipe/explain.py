@@ -58,12 +58,22 @@ def _line(key: str, findings: list[Mapping[str, Any]]) -> str:
         return f"{key or 'recipe'}: {first['ctx']['error']}."
     if first["type"] == "model_type":
         inner = [known for known in _KEYS if known.startswith(f"{key}.")]
-        return f"{key} holds keys of its own, such as {' and '.join(inner[:2])}; it is not a single value."
-    wanted = dict.fromkeys(finding["msg"].removeprefix("Input should be ") for finding in findings)
-    return f"{key} cannot be {str(first['input'])[:60]!r}; it should be {' or '.join(wanted)}."
+        fault = "it is empty, so fill it in or remove it" if first["input"] is None else "it is not a single value"
+        return f"{key} holds keys of its own, such as {' and '.join(inner[:2])}; {fault}."
+    if first["type"] == "string_type" and isinstance(first["input"], int | float):
+        return f"{key} is text; put its value in quotes."
+    wanted = " or ".join(dict.fromkeys(_wanted(finding["msg"]) for finding in findings)).replace(" or be ", " or ")
+    return f"{key} cannot be {str(first['input'])[:60]!r}; it should {wanted}."
+
+
+def _wanted(message: str) -> str:
+    """From pydantic's "Input should be a valid number, unable to parse ..." or "String should have at least ..."."""
+    return re.sub(r"^\w+ should |, unable to .*| after validation.*", "", message)
 
 
 def _unknown(key: str, value: Any) -> str:
+    if "\u00a0" in key:  # YAML takes an indent copied from a web page as part of the key
+        return f"{key!r} has a no-break space; type a plain one."
     name = key.rpartition(".")[2].lower().lstrip("-").replace("-", "_")
     if name in FOREIGN_NAMES:
         return f"{key} is another trainer's name. Here it is {FOREIGN_NAMES[name]}."

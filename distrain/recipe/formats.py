@@ -59,13 +59,38 @@ def read_keys(path: Path, suffix: str | None = None) -> dict[str, Any]:
     if path.stat().st_size > MAX_BYTES:
         raise UserError(f"{path} is larger than 1 MiB, the limit for settings. Is it a data file?")
     try:
-        keys = PARSERS[suffix or path.suffix.lower()](path.read_text(encoding="utf-8-sig"))
+        text = path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
         raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}.") from error
+    if not text.strip():
+        raise UserError(f"{path} is empty. Write its keys, or copy it again.")
+    try:
+        keys = PARSERS[suffix or path.suffix.lower()](text)
     except RecursionError as error:
         raise UserError(f"{path} is nested too deeply to hold settings.") from error
     except (ValueError, yaml.YAMLError) as error:
-        raise UserError(f"{path} cannot be read: {error}") from error
+        raise UserError(f"{path} cannot be read: {_fault(error)}.{_likely_cause(text)}") from None
     if not isinstance(keys, dict):
-        raise UserError(f"{path} must hold keys and their values, such as model and data.")
+        raise UserError(f"{path} must hold keys and their values, not a list or a single value.{_likely_cause(text)}")
     return keys
+
+
+def _fault(error: Exception) -> str:
+    if isinstance(error, json.JSONDecodeError):
+        return f"{error}. JSON takes only double quotes, no comments, and no comma after a last item"
+    if isinstance(error, yaml.MarkedYAMLError) and error.problem_mark:  # its own text quotes the line, secrets and all
+        within = f" ({error.context} from line {error.context_mark.line + 1})" if error.context_mark else ""
+        return f"{error.problem}, on line {error.problem_mark.line + 1}{within}"
+    return str(error)
+
+
+def _likely_cause(text: str) -> str:
+    """What copying from a web page leaves. Parsers stumble over it without naming it, and often lines later."""
+    for number, line in enumerate(text.split("\n"), start=1):
+        if line.startswith("```"):
+            return f" Line {number} is a Markdown fence; remove it."
+        if "\u00a0" in line:
+            return f" Line {number} has a no-break space; type a plain one."
+    return ""

@@ -57,8 +57,7 @@ def _run(path: Path) -> Any:
     except (ValidationError, UserError):
         raise
     except Exception as error:
-        lines = [
-            frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path.resolve())
-        ]
+        frames = traceback.extract_tb(error.__traceback__)
+        lines = [frame.lineno for frame in frames if frame.filename == str(path.resolve())]
         place = f"{path}, line {lines[-1]}" if lines else path
         raise UserError(f"{place}: {type(error).__name__}: {error}") from error

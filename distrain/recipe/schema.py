@@ -193,6 +193,16 @@ class DataConfig(Section):
             raise ValueError("evaluation reads every row once; remove the weights")
         return sources
 
+    @field_validator("chat_template_kwargs")
+    @classmethod
+    def _flags_are_not_text(cls, variables: dict[str, Any]) -> dict[str, Any]:
+        """An override's `False` and YAML's `no` are read as text, which a template takes as true."""
+        for name, value in variables.items():
+            flags = ("true", "false", "yes", "no", *(("on", "off") if name.startswith("enable_") else ()))
+            if isinstance(value, str) and value.lower() in flags:
+                raise ValueError(f"{name} is the text {value!r}; write true or false, in lower case and without quotes")
+        return variables
+
 
 class TrainConfig(Section):
     alternatives = (("steps", "epochs", "tokens"),)

@@ -63,6 +63,9 @@ def test_overrides():
         ("train.steps=0", "train.steps cannot be '0'"),
         ("train.steps=true", "needs a number"),
         ("optim.lr=nan", "optim.lr cannot be"),
+        ("optim.lr=fast", "it should be a valid number."),
+        ("output_dir=", "it should have at least 1 "),
+        ("data.chat_template_kwargs.enable_thinking=False", "write true or false, in lower case"),
         ("optim.schedule=cosin", "'cosine'"),
         ("model.path", "key=value"),
         ('train={"steps": 1, "epochs": 1}', "steps and epochs are both set"),
@@ -83,6 +86,15 @@ def test_mistakes_name_the_key_and_the_mend(override, said):
         ("r.json", "[" * 100_000, "nested too deeply"),
         ("r.yaml", "#" * 2_000_000, "1 MiB"),
         ("r.yaml", "seed: 1", "model is required"),
+        ("r.json", '// mine\n{"seed": 1}', "no comments"),
+        ("r.json", "\n", "is empty"),
+        ("r.toml", "```toml\nseed = 1\n```", "Line 1 is a Markdown fence"),
+        ("r.yaml", "seed:\u00a01\nmodel:\n  path: a", "Line 1 has a no-break space"),
+        ("r.yaml", "model:\n\u00a0\u00a0path: a", "has a no-break space"),
+        ("r.yaml", "model:\n\tpath: a", r"'\\t' .* on line 2\.$"),
+        ("r.yaml", "optim:\n  # lr: 1", "optim holds keys .* it is empty"),
+        ("r.yaml", "slurm:\n  account: 1234", "slurm.account is text; put its value in quotes"),
+        ("r.yaml", "data: {train: a, chat_template_kwargs: {enable_thinking: off}}", "enable_thinking is the text"),
         ("r.py", "x = 1", "must define"),
         ("r.py", "\nrecipe = Recipe()", "line 2: NameError"),
         ("r.py", "import distrain\ndistrain.OptimConfig(learning_rate=1)", "optim.learning_rate is another"),
@@ -91,7 +103,7 @@ def test_mistakes_name_the_key_and_the_mend(override, said):
     ids=lambda value: value[:20],
 )
 def test_broken_files(tmp_path, name, text, said):
-    (tmp_path / name).write_text(text)
+    (tmp_path / name).write_text(text, encoding="utf-8")
     with pytest.raises(UserError, match=said):
         load_recipe(tmp_path / name)
 
