@@ -116,6 +116,8 @@ REFUSED = {
     "names.csv": ("Title\nq,kind\na,b\nc,text\nd,e\n", r"line 2: as a header, the fields \('q', 'kind'\)"),
     "rows.txt": (GOOD, "line 1: .*Rename it to end in .jsonl"),
     "wide.txt": ("text".encode("utf-16-le"), "line 1: there is a NUL byte"),
+    "pointer.parquet": ("version https://git-lfs.github.com/spec/v1\n", "is a Git LFS pointer"),
+    "pointer.txt": ("version https://git-lfs.github.com/spec/v1\n", "is a Git LFS pointer"),
     "fake.parquet": (GOOD, "is not a whole parquet file"),
     "sheet.xlsx": ("PK", "its name does not tell a format"),
     "tokens.bin": ("ab", "dtype"),
@@ -136,6 +138,12 @@ def test_a_broken_file_is_refused_by_line_and_cause(bench, name):
 def test_a_row_past_the_size_limit_is_refused(bench, name, start):
     with pytest.raises(UserError, match="line 2: the row has more than 16,000,000 characters"):
         bench.corpus(bench.write(name, start + "a" * (MAX_ROW_CHARACTERS + 1) + '"}\n'))
+
+
+def test_parquet_under_the_name_that_pandas_suggests(bench):
+    records = [{"prompt": "a", "completion": "b"}]
+    pq.write_table(pa.Table.from_pylist(records), "a.parquet.gzip", compression="gzip")
+    assert bench.rows("a.parquet.gzip") == bench.rows(bench.write("a.jsonl", records))
 
 
 def test_a_wrong_type_in_parquet_is_refused_by_row_and_field(bench):

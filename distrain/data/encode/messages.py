@@ -36,8 +36,8 @@ class Chat:
         weight = item.pop("weight", 1)
         if weight not in (0, 1):
             raise RowError(f"field '{name}.weight' is {weight!r}, but must be 0 (not learned) or 1. Correct it")
-        if "human" in item and "role" not in item and "from" not in item:
-            self.add("user", as_text(item["human"], f"{name}.human"))
+        if ("human" in item or "assistant" in item) and "role" not in item and "from" not in item:
+            self.add("user", as_text(item.get("human"), f"{name}.human"))
             self.add("assistant", as_text(item.get("assistant"), f"{name}.assistant"))
         else:
             self.messages.append(_message(item, name))

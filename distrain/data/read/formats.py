@@ -36,11 +36,14 @@ _TEXT_SUFFIXES = """
 """
 _FORMATS = _ROW_FORMATS | {f".{suffix}": "text" for suffix in _TEXT_SUFFIXES.split()}
 _COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".xz": "xz", ".zst": "zstd", ".zstd": "zstd", ".lz4": "lz4"}
+_LFS_POINTER = b"version https://git-lfs."
 TABLE_FORMATS = ("parquet", "arrow")
 KNOWN_FORMATS = ".jsonl, .json, .csv, .tsv, .parquet, .arrow, .txt or source code (also with .gz, .bz2, .xz or .zst)"
 
 
 def recognise(path: Path, encoding: str | None = None) -> DataFile | None:
+    if path.name.lower().endswith((".parquet.gz", ".parquet.gzip")):  # pandas' name for compression within the file
+        return DataFile(path, "parquet", None, encoding)
     compression = _COMPRESSIONS.get(path.suffix.lower())
     file_format = _FORMATS.get((Path(path.stem) if compression else path).suffix.lower())
     if file_format is None or (compression and file_format in TABLE_FORMATS):
@@ -51,6 +54,7 @@ def recognise(path: Path, encoding: str | None = None) -> DataFile | None:
 def read_records(file: DataFile, raw: IO[bytes], names: FieldNames) -> Iterator[Record]:
     """The records of `file`, whose bytes are `raw`, in constant memory."""
     try:
+        _refuse_lfs_pointer(file, raw)
         if file.format in TABLE_FORMATS:
             from distrain.data.read.tables import read_table
 
@@ -66,6 +70,13 @@ def read_records(file: DataFile, raw: IO[bytes], names: FieldNames) -> Iterator[
     except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
         kind = file.compression or file.format
         raise UserError(f"{file.path} is not a whole {kind} file: {error}. Copy or write it again.") from None
+
+
+def _refuse_lfs_pointer(file: DataFile, raw: IO[bytes]) -> None:
+    """A clone made without Git LFS has these in place of a data set's files. As text, one would be learned."""
+    if raw.read(len(_LFS_POINTER)) == _LFS_POINTER:
+        raise UserError(f"{file.path} is a Git LFS pointer, not the data. Run `git lfs pull`, or download the file.")
+    raw.seek(0)
 
 
 def _read_characters(file: DataFile, raw: IO[bytes], names: FieldNames) -> Iterator[Record]:

@@ -29,7 +29,8 @@ def read_table(file: DataFile, raw: IO[bytes], names: FieldNames) -> Iterator[Re
                     raise file.error(number, TOO_LARGE)
                 yield Record(number, unused | row, size)
     except (pa.ArrowException, ValueError) as error:
-        raise UserError(f"{file.path} is not a whole {file.format} file: {error} Copy or write it again.") from None
+        cause = str(error).rstrip(". \n")
+        raise UserError(f"{file.path} is not a whole {file.format} file: {cause}. Copy or write it again.") from None
 
 
 def _parquet(raw: IO[bytes], names: FieldNames) -> tuple[list[str], Iterator[pa.RecordBatch]]:
