@@ -22,13 +22,12 @@ def answer(source: str, prompt: str, max_new_tokens: int, temperature: float) ->
     transformers.logging.set_verbosity_error()
     origin, architecture = open_result(source)
     tokenizer, positions = _tokenizer(architecture), architecture.limits().max_positions
-    style = origin.notes.get("prompt_style") or {
-        "kind": "chat" if tokenizer.chat_template else "plain",
-        "template_kwargs": {},
-    }
+    style = origin.notes.get("prompt_style") or {"kind": "chat" if tokenizer.chat_template else "plain"}
     ids = encode_prompt(tokenizer, style, prompt)
-    if not ids or (positions and len(ids) >= positions):
-        raise UserError(f"The prompt has {len(ids)} tokens; the model takes from 1 to {(positions or 0) - 1}.")
+    if not ids:
+        raise UserError("The prompt is empty, and this model has no BOS to start from. Give it some text.")
+    if positions and len(ids) >= positions:
+        raise UserError(f"The prompt has {len(ids)} tokens; the model takes from 1 to {positions - 1}.")
     room = min(max_new_tokens, positions - len(ids)) if positions else max_new_tokens
     new, stops = _continue(origin, architecture, ids, room, temperature)
     if new[-1] in stops:

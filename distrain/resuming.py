@@ -35,12 +35,11 @@ def find_start(recipe: Recipe, folder: RunFolder, world: World, *, overwrite: bo
         _refuse_overwriting_own_input(recipe, folder)
     else:
         is_finished = world.on_first(lambda: folder.status().get("status") == "finished" and folder.final.is_dir())
-        steps = store.saved_steps(folder.checkpoints)
         if is_finished:
+            steps = store.saved_steps(folder.checkpoints)
             last = Checkpoint(steps[max(steps)]) if steps else None
-            refuse_changes(
-                changes(last.recipe if last else read_json(folder.recipe_file), saved_form(recipe)), folder.path
-            )
+            before = last.recipe if last else read_json(folder.recipe_file)
+            refuse_changes(changes(before, saved_form(recipe)), folder.path)
             return Start(last, is_finished=True)
         if checkpoint := store.newest_whole(folder.checkpoints, world):
             refuse_changes(changes(checkpoint.recipe, saved_form(recipe)), folder.path)
@@ -56,15 +55,12 @@ def refuse_other_content(start: Start, fingerprints: dict[str, str], folder: Run
     before = start.checkpoint.fingerprints
     labels = [label for label in before | fingerprints if before.get(label) != fingerprints.get(label)]
     if start.is_branch:
-        if fixed := [
-            label
-            for label in labels
-            if label in ("tokenizer", "base model") and label in before and label in fingerprints
-        ]:
-            raise UserError(
-                f"checkpoint.resume_from: the {fixed[0]} is not the one that {start.checkpoint.path} was "
-                "trained with. Name that one in the recipe."
-            )
+        for label in ("tokenizer", "base model"):
+            if label in labels and label in before and label in fingerprints:
+                raise UserError(
+                    f"checkpoint.resume_from: the {label} is not the one that {start.checkpoint.path} was trained "
+                    "with. Name that one in the recipe."
+                )
         return
     verbs = {(True, True): "its content has changed", (True, False): "it is gone", (False, True): "it is new"}
     refuse_changes([f"{label}: {verbs[label in before, label in fingerprints]}" for label in labels], folder.path)
@@ -78,21 +74,23 @@ def _branch_point(recipe: Recipe, world: World) -> Checkpoint:
         checkpoint = store.newest_whole(place / store.FOLDER, world)
     if checkpoint is None:
         raise UserError(f"checkpoint.resume_from: {place} holds no checkpoint. Name a run, or its checkpoints/step-N.")
-    differences = changes(checkpoint.recipe, saved_form(recipe))
-    if fixed := [
-        line for line in differences if line.startswith(_FIXED_IN_A_BRANCH) and not line.startswith("model.tokenizer")
-    ]:
+    # The tokenizer is compared by its content, once it is loaded.
+    lines = [line for line in changes(checkpoint.recipe, saved_form(recipe)) if not line.startswith("model.tokenizer")]
+    if fixed := [line for line in lines if line.startswith(_FIXED_IN_A_BRANCH)]:
         listed = "".join(f"\n  {line}" for line in fixed)
         raise UserError(
-            f"checkpoint.resume_from needs the same model and optimizer:{listed}\nTo take only the "
-            f"weights, use model.path={place}."
+            f"checkpoint.resume_from needs the same model and optimizer:{listed}\n"
+            f"To take only the weights, use model.path={place}."
         )
     return checkpoint
 
 
 def _refuse_overwriting_own_input(recipe: Recipe, folder: RunFolder) -> None:
-    for key, path in (("model.path", recipe.model.path), ("checkpoint.resume_from", recipe.checkpoint.resume_from)):
-        place = Path(path).expanduser().resolve() if path else None
-        doomed = (folder.final.resolve(), folder.checkpoints.resolve())
-        if place and (place == folder.path.resolve() or any(place.is_relative_to(part) for part in doomed)):
+    inputs = {f"model.{key}": getattr(recipe.model, key) for key in ("path", "config", "tokenizer")}
+    inputs |= {"data.chat_template": recipe.data.chat_template, "checkpoint.resume_from": recipe.checkpoint.resume_from}
+    doomed = (folder.final.resolve(), folder.checkpoints.resolve())
+    for key, path in inputs.items():
+        place = Path(path).expanduser().resolve() if isinstance(path, str) else None
+        is_the_run = place == folder.path.resolve() and key in ("model.path", "checkpoint.resume_from")
+        if place and (is_the_run or any(place.is_relative_to(part) for part in doomed)):
             raise UserError(f"--overwrite would remove {path}, which {key} reads. Choose another output_dir.")

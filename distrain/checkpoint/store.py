@@ -55,8 +55,19 @@ def clear_after(folder: Path, step: int) -> None:
 
 def prune(folder: Path, keep: int, keep_every: int | None) -> None:
     for step, path in list(saved_steps(folder).items())[:-keep]:
-        if not keep_every or step % keep_every:
+        if keep_every and step % keep_every == 0:
+            continue
+        if not _was_saved_for_good(path, step):
             remove(path)
+
+
+def _was_saved_for_good(path: Path, step: int) -> bool:
+    """By its own recipe, since a resume may change `keep_every` or leave it out."""
+    try:
+        keep_every = Checkpoint(path).recipe["checkpoint"]["keep_every"]
+    except DamagedCheckpoint:
+        return False
+    return bool(keep_every) and step % keep_every == 0
 
 
 def remove(path: Path) -> None:

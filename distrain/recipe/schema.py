@@ -168,7 +168,7 @@ class DataConfig(Section):
     chat_template: PathText | None = None
     """`chatml`, `firefly` or a `.jinja` file. Null: the tokenizer's."""
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
-    """Extra variables for the template, such as `enable_thinking`."""
+    """Extra variables for the template, such as `enable_thinking`. A flag given as text (`False`, `no`) is refused."""
     learn: Literal["answers", "last_answer", "all"] = "answers"
     """Which tokens of an example are targets."""
     shuffle: bool = True
@@ -305,7 +305,7 @@ class CheckpointConfig(Section):
     keep: PositiveCount = 3
     """How many of the newest checkpoints are kept."""
     keep_every: PositiveCount | None = None
-    """Checkpoints at multiples of this step are saved and kept for good."""
+    """Checkpoints at multiples of this step are saved and kept for good, also if a resume changes this key."""
     resume_from: PathText | None = None
     """Branch another run's checkpoint into this `output_dir`. Schedule and mixture may differ."""
 

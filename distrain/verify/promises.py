@@ -1,8 +1,8 @@
 """Judges each promise from the trials."""
 
-import functools
 import json
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ from distrain.checkpoint.format import WEIGHTS, optimizer_key
 from distrain.files import read_json
 from distrain.row import NOT_LEARNED, Row
 from distrain.verify.stock import stock_loss
-from distrain.verify.trials import STEPS, Trials
+from distrain.verify.trials import STEPS, Outcome, Trials
 
 _SAMPLED_ROWS = 200
 
@@ -30,9 +30,8 @@ def _tolerance(trials: Trials) -> float:
 
 
 def _largest_difference(found: list[dict[str, Any]], expected: list[dict[str, Any]]) -> float:
-    pairs = [
-        (ours[key], theirs[key]) for ours, theirs in zip(found, expected, strict=False) for key in ("loss", "grad_norm")
-    ]
+    steps = zip(found, expected, strict=False)
+    pairs = [(ours[key], theirs[key]) for ours, theirs in steps for key in ("loss", "grad_norm")]
     return max(np.inf if None in pair else abs(pair[0] - pair[1]) / max(abs(pair[1]), 1e-12) for pair in pairs)
 
 
@@ -82,7 +81,7 @@ def resuming(trials: Trials) -> Finding:
     )
 
 
-def _shards(outcome: Any) -> dict[str, str]:
+def _shards(outcome: Outcome) -> dict[str, str]:
     return {name: digest for name, digest in outcome.checkpoint(STEPS).files.items() if name.startswith("shard")}
 
 
@@ -105,12 +104,12 @@ def updates(trials: Trials) -> Finding:
     stuck = [
         name for name in unmoved if (key := optimizer_key("exp_avg", name)) in after.tensors and after.read(key).any()
     ]
+    example = f" ({stuck[0]} has a gradient and did not)" if stuck else ""
+    poison = "CHANGED the weights" if trials.poison_landed else "was skipped by all, and changed nothing"
     return Finding(
         not rounded and not stuck and len(unmoved) < len(names) and not trials.poison_landed,
         f"{len(names) - len(rounded)} of {len(names)} trained tensors have fp32 masters, and "
-        f"{len(names) - len(unmoved)} "
-        f"moved in one step{f' ({stuck[0]} has a gradient and did not)' if stuck else ''}. A gradient that was NaN on "
-        f"one rank {'CHANGED the weights' if trials.poison_landed else 'was skipped by all, and changed nothing'}.",
+        f"{len(names) - len(unmoved)} moved in one step{example}. A gradient that was NaN on one rank {poison}.",
     )
 
 
@@ -121,9 +120,8 @@ def saving(trials: Trials) -> Finding:
             None, "The whole model does not fit one rank in fp32, so stock transformers cannot load it here."
         )
     trained = trials.whole.steps[2]["loss"] or np.inf
-    stock = stock_loss(
-        trials.whole.checkpoint(2).path, job.architecture, _rows(trials, 2 * batch, batch), trials.world.device
-    )
+    rows = _rows(trials, 2 * batch, batch)
+    stock = stock_loss(trials.whole.checkpoint(2).path, job.architecture, rows, trials.world.device)
     return Finding(
         abs(stock - trained) <= _tolerance(trials) * abs(stock),
         f"Exported after step 2 and run in stock libraries, each document alone, the model gives step 3's rows a loss "
@@ -140,18 +138,17 @@ def reading(trials: Trials) -> Finding:
     is_distinct = unknown_id not in (None, corpus.tokenizer.eos_token_id, corpus.tokenizer.bos_token_id)
     unknown = sum(int((row.input_ids == unknown_id).sum()) for row in rows) if is_distinct else 0
     texts = list(_texts_of_first_source(trials))
-    decode = functools.partial(corpus.tokenizer.decode, clean_up_tokenization_spaces=False)
-    changed = [
-        text
-        for text in texts
-        if decode(corpus.tokenizer.encode(text, add_special_tokens=False)).strip() != text.strip()
-    ]
+    changed = [text for text in texts if _round_trip(corpus.tokenizer, text).strip() != text.strip()]
     example = f", such as {changed[0][:60]!r}" if changed else ""
     return Finding(
         not unknown and not changed,
         f"Every record was checked as it was tokenised. In {len(rows)} rows, {unknown} tokens are the unknown token. "
         f"Of {len(texts)} texts read straight from the first source, the tokenizer changes {len(changed)}{example}.",
     )
+
+
+def _round_trip(tokenizer: Any, text: str) -> str:
+    return tokenizer.decode(tokenizer.encode(text, add_special_tokens=False), clean_up_tokenization_spaces=False)
 
 
 def _texts_of_first_source(trials: Trials) -> Iterator[str]:
@@ -161,7 +158,8 @@ def _texts_of_first_source(trials: Trials) -> Iterator[str]:
     if path and path.suffix in (".jsonl", ".txt") and path.is_file():
         with path.open(encoding=source.encoding or "utf-8-sig") as file:
             for line in filter(str.strip, file.readlines(1 << 16)):
-                yield from _strings_in(json.loads(line)) if path.suffix == ".jsonl" else [line]
+                with suppress(ValueError):  # a row may span several lines
+                    yield from _strings_in(json.loads(line)) if path.suffix == ".jsonl" else [line]
 
 
 def _strings_in(value: Any) -> Iterator[str]:
@@ -173,9 +171,8 @@ def _strings_in(value: Any) -> Iterator[str]:
 
 def openness(trials: Trials) -> Finding:
     setup, asked = trials.whole.status["setup"], trials.recipe.layout
-    wanted = {"ranks": trials.world.size, "precision": trials.recipe.train.precision} | asked.model_dump(
-        include={"engine", "recompute", "compile"}
-    )
+    wanted = {"ranks": trials.world.size, "precision": trials.recipe.train.precision}
+    wanted |= asked.model_dump(include={"engine", "recompute", "compile"})
     missed = [
         f"{key} is {setup[key]}, not {value}" for key, value in wanted.items() if value not in ("auto", setup[key])
     ]

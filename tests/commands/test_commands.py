@@ -83,6 +83,23 @@ def test_bad_input_exits_2_before_any_weight_loads(tmp_path, model_of, capsys, c
     assert said in trial.refusal(capsys, **keys).partition("error: ")[2]
 
 
+def test_a_checkpoint_kept_for_good_outlives_a_resume_without_the_key(tmp_path, model_of):
+    trial = Trial(tmp_path, model_of("llama"), train__steps=7, checkpoint__every=1, checkpoint__keep=1)
+    assert trial.train(checkpoint__keep_every=2, train__stop_at_step=5).checkpoints() == [2, 4, 5]
+    assert trial.train().checkpoints() == [2, 4, 7]
+
+
+def test_overwrite_spares_the_tokenizer_that_the_recipe_reads(tmp_path, capsys):
+    trial = verify_trial(tmp_path).train()
+    said = trial.refusal(capsys, "--overwrite", model__tokenizer=trial.out / "final")
+    assert "which model.tokenizer reads" in said and trial.checkpoints() == [3]
+
+
+def test_generate_refuses_a_prompt_of_no_tokens(tmp_path, capsys):
+    assert main(["generate", str(tiny.save_text_model(tmp_path)), ""]) == 2
+    assert "The prompt is empty" in capsys.readouterr().err
+
+
 def slowly_tokenised(words):
     """Rank 0 takes longer over the data than the ranks will wait in a collective."""
     import os
@@ -181,6 +198,13 @@ def test_verify_finds_that_the_promises_hold(tmp_path, ranks, keys):
     started.results()
     assert list(verdicts(started.output).values()) == ["holds"] * 8, started.output
     assert not trial.out.exists() and not list(tmp_path.glob(".distrain-verify*"))
+
+
+@slow
+def test_verify_takes_json_rows_that_span_lines(tmp_path, capsys):
+    trial = verify_trial(tmp_path)
+    trial.data.write_text("\n".join(json.dumps(row, indent=2) for row in trial.rows))
+    assert verdicts(printed(capsys, "verify", *trial.words()))["7"] == "holds"
 
 
 def plant(monkeypatch, fault):
