@@ -22,6 +22,7 @@ from distrain.models.description import write_config
 from distrain.models.origin import ADAPTER_CONFIG, NOTES, Origin
 
 SHARD_BYTES = 2 * 10**9
+_WEIGHTS_AND_HIDDEN = shutil.ignore_patterns("*.safetensors*", "*.bin", "*.bin.index.json", ".*")
 
 Tensors = dict[str, torch.Tensor]
 
@@ -34,11 +35,7 @@ def export(
     dtype, unfinished = hardware.DTYPES[precision], out.with_name(UNFINISHED + out.name)
     shutil.rmtree(unfinished, ignore_errors=True)
     try:
-        shutil.copytree(
-            origin.folder,
-            unfinished,
-            ignore=shutil.ignore_patterns("*.safetensors*", "*.bin", "*.bin.index.json", ".*"),
-        )
+        shutil.copytree(origin.folder, unfinished, ignore=_WEIGHTS_AND_HIDDEN)
         notes = origin.notes | {"precision": precision}
         blueprint = assemble.reopen(origin, architecture)
         if blueprint.adapter and not merge:  # PEFT wants a tied tensor under each of its names

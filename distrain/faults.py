@@ -29,8 +29,8 @@ def explained(error: BaseException) -> BaseException:
     if isinstance(error, RuntimeError) and _COLLECTIVE.search(text + type(error).__name__):
         if "connectFullMesh" in text:
             return RunError(
-                "The ranks cannot reach each other over gloo. Set GLOO_SOCKET_IFNAME to the nodes' "
-                "shared network interface."
+                "The ranks cannot reach each other over gloo. "
+                "Set GLOO_SOCKET_IFNAME to the nodes' shared network interface."
             )
         if _TIMED_OUT.search(text):
             return RunError(
@@ -39,8 +39,8 @@ def explained(error: BaseException) -> BaseException:
             )
         if _PEER_GONE.search(text):
             return RunError(
-                "Another rank has gone: it was killed, or its node failed. The same command resumes from "
-                "the newest checkpoint."
+                "Another rank has gone: it was killed, or its node failed. "
+                "The same command resumes from the newest checkpoint."
             )
     return error
 

@@ -2,9 +2,8 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -12,6 +11,7 @@ from distrain import hardware
 from distrain.autograd_graph import write_graph
 from distrain.engines.layout import for_one_process
 from distrain.job import prepare_job
+from distrain.models.blueprint import Blueprint
 from distrain.objective import Divisors
 from distrain.recipe import Recipe
 from distrain.summary import opening_lines, setup_of
@@ -42,13 +42,13 @@ def inspect_recipe(recipe: Recipe, graph: Path | None) -> list[str]:
     ]
 
 
-def _by_dtype(blueprint: Any) -> list[str]:
+def _by_dtype(blueprint: Blueprint) -> list[str]:
     counts: Counter[tuple[str, str]] = Counter()
     sizes: Counter[tuple[str, str]] = Counter()
     for name, tensor in blueprint.tensors.items():
         if isinstance(tensor, torch.nn.Parameter):
             dtype = blueprint.quantization if name in blueprint.quantized else str(tensor.dtype).removeprefix("torch.")
-            kind = (dtype, "trainable" if tensor.requires_grad else "frozen")
+            kind = (str(dtype), "trainable" if tensor.requires_grad else "frozen")
             counts[kind] += blueprint.shapes[name].numel()
             sizes[kind] += tensor.nbytes
     rows = [
@@ -58,13 +58,12 @@ def _by_dtype(blueprint: Any) -> list[str]:
     return [f"{'dtype':20}{'parameters':>16}{'MiB':>12}", *rows]
 
 
-def _gradient_lines(trainable: dict[str, Any]) -> list[str]:
+def _gradient_lines(trainable: Mapping[str, torch.Tensor]) -> list[str]:
     missing = [name for name, tensor in trainable.items() if tensor.grad is None]
     zero = [name for name, tensor in trainable.items() if tensor.grad is not None and not tensor.grad.any()]
     waiting = [name for name in zero if ".lora_A." in name]
-    lines = [
-        f"In one trial step, {len(trainable) - len(missing)} of {len(trainable)} trainable tensors got a gradient."
-    ]
+    reached = len(trainable) - len(missing)
+    lines = [f"In one trial step, {reached} of {len(trainable)} trainable tensors got a gradient."]
     lines += [f"  no gradient: {name}" for name in _folded(missing)]
     lines += [f"  a gradient of zero: {name}" for name in _folded(name for name in zero if name not in waiting)]
     if waiting:

@@ -35,12 +35,13 @@ def supervise(arguments: list[str], ranks: int, output_dir: str) -> int:
     shared |= {"WORLD_SIZE": str(ranks), "LOCAL_WORLD_SIZE": str(ranks)}
     command = [sys.executable, "-m", "distrain", *arguments]
     processes = [subprocess.Popen(command, env=shared | {"RANK": str(n), "LOCAL_RANK": str(n)}) for n in range(ranks)]
-    interrupts: list[int] = []
+    interrupted = False
 
     def pass_on(number: int, _: FrameType | None = None) -> None:
-        if number == signal.SIGINT and interrupts:
+        nonlocal interrupted
+        if number == signal.SIGINT and interrupted:
             raise KeyboardInterrupt
-        interrupts.extend([number] * (number == signal.SIGINT))
+        interrupted |= number == signal.SIGINT
         for process in processes:
             process.send_signal(number)
 

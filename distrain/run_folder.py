@@ -58,7 +58,10 @@ class RunFolder:
             store.remove(self.final)
         written = ("wandb/*run-*", "tensorboard/events.out.tfevents.*", "trace-step-*.json", "metrics.jsonl")
         for entry in [entry for pattern in written for entry in self.path.glob(pattern)]:
-            shutil.rmtree(entry) if entry.is_dir() and not entry.is_symlink() else entry.unlink()
+            if entry.is_dir() and not entry.is_symlink():
+                shutil.rmtree(entry)
+            else:
+                entry.unlink()
         self.status_file.unlink(missing_ok=True)
 
     def status(self) -> dict[str, Any]:

@@ -60,7 +60,7 @@ class DamagedCheckpoint(UserError):
 
 def file_digest(path: Path) -> str:
     with path.open("rb") as file:
-        return hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()  # type: ignore[arg-type]
+        return hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()
 
 
 def manifest_of(progress: Progress, **contents: Any) -> dict[str, Any]:

@@ -97,10 +97,9 @@ class Saver:
         path = self.folder / f"step-{progress.step}"
         failure = next((share.failure for share in written if share.failure), None)
         if not failure:
+            manifest = manifest_of(progress, **self.identity, **_index(written))
             try:
-                (unfinished / MANIFEST).write_text(
-                    json.dumps(manifest_of(progress, **self.identity, **_index(written)))
-                )
+                (unfinished / MANIFEST).write_text(json.dumps(manifest))
                 for entry in (unfinished / MANIFEST, unfinished / MODEL_FOLDER, unfinished):
                     flush_to_disk(entry)
                 unfinished.rename(path)
@@ -117,8 +116,8 @@ class Saver:
         earlier = list(store.saved_steps(self.folder).values())
         state = f"The previous checkpoint, {earlier[-1]}, is whole" if earlier else "There is no earlier checkpoint"
         return (
-            f"Could not save {path}: {failure}. {state}. If the disk is full, free some space; then run the "
-            "same command."
+            f"Could not save {path}: {failure}. {state}. "
+            "If the disk is full, free some space; then run the same command."
         )
 
 

@@ -31,7 +31,6 @@ def run(args: argparse.Namespace) -> None:
     origin, architecture = open_result(args.source)
     if args.merge and not origin.is_adapter:
         log.warning("%s has no adapter, so there is nothing to merge; it is exported as it is.", args.source)
-    export(
-        origin, architecture, args.out.resolve(), merge=args.merge, precision=_PRECISIONS.get(args.dtype, args.dtype)
-    )
+    precision = _PRECISIONS.get(args.dtype, args.dtype)
+    export(origin, architecture, args.out.resolve(), merge=args.merge, precision=precision)
     log.info("Wrote %s from %s", args.out, origin.path)

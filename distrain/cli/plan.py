@@ -29,17 +29,14 @@ def run(args: argparse.Namespace) -> None:
 
 def _lines(plan: dict[str, Any]) -> list[str]:
     verdict = "fits" if plan["fits"] else "DOES NOT FIT: add ranks, or set layout.offload, model.lora or model.quantize"
+    chosen = {key: json.dumps(value).strip('"') for key, value in plan["layout"].items() if value is not None}
     facts = {
         "for": f"{plan['ranks']} rank(s) on {plan['device']} (--device), {plan['precision']}",
         "parameters": ", ".join(f"{count:,} {kind.replace('_', ' ')}" for kind, count in plan["parameters"].items()),
         "length": f"{plan['steps']:,} steps, about {plan['tokens']:,} tokens",
         "passes": ", ".join(f"{passes:,.2f} over {source}" for source, passes in plan["passes"].items()),
         "checkpoint": f"{plan['checkpoint_gib']:,.2f} GiB each",
-        "layout": " ".join(
-            f"layout.{key}={json.dumps(value).strip(chr(34))}"
-            for key, value in plan["layout"].items()
-            if value is not None
-        ),
+        "layout": " ".join(f"layout.{key}={value}" for key, value in chosen.items()),
         "traffic": f"{plan['sent_gib_per_step']:,.2f} GiB sent by each rank in a step",
         "memory": f"{plan['estimated_memory_gib']:,.2f} of {plan['memory_gib']:,.1f} GiB a rank: {verdict}",
     }

@@ -26,9 +26,8 @@ def run(args: argparse.Namespace) -> int:
         log.warning(
             "accelerate was asked for %d processes but started one, as it does on CPUs; starting the %d.", ranks, ranks
         )
-        return launching.supervise(
-            [args.recipe, *args.overrides, *["--overwrite"] * args.overwrite], ranks, recipe.output_dir
-        )
+        words = [args.recipe, *args.overrides, *["--overwrite"] * args.overwrite]
+        return launching.supervise(words, ranks, recipe.output_dir)
     return train_here(recipe, args.overwrite)
 
 

@@ -10,7 +10,7 @@ from distrain.recipe.saved import changes, refuse_changes, saved_form
 from distrain.slurm.sbatch import submit
 from distrain.slurm.script import job_script, log_folder
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,8 +30,8 @@ def run(args: argparse.Namespace) -> None:
         return
     job = submit(job_script(recipe, args.nodes), log_folder(recipe))
     print(f"Submitted batch job {job}")
-    logger.info("Follow it:       tail -F %s", shlex.quote(str(log_folder(recipe) / f"{job}.log")))
-    logger.info("Save and stop:   scancel --signal=USR1 %s", job)
+    log.info("Follow it:       tail -F %s", shlex.quote(str(log_folder(recipe) / f"{job}.log")))
+    log.info("Save and stop:   scancel --signal=USR1 %s", job)
 
 
 def _refuse_another_run(recipe: Recipe) -> None:
@@ -46,6 +46,6 @@ def _show(recipe: Recipe, nodes: int) -> None:
     without_secrets = SlurmConfig(**saved_form(recipe)["slurm"])
     print(job_script(recipe.model_copy(update={"slurm": without_secrets}), nodes), end="")
     if without_secrets != recipe.slurm:
-        logger.warning("Secrets in the slurm keys are hidden here. A submitted job gets them as they are.")
+        log.warning("Secrets in the slurm keys are hidden here. A submitted job gets them as they are.")
     if not log_folder(recipe).is_dir():
-        logger.info("To pass this to sbatch yourself, first: mkdir -p %s", shlex.quote(str(log_folder(recipe))))
+        log.info("To pass this to sbatch yourself, first: mkdir -p %s", shlex.quote(str(log_folder(recipe))))

@@ -100,9 +100,8 @@ def check_vocabulary(parts: list[StoredPart], vocabulary: int | None) -> None:
     for part in parts:
         if vocabulary is not None and part.summary.largest_id >= vocabulary:
             field = ", field 'input_ids' or 'labels'" if "ids" in part.summary.styles else ""
-            raise past_the_vocabulary(
-                part.place(*part.summary.largest_id_at) + field, part.summary.largest_id, vocabulary
-            )
+            place = part.place(*part.summary.largest_id_at) + field
+            raise past_the_vocabulary(place, part.summary.largest_id, vocabulary)
 
 
 def _flat_windows(files: list[FlatFile], rules: RowRules) -> Windows:

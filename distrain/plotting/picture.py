@@ -105,9 +105,8 @@ def _draw_load(panel: Axes, load: ExpertLoad, title: str) -> None:
     scale = TwoSlopeNorm(vmin=0, vcenter=1, vmax=max(2, float(np.nanmax(shares))))
     image = panel.imshow(shares, cmap="RdBu_r", norm=scale, aspect="auto", interpolation="nearest")
     panel.figure.colorbar(image, ax=panel, label="share over the even share")
-    steps = (
-        f"steps {load.first_step}-{load.last_step}" if load.first_step < load.last_step else f"step {load.last_step}"
-    )
+    first, last = load.first_step, load.last_step
+    steps = f"steps {first}-{last}" if first < last else f"step {last}"
     panel.set(title=title, xlabel=f"expert ({steps})", ylabel="MoE layer")
     for axis in (panel.xaxis, panel.yaxis):
         axis.set_major_locator(MaxNLocator(8, integer=True, min_n_ticks=1))

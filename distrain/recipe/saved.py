@@ -21,6 +21,7 @@ FREE_TO_CHANGE = (
     "data.workers",
     "data.cache_dir",
 )
+_LISTED_CHANGES = 20
 
 
 def saved_form(recipe: Recipe) -> dict[str, Any]:
@@ -42,11 +43,12 @@ def changes(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
 
 def refuse_changes(lines: list[str], run: Path) -> None:
     if lines:
-        listed = "".join(f"\n  {line}" for line in lines[:20])
+        listed = "".join(f"\n  {line}" for line in lines[:_LISTED_CHANGES])
+        more = f"\n  and {len(lines) - _LISTED_CHANGES:,} more" if len(lines) > _LISTED_CHANGES else ""
         raise UserError(
-            f"{run} holds a run that was started otherwise:{listed}\nUndo this to go on. To branch off "
-            "instead, choose a "
-            f"new output_dir and set checkpoint.resume_from={run}; to start again, train with --overwrite."
+            f"{run} holds a run that was started otherwise:{listed}{more}\n"
+            f"Undo this to go on. To branch off instead, choose a new output_dir and set checkpoint.resume_from={run}; "
+            "to start again, train with --overwrite."
         )
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from distrain.errors import UserError
 from distrain.secrets import redact
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 
 def submit(script: str, log_folder: Path) -> str:
@@ -31,5 +31,5 @@ def submit(script: str, log_folder: Path) -> str:
             "--dry-run shows what was asked for."
         )
     if remarks:
-        logger.warning("%s", remarks)
+        log.warning("%s", remarks)
     return answer.stdout.strip().rpartition("\n")[2].partition(";")[0]  # JOB;CLUSTER, after any greeting of the site's

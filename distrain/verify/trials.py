@@ -74,21 +74,17 @@ class Trials:
             return [piece.values.sum(dtype=torch.float64).item() for piece in engine.trained_pieces(saving=True)]
 
         before, poison = weights(), math.nan if self.world.rank == self.world.size - 1 else 1
+        divisors = Divisors(share.targets * poison, share.tokens)
         for index, batch in enumerate(feeder.batches(share)):
-            engine.accumulate(
-                batch, Divisors(share.targets * poison, share.tokens), 1.0, last=index == len(share.groups) - 1
-            )
+            engine.accumulate(batch, divisors, 1.0, last=index == len(share.groups) - 1)
         return math.isfinite(engine.update(1.0, 1.0)) or weights() != before
 
 
 def _shortened(recipe: Recipe, ranks: int) -> Recipe:
     """A few small steps at the full rate. Dropout is off, since its masks rightly differ with the split."""
     config = Architecture(recipe.model).config.to_dict()
-    dropouts = [
-        key
-        for key, value in config.items()
-        if re.search("dropout|pdrop|jitter", key) and isinstance(value, float) and value
-    ]
+    rates = [key for key, value in config.items() if isinstance(value, float) and value]
+    dropouts = [key for key in rates if re.search("dropout|pdrop|jitter", key)]
     overrides = [
         *(f"model.config_overrides.{key}=0.0" for key in dropouts),
         *(["model.lora.dropout=0"] if recipe.model.lora else []),

@@ -62,7 +62,5 @@ def _formatted(formats: list[PromptFormat], prompt: str) -> str:
         if form := first_fitting(formats, values):
             return form.fill(values)
     form = min(formats, key=lambda form: len(form.fields))
-    main = next(
-        (name for name in ("instruction", "prompt", "question", "input") if name in form.fields), form.fields[0]
-    )
-    return form.fill({main: prompt})
+    usual = (name for name in ("instruction", "prompt", "question", "input") if name in form.fields)
+    return form.fill({next(usual, form.fields[0]): prompt})

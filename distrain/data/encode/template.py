@@ -11,6 +11,7 @@ from distrain.data.read.records import RowError
 
 _MARK = "QzXprobeXzQ"
 _QUESTION = {"role": "user", "content": "Hi"}
+_ANSWER = {"role": "assistant", "content": _MARK}
 _OTHER_TEMPLATE = "set data.chat_template to one that does, such as chatml"
 
 
@@ -87,9 +88,7 @@ class ChatTemplate:
     def stop(self) -> str | None:
         """The token that ends a turn, if the template writes one."""
         try:
-            going_on = self.render([*self._question, {"role": "assistant", "content": _MARK}, _QUESTION]).partition(
-                _MARK
-            )[2]
+            going_on = self.render([*self._question, _ANSWER, _QUESTION]).partition(_MARK)[2]
         except RowError:
             going_on = ""
         # Some templates add EOS after the last turn only; what ends every turn comes first.
@@ -112,7 +111,7 @@ class ChatTemplate:
 
     @cached_property
     def _closing(self) -> str:
-        _, mark, closing = self.render([*self._question, {"role": "assistant", "content": _MARK}]).partition(_MARK)
+        _, mark, closing = self.render([*self._question, _ANSWER]).partition(_MARK)
         if not mark:
             raise RowError(f"the chat template does not render the assistant's answers; {_OTHER_TEMPLATE}")
         return closing
@@ -131,7 +130,7 @@ class ChatTemplate:
         if whole.startswith(prompt):  # as where the system text moves to the last question
             return whole[len(prompt) :]
         # The prompt has more than a stored turn does, such as an opening <think>.
-        header = self.render([*self._question, {"role": "assistant", "content": _MARK}]).partition(_MARK)[0]
+        header = self.render([*self._question, _ANSWER]).partition(_MARK)[0]
         extra = prompt[len(shared_start(prompt, header)) :]
         content = message["content"]
         answer = content.removeprefix(extra if content.startswith(extra) else extra.strip())
@@ -159,10 +158,9 @@ class ChatTemplate:
         """OpenAI's files hold arguments as JSON text. Most templates want an object, and would quote text again."""
         arguments = json.dumps({_MARK: 1})
         call = {"id": "123456789", "type": "function", "function": {"name": "probe", "arguments": arguments}}
+        answer = {"role": "assistant", "content": "", "tool_calls": [call]}
         try:
-            return arguments in self.render(
-                [*self._question, {"role": "assistant", "content": "", "tool_calls": [call]}]
-            )
+            return arguments in self.render([*self._question, answer])
         except RowError:
             return False
 

@@ -5,19 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from distrain.data.read.fields import FieldNames, is_blank
+from distrain.data.read.fields import CHAT_FIELDS, FieldNames, is_blank
 from distrain.data.read.records import TOO_DEEP, RowError, is_too_deep
 
-_LIST_FIELDS = (
-    "messages",
-    "conversations",
-    "conversation",
-    "input_ids",
-    "labels",
-    "attention_mask",
-    "tools",
-    "history",
-)
+_LIST_FIELDS = (*CHAT_FIELDS, "input_ids", "labels", "attention_mask", "tools", "history")
 _KINDS = {dict: "an object", list: "a list", bool: "true or false", int: "a number", float: "a number", str: "text"}
 _KINDS[np.ndarray] = "a list of numbers"
 

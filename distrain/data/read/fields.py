@@ -34,8 +34,8 @@ def is_blank(value: Any) -> bool:
 class FieldNames:
     def __init__(self, columns: Mapping[str, str], format_fields: Collection[str] = ()) -> None:
         self.columns = {fold(ours): theirs for ours, theirs in columns.items()}
-        self._known = OUR_FIELDS | {fold(name) for name in format_fields}
         self._format_fields = {fold(name) for name in format_fields}
+        self._known = OUR_FIELDS | self._format_fields
         self._renamings: dict[tuple[str, ...], dict[str, str]] = {}
         for ours in self.columns.keys() - self._known:
             raise UserError(
