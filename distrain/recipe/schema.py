@@ -19,7 +19,6 @@ from distrain.recipe.section import (
 )
 
 AutoFlag = Literal["auto"] | bool
-IN_MEMORY = "<Dataset>"
 
 
 class LoraConfig(Section):
@@ -145,10 +144,6 @@ class Source(Section):
             return value
         raise ValueError("needs a file, folder, glob, hub name or Dataset")
 
-    @field_serializer("path", when_used="json")
-    def _dataset_as_text(self, value: Any) -> str:
-        return value if isinstance(value, str) else IN_MEMORY
-
 
 Sources = Annotated[tuple[Source, ...], OneOrMany, Field(min_length=1)]
 
@@ -173,7 +168,7 @@ class DataConfig(Section):
     chat_template: PathText | None = None
     """`chatml`, `firefly` or a `.jinja` file. Null: the tokenizer's."""
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
-    """Extra variables for the template, such as `enable_thinking`."""
+    """Extra variables for the template, such as `enable_thinking`. A flag given as text (`False`, `no`) is refused."""
     learn: Literal["answers", "last_answer", "all"] = "answers"
     """Which tokens of an example are targets."""
     shuffle: bool = True
@@ -197,6 +192,16 @@ class DataConfig(Section):
         if any(source.weight is not None for source in sources or ()):
             raise ValueError("evaluation reads every row once; remove the weights")
         return sources
+
+    @field_validator("chat_template_kwargs")
+    @classmethod
+    def _flags_are_not_text(cls, variables: dict[str, Any]) -> dict[str, Any]:
+        """An override's `False` and YAML's `no` are read as text, which a template takes as true."""
+        for name, value in variables.items():
+            flags = ("true", "false", "yes", "no", *(("on", "off") if name.startswith("enable_") else ()))
+            if isinstance(value, str) and value.lower() in flags:
+                raise ValueError(f"{name} is the text {value!r}; write true or false, in lower case and without quotes")
+        return variables
 
 
 class TrainConfig(Section):
@@ -300,7 +305,7 @@ class CheckpointConfig(Section):
     keep: PositiveCount = 3
     """How many of the newest checkpoints are kept."""
     keep_every: PositiveCount | None = None
-    """Checkpoints at multiples of this step are saved and kept for good."""
+    """Checkpoints at multiples of this step are saved and kept for good, also if a resume changes this key."""
     resume_from: PathText | None = None
     """Branch another run's checkpoint into this `output_dir`. Schedule and mixture may differ."""
 
