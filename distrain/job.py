@@ -9,6 +9,7 @@ import transformers
 
 from distrain import hardware
 from distrain.balance import choose_balancing
+from distrain.batch import Batch, collate
 from distrain.checkpoint.format import Checkpoint, Progress
 from distrain.data import Corpus, prepare_corpus
 from distrain.engines import deepspeed_config
@@ -150,8 +151,16 @@ class Job:
         engine = create_engine(
             Workpiece(self.recipe, self.layout, self.precision, self.blueprint, self.census, objective, world)
         )
-        engine.start(checkpoint)
-        return engine, Feeder(world, self.paths, self.layout.micro_tokens, self.census)
+        feeder = Feeder(world, self.paths, self.layout.micro_tokens, self.census)
+        engine.start(checkpoint, self._rehearsal(feeder))
+        return engine, feeder
+
+    def _rehearsal(self, feeder: Feeder) -> Batch:
+        """For the engine's first, weightless pass. The compiler tunes its kernels to the first size that it sees."""
+        if not self.layout.compile:
+            return collate([], flat=self.paths.flat, device=feeder.world.device)
+        rows = self.corpus.train
+        return next(feeder.batches(feeder.share(rows, rows.pick(0, self.recipe.train.global_batch_size))))
 
 
 def prepare_job(recipe: Recipe, world: World, *, with_weights: bool = True, start: Progress | None = None) -> Job:

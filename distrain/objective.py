@@ -58,7 +58,7 @@ class Objective(nn.Module):
         device = batch.input_ids_BL.device.type
         with torch.autocast(device, self.dtype, enabled=self.dtype != torch.float32):
             if self.head:
-                cross_entropy = minimised = self._chunked(batch, expected_gradient / divisors.targets)
+                cross_entropy = minimised = self._chunked(batch, batch.weight * expected_gradient / divisors.targets)
             else:
                 cross_entropy, minimised = self._plain(batch)
         balance, z_loss, counts = self._routing_sums(batch, cross_entropy.new_zeros(()))

@@ -2,14 +2,14 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
 
 import torch
 from torch import nn
 
 from distrain import hardware
-from distrain.batch import Batch, collate
+from distrain.batch import Batch
 from distrain.checkpoint.format import WEIGHTS, Checkpoint, Piece
 from distrain.engines.layout import Layout
 from distrain.errors import RunError, UserError
@@ -74,16 +74,16 @@ class Engine(ABC):
             for name, buffer in self.blueprint.buffers.items():
                 yield Piece(WEIGHTS + name, tuple(buffer.shape), 0, buffer.detach().flatten())
 
-    def start(self, checkpoint: Checkpoint | None) -> None:
+    def start(self, checkpoint: Checkpoint | None, rehearsal: Batch) -> None:
         """Get ready for the next step. The blueprint has already given the weights their values."""
-        is_warm = self._warm_up()
+        is_warm = self._warm_up(rehearsal)
         if checkpoint and checkpoint.progress.updates and not is_warm:
             raise RunError(f"The model in {checkpoint.path} gives non-finite gradients. Resume from an earlier step.")
         if checkpoint:
             self._restore(checkpoint)
         set_update_count(self.optimizer, checkpoint.progress.updates if checkpoint else 0)
 
-    def _warm_up(self) -> bool:
+    def _warm_up(self, rehearsal: Batch) -> bool:
         """A weightless step at rate 0. Returns whether it landed.
 
         It creates the optimizer's state, and lets DDP and ZeRO-3 settle the order of their reductions, which would
@@ -91,7 +91,7 @@ class Engine(ABC):
         """
         objective = self.work.objective
         objective.train(is_native(self.blueprint.model_class))  # own code may keep statistics of its training passes
-        self.accumulate(collate([], flat=objective.paths.flat, device=self.world.device), Divisors(), 1.0, last=True)
+        self.accumulate(replace(rehearsal, weight=0), Divisors(), 1.0, last=True)
         objective.take_totals(self.world)
         objective.train()
         return self.update(0.0, 1.0) == 0

@@ -1,9 +1,11 @@
 """Every rank holds the whole model, in fp32 masters that autocast multiplies in the run's precision."""
 
+from collections.abc import Iterable
 from contextlib import nullcontext
 
 import numpy as np
 import torch
+from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from distrain.batch import Batch
@@ -32,16 +34,34 @@ class DdpEngine(TorchStepEngine):
                 gradient_as_bucket_view=True,
                 find_unused_parameters=work.recipe.layout.find_unused_parameters is True,
             )
+        self._added_to = self._add_vocabulary_gradients_in_place()
         names = list(self.masters)
         hands = deal(np.array([master.numel() for master in self.masters.values()]), self.world.size, 0)
         self._saved_here = {names[position] for position in hands[self.world.rank]}
 
-    def start(self, checkpoint: Checkpoint | None) -> None:
+    def _add_vocabulary_gradients_in_place(self) -> list[torch.Tensor]:
+        """Returns the weights concerned. Autograd would make two more tensors of their size in every pass.
+
+        Call it once DDP is set up, which would otherwise expect the embedding's gradient to stay sparse.
+        """
+        model, chunked, weights = self.blueprint.model, self.work.objective.head, []
+        head, embedding = model.get_output_embeddings(), model.get_input_embeddings()
+        if chunked and type(head) is nn.Linear and head.weight.requires_grad:
+            chunked.adds_in_place = True
+            weights.append(head.weight)
+        on_cpu = self.world.device.type == "cpu"  # adding a sparse gradient would wait for a GPU
+        if on_cpu and chunked and isinstance(embedding, nn.Embedding) and embedding.weight.requires_grad:
+            embedding.sparse = True
+            weights.append(embedding.weight)
+        return weights
+
+    def start(self, checkpoint: Checkpoint | None, rehearsal: Batch) -> None:
         if checkpoint or self.ddp:  # a lone, fresh run has nothing to settle or to restore
-            super().start(checkpoint)
+            super().start(checkpoint, rehearsal)
 
     def accumulate(self, batch: Batch, divisors: Divisors, loss_scale: float, *, last: bool) -> None:
         factor = loss_scale * self.world.size  # DDP takes the mean over the ranks
+        _give_gradients(self._added_to)
         with self.ddp.no_sync() if self.ddp and not last else nullcontext():
             loss = (self.ddp or self.module)(batch, divisors, factor)
             if self.ddp and last and self.work.recipe.layout.find_unused_parameters == "auto":
@@ -49,9 +69,7 @@ class DdpEngine(TorchStepEngine):
             (loss * factor).backward()
 
     def gradient_norm(self) -> torch.Tensor:
-        for master in self.masters.values():
-            if master.grad is None:
-                master.grad = torch.zeros_like(master)
+        _give_gradients(self.masters.values())
         return squared_norm([master.grad for master in self.masters.values()]).sqrt()  # type: ignore[misc]
 
     def clear_gradients(self) -> None:
@@ -62,3 +80,9 @@ class DdpEngine(TorchStepEngine):
 
     def saves(self, name: str) -> bool:
         return name in self._saved_here
+
+
+def _give_gradients(tensors: Iterable[torch.Tensor]) -> None:
+    for tensor in tensors:
+        if tensor.grad is None:
+            tensor.grad = torch.zeros_like(tensor)

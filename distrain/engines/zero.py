@@ -59,8 +59,8 @@ class ZeroEngine(Engine):
         own = offloaded and optim.name == "adamw" and self.world.device.type == "cuda" and cpu_adam(optim, groups)
         return own or build_optimizer(optim, groups)
 
-    def start(self, checkpoint: Checkpoint | None) -> None:
-        super().start(checkpoint)
+    def start(self, checkpoint: Checkpoint | None, rehearsal: Batch) -> None:
+        super().start(checkpoint, rehearsal)
         if not checkpoint and self.weights != "fp32":  # DeepSpeed has made its masters from the rounded weights
             for piece in self.trained_pieces(saving=False):
                 if piece.key.startswith(WEIGHTS):

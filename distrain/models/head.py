@@ -10,7 +10,6 @@ from torch import nn
 
 # Logits in one chunk. Each chunk also passes over the whole weight gradient, so much smaller ones are slower.
 CHUNK_LOGITS = {"cpu": 3 << 24, "cuda": 1 << 28}
-_GAP = 48
 
 
 @dataclass(frozen=True)
@@ -74,15 +73,16 @@ class ChunkedHead:
     shaping: LogitShaping
     dtype: torch.dtype
     kernel: Callable[..., tuple[torch.Tensor, torch.Tensor | None]] = loss_and_gradient
+    adds_in_place: bool = False  # forward then adds to the weight's `.grad`, and backward has nothing for it
 
     def loss(
         self, hidden_ND: torch.Tensor, head: Any, target_N: torch.Tensor, expected_gradient: float
     ) -> torch.Tensor:
-        """The summed cross-entropy. In fp16, `expected_gradient` keeps the gradients in range."""
+        """The summed cross-entropy. `expected_gradient` is what backward will bring to it."""
         bias = head.token_adapter.base_layer.bias if hasattr(head, "token_adapter") else head.bias
-        gain = expected_gradient if self.dtype == torch.float16 and expected_gradient else 1.0
         with torch.autocast(hidden_ND.device.type, enabled=False):
-            return _HeadLoss.apply(hidden_ND, head.weight, bias, target_N, self, gain, torch.is_grad_enabled())
+            rest = (target_N, self, expected_gradient, torch.is_grad_enabled())
+            return _HeadLoss.apply(hidden_ND, head.weight, bias, *rest)
 
 
 class _HeadLoss(torch.autograd.Function):
@@ -90,32 +90,26 @@ class _HeadLoss(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> torch.Tensor:
-        hidden_ND, weight_VD, bias_V, target_N, head, ctx.gain, training = inputs
+        hidden_ND, weight_VD, bias_V, target_N, head, expected, training = inputs
+        ctx.gain = expected if head.dtype == torch.float16 and expected else 1.0  # keeps fp16's gradients in range
         needed = [training and wanted for wanted in ctx.needs_input_grad[:3]]
-        gradients = [
-            t.new_zeros(t.shape, dtype=torch.float32) if n else None for t, n in zip(inputs, needed, strict=False)
+        in_place = needed[1] and head.adds_in_place
+        ctx.gradients = [
+            tensor.new_zeros(tensor.shape, dtype=torch.float32) if is_own else None
+            for tensor, is_own in zip(inputs, (needed[0], needed[1] and not in_place, needed[2]), strict=False)
         ]
+        sums = _Gradients(*ctx.gradients)
+        if in_place:
+            sums.by_weight, sums.weight_factor = weight_VD.grad, expected / ctx.gain
         hidden_ND, weight_VD = hidden_ND.to(head.dtype), weight_VD.to(head.dtype)
         gain = hidden_ND.new_full((), ctx.gain, dtype=torch.float32) if any(needed) else None
         total = hidden_ND.new_zeros((), dtype=torch.float32)
-        chunks = _chunks(len(hidden_ND), len(weight_VD), hidden_ND.device)
-        vocabulary = len(weight_VD)
-        # On a CPU, rows that lie a power of two apart evict each other from the cache; a gap makes the products a third
-        # faster. Logits of -inf in the gap change no probability.
-        gap = _GAP if hidden_ND.device.type == "cpu" and head.shaping.is_none else 0
-        room_CV = hidden_ND.new_empty(chunks[0].stop if chunks else 0, vocabulary + gap)
-        for chunk in chunks:
-            logits_CV = room_CV[: chunk.stop - chunk.start]
-            torch.mm(hidden_ND[chunk], weight_VD.T, out=logits_CV[:, :vocabulary])
-            logits_CV[:, vocabulary:] = -torch.inf
-            if bias_V is not None:
-                logits_CV[:, :vocabulary] += bias_V
-            torch._dynamo.mark_static(logits_CV, 1)
+        for chunk, logits_CV in _logits_by_chunk(hidden_ND, weight_VD, bias_V, head.shaping):
             loss, gradient_CV = head.kernel(logits_CV, target_N[chunk], head.shaping, gain)
             total += loss
             if gradient_CV is not None:
-                _add_gradients(gradients, gradient_CV[:, :vocabulary], hidden_ND[chunk], weight_VD, chunk)
-        ctx.gradients = gradients
+                sums.add(gradient_CV[:, : len(weight_VD)], hidden_ND[chunk], weight_VD, chunk)
+            del gradient_CV  # or it would stay while the next chunk's is made
         return total
 
     @staticmethod
@@ -124,21 +118,52 @@ class _HeadLoss(torch.autograd.Function):
         return *(None if g is None else g.mul_(upstream / ctx.gain) for g in gradients), None, None, None, None
 
 
+def _logits_by_chunk(
+    hidden_ND: torch.Tensor, weight_VD: torch.Tensor, bias_V: torch.Tensor | None, shaping: LogitShaping
+) -> Iterator[tuple[slice, torch.Tensor]]:
+    """Each chunk takes the memory of the one before."""
+    vocabulary = len(weight_VD)
+    chunks = _chunks(len(hidden_ND), vocabulary, hidden_ND.device)
+    gap = _gap(vocabulary, hidden_ND.device) if shaping.is_none else 0
+    room_CV = hidden_ND.new_empty(chunks[0].stop if chunks else 0, vocabulary + gap)
+    for chunk in chunks:
+        logits_CV = room_CV[: chunk.stop - chunk.start]
+        torch.mm(hidden_ND[chunk], weight_VD.T, out=logits_CV[:, :vocabulary])
+        logits_CV[:, vocabulary:] = -torch.inf
+        if bias_V is not None:
+            logits_CV[:, :vocabulary] += bias_V
+        logits_CV = logits_CV.detach()  # as a view, its place in the room would be a cause to recompile
+        torch._dynamo.mark_static(logits_CV, 1)
+        yield chunk, logits_CV
+
+
+def _gap(vocabulary: int, device: torch.device) -> int:
+    """Columns after each row of logits. They hold -inf, which changes no probability.
+
+    A GPU's fast products want aligned rows. On a CPU, rows a power of two apart evict each other from the cache.
+    """
+    return 48 if device.type == "cpu" else -vocabulary % 64
+
+
 def _chunks(tokens: int, vocabulary: int, device: torch.device) -> list[slice]:
     count = -(-tokens * vocabulary // CHUNK_LOGITS.get(device.type, 1 << 24))
     size = -(-tokens // max(count, 1))
     return [slice(start, min(start + size, tokens)) for start in range(0, tokens, max(size, 1))]
 
 
-def _add_gradients(
-    gradients: list[Any], gradient_CV: torch.Tensor, hidden_CD: torch.Tensor, weight_VD: torch.Tensor, chunk: slice
-) -> None:
-    by_hidden, by_weight, by_bias = gradients
-    if by_hidden is not None:
-        by_hidden[chunk] = gradient_CV @ weight_VD
-    if by_weight is not None and by_weight.dtype == gradient_CV.dtype:
-        by_weight.addmm_(gradient_CV.T, hidden_CD)
-    elif by_weight is not None:
-        by_weight += gradient_CV.T @ hidden_CD
-    if by_bias is not None:
-        by_bias += gradient_CV.sum(0, dtype=torch.float32)
+@dataclass
+class _Gradients:
+    by_hidden: torch.Tensor | None
+    by_weight: torch.Tensor | None
+    by_bias: torch.Tensor | None
+    weight_factor: float = 1.0
+
+    def add(self, gradient_CV: torch.Tensor, hidden_CD: torch.Tensor, weight_VD: torch.Tensor, chunk: slice) -> None:
+        if self.by_hidden is not None:
+            self.by_hidden[chunk] = gradient_CV @ weight_VD
+        if self.by_weight is not None and self.by_weight.dtype == gradient_CV.dtype:
+            self.by_weight.addmm_(gradient_CV.T, hidden_CD, alpha=self.weight_factor)
+        elif self.by_weight is not None:
+            self.by_weight.add_(gradient_CV.T @ hidden_CD, alpha=self.weight_factor)
+        if self.by_bias is not None:
+            self.by_bias += gradient_CV.sum(0, dtype=torch.float32)
