@@ -112,8 +112,6 @@ class Objective(nn.Module):
         """All that was summed since the last call. It waits for the device and for the other ranks."""
         assert self._sums is not None
         sums, self._sums = world.sum(self._sums).cpu(), None
-        for tap in self.taps:  # recomputation leaves its routing behind
-            tap.logits = tap.chosen = None
         return Totals(sums[0].item(), sums[1].item(), list(sums[2:].long().split(self._experts_by_layer)))
 
 

@@ -72,12 +72,16 @@ class FsdpEngine(TorchStepEngine):
     def _shard(self, module: nn.Module, mesh: DeviceMesh) -> Any:
         on_gpu = self.world.device.type == "cuda"
         dtype = None if self.work.dtype == torch.float32 else self.work.dtype
-        return fully_shard(
+        whole = [parameter for parameter in module.parameters() if not isinstance(parameter, DTensor)]
+        sharded = fully_shard(
             module,
             mesh=mesh["replicate", "shard"] if mesh["replicate"].size() > 1 else mesh["shard"],
             mp_policy=MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False),
             offload_policy=CPUOffloadPolicy(on_gpu) if self.work.layout.offload == "all" else OffloadPolicy(),
         )
+        for parameter in whole:  # the blueprint still refers to them
+            parameter.data = parameter.new_empty(0)
+        return sharded
 
     def accumulate(self, batch: Batch, divisors: Divisors, loss_scale: float, *, last: bool) -> None:
         factor = loss_scale * self.world.size  # FSDP takes the mean over the ranks

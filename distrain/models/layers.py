@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch import nn
 from torch.fx.experimental import _config as shape_config
 from torch.utils.checkpoint import checkpoint
 
+from distrain.models.routing import forgetting_routing
 from distrain.models.skeleton import decoder_layers, extend
 
 
@@ -49,6 +51,9 @@ class _Compiled:
 
 
 class _Recomputed:
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         forward = functools.partial(super().forward, **kwargs)  # type: ignore[misc]
-        return checkpoint(forward, *args, use_reentrant=False) if torch.is_grad_enabled() else forward(*args)
+        if not torch.is_grad_enabled():
+            return forward(*args)
+        contexts = nullcontext(), forgetting_routing(self)  # for the first time, and for the second
+        return checkpoint(forward, *args, use_reentrant=False, context_fn=lambda: contexts)

@@ -1,9 +1,12 @@
 """Runs a model's routers in fp32, and records what they decide."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import nn
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
@@ -23,7 +26,7 @@ class Routing:
 
 
 class Tap:
-    """Holds one block's latest routing until it is taken. A recomputed pass is never taken, so it never counts."""
+    """Holds one block's latest routing until it is taken."""
 
     def __init__(self, block: MoeBlock, experts_chosen: int | None) -> None:
         self.bias, self.experts_chosen = block.bias, experts_chosen
@@ -38,8 +41,12 @@ class Tap:
     def _note_choice(self, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.chosen = args[1] if len(args) > 1 else kwargs.get("top_k_index")
 
+    def forget(self) -> None:
+        self.logits = self.chosen = None
+
     def take(self) -> Routing | None:
-        logits, chosen, self.logits, self.chosen = self.logits, self.chosen, None, None
+        logits, chosen = self.logits, self.chosen
+        self.forget()
         if logits is None:
             return None
         logits_TE = logits.flatten(0, -2)
@@ -50,6 +57,17 @@ class Tap:
             chosen = ranking_TE.topk(self.experts_chosen or 1).indices
         probabilities_TE = F.normalize(scores_TE, p=1, dim=1) if is_sigmoid else scores_TE
         return Routing(logits_TE, probabilities_TE, chosen.reshape(len(logits_TE), -1))
+
+
+@contextmanager
+def forgetting_routing(layer: nn.Module) -> Iterator[None]:
+    """For a layer's recomputation, whose logits would keep all its activations alive until the next pass."""
+    try:
+        yield
+    finally:
+        for module in layer.modules():
+            if isinstance(module, _TappedRouter):
+                module.tap.forget()
 
 
 class _TappedRouter:
