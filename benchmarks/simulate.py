@@ -102,6 +102,7 @@ def peak_of_a_step(work: Workpiece) -> int:
         mock.patch.object(dist.ProcessGroup, "set_timeout"),
         mock.patch("torch.utils.weakref", getweakrefs=lambda _: []),  # a fake tensor's own would forbid `set_value`
         mock.patch.dict(head.CHUNK_LOGITS, cpu=head.CHUNK_LOGITS["cuda"]),
+        mock.patch.object(head, "_gap", lambda *_: 0),
         FakeTensorMode(allow_non_fake_inputs=True),
         LiveBytes() as live,
     ):

@@ -14,8 +14,8 @@ from distrain.optim.build import STATE_BYTES
 from distrain.recipe import Recipe
 
 # Tokens in a pass: more than the first gain no speed, and fewer than the second lose more than recomputation costs.
-_ENOUGH_TOKENS = {"cpu": (2048, 256), "cuda": (16384, 4096)}
-_CPU_ACTIVATIONS = 1 * GIB  # a CPU's products are at full speed well before its memory is full
+_ENOUGH_TOKENS = {"cpu": (1024, 256), "cuda": (16384, 4096)}
+_CPU_ACTIVATIONS = 0.75 * GIB  # a CPU's products are at full speed well before its memory is full
 # What a process holds besides tensors: the libraries on a CPU; the context, NCCL and cuBLAS on a GPU.
 _RUNTIME = {"cpu": 0.5 * GIB, "cuda": 1.5 * GIB}
 _USABLE_SHARE = 0.9  # the rest is for fragmentation and for the estimate's error
@@ -57,12 +57,18 @@ def estimate(work: Workload, layout: Layout, machine: Machine) -> dict[str, floa
     census, itemsize = work.census, 4 if work.precision == "fp32" else 2
     held = memory.held(layout, census, work.recipe.optim.name, work.precision, machine.device, machine.ranks)
     tokens = max(work.longest_row, min(layout.micro_tokens, work.tokens_a_rank(machine)))
+    kept, passing = _activations(work, layout, machine, tokens, itemsize)
+    head = _head(work, layout, machine, tokens, itemsize)
+    # The head, the layers' backward and the last reduction follow each other, so each counts for what it adds.
+    in_backward = max(0, passing + held.unreduced - head)
+    activations = kept + min(passing, in_backward)
+    unreduced = max(in_backward - passing, held.unreduced_last - activations - head, 0)
     parts = {
         "weights": held.weights,
-        "gradients": held.gradients,
+        "gradients": held.gradients + unreduced,
         "optimizer": held.optimizer,
-        "activations": _activations(work, layout, machine, tokens, itemsize),
-        "head": _head(work, machine, tokens, itemsize),
+        "activations": activations,
+        "head": head,
         "runtime": _RUNTIME[machine.device],
     }
     if machine.device == "cpu" and work.saves_meanwhile:
@@ -70,30 +76,29 @@ def estimate(work: Workload, layout: Layout, machine: Machine) -> dict[str, floa
     return parts
 
 
-def _activations(work: Workload, layout: Layout, machine: Machine, tokens: int, itemsize: int) -> float:
+def _activations(work: Workload, layout: Layout, machine: Machine, tokens: int, itemsize: int) -> tuple[float, float]:
+    """What a pass keeps for backward, and what one layer's backward adds to that."""
     census = work.census
-    widest = max(census.kept_by_layer)
-    kept = census.layers * census.hidden + widest if layout.recompute else sum(census.kept_by_layer)
     # Uncompiled, half-precision layers keep their norms' values in fp32 as well.
-    overhead = 1.3 if itemsize == 2 and not layout.compile else 1.0
-    activations = tokens * (kept + widest / 2) * itemsize * overhead
-    layers_at_once = 1 / census.layers if layout.recompute and census.layers else 1
+    a_number = tokens * itemsize * (1.3 if itemsize == 2 and not layout.compile else 1.0)
+    kept = a_number * sum(census.kept_by_layer)
     if itemsize == 2 and memory.working_precision(layout, work.precision, machine.device) == "fp32":
-        activations += (
-            2 * (census.all.trainable - census.outside_layers.trainable) * layers_at_once
-        )  # autocast's copies
+        kept += 2 * (census.all.trainable - census.outside_layers.trainable)  # autocast's copies
+    passing = a_number * max(census.kept_by_layer) / 2
     if census.routed.quantized:
-        activations += itemsize * census.routed.quantized / census.moe_layers  # one layer's experts, dequantized
-    return activations
+        passing += itemsize * census.routed.quantized / census.moe_layers  # one layer's experts, dequantized
+    if layout.recompute and census.layers:
+        return tokens * itemsize * census.layers * census.hidden, kept / census.layers + passing
+    return kept, passing
 
 
-def _head(work: Workload, machine: Machine, tokens: int, itemsize: int) -> float:
+def _head(work: Workload, layout: Layout, machine: Machine, tokens: int, itemsize: int) -> float:
     census = work.census
     logits, weights = tokens * census.vocabulary, census.vocabulary * census.hidden
     if not work.paths.head:
         return logits * (2 * itemsize + 10)
-    chunk = min(logits, CHUNK_LOGITS[machine.device]) * (4 if itemsize == 4 else 8)
-    return chunk + weights * (4 if itemsize == 4 else 8) * census.head_trains
+    chunk = min(logits, CHUNK_LOGITS[machine.device]) * (4 if itemsize == 4 or layout.compile else 8)
+    return chunk + weights * memory.head_bytes_a_weight(layout, census, work.precision, machine.device)
 
 
 def fits(work: Workload, layout: Layout, machine: Machine) -> bool:
@@ -129,6 +134,8 @@ def _micro_sizes(work: Workload, machine: Machine) -> list[list[int]]:
     most, least = _ENOUGH_TOKENS[machine.device]
     if machine.device == "cpu":
         most = int(min(most, max(2 * least, _CPU_ACTIVATIONS / (4 * sum(work.census.kept_by_layer)) // 128 * 128)))
+    else:  # every pass gathers or casts all the experts, however few of them a token uses
+        least = min(most, least * work.census.all.count // work.census.active)
     sizes = [most >> halvings for halvings in range(6)]
     fast = [size for size in sizes if size >= least]
     return [fast, sizes[len(fast) :]]

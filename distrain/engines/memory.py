@@ -1,5 +1,6 @@
 """What each engine holds on one rank, and what it sends."""
 
+import math
 from dataclasses import dataclass
 
 from distrain.engines.layout import Layout
@@ -14,6 +15,8 @@ class Held:
     weights: float
     gradients: float
     optimizer: float
+    unreduced: float = 0  # one layer's whole gradients, during backward
+    unreduced_last: float = 0  # the embeddings' and the head's, when the activations are gone
 
 
 def working_precision(layout: Layout, precision: str, device: str) -> str:
@@ -43,16 +46,37 @@ def held(layout: Layout, census: Census, optimizer: str, precision: str, device:
         masters = 4 * trained
         gradients = 4 * trained * (1 + 1 / ranks if layout.engine == "zero1" else 2 / ranks * on_device)
         return Held(whole, gradients, (masters + state) / ranks * on_device)
+    padding = _expert_padding(census, shards) if layout.engine == "fsdp" else 1
+    layer_share = 1 + _routed_share(census) * (padding / (layout.expert_parallel or 1) - 1)
     # In use at once: the embeddings and the head, one layer, and the next one on its way.
-    layer_share = 1 - _routed_share(census) * (1 - 1 / (layout.expert_parallel or 1))
     gathered = census.outside_layers.stored_bytes(compute, compute)
     gathered += 2 * layer_share * census.largest_layer.stored_bytes(compute, compute)
-    unreduced = (compute + 4) * max(census.outside_layers.trainable, layer_share * census.largest_layer.trainable)
+    unreduced = [
+        (compute + 4) * n for n in (layer_share * census.largest_layer.trainable, census.outside_layers.trainable)
+    ]
     if layout.engine == "fsdp":
-        own = census.all.stored_bytes(4, compute) / shards * on_device
-        return Held(own + gathered, 4 * trained / shards * on_device + unreduced, state / shards * on_device)
-    own = whole / ranks * (layout.offload != "all" or device == "cpu")
-    return Held(own + gathered, 8 * trained / ranks * on_device + unreduced, (4 * trained + state) / ranks * on_device)
+        share = (1 + (padding - 1) * census.routed.count / census.all.count) / shards * on_device
+        own = census.all.stored_bytes(4, compute) * share
+        return Held(own + gathered, 4 * trained * share, state * share, *unreduced)
+    own, share = whole / ranks * (layout.offload != "all" or device == "cpu"), on_device / ranks
+    return Held(own + gathered, 8 * trained * share, (4 * trained + state) * share, *unreduced)
+
+
+def _expert_padding(census: Census, shards: int) -> float:
+    """FSDP shards stacked experts by whole experts, and pads them to the same number on each rank."""
+    if not census.fused_experts or census.routed.quantized:
+        return 1
+    return math.ceil(census.experts / shards) * shards / census.experts
+
+
+def head_bytes_a_weight(layout: Layout, census: Census, precision: str, device: str) -> int:
+    """What the chunked head holds for each of its weights, beside the engine's own."""
+    if not census.head_trains:
+        return 0
+    own_gradient = 0 if layout.engine == "ddp" else 4
+    if precision == "fp32":
+        return own_gradient
+    return own_gradient + 2 + 2 * (working_precision(layout, precision, device) == "fp32")  # a chunk's part; a cast
 
 
 def _routed_share(census: Census) -> float:

@@ -114,6 +114,8 @@ class Census:
             if is_fused(module) and not hasattr(module, "base_layer"):
                 up, down = (math.prod(getattr(module, m).shape[1:]) / self.hidden for m in expert_matrices(module))
                 kept += self.experts_chosen * (self.hidden + up + 3 * down)
+            elif name.endswith("q_norm"):  # its input and what lies between; the keys' norm is much narrower
+                kept += 2 * self.attention_width
             elif isinstance(module, nn.Linear | Conv1D) and "lora_" not in name:
                 outputs, inputs = module.weight.shape[:: -1 if isinstance(module, Conv1D) else 1]
                 ends_mlp = outputs == self.hidden and re.search("mlp|ffn|feed_forward|fc2|expert", name)
