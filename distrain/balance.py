@@ -22,13 +22,8 @@ class Balancing:
 def choose_balancing(recipe: Recipe, census: Census) -> Balancing:
     moe, method = recipe.moe, recipe.moe.balance
     if method == "auto":
-        method = (
-            "none"
-            if not census.routers_train
-            else "bias"
-            if census.has_router_bias and not recipe.model.lora
-            else "loss"
-        )
+        moves_biases = census.has_router_bias and not recipe.model.lora
+        method = "none" if not census.routers_train else "bias" if moves_biases else "loss"
     if not census.moe_layers and (method in ("loss", "bias") or moe.z_loss_weight):
         raise UserError("moe.balance or moe.z_loss_weight is set, but this model has no routers. Remove them.")
     if method == "bias" and not census.has_router_bias:

@@ -24,7 +24,7 @@ from distrain.models.config import Architecture
 from distrain.models.kernel_checks import choose_kernels
 from distrain.objective import Objective
 from distrain.recipe import Recipe, load_recipe
-from distrain.results import newest_weights, saved_recipe
+from distrain.results import newest_weights, own_code, saved_recipe
 from distrain.world import World, join
 
 log = logging.getLogger(__name__)
@@ -34,8 +34,8 @@ def evaluate_model(recipe: Recipe) -> dict[str, Any] | None:
     """`model.path` as a run of this recipe would start from it, so quantized if the recipe says so."""
     if not recipe.model.path:
         raise UserError(
-            "This recipe starts from scratch, so there is nothing to evaluate. Name its run: distrain "
-            f"eval {recipe.output_dir}"
+            "This recipe starts from scratch, so there is nothing to evaluate. "
+            f"Name its run: distrain eval {recipe.output_dir}"
         )
     world, architecture, corpus = _prepare(recipe)
     architecture.fit_to(corpus.tokenizer)
@@ -53,9 +53,8 @@ def evaluate_run(path: Path, overrides: Sequence[str]) -> dict[str, Any] | None:
         raise UserError(
             f"{path} is not a run or a checkpoint. To evaluate any model: distrain eval RECIPE model.path={path}"
         )
-    own_code = {key: keys["model"][key] for key in ("model_class", "trust_remote_code")}
     # The saved tokenizer and config already hold all that the other keys asked for.
-    model = own_code | {"path": newest_weights(str(path)), "special_tokens": keys["model"]["special_tokens"]}
+    model = own_code(keys) | {"path": newest_weights(str(path)), "special_tokens": keys["model"]["special_tokens"]}
     return evaluate_model(load_recipe(keys | {"model": model}, overrides))
 
 
@@ -63,6 +62,7 @@ def _prepare(recipe: Recipe) -> tuple[World, Architecture, EvalCorpus]:
     world = join(recipe.layout.timeout_minutes)
     console.speak_to(sys.stderr, silent=world.rank > 0)
     architecture = Architecture(recipe.model)
+    architecture.origin = architecture.origin and architecture.origin.verified(world)
     return world, architecture, prepare_eval(recipe, architecture.limits(), rank=world.rank, ranks=world.size)
 
 

@@ -167,6 +167,8 @@ def prepare_job(recipe: Recipe, world: World, *, with_weights: bool = True, star
     precision, machine = precision_of(recipe, world), machine_of(world)
     architecture = read_architecture(recipe, world.size)
     corpus = prepare_corpus(recipe, architecture.limits(), rank=world.rank, ranks=world.size)
+    if with_weights and recipe.model.path and architecture.origin:
+        architecture.origin = architecture.origin.verified(world)
     return Job(recipe, architecture, corpus, machine, precision, with_weights=with_weights, start=start)
 
 

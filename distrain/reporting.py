@@ -119,7 +119,5 @@ class Reporter:
 
 def evaluation_words(line: dict[str, Any]) -> str:
     by_source = "".join(f"  {key} {value:.4f}" for key, value in line.items() if key.startswith("eval_loss/"))
-    return (
-        f"eval_loss {line['eval_loss']:.4f}  perplexity {line['perplexity']:.2f}  eval_tokens "
-        f"{line['eval_tokens']:,}{by_source}"
-    )
+    loss = f"eval_loss {line['eval_loss']:.4f}  perplexity {line['perplexity']:.2f}"
+    return f"{loss}  eval_tokens {line['eval_tokens']:,}{by_source}"

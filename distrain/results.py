@@ -25,10 +25,12 @@ def newest_weights(path: str) -> str:
     return str(checkpoints[max(checkpoints)]) if checkpoints else path
 
 
+def own_code(recipe: dict[str, Any] | None) -> dict[str, Any]:
+    """A run's own class, or its remote code, runs again if its saved recipe allowed that."""
+    return {key: recipe["model"][key] for key in ("model_class", "trust_remote_code")} if recipe else {}
+
+
 def open_result(path: str) -> tuple[Origin, Architecture]:
-    """A run's own class, or its remote code, runs again here if its recipe allowed that."""
     weights = newest_weights(path)
     origin = locate(weights, key="the model")
-    model = (saved_recipe(Path(path)) or {}).get("model", {})
-    own_code = {key: model[key] for key in ("model_class", "trust_remote_code") if key in model}
-    return origin, Architecture(ModelConfig(path=weights, **own_code))
+    return origin, Architecture(ModelConfig(path=weights, **own_code(saved_recipe(Path(path)))))

@@ -78,11 +78,11 @@ def _train_in(folder: RunFolder, recipe: Recipe, world: World, overwrite: bool, 
         return
     if start.is_branch and start.progress and start.progress.step >= job.length.steps:
         raise UserError(
-            f"checkpoint.resume_from is at step {start.progress.step}, where this run would already be "
-            "over. Make it longer."
+            f"checkpoint.resume_from is at step {start.progress.step}, where this run would already be over. "
+            "Make it longer."
         )
     if isinstance(recipe.model.tokenizer, str) and not recipe.model.trust_remote_code:
-        job.notes += description.tokenizer_notes()
+        job.notes += world.on_first(description.tokenizer_notes)
     identity = {"recipe": saved_form(recipe), "fingerprints": fingerprints}
     saver = Saver(folder.checkpoints, recipe.checkpoint, world, identity, description.write)
     with stop:  # until here a signal ends the process, and nothing is lost
@@ -94,15 +94,12 @@ class Run:
         self, job: Job, world: World, folder: RunFolder, saver: Saver, start: Start, *, overwrite: bool
     ) -> None:
         self.job, self.recipe, self.world, self.folder, self.saver = job, job.recipe, world, folder, saver
-        self.progress = (
-            replace(start.progress or Progress(), skipped_in_a_row=0)
-            if start.is_branch
-            else start.progress or Progress()
-        )
+        self.progress = start.progress or Progress()
+        if start.is_branch:
+            self.progress.skipped_in_a_row = 0
         self.saved_step = None if start.is_branch else self.progress.step
-        world.gather(
-            None
-        )  # some ranks may have waited long for a download; the collectives that follow are less patient
+        # Some ranks may have waited long for a download, and the collectives that follow are less patient.
+        world.gather(None)
         try:
             self.engine, self.feeder = job.start_engine(world, start.checkpoint)
         except Exception as error:
@@ -122,7 +119,6 @@ class Run:
         if overwrite:
             self.folder.clear()
         store.clear_after(self.folder.checkpoints, self.progress.step)
-        store.prune(self.folder.checkpoints, self.recipe.checkpoint.keep, self.recipe.checkpoint.keep_every)
         write_json(self.folder.recipe_file, saved_form(self.recipe))
         self.reporter = Reporter(self.recipe, self.folder, setup, self.progress.step, self.job.length.steps)
 
@@ -208,9 +204,8 @@ class Run:
         if progress.skipped_in_a_row >= MOST_SKIPS_IN_A_ROW or none_landed:
             raise RunError(
                 f"{progress.skipped_in_a_row} steps in a row were skipped because their loss or gradient "
-                "was non-finite. "
-                "Lower optim.lr, or set train.precision to bf16 or fp32; checkpoint.resume_from branches "
-                "off an earlier step."
+                "was non-finite. Lower optim.lr, or set train.precision to bf16 or fp32; "
+                "checkpoint.resume_from branches off an earlier step."
             )
 
     def _save_is_due(self) -> bool:
@@ -228,11 +223,8 @@ class Run:
         """From the last checkpoint, so that no engine has to gather its shards."""
         if self.folder.final.exists():
             store.remove(self.folder.final)
-        export(
-            locate(str(self.folder.checkpoints / f"step-{self.progress.step}")),
-            self.job.architecture,
-            self.folder.final,
-        )
+        last = locate(str(self.folder.checkpoints / f"step-{self.progress.step}"))
+        export(replace(last, is_verified=True), self.job.architecture, self.folder.final)  # just written, or resumed
         log.info("Finished. The result is in %s", self.folder.final)
 
 

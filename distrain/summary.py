@@ -55,8 +55,8 @@ def opening_lines(job: Job, setup: dict[str, Any]) -> list[str]:
         "precision": job.precision + ("" if job.precision == "fp32" else " products, fp32 master weights"),
         "kernels": "; ".join(f"{part}: {kernel}" for part, kernel in setup["kernels"].items()),
         "optimizer": (
-            f"{setup['optimizer']}, peak rate {recipe.optim.lr:g}, {recipe.optim.schedule}, warm-up "
-            f"{job.schedule.warmup}"
+            f"{setup['optimizer']}, peak rate {recipe.optim.lr:g}, {recipe.optim.schedule}, "
+            f"warm-up {job.schedule.warmup}"
         ),
         "length": (
             f"{job.length.steps:,} steps of {recipe.train.global_batch_size:,} rows, "

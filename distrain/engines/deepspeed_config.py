@@ -1,5 +1,6 @@
 """DeepSpeed's JSON, built-in or the user's: `"auto"` is filled in, and what contradicts the recipe is refused."""
 
+import json
 import math
 from pathlib import Path
 from typing import Any
@@ -34,17 +35,22 @@ def layout_in(path: Path, recipe: Recipe) -> tuple[str, str]:
     stage = _get(config, "zero_optimization.stage")
     if stage == _AUTO:
         stage = int(recipe.layout.engine[-1]) if recipe.layout.engine.startswith("zero") else 2
-    if stage not in (1, 2, 3):
+    if type(stage) is not int or stage not in (1, 2, 3):
         raise UserError(f"{path}: zero_optimization.stage must be 1, 2 or 3. For no sharding, use layout.engine=ddp.")
-    offloads = [
-        _get(config, f"zero_optimization.offload_{what}.device") in ("cpu", "nvme") for what in ("param", "optimizer")
-    ]
+    offloads = [_is_offloaded(path, config, what) for what in ("param", "optimizer")]
     engine, offload = f"zero{stage}", "all" if offloads[0] else "optimizer" if offloads[1] else "none"
     if recipe.layout.engine not in (_AUTO, engine):
         raise _contradiction(path, "zero_optimization.stage", stage, "layout.engine", recipe.layout.engine)
     if recipe.layout.offload not in ("none", offload):
         raise _contradiction(path, "zero_optimization.offload_*", offload, "layout.offload", recipe.layout.offload)
     return engine, offload
+
+
+def _is_offloaded(path: Path, config: dict[str, Any], what: str) -> bool:
+    key = f"zero_optimization.offload_{what}.device"
+    if (device := _get(config, key)) not in (None, _AUTO, "none", "cpu", "nvme"):
+        raise UserError(f'{path}: {key} is {json.dumps(device)}. Write "cpu", "nvme" or "none".')
+    return device in ("cpu", "nvme")
 
 
 def check(path: Path, recipe: Recipe, ranks: int, precision: str, steps: int, warmup: int) -> None:
@@ -82,13 +88,18 @@ def check(path: Path, recipe: Recipe, ranks: int, precision: str, steps: int, wa
     _check_batch_factors(path, config, recipe.train.global_batch_size, ranks)
 
 
+def _given_batch_factors(config: dict[str, Any]) -> list[str]:
+    return [key for key in _BATCH_FACTORS if config.get(key) not in (None, _AUTO)]
+
+
 def _check_batch_factors(path: Path, config: dict[str, Any], rows: int, ranks: int) -> None:
-    keys = [key for key in _BATCH_FACTORS if config.get(key, _AUTO) != _AUTO]
+    keys = _given_batch_factors(config)
     if not keys:
         return
-    product = ranks * math.prod(
-        config[key] if isinstance(config[key], int) and config[key] > 0 else rows + 1 for key in keys
-    )
+    for key in keys:
+        if type(config[key]) is not int or config[key] < 1:
+            raise UserError(f'{path}: {key} is {json.dumps(config[key])}. Write a whole number from 1, or "auto".')
+    product = ranks * math.prod(config[key] for key in keys)
     if rows % product or (len(keys) == 2 and rows != product):
         raise _contradiction(path, f"{' x '.join(keys)} x {ranks} ranks", product, "train.global_batch_size", rows)
 
@@ -97,7 +108,7 @@ def set_aside(path: Path, stage: int) -> list[str]:
     """A note on each setting of a file that changes nothing that is learned, and that distrain cannot follow."""
     config = _read(path)
     notes = [f"{path}: {key} is turned off; it does not work here" for key in _switched_on_in_vain(config, stage)]
-    if any(config.get(key, _AUTO) != _AUTO for key in _BATCH_FACTORS):
+    if _given_batch_factors(config):
         notes.append(f"{path}: its batch sizes agree with the recipe, but passes are cut by layout.micro_tokens")
     return notes
 
@@ -167,6 +178,6 @@ def _without_auto(config: dict[str, Any]) -> dict[str, Any]:
 
 def _contradiction(path: Path, key: str, theirs: Any, our_key: str, ours: Any) -> UserError:
     return UserError(
-        f'{path}: {key} is {theirs}, but the recipe\'s {our_key} makes it {ours}. Write "auto" there, or '
-        "change the recipe."
+        f"{path}: {key} is {json.dumps(theirs)}, but the recipe's {our_key} makes it {json.dumps(ours)}. "
+        'Write "auto" there, or change the recipe.'
     )

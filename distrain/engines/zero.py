@@ -20,6 +20,21 @@ from distrain.objective import Divisors
 from distrain.optim.build import build_optimizer, parameter_groups
 
 
+class _Watched(dict[str, Any]):
+    """DeepSpeed passes over a top-level key that it does not know, and has no list of those that it does."""
+
+    def __init__(self, config: dict[str, Any]) -> None:
+        super().__init__(config)
+        self.unread = set(config)
+
+    def __getitem__(self, key: str) -> Any:
+        self.unread.discard(key)
+        return super().__getitem__(key)
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return self[key] if key in self else default  # noqa: SIM401
+
+
 class ZeroEngine(Engine):
     def __init__(self, work: Workpiece) -> None:
         super().__init__(work)
@@ -28,7 +43,7 @@ class ZeroEngine(Engine):
         self.weights = working_precision(layout, work.precision, self.world.device.type)
         path = Path(layout.deepspeed or deepspeed_config.built_in(layout.engine, layout.offload))
         self.config = deepspeed_config.resolve(path, int(layout.engine[-1]), work.recipe, self.weights, work.census)
-        self._refuse_invalid_config(path)
+        self._let_deepspeed_check(path)
         self.notes += deepspeed_config.set_aside(path, int(layout.engine[-1]))
         self.trainable = self.blueprint.trainable
         self._fill()
@@ -40,11 +55,13 @@ class ZeroEngine(Engine):
         self.engine.data_parallel_group.set_timeout(self.timeout)
         anchor_if_needed(work)  # after DeepSpeed's own hooks, which gather a layer
 
-    def _refuse_invalid_config(self, path: Path) -> None:
+    def _let_deepspeed_check(self, path: Path) -> None:
+        config = _Watched(self.config)
         try:
-            self.deepspeed.DeepSpeedConfig(dict(self.config))
+            self.deepspeed.DeepSpeedConfig(config)
         except (ValueError, AssertionError) as error:
             raise UserError(f"DeepSpeed refuses {path}: {' '.join(str(error).split())[:400]}") from error
+        self.notes += [f"{path}: {key} has no effect: DeepSpeed does not read it" for key in sorted(config.unread)]
 
     def _fill(self) -> None:
         self.blueprint.fill(

@@ -4,6 +4,8 @@ import logging
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from distrain.checkpoint.format import Checkpoint
 from distrain.data import Corpus
 from distrain.errors import UserError
@@ -12,6 +14,7 @@ from distrain.models.blueprint import Blueprint
 from distrain.models.config import Architecture
 from distrain.models.origin import Origin
 from distrain.models.stored import CheckpointWeights, ConvertedWeights, FileWeights, Weights, fingerprint
+from distrain.world import World
 
 log = logging.getLogger(__name__)
 
@@ -78,10 +81,8 @@ def _weights_at(origin: Origin, architecture: Architecture, model: Any) -> Weigh
 def _stored_at(origin: Origin) -> Weights:
     if not origin.checkpoint:
         return FileWeights(origin)
-    checkpoint = Checkpoint(origin.checkpoint)
-    if damaged := checkpoint.damaged_files():
-        raise UserError(f"The checkpoint {checkpoint.path} is damaged: {damaged[0]} has changed. Name an earlier one.")
-    return CheckpointWeights(checkpoint)
+    origin.verified(World(torch.device("cpu")))
+    return CheckpointWeights(Checkpoint(origin.checkpoint))
 
 
 def _refuse_incomplete_adapter(blueprint: Blueprint, origin: Origin) -> None:

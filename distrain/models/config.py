@@ -211,6 +211,8 @@ _READ_BY_MANY = {
 
 
 def _build(config_class: Any, keys: dict[str, Any], origin: Origin | None) -> PreTrainedConfig:
+    if isinstance(theta := (keys.get("rope_parameters") or {}).get("rope_theta", keys.get("rope_theta")), str):
+        raise UserError(f"The model's rope_theta is the text {theta!r}. Write it as a number, without quotes.")
     try:
         config = config_class.from_dict(dict(keys))
     except Exception as error:  # each config validates in its own way, with its own exception

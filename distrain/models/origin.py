@@ -1,13 +1,14 @@
 """Finds what a name such as `model.path` stands for: a hub model, a folder, an adapter, a run or a checkpoint."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from distrain.checkpoint import store
-from distrain.checkpoint.format import MANIFEST, MODEL_FOLDER
+from distrain.checkpoint.format import MANIFEST, MODEL_FOLDER, DamagedCheckpoint
 from distrain.errors import UserError
 from distrain.files import read_json
+from distrain.world import World
 
 NOTES = "distrain.json"  # what stock formats have no place for; see docs/checkpoints.md
 ADAPTER_CONFIG = "adapter_config.json"
@@ -19,6 +20,16 @@ class Origin:
     revision: str | None = None
     checkpoint: Path | None = None  # where the weights are, if not in the folder
     notes: dict[str, Any] = field(default_factory=dict)
+    is_verified: bool = False  # whether the checkpoint's files are known to be as they were written
+
+    def verified(self, world: World) -> "Origin":
+        """The ranks share the reading."""
+        if self.checkpoint and not self.is_verified:
+            try:
+                store.open_verified(self.checkpoint, world)
+            except DamagedCheckpoint as error:
+                raise UserError(f"{error} Name an earlier one.") from None
+        return replace(self, is_verified=True)
 
     @property
     def path(self) -> str:

@@ -45,3 +45,8 @@ def test_longrope_rows_get_their_own_frequencies(tmp_path):
     model = oracle.load(folder)
     assert_like_oracle(trial, model, oracle.train(model, trial.batches(), [RATE] * 3, sgd=True))
     assert any("LongRoPE" in note for note in trial.status()["setup"]["notes"])
+
+
+def test_a_quoted_rope_theta_is_refused(tmp_path, model_of, capsys):
+    trial = Trial(tmp_path, model_of("llama"), model__config_overrides={"rope_theta": "1e6"})
+    assert "rope_theta is the text '1e6'" in trial.refusal(capsys)

@@ -1,6 +1,8 @@
 """What each layout really holds, how it is chosen, and what is refused."""
 
+import gc
 import json
+import weakref
 
 import pytest
 import torch
@@ -25,6 +27,13 @@ MINIMAL = {"model": {"path": "base"}, "data": {"train": "rows.jsonl"}}
 def resident(parameter):
     tensor = parameter.to_local() if hasattr(parameter, "to_local") else parameter
     return tensor.numel()
+
+
+def live_bytes():
+    gc.collect()
+    tensors = [found for found in gc.get_objects() if type(found) in (torch.Tensor, torch.nn.Parameter)]
+    storages = [tensor.untyped_storage() for tensor in tensors if not tensor.is_meta]
+    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
 
 
 def holdings(words):
@@ -55,6 +64,7 @@ def holdings(words):
         "moments": sum(moment.numel() for moment in moments) / job.census.all.count,
         "weights": sum(resident(p) if not hasattr(p, "ds_tensor") else p.ds_tensor.numel() for p in model.parameters())
         / job.census.all.count,
+        "bytes a weight": live_bytes() / job.census.all.count,
         "layers kept": kept[0],
         "state on": moments[0].device.type,
         "offloads": [
@@ -84,6 +94,7 @@ def test_the_state_really_is_sharded_or_offloaded(tmp_path, model_of, engine, of
     for held in Ranks(2, holdings, words).results():
         assert (held["moments"], held["weights"]) == pytest.approx((moments, weights), abs=0.01)
         assert held["layers kept"] == 4 if weights == 1 else held["layers kept"] <= 2  # those that backward needs first
+        assert engine != "fsdp" or held["bytes a weight"] < 7  # half of a weight and its moments, and no whole copy
         assert offload == "none" or held["state on"] == "cpu"
         assert engine == "fsdp" or held["offloads"] == [offload != "none", offload == "all"]
 
@@ -103,6 +114,18 @@ def test_each_rank_holds_only_its_experts(tmp_path, model_of, layout, own_expert
     for held, own in zip(Ranks(4, holdings, trial.words(**layout)).results(), own_experts, strict=True):
         torch.testing.assert_close(held["experts"], stock[own].detach(), atol=1.01 * RATE, rtol=0)  # one step on
         assert held["weights"] == pytest.approx(len(own) / 4, abs=0.01)
+
+
+def test_recomputation_leaves_no_activation_behind(tmp_path, model_of):
+    words = Trial(tmp_path, model_of("qwen3_moe")).words(layout__recompute=True)
+    world, inputs = join(1), []
+    job = prepare_job(load_recipe(words[0], words[1:]), world)
+    engine, feeder = job.start_engine(world)
+    for layer in decoder_layers(job.blueprint.model).values():
+        layer.mlp.register_forward_pre_hook(lambda _, args: inputs.append(weakref.ref(args[0].untyped_storage())))
+    (batch,) = feeder.batches(feeder.share(job.corpus.train, job.corpus.train.pick(0, 4)))
+    engine.accumulate(batch, Divisors(), 1.0, last=True)
+    assert [reference() for reference in inputs] == [None] * 4  # two layers, twice
 
 
 def reductions_by_pass(words):
@@ -195,12 +218,15 @@ def test_the_launchers_flags_choose_the_engine(monkeypatch, variables, overrides
             {"train_micro_batch_size_per_gpu": 2, "gradient_accumulation_steps": 2},
             "gradient_accumulation_steps x 1 ranks is 4",
         ),
-        ({"bf16": {"enabled": True}}, "bf16.enabled is True"),
-        ({"optimizer": {"type": "Lamb"}}, "optimizer.type is Lamb"),
+        ({"bf16": {"enabled": True}}, "bf16.enabled is true"),
+        ({"optimizer": {"type": "Lamb"}}, 'optimizer.type is "Lamb"'),
         ({"optimizer": {"type": "AdamW", "params": {"lr": 0.5}}}, "optimizer.params.lr is 0.5"),
-        ({"scheduler": {"type": "WarmupDecayLR"}}, "scheduler.type is WarmupDecayLR"),
+        ({"scheduler": {"type": "WarmupDecayLR"}}, 'scheduler.type is "WarmupDecayLR"'),
         ({"zero_optimization": {"stage": 3, "zero_quantized_gradients": True}}, "zero_quantized_gradients"),
         ({"zero_optimization": {"stage": 0}}, "layout.engine=ddp"),
+        ({"zero_optimization": {"stage": True}}, "stage must be 1, 2 or 3"),
+        ({"zero_optimization": {"stage": 2, "offload_optimizer": {"device": "CPU"}}}, 'device is "CPU". Write "cpu"'),
+        ({"gradient_accumulation_steps": "7"}, 'gradient_accumulation_steps is "7". Write a whole number'),
     ],
     ids=lambda value: str(value)[:30],
 )
@@ -225,6 +251,9 @@ def test_a_deepspeed_file_in_trainers_style_is_clipped_by_the_recipe(tmp_path, m
         "fp16": {"enabled": "auto", "loss_scale": 0, "initial_scale_power": 16},
         "zero_optimization": zero,
         "train_micro_batch_size_per_gpu": "auto",
+        "steps_per_print": 100,
+        "wall_clock_breakdown": False,
+        "gradient_cliping": 3,
     }
     (tmp_path / "own.json").write_text(json.dumps(config))
     trial = Trial(tmp_path, model_of("llama")).train(
@@ -232,6 +261,8 @@ def test_a_deepspeed_file_in_trainers_style_is_clipped_by_the_recipe(tmp_path, m
     )
     model = oracle.load(trial.model)
     assert_like_oracle(trial, model, oracle.train(model, trial.batches(), [RATE] * 3, clip=0.01, eps=EPS))
+    (unread,) = [note for note in trial.status()["setup"]["notes"] if "does not read" in note]
+    assert "gradient_cliping" in unread
 
 
 def cpu_adam_beside_torchs():

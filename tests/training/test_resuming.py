@@ -190,6 +190,13 @@ def test_a_damaged_checkpoint_is_named_and_the_one_before_is_used(tmp_path, unbr
     assert f"{newest} is damaged" in capsys.readouterr().out
 
 
+def test_tuning_does_not_start_from_a_damaged_checkpoint(tmp_path, unbroken, capsys):
+    checkpoint = shutil.copytree(unbroken.out / "checkpoints" / "step-5", tmp_path / "step-5")
+    (shard,) = checkpoint.glob("*.safetensors")
+    shard.write_bytes(shard.read_bytes()[:-1] + b"!")
+    assert f"{checkpoint} is damaged" in Trial(tmp_path / "tuned", checkpoint).refusal(capsys)
+
+
 def test_with_no_whole_checkpoint_or_a_newer_format_nothing_starts_over(tmp_path, model_of, capsys):
     trial = Trial(tmp_path, model_of("llama")).train(train__stop_at_step=1)
     manifest = trial.out / "checkpoints" / "step-1" / "manifest.json"
