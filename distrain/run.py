@@ -223,6 +223,8 @@ class Run:
         """From the last checkpoint, so that no engine has to gather its shards."""
         if self.folder.final.exists():
             store.remove(self.folder.final)
+        saving = self.recipe.checkpoint
+        store.prune(self.folder.checkpoints, saving.keep, saving.keep_every)  # a kill may have cut the last one short
         last = locate(str(self.folder.checkpoints / f"step-{self.progress.step}"))
         export(replace(last, is_verified=True), self.job.architecture, self.folder.final)  # just written, or resumed
         log.info("Finished. The result is in %s", self.folder.final)

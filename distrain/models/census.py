@@ -44,7 +44,6 @@ class Census:
         self.stock = sum(
             t.numel() for name in blueprint.stock_names if isinstance(t := blueprint.tensors[name], nn.Parameter)
         )
-        self.largest_tensor = max(parameter.numel() for parameter in model.parameters())
         self.outside_layers = self._weigh(parameters_outside_layers(model))
         self.largest_layer = max(
             (self._weigh(layer.parameters()) for layer in layers), key=lambda w: w.count, default=Weighed()

@@ -73,7 +73,7 @@ class ChunkedHead:
     shaping: LogitShaping
     dtype: torch.dtype
     kernel: Callable[..., tuple[torch.Tensor, torch.Tensor | None]] = loss_and_gradient
-    adds_in_place: bool = False  # forward then adds to the weight's `.grad`, and backward has nothing for it
+    adds_in_place: bool = False  # forward then adds to the weight's `.grad`, if it has one, instead of backward
 
     def loss(
         self, hidden_ND: torch.Tensor, head: Any, target_N: torch.Tensor, expected_gradient: float
@@ -93,7 +93,7 @@ class _HeadLoss(torch.autograd.Function):
         hidden_ND, weight_VD, bias_V, target_N, head, expected, training = inputs
         ctx.gain = expected if head.dtype == torch.float16 and expected else 1.0  # keeps fp16's gradients in range
         needed = [training and wanted for wanted in ctx.needs_input_grad[:3]]
-        in_place = needed[1] and head.adds_in_place
+        in_place = needed[1] and head.adds_in_place and weight_VD.grad is not None
         ctx.gradients = [
             tensor.new_zeros(tensor.shape, dtype=torch.float32) if is_own else None
             for tensor, is_own in zip(inputs, (needed[0], needed[1] and not in_place, needed[2]), strict=False)
