@@ -50,22 +50,28 @@ def loss_and_gradient(
     """The summed loss and, times `gain`, its gradient by the logits. It may overwrite the logits."""
     shaped_CV = shaping.apply(logits_CV.float())
     slope = shaping.scale if shaping.cap is None else shaping.scale * (1 - (shaped_CV / shaping.cap) ** 2)
-    if torch.compiler.is_compiling():
-        log_probabilities_CV = shaped_CV.log_softmax(1)
-    else:
-        log_probabilities_CV = torch.log_softmax(shaped_CV, 1, out=shaped_CV)
-    target_C1 = target_C[:, None]
-    at_target_C1 = log_probabilities_CV.gather(1, target_C1)
+    cross_entropy = _cross_entropy_to_fuse if torch.compiler.is_compiling() else _cross_entropy_in_place
+    loss, gradient_CV = cross_entropy(shaped_CV, target_C[:, None])
     if gain is None:
-        return -at_target_C1.sum(), None
-    if torch.compiler.is_compiling():  # a comparison fuses into the one kernel; a scatter would not
-        is_target_CV = torch.arange(logits_CV.shape[1], device=logits_CV.device) == target_C1
-        gradient_CV = log_probabilities_CV.exp() - is_target_CV.float()
-    else:
-        gradient_CV = log_probabilities_CV.exp_().scatter_(1, target_C1, at_target_C1.expm1())
+        return loss, None
     if logits_CV.dtype == torch.float16 or not shaping.is_none:
         gradient_CV = gradient_CV.mul_(slope * gain)
-    return -at_target_C1.sum(), gradient_CV.to(logits_CV.dtype)
+    return loss, gradient_CV.to(logits_CV.dtype)
+
+
+def _cross_entropy_to_fuse(logits_CV: torch.Tensor, target_C1: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """A comparison fuses into the one kernel; a scatter would not."""
+    log_probabilities_CV = logits_CV.log_softmax(1)
+    is_target_CV = torch.arange(logits_CV.shape[1], device=logits_CV.device) == target_C1
+    return -log_probabilities_CV.gather(1, target_C1).sum(), log_probabilities_CV.exp() - is_target_CV.float()
+
+
+def _cross_entropy_in_place(logits_CV: torch.Tensor, target_C1: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """One exponential a logit. The loss comes by way of the largest probability, as the target's may underflow."""
+    below_largest_C1 = logits_CV.amax(1, keepdim=True) - logits_CV.gather(1, target_C1)
+    probabilities_CV = torch.softmax(logits_CV, 1, out=logits_CV)
+    loss = (below_largest_C1 - probabilities_CV.amax(1, keepdim=True).log()).sum()
+    return loss, probabilities_CV.scatter_(1, target_C1, probabilities_CV.gather(1, target_C1) - 1)
 
 
 @dataclass
