@@ -1,5 +1,6 @@
 """Everything about a run that is settled before a weight is loaded. Training, `plan`, `eval` and `inspect` share it."""
 
+import logging
 import math
 from dataclasses import replace
 from pathlib import Path
@@ -53,6 +54,7 @@ def read_architecture(recipe: Recipe, ranks: int) -> Architecture:
     """Also refuses a layout that cannot work, before any time goes into the data."""
     candidates(recipe, ranks)
     transformers.logging.set_verbosity_error()  # it would say everything once a rank, and about the stand-in too
+    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)  # it misses a kernel that is never used
     return Architecture(recipe.model)
 
 

@@ -133,7 +133,8 @@ def _micro_sizes(work: Workload, machine: Machine) -> list[list[int]]:
         return [[given]]
     most, least = _ENOUGH_TOKENS[machine.device]
     if machine.device == "cpu":
-        most = int(min(most, max(2 * least, _CPU_ACTIVATIONS / (4 * sum(work.census.kept_by_layer)) // 128 * 128)))
+        room = _CPU_ACTIVATIONS * (1.4 if work.census.all.quantized else 1)  # each pass dequantizes every weight twice
+        most = int(min(most, max(2 * least, room / (4 * sum(work.census.kept_by_layer)) // 128 * 128)))
     else:  # every pass gathers or casts all the experts, however few of them a token uses
         least = min(most, least * work.census.all.count // work.census.active)
     sizes = [most >> halvings for halvings in range(6)]
