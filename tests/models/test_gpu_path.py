@@ -1,5 +1,6 @@
 """The CUDA path without a GPU: its shapes, its kernels' limits, and its graph breaks, recompiles and host syncs."""
 
+import contextlib
 import functools
 
 import pytest
@@ -19,6 +20,14 @@ from tests.support.runs import EPS, RATE, Trial, assert_like_oracle
 
 KINDS = ["llama", "mistral", "qwen2_moe", "deepseek_v3"]
 CPU = torch.device("cpu")
+WITH_LORA = [("llama", {"dropout": 0.1}), ("qwen3_moe", {"rank": 4, "experts": True})]
+
+
+@contextlib.contextmanager
+def on_fake_tensors(kind, lora):
+    adapted = lora and objective_of(kind, lora=lora)  # PEFT cannot add its adapters to fake tensors
+    with FakeTensorMode(allow_non_fake_inputs=bool(lora)):
+        yield adapted or objective_of(kind)
 
 
 def varlen_by_its_documentation(
@@ -67,15 +76,15 @@ def test_the_start_up_check_tells_a_faulty_kernel_from_a_sound_one(monkeypatch, 
     assert probe.passes("attention", lambda: kernel_checks._check_attention(probe, torch.bfloat16)) != is_faulty
 
 
-@pytest.mark.parametrize("kind", KINDS)
-def test_no_pass_reads_a_value_from_the_device(monkeypatch, kind):
+@pytest.mark.parametrize(("kind", "lora"), [*((kind, None) for kind in KINDS), *WITH_LORA])
+def test_no_pass_reads_a_value_from_the_device(monkeypatch, kind, lora):
     """Reading a fake tensor's value raises, so a host sync anywhere in forward or backward fails this."""
     monkeypatch.setattr(attention, "_window_of", fake.window_on_the_host)
-    with FakeTensorMode():
-        objective = objective_of(kind)
+    with on_fake_tensors(kind, lora) as objective:
         layers.wrap_layers(objective.model, recompute=True, compile=False)
         objective(batch_of([19, 3, 30]), Divisors()).backward()
-    assert all(p.grad.shape == p.shape and p.grad.dtype == torch.float32 for p in objective.parameters())
+    trained = [parameter for parameter in objective.parameters() if parameter.requires_grad]
+    assert trained and all(p.grad.shape == p.shape and p.grad.dtype == torch.float32 for p in trained)
 
 
 @pytest.mark.parametrize("is_transposed", [False, True])
@@ -88,15 +97,14 @@ def test_the_grouped_products_strides_suit_cuda(is_transposed):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["llama", "deepseek_v3"])
-def test_a_layer_compiles_to_one_graph_once_for_all_lengths(monkeypatch, kind):
+@pytest.mark.parametrize(("kind", "lora"), [("llama", None), ("deepseek_v3", None), *WITH_LORA])
+def test_a_layer_compiles_to_one_graph_once_for_all_lengths(monkeypatch, kind, lora):
     counter = CompileCounterWithBackend("aot_eager")
     monkeypatch.setattr(layers, "compiled", functools.partial(layers.compiled, backend=counter, fullgraph=True))
     monkeypatch.setattr(attention, "_window_of", fake.window_on_the_host)
     torch.compiler.reset()
     layers._compiled_forward.cache_clear()
-    with FakeTensorMode():
-        objective = objective_of(kind)
+    with on_fake_tensors(kind, lora) as objective:
         layers.wrap_layers(objective.model, recompute=False, compile=True)
         compilations = []
         for lengths in ([19, 3, 31], [100], [7] * 9):

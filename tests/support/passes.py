@@ -6,7 +6,10 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from distrain.balance import Balancing
 from distrain.batch import collate
+from distrain.models.lora import Adapter
+from distrain.models.lora_targets import peft_settings
 from distrain.objective import Objective
+from distrain.recipe import LoraConfig
 from distrain.row import Row
 from tests.support import fake, tiny
 
@@ -15,8 +18,10 @@ def batch_of(lengths, device="cpu"):
     return collate([Row(np.full(n, 5), np.full(n, 5)) for n in lengths], flat=True, device=torch.device(device))
 
 
-def objective_of(kind, device="cpu"):
+def objective_of(kind, device="cpu", lora=None):
     with torch.device(device):
         model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**tiny.config_keys(kind)))
+    if lora is not None:
+        Adapter(model, peft_settings(model, LoraConfig(**lora), []))
     balancing = Balancing("loss", 0.01, 0.0, 0.001)
     return Objective(model, fake.gpu_paths("moe" in kind or "deepseek" in kind), balancing, torch.bfloat16, 256).train()
