@@ -25,9 +25,13 @@ WITH_LORA = [("llama", {"dropout": 0.1}), ("qwen3_moe", {"rank": 4, "experts": T
 
 @contextlib.contextmanager
 def on_fake_tensors(kind, lora):
-    adapted = lora and objective_of(kind, lora=lora)  # PEFT cannot add its adapters to fake tensors
-    with FakeTensorMode(allow_non_fake_inputs=bool(lora)):
-        yield adapted or objective_of(kind)
+    if lora is None:
+        with FakeTensorMode():
+            yield objective_of(kind)
+    else:
+        adapted = objective_of(kind, lora=lora)  # PEFT cannot add its adapters to fake tensors
+        with FakeTensorMode(allow_non_fake_inputs=True):
+            yield adapted
 
 
 def varlen_by_its_documentation(
@@ -83,7 +87,7 @@ def test_no_pass_reads_a_value_from_the_device(monkeypatch, kind, lora):
     with on_fake_tensors(kind, lora) as objective:
         layers.wrap_layers(objective.model, recompute=True, compile=False)
         objective(batch_of([19, 3, 30]), Divisors()).backward()
-    trained = [parameter for parameter in objective.parameters() if parameter.requires_grad]
+    trained = [p for name, p in objective.named_parameters() if lora is None or "lora_" in name]
     assert trained and all(p.grad.shape == p.shape and p.grad.dtype == torch.float32 for p in trained)
 
 
