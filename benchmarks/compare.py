@@ -39,12 +39,12 @@ def product_ceiling(device: str, dtype: torch.dtype) -> float:
 def useful_work(job: Job, task: dict[str, Any]) -> tuple[int, float]:
     """The tokens and the FLOPs of the timed steps: no padding, no recomputation, logits only where they are learned."""
     from distrain import ModelConfig
-    from distrain.models import assemble, lora_targets
-    from distrain.models.census import Census
-    from distrain.models.config import Architecture
+    from distrain.models import loading, lora_targets
+    from distrain.models.spec import Architecture
+    from distrain.models.stats import Census
 
     model = ModelConfig(path=task["model"], lora={"rank": 16} if job.lora else None)
-    blueprint = assemble.draft(Architecture(model), seed=0)
+    blueprint = loading.draft(Architecture(model), seed=0)
     if model.lora:
         blueprint.add_adapter(lora_targets.peft_settings(blueprint.model, model.lora, []))
     rows = [json.loads(line) for line in Path(task["rows"]).read_text().splitlines()[WARM_UP_STEPS * job.rows_a_step :]]

@@ -155,7 +155,7 @@ def main() -> None:
     is_peer = task["side"] in PEERS
     if task["device"] == "cuda":  # while another side has the GPU
         trl = ["trl.trainer.sft_trainer"] if task["side"].startswith("TRL") else []
-        for module in ["transformers.trainer", *trl] if is_peer else ["distrain.run"]:
+        for module in ["transformers.trainer", *trl] if is_peer else ["distrain.training.trainer"]:
             importlib.import_module(module)
     ready = time.time()
     input()

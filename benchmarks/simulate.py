@@ -22,22 +22,23 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from distrain import load_recipe
-from distrain.balance import Balancing
-from distrain.batch import collate
-from distrain.dealing import deal
+from distrain.data.micro_batch import collate
+from distrain.data.packing import deal
+from distrain.data.row import Row
 from distrain.engines import expert_parallel, memory
 from distrain.engines.base import Workpiece
 from distrain.engines.fsdp import FsdpEngine
-from distrain.hardware import GIB
-from distrain.models import assemble, attention, head
-from distrain.models.blueprint import Blueprint
-from distrain.models.census import Census
-from distrain.models.config import Architecture
-from distrain.models.layers import wrap_layers
-from distrain.objective import Divisors, Objective
-from distrain.planning import Machine, Workload, choose_layout, estimate
-from distrain.row import Row
-from distrain.world import World
+from distrain.engines.planner import Machine, Workload, choose_layout, estimate
+from distrain.kernels import attention, linear_cross_entropy
+from distrain.kernels.compilation import wrap_layers
+from distrain.models import loading
+from distrain.models.lazy_model import Blueprint
+from distrain.models.spec import Architecture
+from distrain.models.stats import Census
+from distrain.objectives.causal_lm import Divisors, Objective
+from distrain.objectives.moe_balance import Balancing
+from distrain.runtime.hardware import GIB
+from distrain.runtime.world import World
 from tests.support import fake
 
 QWEN3_30B = {
@@ -72,7 +73,7 @@ def simulate(ranks: int, layers: int, overrides: list[str]) -> dict[str, object]
     model = {"config": QWEN3_30B | {"num_hidden_layers": layers}, "tokenizer": "unused"}
     keys = {"model": model, "data": {"train": "unused"}, "train": {"global_batch_size": ROWS_A_STEP}}
     recipe = load_recipe(keys, ["layout.compile=false", *overrides])
-    blueprint = assemble.draft(Architecture(recipe.model), seed=0)
+    blueprint = loading.draft(Architecture(recipe.model), seed=0)
     census, paths, machine = Census(blueprint), fake.gpu_paths(True), Machine("cuda", ranks, 8, 80 * GIB)
     workload = Workload(recipe, census, paths, "bf16", 10_000, ROW, ROW, False)
     layout = choose_layout(workload, machine)
@@ -101,8 +102,8 @@ def peak_of_a_step(work: Workpiece) -> int:
         mock.patch.object(FsdpEngine, "_mesh", fake.on_the_host(FsdpEngine._mesh)),
         mock.patch.object(dist.ProcessGroup, "set_timeout"),
         mock.patch("torch.utils.weakref", getweakrefs=lambda _: []),  # a fake tensor's own would forbid `set_value`
-        mock.patch.dict(head.CHUNK_LOGITS, cpu=head.CHUNK_LOGITS["cuda"]),
-        mock.patch.object(head, "_gap", lambda *_: 0),
+        mock.patch.dict(linear_cross_entropy.CHUNK_LOGITS, cpu=linear_cross_entropy.CHUNK_LOGITS["cuda"]),
+        mock.patch.object(linear_cross_entropy, "_gap", lambda *_: 0),
         FakeTensorMode(allow_non_fake_inputs=True),
         LiveBytes() as live,
     ):

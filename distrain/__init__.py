@@ -3,7 +3,6 @@
 from os import PathLike
 from typing import Any
 
-from distrain.environment import prepare_environment
 from distrain.errors import RunError, UserError
 from distrain.recipe import (
     CheckpointConfig,
@@ -20,6 +19,7 @@ from distrain.recipe import (
     TrainConfig,
     load_recipe,
 )
+from distrain.runtime.environment import prepare_environment
 
 __all__ = [
     "CheckpointConfig",
@@ -45,6 +45,6 @@ def train(recipe: Recipe | dict[str, Any] | str | PathLike[str], *, overwrite: b
     """Train on this process, and on its peers under a launcher. Returns what `status.json` then holds."""
     checked = load_recipe(recipe)
     prepare_environment()
-    from distrain import run  # torch takes seconds to import; a typo should not wait for it
+    from distrain.training import trainer  # torch takes seconds to import; a typo should not wait for it
 
-    return run.train(checked, overwrite=overwrite)
+    return trainer.train(checked, overwrite=overwrite)

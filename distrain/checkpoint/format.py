@@ -12,7 +12,7 @@ import xxhash
 from safetensors import safe_open
 
 from distrain.errors import UserError
-from distrain.files import read_json
+from distrain.runtime.files import read_json
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"

@@ -15,9 +15,9 @@ from safetensors.torch import save_file
 from distrain.checkpoint import store
 from distrain.checkpoint.format import MANIFEST, MODEL_FOLDER, Piece, Progress, file_digest, manifest_of
 from distrain.errors import RunError
-from distrain.files import flush_to_disk
 from distrain.recipe import CheckpointConfig
-from distrain.world import World
+from distrain.runtime.files import flush_to_disk
+from distrain.runtime.world import World
 
 log = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from distrain.checkpoint.format import Checkpoint, DamagedCheckpoint
 from distrain.errors import UserError
-from distrain.world import World
+from distrain.runtime.world import World
 
 log = logging.getLogger(__name__)
 

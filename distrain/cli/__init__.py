@@ -10,8 +10,8 @@ import os
 import sys
 from collections.abc import Sequence
 
-from distrain import console
 from distrain.cli.failure import report
+from distrain.runtime import console
 
 COMMANDS = {
     "train": "train on local ranks, on GPUs or CPUs",

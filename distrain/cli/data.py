@@ -15,7 +15,7 @@ from distrain.recipe import load_recipe
 
 if TYPE_CHECKING:
     from distrain.data import Corpus
-    from distrain.row import Row
+    from distrain.data.row import Row
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +37,7 @@ def run(args: argparse.Namespace) -> None:
         raise UserError("--shard only tokenises. Leave out --json, --rows and --eval until all shards are done.")
     with contextlib.redirect_stdout(sys.stderr):  # libraries print, and standard output is for the rows
         from distrain.data import prepare_corpus, tokenise_shard
-        from distrain.models.config import model_limits
+        from distrain.models.spec import model_limits
 
         limits = model_limits(recipe.model)
         if args.shard:

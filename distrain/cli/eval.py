@@ -16,8 +16,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     is_run = Path(args.recipe).is_dir()
     recipe = None if is_run else load_recipe(args.recipe, args.overrides)
-    from distrain.evaluating import evaluate_model, evaluate_run
-    from distrain.reporting import evaluation_words
+    from distrain.commands.evaluate import evaluate_model, evaluate_run
+    from distrain.training.reporting import evaluation_words
 
     line = evaluate_model(recipe) if recipe else evaluate_run(Path(args.recipe), args.overrides)
     if line:

@@ -25,8 +25,8 @@ def run(args: argparse.Namespace) -> None:
         raise UserError(f"There is no folder {args.source}. Name a run's output_dir or one of its checkpoints.")
     if args.out.exists() and (args.out.is_file() or any(args.out.iterdir())):
         raise UserError(f"{args.out} is not empty, and export replaces nothing. Name a new folder.")
-    from distrain.export import export
-    from distrain.results import open_result
+    from distrain.commands.saved_runs import open_result
+    from distrain.models.export import export
 
     origin, architecture = open_result(args.source)
     if args.merge and not origin.is_adapter:

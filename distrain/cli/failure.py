@@ -7,9 +7,9 @@ import time
 import traceback
 from typing import Any
 
-from distrain import faults
 from distrain.errors import RunError, UserError
-from distrain.secrets import redact
+from distrain.runtime import failures
+from distrain.runtime.secrets import redact
 
 _KEY = "distrain/failure/" + os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
 _GRACE_SECONDS = 8  # for a rank to hear of a failure in the ordinary way, and to close its trackers
@@ -22,7 +22,7 @@ def report(error: BaseException) -> int:
     if _is_first_to_fail(store, status):
         is_explained = isinstance(error, UserError | RunError | KeyboardInterrupt)
         rank = f" on rank {os.environ.get('RANK')}" if store and not is_explained else ""
-        text = faults.one_line(error) if is_explained else "\n" + "".join(traceback.format_exception(error)).rstrip()
+        text = failures.one_line(error) if is_explained else "\n" + "".join(traceback.format_exception(error)).rstrip()
         print(redact(f"error{rank}: {text}"), file=sys.stderr, flush=True)
     else:
         time.sleep(1)  # a launcher kills the other ranks when one exits; let the one that speaks finish

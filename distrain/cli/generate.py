@@ -16,6 +16,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     if not args.temperature >= 0:
         raise UserError("--temperature must be 0 or more.")
-    from distrain.generating import answer
+    from distrain.commands.generate import answer
 
     print(answer(args.source, args.prompt, args.max_new_tokens, args.temperature))

@@ -7,10 +7,10 @@ import shlex
 from pathlib import Path
 from typing import Literal
 
-from distrain.bundled import bundled
 from distrain.cli.arguments import positive_int
-from distrain.convert.python_recipe import convert
+from distrain.commands.convert.python_recipe import convert
 from distrain.errors import UserError
+from distrain.runtime.bundled import bundled
 
 FOLDERS: dict[Literal["ds_configs", "launch"], str] = {
     "ds_configs": "DeepSpeed configs, for layout.deepspeed",

@@ -18,7 +18,7 @@ def run(args: argparse.Namespace) -> None:
     recipe = load_recipe(args.recipe, args.overrides)
     if args.graph:
         _refuse_unwritable(args.graph)
-    from distrain.inspecting import inspect_recipe
+    from distrain.commands.inspect import inspect_recipe
 
     print("\n".join(inspect_recipe(recipe, args.graph)))
 

@@ -21,7 +21,7 @@ def run(args: argparse.Namespace) -> None:
     recipe = load_recipe(args.recipe, args.overrides)
     if args.memory is not None and not 0 < args.memory < 1e6:
         raise UserError("--memory is one rank's memory in GiB, such as 80.")
-    from distrain.forecast import forecast
+    from distrain.commands.plan import forecast
 
     plan = forecast(recipe, ranks=args.ranks, memory_gib=args.memory, device=args.device)
     print(json.dumps(plan) if args.json else "\n".join(_lines(plan)))

@@ -3,9 +3,9 @@
 import argparse
 from pathlib import Path
 
+from distrain.commands.plot.curves import read_runs
+from distrain.commands.plot.table import table
 from distrain.errors import UserError
-from distrain.plotting.curves import read_runs
-from distrain.plotting.table import table
 
 FORMATS = ("png", "svg", "pdf", "jpg", "jpeg", "csv")
 
@@ -30,7 +30,7 @@ def run(args: argparse.Namespace) -> None:
     if file_format == "csv":
         content = table(runs)
     else:
-        from distrain.plotting.picture import picture
+        from distrain.commands.plot.picture import picture
 
         content = picture(runs, file_format)
     try:

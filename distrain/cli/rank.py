@@ -5,11 +5,11 @@ import logging
 import os
 import threading
 
-from distrain import launching
+from distrain.cli import launcher
 from distrain.cli.arguments import add_recipe
 from distrain.cli.failure import end_when_a_peer_fails
-from distrain.environment import prepare_environment
 from distrain.recipe import Recipe, load_recipe
+from distrain.runtime.environment import prepare_environment
 
 log = logging.getLogger(__name__)
 
@@ -21,19 +21,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     recipe = load_recipe(args.recipe, args.overrides)
-    ranks = launching.ranks_that_accelerate_dropped()
+    ranks = launcher.ranks_that_accelerate_dropped()
     if ranks > 1:
         log.warning(
             "accelerate was asked for %d processes but started one, as it does on CPUs; starting the %d.", ranks, ranks
         )
         words = [args.recipe, *args.overrides, *["--overwrite"] * args.overwrite]
-        return launching.supervise(words, ranks, recipe.output_dir)
+        return launcher.supervise(words, ranks, recipe.output_dir)
     return train_here(recipe, args.overwrite)
 
 
 def train_here(recipe: Recipe, overwrite: bool) -> int:
     prepare_environment()
-    from distrain.run import train
+    from distrain.training.trainer import train
 
     done = threading.Event()
     if "WORLD_SIZE" in os.environ or "SLURM_PROCID" in os.environ:

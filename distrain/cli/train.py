@@ -3,12 +3,12 @@
 import argparse
 import os
 
-from distrain import launching
+from distrain.cli import launcher
 from distrain.cli.arguments import positive_int
 from distrain.cli.rank import train_here
 from distrain.errors import UserError
 from distrain.recipe import load_recipe
-from distrain.slurm.rendezvous import rank_environment
+from distrain.runtime.rendezvous import rank_environment
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,10 +28,10 @@ def run(args: argparse.Namespace) -> int:
                 f"--ranks is {args.ranks}, but a launcher has already started {started}. Leave --ranks out."
             )
         return train_here(recipe, args.overwrite)
-    ranks = args.ranks or max(launching.ranks_that_accelerate_dropped(), _gpus())
+    ranks = args.ranks or max(launcher.ranks_that_accelerate_dropped(), _gpus())
     if ranks == 1:
         return train_here(recipe, args.overwrite)
-    return launching.supervise(["train", *["--overwrite"] * args.overwrite, *args.words], ranks, recipe.output_dir)
+    return launcher.supervise(["train", *["--overwrite"] * args.overwrite, *args.words], ranks, recipe.output_dir)
 
 
 def _gpus() -> int:

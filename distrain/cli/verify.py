@@ -15,7 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     recipe = load_recipe(args.recipe, args.overrides)
-    from distrain.verify import verify
+    from distrain.commands.verify import verify
 
     findings = verify(recipe)
     for number, (promise, finding) in enumerate(findings.items(), 1):

@@ -15,7 +15,7 @@ import xxhash
 from filelock import FileLock
 
 from distrain.errors import RunError, UserError
-from distrain.files import flush_to_disk, read_json, write_json
+from distrain.runtime.files import flush_to_disk, read_json, write_json
 
 # A file changed this recently could change again within one tick of its clock, so its times prove nothing.
 _SETTLED_SECONDS = 2

@@ -16,8 +16,8 @@ from distrain.data.source_rows import RowRules, SourceRows, check_vocabulary
 from distrain.data.splits import EvalSet, TrainRows, held_out
 from distrain.data.tokenise import Tokenising
 from distrain.errors import UserError
-from distrain.files import read_json
 from distrain.recipe import DataConfig, Recipe, TrainedTokenizer
+from distrain.runtime.files import read_json
 
 log = logging.getLogger(__name__)
 

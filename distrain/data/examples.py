@@ -7,10 +7,10 @@ from pathlib import Path
 import numpy as np
 
 from distrain.data.cache import Cache, key_of
+from distrain.data.row import Row
 from distrain.data.store import EXAMPLE, StoredPart, mapped
 from distrain.errors import UserError
-from distrain.files import read_json, write_json
-from distrain.row import Row
+from distrain.runtime.files import read_json, write_json
 
 _ENTRY = np.dtype([("start", "<i8"), ("length", "<i4"), ("part", "<i4")])
 _CHUNK_ROWS = 1 << 16

@@ -7,7 +7,7 @@ from typing import Any
 
 from distrain.data.cache import Cache
 from distrain.errors import RunError, UserError
-from distrain.files import read_json, write_json
+from distrain.runtime.files import read_json, write_json
 
 
 class Peers:

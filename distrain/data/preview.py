@@ -5,7 +5,7 @@ from typing import Any, TextIO
 
 import numpy as np
 
-from distrain.row import NOT_LEARNED, Row
+from distrain.data.row import NOT_LEARNED, Row
 
 _PERCENTILES = (0, 50, 90, 99, 100)
 _SHOWN_TOKENS = 600  # of a longer row, the middle is left out

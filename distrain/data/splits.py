@@ -3,10 +3,10 @@
 import numpy as np
 
 from distrain.data.order import Mixture, permute, shuffle_keys
+from distrain.data.row import Row
 from distrain.data.source_rows import SourceRows
 from distrain.errors import UserError
 from distrain.recipe import DataConfig
-from distrain.row import Row
 
 _HELD_OUT_EPOCH = np.array([-1])  # gives a key that no epoch of training has
 

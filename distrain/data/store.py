@@ -19,9 +19,9 @@ import numpy as np
 
 from distrain.data.encode.encoder import Encoded, Piece
 from distrain.data.parts import Part
+from distrain.data.row import NOT_LEARNED
 from distrain.errors import UserError
-from distrain.files import read_json, write_json
-from distrain.row import NOT_LEARNED
+from distrain.runtime.files import read_json, write_json
 
 EXAMPLE = np.dtype([("start", "<i8"), ("length", "<i4"), ("first_learned", "<i4"), ("file", "<i4"), ("line", "<i8")])
 

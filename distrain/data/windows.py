@@ -6,8 +6,8 @@ from typing import Protocol
 import numpy as np
 
 from distrain.data.read.flat import FlatFile
+from distrain.data.row import NOT_LEARNED, Row
 from distrain.data.store import StoredPart, mapped
-from distrain.row import NOT_LEARNED, Row
 
 
 class Stretch(Protocol):

@@ -18,8 +18,8 @@ from contextlib import AbstractContextManager
 
 from distrain.data.encode.encoder import Encoded, Located, RecordEncoder
 from distrain.data.read.fields import FieldNames
-from distrain.environment import variables_set
 from distrain.errors import RunError, UserError
+from distrain.runtime.environment import variables_set
 
 _encoder: RecordEncoder  # set in a worker only
 

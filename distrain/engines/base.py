@@ -8,18 +8,18 @@ from datetime import timedelta
 import torch
 from torch import nn
 
-from distrain import hardware
-from distrain.batch import Batch
 from distrain.checkpoint.format import WEIGHTS, Checkpoint, Piece
+from distrain.data.micro_batch import Batch
 from distrain.engines.layout import Layout
 from distrain.errors import RunError, UserError
-from distrain.models.blueprint import Blueprint
-from distrain.models.census import Census
-from distrain.models.config import is_native
-from distrain.objective import Divisors, Objective
+from distrain.models.lazy_model import Blueprint
+from distrain.models.spec import is_native
+from distrain.models.stats import Census
+from distrain.objectives.causal_lm import Divisors, Objective
 from distrain.optim.build import set_update_count
 from distrain.recipe import Recipe
-from distrain.world import World
+from distrain.runtime import hardware
+from distrain.runtime.world import World
 
 
 @dataclass(frozen=True)

@@ -14,10 +14,10 @@ def create_engine(work: Workpiece) -> Engine:
 
             return FsdpEngine(work)
         case "zero3":
-            from distrain.engines.zero3 import Zero3Engine
+            from distrain.engines.deepspeed.zero3 import Zero3Engine
 
             return Zero3Engine(work)
         case _:
-            from distrain.engines.zero import ZeroEngine
+            from distrain.engines.deepspeed.zero import ZeroEngine
 
             return ZeroEngine(work)

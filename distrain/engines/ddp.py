@@ -8,13 +8,13 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from distrain.batch import Batch
 from distrain.checkpoint.format import Checkpoint
-from distrain.dealing import deal
+from distrain.data.micro_batch import Batch
+from distrain.data.packing import deal
 from distrain.engines.base import Workpiece
-from distrain.engines.idle import with_hooks_fired
-from distrain.engines.torch_step import TorchStepEngine, squared_norm
-from distrain.objective import Divisors
+from distrain.engines.torch_optimizer import TorchStepEngine, squared_norm
+from distrain.engines.unused_parameters import with_hooks_fired
+from distrain.objectives.causal_lm import Divisors
 
 _SYNC_BUFFERS = "forward_sync_buffers" if torch.__version__ >= "2.13" else "broadcast_buffers"
 

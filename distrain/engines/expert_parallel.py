@@ -7,8 +7,8 @@ import torch.distributed as dist
 from torch.distributed._functional_collectives import all_to_all_single_autograd, wait_tensor
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
-from distrain.models.experts import PRODUCTS, Sorting, compute_dtype, run_sorted
-from distrain.models.paths import Paths
+from distrain.kernels.base import Paths
+from distrain.kernels.experts import PRODUCTS, Sorting, compute_dtype, run_sorted
 
 _SHARED_OUT = "distrain_shared_out"
 

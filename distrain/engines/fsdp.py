@@ -11,15 +11,15 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
-from distrain.batch import Batch
+from distrain.data.micro_batch import Batch
 from distrain.engines import expert_parallel
 from distrain.engines.base import Workpiece
-from distrain.engines.idle import anchor_if_needed
-from distrain.engines.torch_step import TorchStepEngine, squared_norm
-from distrain.models.parts import moe_blocks
-from distrain.models.skeleton import decoder_layers, parameters_outside_layers
-from distrain.objective import Divisors
-from distrain.world import ensure_process_group
+from distrain.engines.torch_optimizer import TorchStepEngine, squared_norm
+from distrain.engines.unused_parameters import anchor_if_needed
+from distrain.modules.layers import decoder_layers, parameters_outside_layers
+from distrain.modules.moe import moe_blocks
+from distrain.objectives.causal_lm import Divisors
+from distrain.runtime.world import ensure_process_group
 
 
 class FsdpEngine(TorchStepEngine):

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from distrain.engines import deepspeed_config
+from distrain.engines.deepspeed import config as deepspeed_config
 from distrain.errors import UserError
 from distrain.recipe import LayoutConfig, Recipe
 

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from distrain.engines.layout import Layout
-from distrain.models.census import Census
+from distrain.models.stats import Census
 from distrain.optim.build import STATE_BYTES
 
 

@@ -15,9 +15,9 @@ from torch import nn
 from torch.nn import functional as F
 
 from distrain.errors import UserError
-from distrain.models.experts import PRODUCTS
-from distrain.models.skeleton import extend, set_value
-from distrain.seeds import seeded
+from distrain.kernels.experts import PRODUCTS
+from distrain.modules.in_place import extend, set_value
+from distrain.runtime.seeds import seeded
 
 ADAPTER = "default"
 Value = Callable[[torch.Tensor], torch.Tensor]  # gives the values that belong to a skeleton's tensor

@@ -9,7 +9,8 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from distrain.errors import UserError
-from distrain.models.parts import expert_matrices, is_fused, linear_layers, moe_blocks
+from distrain.modules.layers import linear_layers
+from distrain.modules.moe import expert_matrices, is_fused, moe_blocks
 from distrain.recipe import LoraConfig
 
 

@@ -13,8 +13,9 @@ from torch.nn import functional as F
 from torch.nn.utils import parametrize
 from transformers.pytorch_utils import Conv1D
 
-from distrain.models.parts import expert_matrices, is_fused, linear_layers, moe_blocks
-from distrain.models.skeleton import extend, set_value
+from distrain.modules.in_place import extend, set_value
+from distrain.modules.layers import linear_layers
+from distrain.modules.moe import expert_matrices, is_fused, moe_blocks
 
 BYTES_PER_WEIGHT = {"nf4": 0.516, "fp4": 0.516, "int8": 1.002}
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from distrain.errors import UserError
 from distrain.recipe.schema import Recipe
-from distrain.secrets import redact_all
+from distrain.runtime.secrets import redact_all
 
 FREE_TO_CHANGE = (
     "output_dir",  # a run's folder may be moved

@@ -6,7 +6,7 @@ import subprocess
 from pathlib import Path
 
 from distrain.errors import UserError
-from distrain.secrets import redact
+from distrain.runtime.secrets import redact
 
 log = logging.getLogger(__name__)
 

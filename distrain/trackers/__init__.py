@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from typing import Any, Protocol
 
 from distrain.recipe import Recipe
-from distrain.secrets import redact, redact_all
+from distrain.runtime.secrets import redact, redact_all
 from distrain.trackers import wandb_account
 from distrain.trackers.tensorboard import TensorBoard
 from distrain.trackers.wandb import WeightsAndBiases

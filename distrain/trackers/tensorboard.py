@@ -7,7 +7,7 @@ from typing import Any
 
 from distrain.recipe import Recipe
 from distrain.recipe.saved import saved_form
-from distrain.secrets import redact_all
+from distrain.runtime.secrets import redact_all
 from distrain.trackers.history import figures_of
 
 

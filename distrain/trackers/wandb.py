@@ -10,10 +10,10 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from distrain.environment import variables_set
 from distrain.recipe import Recipe
 from distrain.recipe.saved import saved_form
-from distrain.secrets import redact, redact_all
+from distrain.runtime.environment import variables_set
+from distrain.runtime.secrets import redact, redact_all
 from distrain.trackers import wandb_account
 from distrain.trackers.history import figures_of, read_lines
 

@@ -1,6 +1,6 @@
 import pytest
 
-from distrain.bundled import bundled
+from distrain.runtime.bundled import bundled
 
 LAUNCHES = {
     "one_gpu": ("NO", None, 1),

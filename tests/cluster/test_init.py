@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from distrain import load_recipe
-from distrain.bundled import bundled
+from distrain.runtime.bundled import bundled
 
 RECIPES = sorted(path.stem for path in bundled("recipes").glob("*.py"))
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from distrain.plotting.curves import read_runs
+from distrain.commands.plot.curves import read_runs
 
 LINES = [
     {"step": 1, "loss": 3.0, "grad_norm": 2.0, "lr": 0.1, "tokens_per_s": 900.0, "expert_load": [[0.0, 2.0], [1, 1]]},
@@ -21,7 +21,7 @@ def write_run(name, lines=LINES, end=""):
 
 
 def test_the_picture_has_every_panel_with_the_runs_values(workdir):
-    from distrain.plotting.picture import draw
+    from distrain.commands.plot.picture import draw
 
     runs = read_runs([write_run("moe/run"), write_run("dense/run", [{"step": 1, "loss": 4.0}])])
     figure = draw(runs)

@@ -1,6 +1,6 @@
 import pytest
 
-from distrain.slurm.rendezvous import rank_environment
+from distrain.runtime.rendezvous import rank_environment
 
 TASK = {
     "SLURM_JOB_ID": "4711",

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from distrain.bundled import bundled
+from distrain.runtime.bundled import bundled
 from tests.cluster.emulated_slurm import wait_until
 
 pytestmark = pytest.mark.slow

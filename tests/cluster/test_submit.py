@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 from distrain import load_recipe
-from distrain.bundled import bundled
+from distrain.runtime.bundled import bundled
 from distrain.slurm.script import editable_scripts, job_script
 
 KEYS = {"output_dir": "run", "model": {"path": "m"}, "data": {"train": "d"}}

@@ -17,7 +17,8 @@ SECRET = "hunter2-is-secret"
 START = f"""
 import json, sys
 from pathlib import Path
-from distrain import console, load_recipe
+from distrain.runtime import console
+from distrain import load_recipe
 from distrain.trackers import open_trackers
 
 console.speak_to(sys.stderr)

@@ -1,6 +1,6 @@
 """Run `python -m tests.cluster.write_launch_scripts` after a change to distrain/slurm."""
 
-from distrain.bundled import bundled
+from distrain.runtime.bundled import bundled
 from distrain.slurm.script import editable_scripts
 
 if __name__ == "__main__":

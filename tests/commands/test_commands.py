@@ -6,12 +6,12 @@ import shutil
 
 import pytest
 
-from distrain import run
 from distrain.checkpoint.format import Checkpoint
 from distrain.cli import main
-from distrain.engines.torch_step import TorchStepEngine
-from distrain.models.blueprint import Blueprint
-from distrain.objective import Objective
+from distrain.engines.torch_optimizer import TorchStepEngine
+from distrain.models.lazy_model import Blueprint
+from distrain.objectives.causal_lm import Objective
+from distrain.training import trainer
 from tests.support import oracle, tiny
 from tests.support.ranks import Ranks
 from tests.support.runs import Trial
@@ -105,10 +105,10 @@ def slowly_tokenised(words):
     import os
     import time
 
-    from distrain import job
+    from distrain.training import setup
 
-    prepare = job.prepare_corpus
-    job.prepare_corpus = lambda *args, **kwargs: (
+    prepare = setup.prepare_corpus
+    setup.prepare_corpus = lambda *args, **kwargs: (
         time.sleep(7 * (os.environ["RANK"] == "0")),
         prepare(*args, **kwargs),
     )[1]
@@ -223,7 +223,7 @@ def plant(monkeypatch, fault):
             Checkpoint, "read_range", lambda self, key, *span: read(self, key, *span) * key.startswith("weights")
         )
     elif fault == "signals unheard":
-        monkeypatch.setattr(run.StopRequest, "signal_number", 0)
+        monkeypatch.setattr(trainer.StopRequest, "signal_number", 0)
     elif fault == "no finite check":
         update = TorchStepEngine.update
         monkeypatch.setattr(TorchStepEngine, "update", lambda *arguments: min(1.0, update(*arguments)))

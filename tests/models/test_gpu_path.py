@@ -10,10 +10,10 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.nn import functional as F
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from distrain.models import attention, experts, kernel_checks, layers
-from distrain.models.probe import Probe
-from distrain.models.stand_in import build_stand_in
-from distrain.objective import Divisors
+from distrain.kernels import attention, compilation, device_checks, experts
+from distrain.kernels.trial import Probe
+from distrain.models.dummy import build_stand_in
+from distrain.objectives.causal_lm import Divisors
 from tests.support import fake, oracle, tiny
 from tests.support.passes import batch_of, objective_of
 from tests.support.runs import EPS, RATE, Trial, assert_like_oracle
@@ -76,8 +76,8 @@ def test_the_start_up_check_tells_a_faulty_kernel_from_a_sound_one(monkeypatch, 
     config = AutoConfig.for_model(**tiny.config_keys("mixtral", sliding_window=6))
     probe = Probe(build_stand_in(AutoModelForCausalLM._model_mapping[type(config)], config, CPU), 64, CPU)
     probe.find_paths(own_code=False)
-    assert probe.passes("experts", lambda: kernel_checks._check_experts(probe, torch.bfloat16))
-    assert probe.passes("attention", lambda: kernel_checks._check_attention(probe, torch.bfloat16)) != is_faulty
+    assert probe.passes("experts", lambda: device_checks._check_experts(probe, torch.bfloat16))
+    assert probe.passes("attention", lambda: device_checks._check_attention(probe, torch.bfloat16)) != is_faulty
 
 
 @pytest.mark.parametrize(("kind", "lora"), [*((kind, None) for kind in KINDS), *WITH_LORA])
@@ -85,7 +85,7 @@ def test_no_pass_reads_a_value_from_the_device(monkeypatch, kind, lora):
     """Reading a fake tensor's value raises, so a host sync anywhere in forward or backward fails this."""
     monkeypatch.setattr(attention, "_window_of", fake.window_on_the_host)
     with on_fake_tensors(kind, lora) as objective:
-        layers.wrap_layers(objective.model, recompute=True, compile=False)
+        compilation.wrap_layers(objective.model, recompute=True, compile=False)
         objective(batch_of([19, 3, 30]), Divisors()).backward()
     trained = [p for name, p in objective.named_parameters() if lora is None or "lora_" in name]
     assert trained and all(p.grad.shape == p.shape and p.grad.dtype == torch.float32 for p in trained)
@@ -104,17 +104,19 @@ def test_the_grouped_products_strides_suit_cuda(is_transposed):
 @pytest.mark.parametrize(("kind", "lora"), [("llama", None), ("deepseek_v3", None), *WITH_LORA])
 def test_a_layer_compiles_to_one_graph_once_for_all_lengths(monkeypatch, kind, lora):
     counter = CompileCounterWithBackend("aot_eager")
-    monkeypatch.setattr(layers, "compiled", functools.partial(layers.compiled, backend=counter, fullgraph=True))
+    monkeypatch.setattr(
+        compilation, "compiled", functools.partial(compilation.compiled, backend=counter, fullgraph=True)
+    )
     monkeypatch.setattr(attention, "_window_of", fake.window_on_the_host)
     torch.compiler.reset()
-    layers._compiled_forward.cache_clear()
+    compilation._compiled_forward.cache_clear()
     with on_fake_tensors(kind, lora) as objective:
-        layers.wrap_layers(objective.model, recompute=False, compile=True)
+        compilation.wrap_layers(objective.model, recompute=False, compile=True)
         compilations = []
         for lengths in ([19, 3, 31], [100], [7] * 9):
             objective(batch_of(lengths), Divisors()).backward()
             compilations.append(counter.frame_count)
-    layers._compiled_forward.cache_clear()
+    compilation._compiled_forward.cache_clear()
     assert compilations[0] == compilations[-1] > 0
 
 
@@ -128,6 +130,6 @@ def test_compiled_layers_train_as_plain_pytorch_does(tmp_path, model_of):
 
 
 def test_a_compiler_that_fails_is_said_and_done_without(tmp_path, model_of, monkeypatch, capsys):
-    monkeypatch.setattr(kernel_checks, "compiled", lambda function: lambda *inputs: 2 * function(*inputs))
+    monkeypatch.setattr(device_checks, "compiled", lambda function: lambda *inputs: 2 * function(*inputs))
     assert not Trial(tmp_path, model_of("llama")).train(layout__compile=True).status()["setup"]["compile"]
     assert "running without compilation: its results differ" in capsys.readouterr().out

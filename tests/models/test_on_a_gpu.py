@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from distrain.objective import Divisors
+from distrain.objectives.causal_lm import Divisors
 from tests.support import oracle
 from tests.support.passes import batch_of, objective_of
 from tests.support.runs import EPS, RATE, Trial, assert_like_oracle, assert_same_run

@@ -5,8 +5,8 @@ import json
 import pytest
 from transformers import AutoTokenizer
 
-from distrain.bundled import bundled
 from distrain.cli import main
+from distrain.runtime.bundled import bundled
 from tests.support import oracle, tiny
 
 pytestmark = pytest.mark.slow

@@ -3,10 +3,10 @@
 import torch
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 
-from distrain.models import attention
-from distrain.models.experts import GROUPED
-from distrain.models.head import LogitShaping
-from distrain.models.paths import Paths
+from distrain.kernels import attention
+from distrain.kernels.base import Paths
+from distrain.kernels.experts import GROUPED
+from distrain.kernels.linear_cross_entropy import LogitShaping
 
 
 def gpu_paths(has_experts):

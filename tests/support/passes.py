@@ -4,13 +4,13 @@ import numpy as np
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from distrain.balance import Balancing
-from distrain.batch import collate
+from distrain.data.micro_batch import collate
+from distrain.data.row import Row
 from distrain.models.lora import Adapter
 from distrain.models.lora_targets import peft_settings
-from distrain.objective import Objective
+from distrain.objectives.causal_lm import Objective
+from distrain.objectives.moe_balance import Balancing
 from distrain.recipe import LoraConfig
-from distrain.row import Row
 from tests.support import fake, tiny
 
 

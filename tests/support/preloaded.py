@@ -6,7 +6,13 @@ import importlib
 import torch
 
 MODULES = [
-    *("distrain.run", "distrain.cli.rank", "distrain.engines.ddp", "distrain.engines.fsdp", "distrain.engines.zero3"),
+    *(
+        "distrain.training.trainer",
+        "distrain.cli.rank",
+        "distrain.engines.ddp",
+        "distrain.engines.fsdp",
+        "distrain.engines.deepspeed.zero3",
+    ),
     *("distrain.models.lora", "accelerate", "torch._dynamo", "transformers.conversion_mapping", "pytest"),
     *(f"transformers.models.{name}.modeling_{name}" for name in ("llama", "qwen2_moe", "qwen3_moe", "deepseek_v3")),
 ]

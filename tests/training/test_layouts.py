@@ -9,13 +9,13 @@ import torch
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
 from distrain import load_recipe
-from distrain.bundled import bundled
-from distrain.engines.deepspeed_setup import cpu_adam, import_deepspeed
+from distrain.engines.deepspeed.library import cpu_adam, import_deepspeed
 from distrain.engines.layout import candidates
-from distrain.job import prepare_job
-from distrain.models.skeleton import decoder_layers
-from distrain.objective import Divisors
-from distrain.world import join
+from distrain.modules.layers import decoder_layers
+from distrain.objectives.causal_lm import Divisors
+from distrain.runtime.bundled import bundled
+from distrain.runtime.world import join
+from distrain.training.setup import prepare_job
 from tests.support import oracle, tiny
 from tests.support.ranks import Ranks
 from tests.support.runs import EPS, RATE, Trial, assert_like_oracle

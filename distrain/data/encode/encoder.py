@@ -16,8 +16,8 @@ from distrain.data.encode.text import TextEncoder
 from distrain.data.encode.values import Values, as_text
 from distrain.data.read.fields import FieldNames
 from distrain.data.read.records import DataFile, Passage, Record, RowError
+from distrain.data.row import NOT_LEARNED
 from distrain.recipe import DataConfig
-from distrain.row import NOT_LEARNED
 
 Located = tuple[int, DataFile, Record]  # the first is the file's place in its part
 

@@ -10,7 +10,7 @@ from distrain.data.encode.text import TextEncoder
 from distrain.data.limits import ModelLimits
 from distrain.errors import UserError
 from distrain.recipe import Recipe
-from distrain.secrets import redact
+from distrain.runtime.secrets import redact
 
 _TEMPLATE_TOKENS = {"chatml": ("<|im_start|>", "<|im_end|>"), "firefly": ()}
 _TOKENIZER_FILES = ("tokenizer*", "vocab*", "*.model", "*.tiktoken", "tekken.json")

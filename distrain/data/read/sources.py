@@ -14,9 +14,9 @@ from distrain.data.read.formats import KNOWN_FORMATS, TABLE_FORMATS, recognise
 from distrain.data.read.in_memory import choose_split, stored_source
 from distrain.data.read.records import DataFile
 from distrain.errors import UserError
-from distrain.files import read_json
 from distrain.recipe import Source
-from distrain.secrets import redact
+from distrain.runtime.files import read_json
+from distrain.runtime.secrets import redact
 
 log = logging.getLogger(__name__)
 

@@ -1,0 +1,74 @@
+"""Writes a converted recipe as Python, with an account of what did not carry over."""
+
+import json
+import textwrap
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from distrain.commands.convert.arguments import Arguments
+from distrain.commands.convert.sections import recipe_keys
+from distrain.errors import UserError
+from distrain.recipe import Recipe, load_recipe
+from distrain.recipe.section import Section
+from distrain.runtime.secrets import redact
+
+_WIDTH = 118
+
+
+@dataclass(frozen=True)
+class Converted:
+    source: str
+    account: list[str]
+
+
+def convert(path: Path, ranks: int) -> Converted:
+    theirs = Arguments(path)
+    keys = recipe_keys(theirs, ranks)
+    if not theirs.was_understood():
+        raise UserError(f"{path} has none of Trainer's keys, such as learning_rate, at its top. Is it the right file?")
+    try:
+        load_recipe(keys)
+    except UserError as error:
+        raise UserError(f"{path} does not make a valid recipe. {error}") from None
+    account = _account(theirs)
+    classes: set[str] = set()
+    call = _call(Recipe, keys, classes)
+    parts = [
+        '"""Converted from TrainingArguments. What did not carry over is listed at the end."""',
+        f"from distrain import {', '.join(sorted(classes))}",
+        f"recipe = {call}",
+        "".join(f"# {line}\n" for line in account),
+    ]
+    return Converted("\n\n".join(parts), account)
+
+
+def _account(theirs: Arguments) -> list[str]:
+    """Names keys but never their values, which may be secrets."""
+    lines = list(theirs.notes)
+    if lost := theirs.lost():
+        lines += ["Not carried over:", *(f"  {key}: {reason}" for key, reason in lost.items())]
+    if idle := theirs.not_needed():
+        lines += textwrap.wrap(f"Off, or not needed here: {', '.join(map(str, idle))}", _WIDTH, subsequent_indent="  ")
+    # A line break in a key would end the comment, and the rest would run.
+    return [redact("".join(char if char.isprintable() else "?" for char in line)) for line in lines]
+
+
+def _call(section: type[Section], keys: dict[str, Any], classes: set[str]) -> str:
+    classes.add(section.__name__)
+    arguments = [
+        f"{key}={_value(section.section_at(key), value, classes)}" for key, value in keys.items() if value != {}
+    ]
+    if len(one_line := f"{section.__name__}({', '.join(arguments)})") <= _WIDTH - 24:
+        return one_line
+    return f"{section.__name__}(\n" + "".join(textwrap.indent(f"{text},\n", "    ") for text in arguments) + ")"
+
+
+def _value(section: type[Section] | None, value: Any, classes: set[str]) -> str:
+    if section and isinstance(value, dict):
+        return _call(section, value, classes)
+    if isinstance(value, list):
+        return f"[{', '.join(_value(section, item, classes) for item in value)}]"
+    if isinstance(value, str) and value.isprintable():
+        return json.dumps(value, ensure_ascii=False)  # also a Python string, in the usual double quotes
+    return repr(int(value) if isinstance(value, float) and value.is_integer() else value)

@@ -1,0 +1,81 @@
+"""Loads a recipe's model in one process and takes one trial pass, to show what is held and what learns."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+import torch
+
+from distrain.commands.autograd_graph import write_graph
+from distrain.engines.layout import for_one_process
+from distrain.models.lazy_model import Blueprint
+from distrain.objectives.causal_lm import Divisors
+from distrain.recipe import Recipe
+from distrain.runtime import hardware
+from distrain.runtime.world import World
+from distrain.training.setup import prepare_job
+from distrain.training.summary import opening_lines, setup_of
+
+_TRIAL_ROWS = 4
+
+
+def inspect_recipe(recipe: Recipe, graph: Path | None) -> list[str]:
+    world = World(hardware.default_device())
+    job = prepare_job(for_one_process(recipe), world)
+    engine, feeder = job.start_engine(world)
+    blueprint, rows = job.blueprint, job.corpus.train
+    share = feeder.share(rows, rows.pick(0, min(_TRIAL_ROWS, recipe.train.global_batch_size)))
+    for index, batch in enumerate(feeder.batches(share)):
+        loss = engine.work.objective(batch, Divisors(share.targets, share.tokens))
+        if graph and index == 0:
+            write_graph(loss, blueprint.trainable, graph)
+        loss.backward()
+    return [
+        *opening_lines(job, setup_of(job, engine)),
+        "",
+        *_by_dtype(blueprint),
+        f"{job.census.all.trainable / job.census.all.count:.2%} of the parameters are trainable",
+        "",
+        *_gradient_lines(blueprint.trainable),
+        *([f"The autograd graph is in {graph}"] if graph else []),
+    ]
+
+
+def _by_dtype(blueprint: Blueprint) -> list[str]:
+    counts: Counter[tuple[str, str]] = Counter()
+    sizes: Counter[tuple[str, str]] = Counter()
+    for name, tensor in blueprint.tensors.items():
+        if isinstance(tensor, torch.nn.Parameter):
+            dtype = blueprint.quantization if name in blueprint.quantized else str(tensor.dtype).removeprefix("torch.")
+            kind = (str(dtype), "trainable" if tensor.requires_grad else "frozen")
+            counts[kind] += blueprint.shapes[name].numel()
+            sizes[kind] += tensor.nbytes
+    rows = [
+        f"{dtype:10}{role:10}{count:16,}{sizes[dtype, role] / 2**20:12,.1f}"
+        for (dtype, role), count in counts.most_common()
+    ]
+    return [f"{'dtype':20}{'parameters':>16}{'MiB':>12}", *rows]
+
+
+def _gradient_lines(trainable: Mapping[str, torch.Tensor]) -> list[str]:
+    missing = [name for name, tensor in trainable.items() if tensor.grad is None]
+    zero = [name for name, tensor in trainable.items() if tensor.grad is not None and not tensor.grad.any()]
+    waiting = [name for name in zero if ".lora_A." in name]
+    reached = len(trainable) - len(missing)
+    lines = [f"In one trial step, {reached} of {len(trainable)} trainable tensors got a gradient."]
+    lines += [f"  no gradient: {name}" for name in _folded(missing)]
+    lines += [f"  a gradient of zero: {name}" for name in _folded(name for name in zero if name not in waiting)]
+    if waiting:
+        lines.append(
+            f"  That of {len(waiting)} lora_A tensors is zero, as it must be until lora_B has taken its first step."
+        )
+    return lines
+
+
+def _folded(names: Iterable[str]) -> list[str]:
+    """Names that differ only in their numbers stand once."""
+    groups: dict[str, list[str]] = {}
+    for name in names:
+        groups.setdefault(re.sub(r"\.\d+\.", ".*.", name), []).append(name)
+    return [group[0] + (f" and {len(group) - 1} more like it" if len(group) > 1 else "") for group in groups.values()]

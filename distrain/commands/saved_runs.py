@@ -1,0 +1,36 @@
+"""Opens what a run left, or any model folder, for `export`, `generate` and `eval`."""
+
+from pathlib import Path
+from typing import Any
+
+from distrain.checkpoint import store
+from distrain.checkpoint.format import MANIFEST, Checkpoint
+from distrain.models.source import Origin, locate
+from distrain.models.spec import Architecture
+from distrain.recipe import ModelConfig
+from distrain.runtime.files import read_json
+
+
+def saved_recipe(path: Path) -> dict[str, Any] | None:
+    """The recipe of a run, of a checkpoint, or of the run that a `final/` lies in."""
+    if (path / MANIFEST).is_file():
+        return Checkpoint(path).recipe
+    run = path.parent if path.name == "final" else path
+    return read_json(run / "recipe.json") if (run / "status.json").is_file() else None
+
+
+def newest_weights(path: str) -> str:
+    """For a run, its newest checkpoint: unlike `final/`, it has the fp32 masters and a quantized run's own form."""
+    checkpoints = store.saved_steps(Path(path) / store.FOLDER)
+    return str(checkpoints[max(checkpoints)]) if checkpoints else path
+
+
+def own_code(recipe: dict[str, Any] | None) -> dict[str, Any]:
+    """A run's own class, or its remote code, runs again if its saved recipe allowed that."""
+    return {key: recipe["model"][key] for key in ("model_class", "trust_remote_code")} if recipe else {}
+
+
+def open_result(path: str) -> tuple[Origin, Architecture]:
+    weights = newest_weights(path)
+    origin = locate(weights, key="the model")
+    return origin, Architecture(ModelConfig(path=weights, **own_code(saved_recipe(Path(path)))))

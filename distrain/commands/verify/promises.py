@@ -1,0 +1,180 @@
+"""Judges each promise from the trials."""
+
+import json
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from distrain.checkpoint.format import WEIGHTS, optimizer_key
+from distrain.commands.verify.stock import stock_loss
+from distrain.commands.verify.trials import STEPS, Outcome, Trials
+from distrain.data.row import NOT_LEARNED, Row
+from distrain.runtime.files import read_json
+
+_SAMPLED_ROWS = 200
+
+
+@dataclass(frozen=True)
+class Finding:
+    holds: bool | None  # None: it could not be checked here
+    evidence: str
+
+
+def _tolerance(trials: Trials) -> float:
+    return 1e-3 if trials.job.precision == "fp32" else 3e-2
+
+
+def _largest_difference(found: list[dict[str, Any]], expected: list[dict[str, Any]]) -> float:
+    steps = zip(found, expected, strict=False)
+    pairs = [(ours[key], theirs[key]) for ours, theirs in steps for key in ("loss", "grad_norm")]
+    return max(np.inf if None in pair else abs(pair[0] - pair[1]) / max(abs(pair[1]), 1e-12) for pair in pairs)
+
+
+def _rows(trials: Trials, cursor: int, count: int) -> list[Row]:
+    rows = trials.job.corpus.train
+    return [rows.row(row) for row in rows.pick(cursor, count).tolist()]
+
+
+def splitting(trials: Trials) -> Finding:
+    if trials.job.balancing.method == "model":
+        return Finding(None, "moe.balance=model is outside this promise: the model's own loss depends on the split.")
+    difference = _largest_difference(trials.split.steps, trials.whole.steps)
+    return Finding(
+        difference <= _tolerance(trials),
+        f"With one row a pass, the loss and gradient norm of two steps differ by {difference:.1e} at most from those "
+        f"with {trials.job.layout.micro_tokens:,} tokens a pass ({_tolerance(trials):g} is allowed in "
+        f"{trials.job.precision}).",
+    )
+
+
+def inference(trials: Trials) -> Finding:
+    corpus = trials.job.corpus
+    rows = _rows(trials, 0, min(_SAMPLED_ROWS, corpus.train.rows_per_epoch))
+    bos = getattr(corpus.tokenizer, "bos_token_id", None)
+    doubled = sum(len(row) > 1 and row.input_ids[0] == row.input_ids[1] == bos for row in rows)
+    stopping = sum(bool(np.isin(row.labels, corpus.stop_token_ids).any()) for row in rows)
+    learned = sum(int((row.labels != NOT_LEARNED).sum()) for row in rows) / sum(map(len, rows))
+    saved = read_json(trials.whole.folder / "final" / "generation_config.json").get("eos_token_id")
+    unsaved = set(corpus.stop_token_ids) - set(saved if isinstance(saved, list) else [saved])
+    return Finding(
+        not doubled and not unsaved and (stopping > 0 or not corpus.answer_stop_ids),
+        f"Of {len(rows)} rows, {doubled} begin with two BOS and {stopping} learn a stop token; {learned:.0%} of their "
+        f"tokens are learned. The saved model stops at {saved}, and training at {corpus.stop_token_ids}.",
+    )
+
+
+def resuming(trials: Trials) -> Finding:
+    resumed, whole = trials.resumed, trials.whole
+    is_exact = _shards(resumed) == _shards(whole)
+    difference = _largest_difference(resumed.steps, whole.steps)
+    each_once = [line["step"] for line in resumed.steps] == list(range(1, STEPS + 1))
+    may_round = trials.world.device.type == "cuda" and difference <= _tolerance(trials)  # flash attention's backward
+    ending = "bit-equal to" if is_exact else f"with other weights than (and figures within {difference:.1e} of)"
+    return Finding(
+        each_once and (is_exact or may_round),
+        f"Stopped after step {trials.stopped.status['step']} and resumed, the run ends {ending} the unbroken one.",
+    )
+
+
+def _shards(outcome: Outcome) -> dict[str, str]:
+    return {name: digest for name, digest in outcome.checkpoint(STEPS).files.items() if name.startswith("shard")}
+
+
+def acting_together(trials: Trials) -> Finding:
+    status, ranks = trials.stopped.status, trials.world.size
+    alone = " Start verify under your launcher to try it on several." if ranks == 1 else ""
+    return Finding(
+        status["status"] == "stopped" and status["step"] == 1,
+        f"After a signal to the last of {ranks} rank(s), the run's status was {status['status']} at step "
+        f"{status['step']}.{alone}",
+    )
+
+
+def updates(trials: Trials) -> Finding:
+    before, after = trials.whole.checkpoint(2), trials.whole.checkpoint(STEPS)
+    names = list(trials.job.blueprint.trainable)
+    rounded = [name for name in names if after.tensors[WEIGHTS + name]["dtype"] != "float32"]
+    unmoved = [name for name in names if torch.equal(before.read(WEIGHTS + name), after.read(WEIGHTS + name))]
+    # A tensor that nothing uses, such as an idle expert, rightly stays; its first moment is zero.
+    stuck = [
+        name for name in unmoved if (key := optimizer_key("exp_avg", name)) in after.tensors and after.read(key).any()
+    ]
+    example = f" ({stuck[0]} has a gradient and did not)" if stuck else ""
+    poison = "CHANGED the weights" if trials.poison_landed else "was skipped by all, and changed nothing"
+    return Finding(
+        not rounded and not stuck and len(unmoved) < len(names) and not trials.poison_landed,
+        f"{len(names) - len(rounded)} of {len(names)} trained tensors have fp32 masters, and "
+        f"{len(names) - len(unmoved)} moved in one step{example}. A gradient that was NaN on one rank {poison}.",
+    )
+
+
+def saving(trials: Trials) -> Finding:
+    job, batch = trials.job, trials.recipe.train.global_batch_size
+    if 5 * job.census.all.count + sum(job.memory.values()) > job.machine.memory:
+        return Finding(
+            None, "The whole model does not fit one rank in fp32, so stock transformers cannot load it here."
+        )
+    trained = trials.whole.steps[2]["loss"] or np.inf
+    rows = _rows(trials, 2 * batch, batch)
+    stock = stock_loss(trials.whole.checkpoint(2).path, job.architecture, rows, trials.world.device)
+    return Finding(
+        abs(stock - trained) <= _tolerance(trials) * abs(stock),
+        f"Exported after step 2 and run in stock libraries, each document alone, the model gives step 3's rows a loss "
+        f"of {stock:.5f}; training saw {trained:.5f}.",
+    )
+
+
+def reading(trials: Trials) -> Finding:
+    corpus = trials.job.corpus
+    if corpus.tokenizer is None:
+        return Finding(None, "The rows are ready-made ids, with no tokenizer to turn them back into text.")
+    rows = _rows(trials, 0, min(_SAMPLED_ROWS, corpus.train.rows_per_epoch))
+    unknown_id = corpus.tokenizer.unk_token_id
+    is_distinct = unknown_id not in (None, corpus.tokenizer.eos_token_id, corpus.tokenizer.bos_token_id)
+    unknown = sum(int((row.input_ids == unknown_id).sum()) for row in rows) if is_distinct else 0
+    texts = list(_texts_of_first_source(trials))
+    changed = [text for text in texts if _round_trip(corpus.tokenizer, text).strip() != text.strip()]
+    example = f", such as {changed[0][:60]!r}" if changed else ""
+    return Finding(
+        not unknown and not changed,
+        f"Every record was checked as it was tokenised. In {len(rows)} rows, {unknown} tokens are the unknown token. "
+        f"Of {len(texts)} texts read straight from the first source, the tokenizer changes {len(changed)}{example}.",
+    )
+
+
+def _round_trip(tokenizer: Any, text: str) -> str:
+    return tokenizer.decode(tokenizer.encode(text, add_special_tokens=False), clean_up_tokenization_spaces=False)
+
+
+def _texts_of_first_source(trials: Trials) -> Iterator[str]:
+    """Only from plain JSON lines or text, which need none of distrain's readers."""
+    source = trials.recipe.data.train[0]
+    path = Path(source.path) if isinstance(source.path, str) else None
+    if path and path.suffix in (".jsonl", ".txt") and path.is_file():
+        with path.open(encoding=source.encoding or "utf-8-sig") as file:
+            for line in filter(str.strip, file.readlines(1 << 16)):
+                with suppress(ValueError):  # a row may span several lines
+                    yield from _strings_in(json.loads(line)) if path.suffix == ".jsonl" else [line]
+
+
+def _strings_in(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    for inner in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
+        yield from _strings_in(inner)
+
+
+def openness(trials: Trials) -> Finding:
+    setup, asked = trials.whole.status["setup"], trials.recipe.layout
+    wanted = {"ranks": trials.world.size, "precision": trials.recipe.train.precision}
+    wanted |= asked.model_dump(include={"engine", "recompute", "compile"})
+    missed = [
+        f"{key} is {setup[key]}, not {value}" for key, value in wanted.items() if value not in ("auto", setup[key])
+    ]
+    got = [f"{key} {setup[key]}" for key in wanted] + [f"{part} {kernel}" for part, kernel in setup["kernels"].items()]
+    return Finding(not missed or bool(setup["notes"]), "; ".join([*missed, *got, *setup["notes"]]) + ".")

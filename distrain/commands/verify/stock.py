@@ -1,0 +1,44 @@
+"""The reference: what was saved, loaded by stock transformers and PEFT, and run a document at a time."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn import functional as F
+
+from distrain.data.row import Row
+from distrain.models.export import export
+from distrain.models.source import locate
+from distrain.models.spec import Architecture
+
+
+@torch.no_grad()
+def stock_loss(checkpoint: Path, architecture: Architecture, rows: Sequence[Row], device: torch.device) -> float:
+    """The mean loss of `rows`."""
+    model = _stock_model(checkpoint, architecture).to(device).eval()
+    total = 0.0
+    for row in rows:
+        cuts = row.starts[1:]
+        for ids, labels in zip(np.split(row.input_ids, cuts), np.split(row.labels, cuts), strict=True):
+            logits = model(input_ids=torch.tensor(ids, device=device)[None], use_cache=False).logits[0]
+            total += F.cross_entropy(logits[:-1], torch.tensor(labels[1:], device=device), reduction="sum").item()
+    return total / sum(row.learned for row in rows)
+
+
+def _stock_model(checkpoint: Path, architecture: Architecture) -> Any:
+    """An adapter goes through PEFT, unless its base is quantized or is not a stock folder."""
+    origin, folder = locate(str(checkpoint)), checkpoint.parent / "exported"
+    load = architecture.model_class.from_pretrained  # type: ignore[attr-defined]
+    base = origin.base() if origin.is_adapter else None
+    if base is None or base.checkpoint or base.base() or origin.notes["quantize"]:
+        export(origin, architecture, folder, merge=True, precision="fp32")
+        return load(folder, dtype=torch.float32)
+    from peft import PeftModel
+
+    export(origin, architecture, folder, precision="fp32")
+    config = architecture.config_at(base, architecture.recipe.config_overrides)
+    model = load(base.folder, revision=base.revision, dtype=torch.float32, config=config)
+    model.resize_token_embeddings(origin.notes["vocab_size"], mean_resizing=False)
+    return PeftModel.from_pretrained(model, str(folder))

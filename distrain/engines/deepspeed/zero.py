@@ -1,0 +1,123 @@
+"""DeepSpeed ZeRO. Stages 1 and 2 shard the fp32 masters and the optimizer's state; stage 2 the gradients too."""
+
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from distrain.checkpoint.format import WEIGHTS, Checkpoint, Piece, optimizer_key
+from distrain.data.micro_batch import Batch
+from distrain.engines.base import Engine, Workpiece
+from distrain.engines.deepspeed import config as deepspeed_config
+from distrain.engines.deepspeed.library import cpu_adam, import_deepspeed
+from distrain.engines.memory import working_precision
+from distrain.engines.unused_parameters import anchor_if_needed
+from distrain.errors import UserError
+from distrain.objectives.causal_lm import Divisors
+from distrain.optim.build import build_optimizer, parameter_groups
+from distrain.runtime import hardware
+
+
+class _Watched(dict[str, Any]):
+    """DeepSpeed passes over a top-level key that it does not know, and has no list of those that it does."""
+
+    def __init__(self, config: dict[str, Any]) -> None:
+        super().__init__(config)
+        self.unread = set(config)
+
+    def __getitem__(self, key: str) -> Any:
+        self.unread.discard(key)
+        return super().__getitem__(key)
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return self[key] if key in self else default  # noqa: SIM401
+
+
+class ZeroEngine(Engine):
+    def __init__(self, work: Workpiece) -> None:
+        super().__init__(work)
+        self.deepspeed = import_deepspeed(self.world)
+        layout = work.layout
+        self.weights = working_precision(layout, work.precision, self.world.device.type)
+        path = Path(layout.deepspeed or deepspeed_config.built_in(layout.engine, layout.offload))
+        self.config = deepspeed_config.resolve(path, int(layout.engine[-1]), work.recipe, self.weights, work.census)
+        self._let_deepspeed_check(path)
+        self.notes += deepspeed_config.set_aside(path, int(layout.engine[-1]))
+        self.trainable = self.blueprint.trainable
+        self._fill()
+        self.optimizer = self._make_optimizer()
+        self.engine, self.zero, *_ = self.deepspeed.initialize(
+            model=work.objective, optimizer=self.optimizer, config=self.config
+        )
+        self.module = self.engine
+        self.engine.data_parallel_group.set_timeout(self.timeout)
+        anchor_if_needed(work)  # after DeepSpeed's own hooks, which gather a layer
+
+    def _let_deepspeed_check(self, path: Path) -> None:
+        config = _Watched(self.config)
+        try:
+            self.deepspeed.DeepSpeedConfig(config)
+        except (ValueError, AssertionError) as error:
+            raise UserError(f"DeepSpeed refuses {path}: {' '.join(str(error).split())[:400]}") from error
+        self.notes += [f"{path}: {key} has no effect: DeepSpeed does not read it" for key in sorted(config.unread)]
+
+    def _fill(self) -> None:
+        self.blueprint.fill(
+            self.blueprint.model.parameters(), self.world.device, self.work.dtype, trained=hardware.DTYPES[self.weights]
+        )
+
+    def _make_optimizer(self) -> torch.optim.Optimizer:
+        optim = self.work.recipe.optim
+        groups = parameter_groups(optim, self.trainable, self.blueprint.shapes)
+        offloaded = self.config["zero_optimization"].get("offload_optimizer", {}).get("device") in ("cpu", "nvme")
+        # Beside a GPU, DeepSpeed's own Adam overlaps its work with the copies. On CPU ranks it is not worth its build.
+        own = offloaded and optim.name == "adamw" and self.world.device.type == "cuda" and cpu_adam(optim, groups)
+        return own or build_optimizer(optim, groups)
+
+    def start(self, checkpoint: Checkpoint | None, rehearsal: Batch) -> None:
+        super().start(checkpoint, rehearsal)
+        if not checkpoint and self.weights != "fp32":  # DeepSpeed has made its masters from the rounded weights
+            for piece in self.trained_pieces(saving=False):
+                if piece.key.startswith(WEIGHTS):
+                    value = self.blueprint.value(piece.key.removeprefix(WEIGHTS))
+                    piece.values.copy_(value.flatten()[piece.start : piece.stop])
+
+    def accumulate(self, batch: Batch, divisors: Divisors, loss_scale: float, *, last: bool) -> None:
+        self.zero.loss_scale = loss_scale
+        loss = self.engine(batch, divisors, loss_scale * self.world.size)
+        self.engine.backward(loss * self.world.size, scale_wrt_gas=False)  # it takes the mean over the ranks
+
+    def update(self, rate: float, loss_scale: float) -> float:
+        for group in self.optimizer.param_groups:
+            group["lr"] = rate
+        self.engine.step()
+        return float(self.engine.get_global_grad_norm()) if self.engine.was_step_applied() else math.nan
+
+    def keys_of(self, name: str) -> Iterator[tuple[str, str | None]]:
+        """A parameter's keys in a checkpoint, each with DeepSpeed's name for that state."""
+        yield WEIGHTS + name, None
+        if any("exp_avg" in state for state in self.optimizer.state.values()):  # not with SGD, nor before any update
+            for moment in ("exp_avg", "exp_avg_sq"):
+                yield optimizer_key(moment, name), moment
+
+    def trained_pieces(self, *, saving: bool) -> Iterator[Piece]:
+        for name, parameter in self.trainable.items():
+            fragment: Any = parameter._hp_mapping  # type: ignore[attr-defined]
+            if fragment is not None:
+                shape, start = tuple(self.blueprint.shapes[name]), fragment.lp_fragment_address.start
+                # Not through the fragment's own view of the moments, which only the first group of parameters gets.
+                masters, place = (
+                    self.zero.single_partition_of_fp32_groups[fragment.param_group_index],
+                    fragment.hp_fragment_address,
+                )
+                for key, state in self.keys_of(name):
+                    flat = self.optimizer.state[masters][state] if state else masters
+                    yield Piece(key, shape, start, flat.detach().narrow(0, place.start, place.numel))
+
+    def describe(self) -> dict[str, str]:
+        kind = type(self.optimizer).__name__
+        return super().describe() | {
+            "deepspeed": f"{self.deepspeed.__version__}, {self.weights} working weights, {kind}"
+        }

@@ -1,0 +1,76 @@
+"""ZeRO stage 3, which shards the working weights too, and gathers them a layer at a time."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from distrain.checkpoint.format import Piece
+from distrain.data.micro_batch import Batch
+from distrain.engines.deepspeed.zero import ZeroEngine
+from distrain.modules.layers import decoder_layers, parameters_outside_layers
+from distrain.objectives.causal_lm import Divisors
+from distrain.runtime import hardware
+
+
+class Zero3Engine(ZeroEngine):
+    def _fill(self) -> None:
+        model, dtype = self.blueprint.model, hardware.DTYPES[self.weights]
+        outside = parameters_outside_layers(model)
+        self._fill_as(outside, dtype)
+        self.deepspeed.zero.Init(
+            nn.ParameterList(outside), config_dict_or_path=self.config, dtype=dtype, mem_efficient_linear=False
+        )
+        for layer in decoder_layers(model).values():
+            self._fill_as(list(layer.parameters()), dtype)
+            outside[0].convert_to_zero_parameters(list(layer.parameters()))  # type: ignore[attr-defined]
+            # One gather for the layer, whichever of its parts a rank's tokens then use.
+            self.deepspeed.utils.set_z3_leaf_module(layer, True)
+        for parameter in outside:  # the chunked head reads its weight outside the head's own forward
+            self.deepspeed.zero.register_external_parameter(self.work.objective, parameter)
+        # DeepSpeed lets go of a layer when its input's gradient is ready, and too early if that input needs none.
+        model.get_input_embeddings().register_forward_hook(lambda _, __, embedded: embedded.requires_grad_())
+
+    def _fill_as(self, parameters: list[nn.Parameter], dtype: torch.dtype) -> None:
+        self.blueprint.fill(parameters, self.world.device, dtype)
+        for parameter in parameters:
+            parameter.data = parameter.data.to(dtype)
+
+    def accumulate(self, batch: Batch, divisors: Divisors, loss_scale: float, *, last: bool) -> None:
+        with torch.autograd.graph.saved_tensors_hooks(_forget_gathered, _find_gathered):
+            super().accumulate(batch, divisors, loss_scale, last=last)
+
+    def trained_pieces(self, *, saving: bool) -> Iterator[Piece]:
+        utils = self.deepspeed.utils
+        for name, parameter in self.trainable.items():
+            shape = self.blueprint.shapes[name]
+            for key, state in self.keys_of(name):
+                part = (
+                    utils.safe_get_local_optimizer_state(parameter, state)
+                    if state
+                    else utils.safe_get_local_fp32_param(parameter)
+                )
+                part = part.detach().to("cpu", copy=True)  # what came from NVMe lies in a buffer that is used again
+                start = self.world.rank * len(part)
+                if start < shape.numel():  # the last shards end in padding
+                    yield Piece(key, tuple(shape), start, part[: shape.numel() - start])
+                if not saving and state:
+                    utils.safe_set_local_optimizer_state(parameter, part, state)
+                elif not saving:
+                    utils.safe_set_local_fp32_param(parameter, part)
+
+
+def _forget_gathered(tensor: torch.Tensor) -> Any:
+    """Autograd keeps views of weights, such as their transposes, which would keep every gathered layer in memory."""
+    weight = tensor._base
+    if weight is None or not hasattr(weight, "ds_id"):
+        return tensor.detach() if tensor.grad_fn else tensor
+    return weight, tensor.shape, tensor.stride(), tensor.storage_offset() - weight.storage_offset()
+
+
+def _find_gathered(kept: Any) -> torch.Tensor:
+    if isinstance(kept, torch.Tensor):
+        return kept
+    weight, shape, strides, offset = kept
+    return weight.data.as_strided(shape, strides, weight.storage_offset() + offset)

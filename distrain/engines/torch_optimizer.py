@@ -1,0 +1,86 @@
+"""The update that DDP and FSDP share: a torch optimizer on the plain tensors that this rank holds."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+
+from distrain.checkpoint.format import WEIGHTS, Piece, optimizer_key
+from distrain.engines.base import Engine
+from distrain.modules.layers import parameters_outside_layers
+from distrain.modules.moe import moe_blocks
+from distrain.optim.build import build_optimizer, is_decayed, parameter_groups, state_tensors
+
+
+class TorchStepEngine(Engine):
+    masters: dict[str, torch.Tensor]
+
+    def hidden_matrices(self) -> list[str]:
+        """What Muon updates: the layers' matrices, but not the routers. Call it before sharding."""
+        model = self.blueprint.model
+        routers = [parameter for block in moe_blocks(model) for parameter in block.router.parameters()]
+        apart = {id(parameter) for parameter in parameters_outside_layers(model) + routers}
+        shapes = self.blueprint.shapes
+        return [
+            name
+            for name, parameter in self.blueprint.trainable.items()
+            if id(parameter) not in apart and is_decayed(name, shapes[name]) and min(shapes[name][-2:]) > 1
+        ]
+
+    def make_optimizer(self, masters: dict[str, torch.Tensor], matrices: Sequence[str]) -> None:
+        self.masters = masters
+        if masters:
+            optim = self.work.recipe.optim
+            whole = {masters[name]: self.on_whole_matrix(name) for name in matrices}
+            self.optimizer = build_optimizer(optim, parameter_groups(optim, masters, self.blueprint.shapes), whole)
+
+    def on_whole_matrix(self, name: str) -> Callable[..., torch.Tensor]:
+        return lambda function, matrix: function(matrix)
+
+    @abstractmethod
+    def gradient_norm(self) -> torch.Tensor:
+        """Gives every master its reduced gradient, and returns the norm of the whole."""
+
+    @abstractmethod
+    def clear_gradients(self) -> None: ...
+
+    @abstractmethod
+    def start_of(self, name: str) -> int:
+        """Where this rank's part of a tensor begins."""
+
+    @abstractmethod
+    def saves(self, name: str) -> bool: ...
+
+    @torch.no_grad()
+    def update(self, rate: float, loss_scale: float) -> float:
+        norm = self.gradient_norm().item() / loss_scale
+        if math.isfinite(norm):
+            limit = self.work.recipe.optim.max_grad_norm
+            factor = (min(1, limit / (norm + 1e-6)) if limit else 1) / loss_scale
+            if factor != 1:
+                torch._foreach_mul_([master.grad for master in self.masters.values()], factor)  # type: ignore[misc]
+            for group in self.optimizer.param_groups:
+                group["lr"] = rate
+            self.optimizer.step()
+        self.clear_gradients()
+        return norm
+
+    def trained_pieces(self, *, saving: bool) -> Iterator[Piece]:
+        for name, master in self.masters.items():
+            if (saving and not self.saves(name)) or not master.numel():
+                continue
+            shape, start = tuple(self.blueprint.shapes[name]), self.start_of(name)
+            yield Piece(WEIGHTS + name, shape, start, master.detach().view(-1))
+            for key, state in state_tensors(self.optimizer.state.get(master, {})):
+                if state.shape == master.shape:
+                    yield Piece(optimizer_key(key, name), shape, start, state.view(-1))
+                else:  # the 8-bit optimizer's scales and code books; each parameter has the same books
+                    values = state.clone() if saving else state
+                    yield Piece(optimizer_key(key, name), tuple(state.shape), 0, values.view(-1))
+
+
+def squared_norm(gradients: Sequence[torch.Tensor]) -> torch.Tensor:
+    if gradients[0].device.type == "cpu":  # there, `norm` adds in a plain loop: slow, and off by 1e-4 on an embedding
+        return torch.stack([gradient.view(-1) @ gradient.view(-1) for gradient in gradients]).double().sum()
+    return torch.stack(torch._foreach_norm(list(gradients))).double().square().sum()

@@ -1,0 +1,153 @@
+"""Attention over a flat batch, in which documents do not see each other.
+
+It goes in through the attention and mask registries of transformers. What reaches a layer as its mask is a
+`Documents`, so each layer gets the window that the architecture itself would have masked it with.
+"""
+
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch.nn import functional as F
+from torch.nn.attention.varlen import varlen_attn
+from transformers import AttentionInterface, AttentionMaskInterface
+
+from distrain.kernels.experts import compute_dtype
+
+FLAT = "distrain_flat"
+_KERNEL_TAKES_GROUPED_HEADS = "enable_gqa" in inspect.signature(varlen_attn).parameters
+
+# Keywords that layers hand to attention, but that change nothing beside the mask.
+_INERT = {"position_ids", "sliding_window", "use_cache", "cache_position", "position_embeddings", "is_causal"}
+
+
+class Unsupported(Exception):
+    """The architecture needs something that the fast path lacks."""
+
+
+@dataclass(frozen=True)
+class Documents:
+    offsets: torch.Tensor
+    lengths: tuple[int, ...]
+    longest: int  # a bound that is the same for all batches, so that compiled layers stay as they are
+    use_kernel: bool
+    window: int | None = None  # how many tokens a token sees, itself included; 0 for a pattern that is no window
+    calls: set[tuple[Any, ...]] | None = None  # collects the shapes of the calls, for the kernel's check
+
+
+_documents: ContextVar[Documents] = ContextVar("documents")
+
+
+@contextmanager
+def attending_within(documents: Documents) -> Iterator[None]:
+    token = _documents.set(documents)
+    try:
+        yield
+    finally:
+        _documents.reset(token)
+
+
+def _describe_mask(*, mask_function: Callable[..., torch.Tensor], **_: Any) -> Documents:
+    documents = _documents.get()
+    return replace(documents, window=_window_of(mask_function, documents.longest))
+
+
+def _window_of(mask_function: Callable[..., torch.Tensor], longest: int) -> int | None:
+    zero, keys = torch.zeros((), dtype=torch.long), torch.arange(longest)
+    window = int(mask_function(zero, zero, keys[-1], keys).sum())
+    queries = torch.tensor([0, min(window, longest - 1), longest // 2, longest - 1])[:, None]
+    if not torch.equal(mask_function(zero, zero, queries, keys), (keys <= queries) & (keys > queries - window)):
+        return 0
+    return None if window == longest else window
+
+
+def _attend(
+    module: Any,
+    query_BHTd: torch.Tensor,
+    key_BHTd: torch.Tensor,
+    value_BHTd: torch.Tensor,
+    attention_mask: Any = None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    **extras: Any,
+) -> tuple[torch.Tensor, None]:
+    documents = attention_mask
+    _refuse_unsupported(documents, extras)
+    dtype = compute_dtype(value_BHTd)
+    query, key, value = (tensor.squeeze(0).transpose(0, 1).to(dtype) for tensor in (query_BHTd, key_BHTd, value_BHTd))
+    if documents.calls is not None:
+        documents.calls.add((query.shape[1:], key.shape[1:], value.shape[1:], documents.window))
+    scale = query.shape[-1] ** -0.5 if scaling is None else scaling
+    return attend(query, key, value, documents, scale, dropout)[None], None
+
+
+def _refuse_unsupported(documents: Any, extras: dict[str, Any]) -> None:
+    if not isinstance(documents, Documents) or documents.window == 0:
+        raise Unsupported("its attention mask is neither causal nor a sliding window")
+    for name, value in extras.items():
+        if name not in _INERT and isinstance(value, torch.Tensor | float):
+            raise Unsupported(f"its attention takes {name}")
+
+
+def attend(
+    query_THd: torch.Tensor,
+    key_THd: torch.Tensor,
+    value_THd: torch.Tensor,
+    documents: Documents,
+    scale: float,
+    dropout: float = 0.0,
+) -> torch.Tensor:
+    # Flash kernels want one width, a multiple of 8, for all three. Zeros change no score.
+    value_width = value_THd.shape[-1]
+    width = (max(query_THd.shape[-1], value_width) + 7) // 8 * 8
+    padded = [
+        t if t.shape[-1] == width else F.pad(t, (0, width - t.shape[-1])) for t in (query_THd, key_THd, value_THd)
+    ]
+    if documents.use_kernel and not dropout:
+        output_THd = _all_at_once(*padded, documents=documents, scale=scale)
+    else:
+        output_THd = _one_by_one(*padded, documents=documents, scale=scale, dropout=dropout)
+    return output_THd if value_width == width else output_THd[..., :value_width].contiguous()
+
+
+def _all_at_once(*inputs_THd: torch.Tensor, documents: Documents, scale: float) -> torch.Tensor:
+    query, key, value = inputs_THd
+    options: dict[str, Any] = {"scale": scale, "window_size": (documents.window - 1 if documents.window else -1, 0)}
+    if _KERNEL_TAKES_GROUPED_HEADS:
+        options["enable_gqa"] = query.shape[1] != key.shape[1]
+    else:
+        key, value = (t.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for t in (key, value))
+    offsets, longest = documents.offsets, documents.longest
+    return varlen_attn(query, key, value, offsets, offsets, longest, longest, **options)  # type: ignore[return-value]
+
+
+@torch.compiler.disable  # or it would be compiled anew for each set of lengths
+def _one_by_one(*inputs_THd: torch.Tensor, documents: Documents, scale: float, dropout: float) -> torch.Tensor:
+    lengths = documents.lengths
+    if len(set(lengths)) == 1:
+        groups: Any = [[tensor.unflatten(0, (len(lengths), lengths[0])) for tensor in inputs_THd]]
+    else:
+        groups = zip(*(tensor[None].split(lengths, dim=1) for tensor in inputs_THd), strict=True)
+    outputs = [_causal(*group, window=documents.window, scale=scale, dropout=dropout) for group in groups]
+    return torch.cat(outputs) if len(outputs) > 1 else outputs[0]
+
+
+def _causal(*inputs_BLHd: torch.Tensor, window: int | None, scale: float, dropout: float) -> torch.Tensor:
+    query, key, value = (tensor.transpose(1, 2) for tensor in inputs_BLHd)
+    length, mask = query.shape[2], None
+    if window and window < length:
+        mask = torch.ones(length, length, dtype=torch.bool, device=query.device).tril().triu(1 - window)
+    if query.is_cuda:  # there, grouped heads would rule out the kernel that takes fp32, masks and dropout
+        key, value = (tensor.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for tensor in (key, value))
+    output_BHLd = F.scaled_dot_product_attention(
+        query, key, value, mask, dropout, is_causal=mask is None, scale=scale, enable_gqa=query.shape[1] != key.shape[1]
+    )
+    return output_BHLd.transpose(1, 2).flatten(0, 1)
+
+
+AttentionInterface.register(FLAT, _attend)
+AttentionMaskInterface.register(FLAT, _describe_mask)

@@ -1,0 +1,60 @@
+"""Recomputation and compilation, a decoder layer at a time."""
+
+import functools
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import nn
+from torch.fx.experimental import _config as shape_config
+from torch.utils.checkpoint import checkpoint
+
+from distrain.modules.in_place import extend
+from distrain.modules.layers import decoder_layers
+from distrain.modules.router import forgetting_routing
+
+
+def compiled(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+    """With the number of tokens left open, so that batches of any length share one compilation."""
+    torch._dynamo.config.optimize_ddp = False  # a graph a layer already lets DDP reduce while backward goes on
+    shape_config.use_duck_shape = False  # or a count of documents that happens to equal a width is tied to it
+    torch._dynamo.config.specialize_float = True  # a layer's epsilon and scale never change
+    return torch.compile(function, dynamic=True, **options)
+
+
+def wrap_layers(model: nn.Module, *, recompute: bool, compile: bool) -> None:
+    """Both go inside a layer's `forward`, so that the hooks that gather sharded weights stay outside them."""
+    layers: list[Any] = list(decoder_layers(model).values())
+    for layer in layers:
+        if compile:
+            layer.compiled_forward = _compiled_forward(layer.__class__)
+            extend(layer, _Compiled)
+        if recompute:
+            extend(layer, _Recomputed)
+
+
+@functools.cache
+def _compiled_forward(layer_class: Any) -> Callable[..., Any]:
+    def forward(layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        return layer_class.forward(layer, *args, **kwargs)
+
+    return compiled(forward)
+
+
+class _Compiled:
+    compiled_forward: Callable[..., Any]
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.is_grad_enabled():
+            return self.compiled_forward(self, *args, **kwargs)
+        return super().forward(*args, **kwargs)  # type: ignore[misc]  # evaluation would not repay a second compilation
+
+
+class _Recomputed:
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        forward = functools.partial(super().forward, **kwargs)  # type: ignore[misc]
+        if not torch.is_grad_enabled():
+            return forward(*args)
+        contexts = nullcontext(), forgetting_routing(self)  # for the first time, and for the second
+        return checkpoint(forward, *args, use_reentrant=False, context_fn=lambda: contexts)

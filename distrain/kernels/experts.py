@@ -1,0 +1,190 @@
+"""Routed experts as grouped products: sort the choices by expert, multiply each run once, and sum back by token.
+
+It goes in through the experts registry of transformers. Unlike the stock grouped path it multiplies in the run's
+precision whatever the weights' dtype, and its backward adds in a fixed order.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.nn import functional as F
+from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
+
+from distrain.modules.moe import expert_matrices
+
+LOOPED, GROUPED = "distrain_looped", "distrain_grouped"
+
+# (inputs_SD, weight_EDF, ends_E) -> outputs_SF, where ends_E says where each expert's run of inputs ends.
+Product = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
+
+
+def grouped_product(inputs_SD: torch.Tensor, weight_EDF: torch.Tensor, ends_E: torch.Tensor) -> torch.Tensor:
+    return F.grouped_mm(inputs_SD, weight_EDF, offs=ends_E)
+
+
+@torch.compiler.disable
+def looped_product(inputs_SD: torch.Tensor, weight_EDF: torch.Tensor, ends_E: torch.Tensor) -> torch.Tensor:
+    """For CPUs, where reading the ends is free, and for the dtypes and GPUs that have no grouped kernel."""
+    return _Loop.apply(inputs_SD, weight_EDF, torch.diff(ends_E, prepend=ends_E.new_zeros(1)).tolist())
+
+
+PRODUCTS: dict[str, Product] = {LOOPED: looped_product, GROUPED: grouped_product}
+
+
+class _Loop(torch.autograd.Function):
+    """Writes each product straight into its place, where autograd would join the pieces with a copy."""
+
+    @staticmethod
+    def forward(ctx: Any, inputs_SD: torch.Tensor, weight_EDF: torch.Tensor, counts: list[int]) -> torch.Tensor:
+        ctx.save_for_backward(inputs_SD if ctx.needs_input_grad[1] else None, weight_EDF)
+        ctx.counts = counts
+        return _multiply_runs(inputs_SD, weight_EDF, counts)
+
+    @staticmethod
+    def backward(ctx: Any, gradient_SF: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None, None]:
+        inputs_SD, weight_EDF = ctx.saved_tensors
+        weight_gradient = None
+        if inputs_SD is not None:
+            weight_gradient = torch.empty_like(weight_EDF)
+            runs = zip(inputs_SD.split(ctx.counts), gradient_SF.split(ctx.counts), weight_gradient, strict=True)
+            for inputs, gradient, place in runs:
+                torch.mm(inputs.T, gradient, out=place)
+        return _multiply_runs(gradient_SF, weight_EDF.mT, ctx.counts), weight_gradient, None
+
+
+def _multiply_runs(inputs_SD: torch.Tensor, weight_EDF: torch.Tensor, counts: list[int]) -> torch.Tensor:
+    outputs_SF = inputs_SD.new_empty(len(inputs_SD), weight_EDF.shape[2])
+    for inputs, weight, place in zip(inputs_SD.split(counts), weight_EDF, outputs_SF.split(counts), strict=True):
+        torch.mm(inputs, weight, out=place)
+    return outputs_SF
+
+
+class Sorting:
+    """The choices of all tokens, sorted by expert."""
+
+    def __init__(self, chosen_TK: torch.Tensor) -> None:
+        self.expert_S, self.order_S = chosen_TK.flatten().sort(stable=True)
+        steps_S = torch.arange(len(self.order_S), device=chosen_TK.device)
+        self.token_S = self.order_S // chosen_TK.shape[1]
+        self.place_TK = torch.empty_like(steps_S).scatter(0, self.order_S, steps_S).view_as(chosen_TK)
+
+    def ends(self, experts: int) -> torch.Tensor:
+        ids_E = torch.arange(experts, device=self.expert_S.device)
+        return torch.searchsorted(self.expert_S, ids_E, right=True, out_int32=True)
+
+    def spread(self, hidden_TD: torch.Tensor) -> torch.Tensor:
+        return _Spread.apply(hidden_TD, self.token_S, self.place_TK)
+
+    def collect(self, outputs_SD: torch.Tensor) -> torch.Tensor:
+        return _Collect.apply(outputs_SD, self.token_S, self.place_TK)
+
+
+def _sum_by_token(values_SD: torch.Tensor, place_TK: torch.Tensor) -> torch.Tensor:
+    if values_SD.device.type == "cpu" and not torch.compiler.is_compiling():
+        return F.embedding_bag(place_TK, values_SD.detach(), mode="sum")  # one pass, with no copy in between
+    return values_SD[place_TK].sum(1, dtype=values_SD.dtype)
+
+
+class _Spread(torch.autograd.Function):
+    """`_Spread` and `_Collect` are each other's backward, so neither scatters with atomic adds."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden_TD: torch.Tensor, token_S: torch.Tensor, place_TK: torch.Tensor) -> torch.Tensor:
+        ctx.save_for_backward(place_TK)
+        return hidden_TD.index_select(0, token_S)
+
+    @staticmethod
+    def backward(ctx: Any, gradient_SD: torch.Tensor) -> tuple[torch.Tensor, None, None]:
+        return _sum_by_token(gradient_SD, *ctx.saved_tensors), None, None
+
+
+class _Collect(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, outputs_SD: torch.Tensor, token_S: torch.Tensor, place_TK: torch.Tensor) -> torch.Tensor:
+        ctx.save_for_backward(token_S)
+        return _sum_by_token(outputs_SD, place_TK)
+
+    @staticmethod
+    def backward(ctx: Any, gradient_TD: torch.Tensor) -> tuple[torch.Tensor, None, None]:
+        return gradient_TD.index_select(0, *ctx.saved_tensors), None, None
+
+
+def compute_dtype(hidden: torch.Tensor) -> torch.dtype:
+    device = hidden.device.type
+    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else hidden.dtype
+
+
+class _QuantizedProduct(torch.autograd.Function):
+    """Dequantizes again in backward. Autograd would keep all the experts of all the layers dequantized until then."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, inputs_SD: torch.Tensor, ends_E: torch.Tensor, experts: Any, matrix: str, product: Product
+    ) -> torch.Tensor:
+        ctx.save_for_backward(ends_E)
+        ctx.experts, ctx.matrix, ctx.product = experts, matrix, product
+        return product(inputs_SD, _inputs_by_outputs(experts, matrix, inputs_SD.dtype), ends_E)
+
+    @staticmethod
+    def backward(ctx: Any, gradient_SF: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        weight_EDF = _inputs_by_outputs(ctx.experts, ctx.matrix, gradient_SF.dtype)
+        return ctx.product(gradient_SF.contiguous(), weight_EDF.mT, *ctx.saved_tensors), None, None, None, None
+
+
+def _inputs_by_outputs(experts: Any, matrix: str, dtype: torch.dtype) -> torch.Tensor:
+    weight = getattr(experts, matrix).to(dtype)
+    return weight if experts.is_transposed else weight.mT
+
+
+def run_sorted(
+    experts: Any,
+    inputs_SD: torch.Tensor,
+    weights_S: torch.Tensor,
+    expert_S: torch.Tensor,
+    ends_E: torch.Tensor,
+    product: Product,
+    **adapters: tuple[torch.Tensor, torch.Tensor],
+) -> torch.Tensor:
+    """The weighted outputs of the experts that this module holds, for inputs that are sorted by expert."""
+    dtype = inputs_SD.dtype
+
+    def project(inputs: torch.Tensor, matrix: str) -> torch.Tensor:
+        inputs = inputs.to(dtype)
+        if hasattr(experts, "parametrizations"):
+            outputs = _QuantizedProduct.apply(inputs, ends_E, experts, matrix, product)
+        else:
+            outputs = product(inputs, _inputs_by_outputs(experts, matrix, dtype), ends_E)
+        if factors := adapters.get(f"{matrix}_factors"):
+            outputs = outputs + product(product(inputs, factors[0].to(dtype), ends_E), factors[1].to(dtype), ends_E)
+        return outputs + getattr(experts, f"{matrix}_bias")[expert_S].to(dtype) if experts.has_bias else outputs
+
+    up, down = expert_matrices(experts)
+    inner_SF = (experts._apply_gate if experts.has_gate else experts.act_fn)(project(inputs_SD, up))
+    weights_S1 = weights_S.to(dtype)[:, None]
+    if getattr(experts, "has_post_expert_norm", False):
+        return experts._apply_post_expert_norm(project(inner_SF, down), expert_S) * weights_S1
+    if experts.has_bias:
+        return project(inner_SF, down) * weights_S1
+    return project(inner_SF * weights_S1, down)  # weighting first spares backward from keeping the wide outputs
+
+
+def _forward_with(product: Product) -> Callable[..., torch.Tensor]:
+    def forward(
+        experts: Any,
+        hidden_states: torch.Tensor,
+        top_k_index: torch.Tensor,
+        top_k_weights: torch.Tensor,
+        **adapters: Any,
+    ) -> torch.Tensor:
+        sorting = Sorting(top_k_index)
+        inputs_SD = sorting.spread(hidden_states.to(compute_dtype(hidden_states)))
+        weights_S = top_k_weights.flatten()[sorting.order_S]
+        ends_E = sorting.ends(experts.num_experts)
+        return sorting.collect(run_sorted(experts, inputs_SD, weights_S, sorting.expert_S, ends_E, product, **adapters))
+
+    return forward
+
+
+for _name, _product in PRODUCTS.items():
+    ALL_EXPERTS_FUNCTIONS.register(_name, _forward_with(_product))

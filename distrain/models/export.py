@@ -1,0 +1,104 @@
+"""Writes a folder that stock transformers or PEFT loads, holding one shard of it in memory at a time."""
+
+import itertools
+import shutil
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from torch import nn
+from transformers.core_model_loading import revert_weight_conversion
+
+from distrain.checkpoint.store import UNFINISHED
+from distrain.errors import RunError
+from distrain.models import loading
+from distrain.models.lazy_model import Blueprint
+from distrain.models.metadata import write_config
+from distrain.models.source import ADAPTER_CONFIG, NOTES, Origin
+from distrain.models.spec import Architecture
+from distrain.runtime import hardware
+from distrain.runtime.files import flush_to_disk, write_json
+
+SHARD_BYTES = 2 * 10**9
+_WEIGHTS_AND_HIDDEN = shutil.ignore_patterns("*.safetensors*", "*.bin", "*.bin.index.json", ".*")
+
+Tensors = dict[str, torch.Tensor]
+
+
+def export(
+    origin: Origin, architecture: Architecture, out: Path, *, merge: bool = False, precision: str | None = None
+) -> None:
+    """`out` appears whole or not at all. An adapter stays one unless `merge` is set; all else is an ordinary model."""
+    precision = precision or origin.notes.get("precision", "fp32")
+    dtype, unfinished = hardware.DTYPES[precision], out.with_name(UNFINISHED + out.name)
+    shutil.rmtree(unfinished, ignore_errors=True)
+    try:
+        shutil.copytree(origin.folder, unfinished, ignore=_WEIGHTS_AND_HIDDEN)
+        notes = origin.notes | {"precision": precision}
+        blueprint = loading.reopen(origin, architecture)
+        if blueprint.adapter and not merge:  # PEFT wants a tied tensor under each of its names
+            names = {saved: blueprint.name_of(tensor) for saved, tensor in blueprint.adapter.tensors.items()}
+            adapter = {saved: blueprint.value(name).to(dtype) for saved, name in names.items()}
+            _save(adapter, unfinished / "adapter_model.safetensors")
+        else:
+            _write_model(blueprint, unfinished, dtype)
+            notes = {key: notes[key] for key in ("precision", "prompt_style") if key in notes}
+        write_json(unfinished / NOTES, notes)
+        for path in [*unfinished.iterdir(), unfinished]:
+            flush_to_disk(path)
+        unfinished.rename(out)
+    except (OSError, SafetensorError) as error:
+        raise RunError(
+            f"Could not write {out}: {error}. If the disk is full, free some space; then run the same command."
+        ) from error
+    finally:
+        shutil.rmtree(unfinished, ignore_errors=True)
+
+
+def _write_model(blueprint: Blueprint, folder: Path, dtype: torch.dtype) -> None:
+    (folder / ADAPTER_CONFIG).unlink(missing_ok=True)
+    write_config(blueprint, folder, str(dtype).removeprefix("torch."))
+    shards: list[tuple[Path, list[str]]] = []
+    size = 0
+    for shard in _in_shards(_stock_tensors(blueprint, dtype)):
+        shards.append((folder / f"shard-{len(shards)}", list(shard)))
+        size += sum(tensor.nbytes for tensor in shard.values())
+        _save(shard, shards[-1][0])
+    if len(shards) == 1:
+        shards[0][0].rename(folder / "model.safetensors")
+        return
+    weight_map: dict[str, str] = {}
+    for number, (path, names) in enumerate(shards, 1):
+        named = path.rename(folder / f"model-{number:05}-of-{len(shards):05}.safetensors")
+        weight_map |= dict.fromkeys(names, named.name)
+    write_json(folder / "model.safetensors.index.json", {"metadata": {"total_size": size}, "weight_map": weight_map})
+
+
+def _stock_tensors(blueprint: Blueprint, dtype: torch.dtype) -> Iterator[Tensors]:
+    """A layer at a time, under the names that the hub's files use. Router biases and other buffers stay in fp32."""
+
+    def value(name: str) -> torch.Tensor:
+        merged = blueprint.merged(name)
+        return merged.to(dtype) if isinstance(blueprint.tensors[name], nn.Parameter) else merged
+
+    def layer_of(name: str) -> str | None:
+        return next((part for part in name.split(".") if part.isdecimal()), None)
+
+    for _, names in itertools.groupby(blueprint.stock_names, layer_of):
+        yield revert_weight_conversion(blueprint.model, {name: value(name) for name in names})
+
+
+def _in_shards(layers: Iterable[Tensors]) -> Iterator[Tensors]:
+    shard: Tensors = {}
+    for layer in layers:
+        if sum(tensor.nbytes for tensor in shard.values()) >= SHARD_BYTES:
+            yield shard
+            shard.clear()
+        shard |= layer
+    yield shard
+
+
+def _save(tensors: Tensors, path: Path) -> None:
+    save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, path, metadata={"format": "pt"})

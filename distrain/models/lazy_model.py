@@ -1,0 +1,148 @@
+"""A skeleton together with where each of its tensors gets its value, so that it can be filled a layer at a time."""
+
+import functools
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+from transformers import PreTrainedConfig
+
+from distrain.errors import UserError
+from distrain.models import quantize
+from distrain.models.initial_weights import InitialWeights
+from distrain.models.meta import build_skeleton
+from distrain.models.weights import Weights
+from distrain.modules.in_place import set_value
+from distrain.modules.moe import moe_blocks
+from distrain.runtime import hardware
+
+if TYPE_CHECKING:
+    from distrain.models.lora import Adapter
+
+
+class Blueprint:
+    """Tensors go by their names in stock transformers, and an adapter's by their names in PEFT's files.
+
+    A value comes from `trained` if that has it, else from `base`, else from the seed.
+    """
+
+    def __init__(self, model_class: type, config: PreTrainedConfig, seed: int, quantization: str | None) -> None:
+        self.model = build_skeleton(model_class, config)
+        self.model_class, self.config, self.seed, self.quantization = model_class, config, seed, quantization
+        self.base: Weights | None = None
+        self.trained: Weights | None = None
+        self.adapter: Adapter | None = None
+        self.tensors: dict[str, Any] = {}  # a tied tensor once, under its first name
+        self.aliases: dict[str, list[str]] = {}
+        self.shapes: dict[str, torch.Size] = {}  # a live tensor loses its own when it is sharded or quantized
+        self._name_of: dict[int, str] = {}
+        self._add(self.model.state_dict(keep_vars=True))
+        self.stock_names = list(self.tensors)
+        self.quantized = quantize.quantizable(self.model) if quantization else {}
+        self._routers = {id(tensor) for block in moe_blocks(self.model) for tensor in block.router.parameters()}
+        for name in self.quantized:
+            self.tensors[name].requires_grad_(False)
+
+    def _add(self, tensors: dict[str, Any]) -> None:
+        for name, tensor in tensors.items():
+            first = self._name_of.setdefault(id(tensor), name)
+            self.tensors.setdefault(first, tensor)
+            self.shapes.setdefault(first, tensor.shape)
+            self.aliases.setdefault(first, []).append(name)
+
+    def add_adapter(self, settings: dict[str, Any] | Path) -> None:
+        from distrain.models.lora import Adapter
+
+        self.adapter = Adapter(self.model, settings)
+        self._add(self.adapter.tensors)
+
+    def name_of(self, tensor: torch.Tensor) -> str:
+        return self._name_of[id(tensor)]
+
+    @property
+    def trainable(self) -> dict[str, nn.Parameter]:
+        return {name: tensor for name, tensor in self.tensors.items() if tensor.requires_grad}
+
+    @property
+    def buffers(self) -> dict[str, torch.Tensor]:
+        """Those that training may change, such as router biases. An adapter has no place for them."""
+        if self.adapter:
+            return {}
+        return {name: tensor for name, tensor in self.tensors.items() if not isinstance(tensor, nn.Parameter)}
+
+    def dtype_of(self, name: str, compute: torch.dtype) -> torch.dtype:
+        """Frozen matrices are held as they are multiplied. Routers and norms are small, and keep their precision."""
+        tensor = self.tensors[name]
+        return torch.float32 if tensor.requires_grad or tensor.ndim < 2 or id(tensor) in self._routers else compute
+
+    def value(self, name: str) -> torch.Tensor:
+        """A tensor's value on the CPU, as training sees it: in fp32, and after quantization."""
+        value = self._stored(name)
+        if self.quantization and name in self.quantized:
+            return quantize.round_trip(value, self.quantization, self.quantized[name], hardware.default_device())
+        return value
+
+    def merged(self, name: str) -> torch.Tensor:
+        """`value` with the adapter folded in."""
+        return self.adapter.merged(self.tensors[name], self._value_of) if self.adapter else self.value(name)
+
+    def fill(
+        self,
+        parameters: Iterable[nn.Parameter],
+        device: torch.device,
+        compute: torch.dtype,
+        part: Callable[[str, torch.Tensor], torch.Tensor] = lambda _, value: value,
+        trained: torch.dtype = torch.float32,
+    ) -> None:
+        """Give parameters their values, or the `part` of them that this rank holds. `trained` is for working copies."""
+        for parameter in list(parameters):
+            name = self.name_of(parameter)
+            value = part(name, self._stored(name))
+            if self.quantization and name in self.quantized:
+                quantize.install(value.to(device), self.quantization, self.quantized[name], compute)
+            else:
+                dtype = trained if parameter.requires_grad else self.dtype_of(name, compute)
+                set_value(parameter, value.to(device, dtype).contiguous())
+
+    def fill_buffers(self, device: torch.device) -> None:
+        for buffer in self.model.buffers():
+            name = self._name_of.get(id(buffer))
+            value = self._stored(name) if name else torch.zeros(buffer.shape) if buffer.is_meta else buffer
+            torch.utils.swap_tensors(buffer, value.detach().to(device, copy=True))
+
+    def missing_from_base(self) -> list[str]:
+        return [name for name in self.stock_names if self.base and not self._found(self.base, name)]
+
+    def _value_of(self, tensor: torch.Tensor) -> torch.Tensor:
+        return self.value(self.name_of(tensor))
+
+    def _found(self, weights: Weights, name: str) -> str | None:
+        return next((alias for alias in self.aliases[name] if alias in weights.names), None)
+
+    def _stored(self, name: str) -> torch.Tensor:
+        for weights in (self.trained, self.base):
+            if weights and (found := self._found(weights, name)):
+                value = weights.read(found)
+                return self._fitted(name, value.float() if value.is_floating_point() else value)
+        if self.adapter and name in self.adapter.tensors:
+            return self.adapter.initial(self.tensors[name], name, self.shapes[name], self.seed, self._value_of)
+        return self._initial.read(name)
+
+    @functools.cached_property
+    def _initial(self) -> InitialWeights:
+        return InitialWeights(self.model_class, self.config, self.seed)
+
+    def _fitted(self, name: str, value: torch.Tensor) -> torch.Tensor:
+        shape = self.shapes[name]
+        if value.shape == shape:
+            return value
+        vocabulary = self.config.get_text_config().vocab_size
+        if shape and shape[0] == vocabulary > len(value) and shape[1:] == value.shape[1:]:
+            # New tokens start at the mean row, which leaves the old tokens' probabilities nearly as they were.
+            return torch.cat([value, value.mean(0, keepdim=True).expand(vocabulary - len(value), *shape[1:])])
+        raise UserError(
+            f"{name} is stored with shape {tuple(value.shape)}, but the model needs {tuple(shape)}. "
+            "Check model.config_overrides and model.model_class."
+        )

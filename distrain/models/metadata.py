@@ -1,0 +1,94 @@
+"""All that is saved of a model besides its weights: config or adapter config, tokenizer, stop tokens and notes."""
+
+import copy
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoTokenizer, GenerationConfig
+from transformers.dynamic_module_utils import custom_object_save
+
+from distrain.data import Corpus
+from distrain.models.lazy_model import Blueprint
+from distrain.models.source import NOTES, Origin
+from distrain.models.spec import Architecture, is_native
+from distrain.models.weights import fingerprint
+from distrain.runtime.files import write_json
+
+_VARIED_TEXT = "In 2024 it's $1,234.50 (see self.x_1[0]):\n\n    naïve  cafe\u0301 你好!\n"
+
+
+class Description:
+    def __init__(self, architecture: Architecture, blueprint: Blueprint, corpus: Corpus, precision: str) -> None:
+        self.blueprint, self.tokenizer, recipe = blueprint, corpus.tokenizer, architecture.recipe
+        self.origin = architecture.origin if recipe.path else None
+        self.generation = _generation_config(self.origin, blueprint, corpus)
+        self.notes: dict[str, Any] = {"precision": precision, "prompt_style": corpus.prompt_style}
+        self.base_fingerprint: dict[str, str] = {}
+        if self.origin and (recipe.lora or recipe.quantize):
+            self.base_fingerprint = {"base model": fingerprint(self.origin)}
+            self.notes |= {
+                "base": {
+                    "path": self.origin.path,
+                    "revision": self.origin.revision,
+                    "fingerprint": self.base_fingerprint["base model"],
+                },
+                "quantize": recipe.quantize,
+                "config_overrides": recipe.config_overrides,
+                "vocab_size": blueprint.config.get_text_config().vocab_size,
+                "seed": blueprint.seed,
+            }
+
+    def tokenizer_notes(self) -> list[str]:
+        """Beside some configs, `AutoTokenizer` picks the architecture's own class whatever was saved."""
+        with tempfile.TemporaryDirectory() as folder:
+            self.write(Path(folder))
+            reloaded = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        if reloaded.encode(_VARIED_TEXT) == self.tokenizer.encode(_VARIED_TEXT):
+            return []
+        return [
+            f"beside this config AutoTokenizer loads a {type(reloaded).__name__}, which splits text otherwise than "
+            "model.tokenizer; load the result's tokenizer with PreTrainedTokenizerFast"
+        ]
+
+    def write(self, folder: Path) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        if self.blueprint.adapter and self.origin:
+            self.blueprint.adapter.save_config(folder, self.origin.path, self.origin.revision)
+        else:
+            write_config(self.blueprint, folder, "float32")
+        self.generation.save_pretrained(folder)
+        if self.tokenizer is not None:
+            self.tokenizer.save_pretrained(folder)
+        write_json(folder / NOTES, self.notes)
+
+
+def write_config(blueprint: Blueprint, folder: Path, dtype: str) -> None:
+    """From the config as it was before the run pointed the live model's at its own attention and experts."""
+    config, model_class = copy.deepcopy(blueprint.config), blueprint.model_class
+    if type(config) is not type(blueprint.model.config):
+        config = config.get_text_config()
+    config.architectures, config.dtype = [model_class.__name__], dtype
+    if is_native(model_class) and hasattr(config, "auto_map"):
+        del config.auto_map
+    elif getattr(model_class, "_auto_class", None):
+        custom_object_save(object.__new__(model_class), folder, config=config)
+    config.save_pretrained(folder)
+
+
+def _generation_config(origin: Origin | None, blueprint: Blueprint, corpus: Corpus) -> GenerationConfig:
+    generation = GenerationConfig.from_model_config(blueprint.config)
+    if origin:
+        with suppress(OSError):  # not every model has one
+            generation = GenerationConfig.from_pretrained(origin.folder, revision=origin.revision)
+    generation._from_model_config = False  # or transformers would take the stop tokens from config.json again
+    own = generation.eos_token_id if origin and generation.eos_token_id is not None else []
+    stops = list(dict.fromkeys([*corpus.stop_token_ids, *(own if isinstance(own, list) else [own])]))
+    if stops:
+        generation.eos_token_id = stops if len(stops) > 1 else stops[0]
+        pad = getattr(corpus.tokenizer, "pad_token_id", None)
+        generation.pad_token_id = stops[0] if pad is None else pad
+    if not generation.do_sample:  # transformers refuses to save sampling settings that would go unused
+        generation.temperature = generation.top_p = generation.top_k = None
+    return generation

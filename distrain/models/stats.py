@@ -1,0 +1,129 @@
+"""A model's sizes, counted on its skeleton: for the start-up summary, the memory estimate and the FLOP count."""
+
+import math
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from distrain.models.lazy_model import Blueprint
+from distrain.models.quantize import BYTES_PER_WEIGHT
+from distrain.modules.layers import decoder_layers, parameters_outside_layers
+from distrain.modules.moe import MoeBlock, expert_matrices, experts_chosen, is_fused, moe_blocks
+
+
+@dataclass(frozen=True)
+class Weighed:
+    """Some of a model's parameters."""
+
+    trainable: int = 0
+    frozen: int = 0  # and not quantized
+    quantized: int = 0
+    quantized_bytes: float = 0
+
+    @property
+    def count(self) -> int:
+        return self.trainable + self.frozen + self.quantized
+
+    def stored_bytes(self, trainable_itemsize: int, frozen_itemsize: int) -> float:
+        return self.trainable * trainable_itemsize + self.frozen * frozen_itemsize + self.quantized_bytes
+
+
+class Census:
+    """Take it before the blueprint is filled: sharding and quantization change the live shapes."""
+
+    def __init__(self, blueprint: Blueprint) -> None:
+        self._blueprint = blueprint
+        model, text = blueprint.model, blueprint.config.get_text_config()
+        layers, blocks = list(decoder_layers(model).values()), moe_blocks(model)
+        embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+        self.all = self._weigh(model.parameters())
+        self.stock = sum(
+            t.numel() for name in blueprint.stock_names if isinstance(t := blueprint.tensors[name], nn.Parameter)
+        )
+        self.outside_layers = self._weigh(parameters_outside_layers(model))
+        self.largest_layer = max(
+            (self._weigh(layer.parameters()) for layer in layers), key=lambda w: w.count, default=Weighed()
+        )
+        self.routed = self._weigh(
+            p for block in blocks if block.experts for p in block.block.get_submodule("experts").parameters()
+        )
+        self.shared = self._weigh(p for block in blocks for module in block.shared for p in module.parameters()).count
+        self.layers, self.moe_layers = len(layers), len(blocks)
+        self.fused_experts = bool(blocks) and all(is_fused(block.experts) for block in blocks)
+        self.experts = _expert_count(blocks[0]) if blocks else 0
+        self.experts_chosen = experts_chosen(blueprint.config) or 1
+        self.has_router_bias = bool(blocks) and all(block.bias is not None for block in blocks)
+        self.routers_train = any(p.requires_grad for block in blocks for p in block.router.parameters())
+        self.vocabulary, self.hidden = embedding.weight.shape
+        self.head_trains = head is None or any(parameter.requires_grad for parameter in head.parameters())
+        self.tied = head is not None and bool(set(head.parameters()) & set(embedding.parameters()))
+        heads = getattr(text, "num_attention_heads", None) or 0
+        head_width = getattr(text, "qk_head_dim", None) or getattr(text, "head_dim", None)
+        self.attention_width = heads * head_width if isinstance(heads, int) and head_width else self.hidden
+        self.kept_by_layer = [self._kept_for_backward(layer) for layer in layers] or [16 * self.hidden]
+
+    def _weigh(self, parameters: Iterable[torch.Tensor]) -> Weighed:
+        counts = [0, 0, 0]
+        for parameter in parameters:
+            is_quantized = self._blueprint.name_of(parameter) in self._blueprint.quantized
+            counts[2 if is_quantized else 0 if parameter.requires_grad else 1] += parameter.numel()
+        return Weighed(*counts, counts[2] * BYTES_PER_WEIGHT.get(self._blueprint.quantization or "", 0))  # type: ignore[call-arg]
+
+    @property
+    def _idle_share(self) -> float:
+        return 1 - self.experts_chosen / self.experts if self.experts else 0
+
+    @property
+    def active(self) -> int:
+        """The parameters that one token passes through."""
+        return self.all.count - round(self.routed.count * self._idle_share)
+
+    @property
+    def flops_per_token(self) -> float:
+        """Of the layers' products, forward and backward. A frozen weight needs no gradient of its own."""
+        multiplied = self.active - self.outside_layers.count
+        trained = self.all.trainable - self.outside_layers.trainable - self.routed.trainable * self._idle_share
+        return 4 * multiplied + 2 * trained
+
+    @property
+    def flops_per_token_pair(self) -> float:
+        """Of causal attention: a document of L tokens costs this times L squared."""
+        return 6 * self.layers * self.attention_width
+
+    @property
+    def flops_per_target(self) -> float:
+        return (6 if self.head_trains else 4) * self.vocabulary * self.hidden
+
+    def flops(self, tokens: int, targets: int, squared_lengths: int) -> float:
+        return (
+            tokens * self.flops_per_token
+            + targets * self.flops_per_target
+            + squared_lengths * self.flops_per_token_pair
+        )
+
+    def _kept_for_backward(self, layer: nn.Module) -> float:
+        """How many numbers a token leaves in one layer until backward."""
+        trains_in_full = self._blueprint.adapter is None and not self._blueprint.quantized
+        kept = (6.0 if trains_in_full else 4.0) * self.hidden  # two norms: input, output and, for the weight, between
+        for name, module in layer.named_modules():
+            if is_fused(module) and not hasattr(module, "base_layer"):
+                up, down = (math.prod(getattr(module, m).shape[1:]) / self.hidden for m in expert_matrices(module))
+                kept += self.experts_chosen * (self.hidden + up + 3 * down)
+            elif name.endswith("q_norm"):  # its input and what lies between; the keys' norm is much narrower
+                kept += 2 * self.attention_width
+            elif isinstance(module, nn.Linear | Conv1D) and "lora_" not in name:
+                outputs, inputs = module.weight.shape[:: -1 if isinstance(module, Conv1D) else 1]
+                ends_mlp = outputs == self.hidden and re.search("mlp|ffn|feed_forward|fc2|expert", name)
+                share = 1 - self._idle_share if re.search(r"\bexperts\.\d", name) else 1
+                kept += share * (2 * inputs if ends_mlp else outputs)
+        return kept
+
+
+def _expert_count(block: MoeBlock) -> int:
+    if is_fused(block.experts):
+        return len(block.experts.down_proj)  # type: ignore[union-attr, arg-type]
+    return next((len(parameter) for parameter in block.router.parameters() if parameter.ndim == 2), 0)

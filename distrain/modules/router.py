@@ -1,0 +1,97 @@
+"""Runs a model's routers in fp32, and records what they decide."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
+
+from distrain.modules.in_place import extend
+from distrain.modules.moe import MoeBlock, is_fused
+
+_PRODUCTS = (F.linear, torch.matmul, torch.Tensor.matmul, torch.Tensor.__matmul__)
+_SIGMOIDS = (torch.sigmoid, torch.Tensor.sigmoid, F.sigmoid)
+_SOFTMAXES = (torch.softmax, torch.Tensor.softmax, F.softmax)
+
+
+@dataclass(frozen=True)
+class Routing:
+    logits_TE: torch.Tensor
+    probabilities_TE: torch.Tensor  # each token's sum to 1, also where the router scores with a sigmoid
+    chosen_TK: torch.Tensor
+
+
+class Tap:
+    """Holds one block's latest routing until it is taken."""
+
+    def __init__(self, block: MoeBlock, experts_chosen: int | None) -> None:
+        self.bias, self.experts_chosen = block.bias, experts_chosen
+        self.logits: torch.Tensor | None = None
+        self.chosen: torch.Tensor | None = None
+        self.uses_sigmoid: bool | None = None
+        extend(block.router, _TappedRouter)
+        block.router.tap = self  # type: ignore[assignment]
+        if block.experts is not None and is_fused(block.experts):
+            block.experts.register_forward_pre_hook(self._note_choice, with_kwargs=True)
+
+    def _note_choice(self, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.chosen = args[1] if len(args) > 1 else kwargs.get("top_k_index")
+
+    def forget(self) -> None:
+        self.logits = self.chosen = None
+
+    def take(self) -> Routing | None:
+        logits, chosen = self.logits, self.chosen
+        self.forget()
+        if logits is None:
+            return None
+        logits_TE = logits.flatten(0, -2)
+        is_sigmoid = self.bias is not None if self.uses_sigmoid is None else self.uses_sigmoid
+        scores_TE = logits_TE.sigmoid() if is_sigmoid else logits_TE.softmax(1)
+        if chosen is None:  # experts that are separate modules do not show which of them were chosen
+            ranking_TE = scores_TE if self.bias is None else scores_TE + self.bias.flatten()
+            chosen = ranking_TE.topk(self.experts_chosen or 1).indices
+        probabilities_TE = F.normalize(scores_TE, p=1, dim=1) if is_sigmoid else scores_TE
+        return Routing(logits_TE, probabilities_TE, chosen.reshape(len(logits_TE), -1))
+
+
+@contextmanager
+def forgetting_routing(layer: nn.Module) -> Iterator[None]:
+    """For a layer's recomputation, whose logits would keep all its activations alive until the next pass."""
+    try:
+        yield
+    finally:
+        for module in layer.modules():
+            if isinstance(module, _TappedRouter):
+                module.tap.forget()
+
+
+class _TappedRouter:
+    tap: Tap
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        with _Float32Products(self.tap):
+            return super().forward(*args, **kwargs)  # type: ignore[misc]
+
+
+class _Float32Products(TorchFunctionMode):
+    """Routers differ in what they take and return, but in all of them the last product gives the logits."""
+
+    def __init__(self, tap: Tap) -> None:
+        super().__init__()
+        self.tap = tap
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _PRODUCTS:
+            with torch.autocast(args[0].device.type, enabled=False):
+                self.tap.logits = func(
+                    *(None if tensor is None else tensor.float() for tensor in args), **(kwargs or {})
+                )
+            return self.tap.logits
+        if func in _SIGMOIDS or func in _SOFTMAXES:
+            self.tap.uses_sigmoid = func in _SIGMOIDS
+        return func(*args, **(kwargs or {}))

@@ -1,0 +1,64 @@
+"""Keeps experts evenly used. Each term is a sum over tokens, so how a step is split changes nothing."""
+
+from dataclasses import dataclass
+
+import torch
+
+from distrain.data.micro_batch import Batch
+from distrain.errors import UserError
+from distrain.models.stats import Census
+from distrain.modules.router import Routing, Tap
+from distrain.recipe import Recipe
+
+
+@dataclass(frozen=True)
+class Balancing:
+    method: str = "none"
+    loss_weight: float = 0.0
+    bias_rate: float = 0.0
+    z_loss_weight: float = 0.0
+
+
+def choose_balancing(recipe: Recipe, census: Census) -> Balancing:
+    moe, method = recipe.moe, recipe.moe.balance
+    if method == "auto":
+        moves_biases = census.has_router_bias and not recipe.model.lora
+        method = "none" if not census.routers_train else "bias" if moves_biases else "loss"
+    if not census.moe_layers and (method in ("loss", "bias") or moe.z_loss_weight):
+        raise UserError("moe.balance or moe.z_loss_weight is set, but this model has no routers. Remove them.")
+    if method == "bias" and not census.has_router_bias:
+        raise UserError("moe.balance=bias needs an architecture with a router bias, such as deepseek_v3. Use loss.")
+    if method == "bias" and recipe.model.lora:
+        raise UserError("moe.balance=bias changes the base model, which an adapter cannot hold. Use loss or none.")
+    return Balancing(
+        method=method,
+        loss_weight=moe.balance_weight if method in ("loss", "model") else 0.0,
+        bias_rate=moe.bias_rate if method == "bias" else 0.0,
+        z_loss_weight=moe.z_loss_weight,
+    )
+
+
+def routing_sums(routing: Routing, batch: Batch) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """One layer's balance loss and z-loss, each summed over the batch's tokens, and each expert's count of choices.
+
+    A row's balance loss, E * sum_e(f_e * P_e), times its tokens is the sum over them of E * sum_e(f_e * p_e).
+    """
+    row_T = batch.row_BL.flatten()
+    experts = routing.logits_TE.shape[1]
+    is_token_T = row_T < batch.rows
+    cell_TK = row_T[:, None] * experts + routing.chosen_TK
+    ones_TK = is_token_T[:, None].expand_as(cell_TK).long()
+    counts_RE = cell_TK.new_zeros((batch.rows + 1) * experts).scatter_add_(0, cell_TK.flatten(), ones_TK.flatten())
+    counts_RE = counts_RE.view(-1, experts)  # the last row is the padding's, and stays zero
+    shares_RE = counts_RE / counts_RE.sum(1, keepdim=True).clamp(min=1)
+    balance = experts * (routing.probabilities_TE * shares_RE[row_T]).sum()
+    z_loss = (routing.logits_TE.logsumexp(1).square() * is_token_T).sum()
+    return balance, z_loss, counts_RE.sum(0)
+
+
+@torch.no_grad()
+def move_biases(taps: list[Tap], counts: list[torch.Tensor], rate: float) -> None:
+    """Towards even load, by the whole step's counts: down for the busier experts, up for the idler."""
+    for tap, counts_E in zip(taps, counts, strict=True):
+        direction_E = torch.sign(counts_E.sum() - counts_E * len(counts_E))
+        tap.bias.add_(direction_E.to(tap.bias).view_as(tap.bias), alpha=rate)

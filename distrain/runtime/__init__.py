@@ -1,0 +1,1 @@
+"""The process and its machine: ranks, hardware, seeds, signals, logging and files."""

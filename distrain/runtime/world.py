@@ -1,0 +1,138 @@
+"""This rank and its peers: joining them, and the few ways in which they agree on things."""
+
+import functools
+import os
+import resource
+import socket
+import warnings
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from distrain.errors import RunError, UserError
+from distrain.runtime import hardware
+from distrain.runtime.rendezvous import rank_environment
+from distrain.runtime.signals import has_launcher
+
+T = TypeVar("T")
+
+# For waits on a disk, which can rightly take long. A peer that dies still ends such a wait at once.
+_PATIENCE = timedelta(hours=12)
+
+
+@dataclass(frozen=True)
+class World:
+    device: torch.device
+    rank: int = 0
+    size: int = 1
+    local_size: int = 1
+    # Groups over gloo, so that agreeing on a number never waits for a GPU. A group serves one thread.
+    host_group: Any = None
+    patient_group: Any = None
+    saving_group: Any = None
+
+    def exchange(self, numbers: Sequence[int]) -> np.ndarray:
+        """Every rank's numbers, a row a rank."""
+        table = torch.zeros(self.size, len(numbers), dtype=torch.int64)
+        table[self.rank] = torch.tensor(numbers)
+        if self.size > 1:
+            dist.all_reduce(table, group=self.host_group)
+        return table.numpy()
+
+    def sum(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Adds a tensor on the device up over the ranks, in place."""
+        if self.size > 1:
+            dist.all_reduce(tensor)
+        return tensor
+
+    def gather(self, value: T, group: Any = None) -> list[T]:
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value, group=group or self.patient_group)
+        return values
+
+    def on_first(self, work: Callable[[], T], group: Any = None) -> T:
+        """Rank 0 does the work; every rank gets its result, or its explained error."""
+        outcome: list[Any] = [None]
+        if self.rank == 0:
+            try:
+                outcome = [work()]
+            except (UserError, RunError) as error:
+                outcome = [error]
+        if self.size > 1:
+            dist.broadcast_object_list(outcome, src=0, group=group or self.patient_group)
+        if isinstance(outcome[0], UserError | RunError):
+            raise outcome[0]
+        return outcome[0]
+
+
+def join(timeout_minutes: float) -> World:
+    """Join the ranks that the launcher started, or be the only one."""
+    os.environ.update(rank_environment(os.environ))
+    started = int(os.environ.get("WORLD_SIZE", "1"))
+    local_size = int(os.environ.get("LOCAL_WORLD_SIZE", started))
+    timeout = timedelta(minutes=timeout_minutes)
+    if started > 1 and not dist.is_initialized():
+        _start_process_group(timeout)
+    size = dist.get_world_size() if dist.is_initialized() else 1
+    if size < started:
+        raise RunError(f"{started} ranks were started but only {size} joined. Check MASTER_ADDR and LOCAL_RANK.")
+    _share_out_cores(local_size)
+    device = hardware.default_device()
+    if device.type == "cuda":
+        device = torch.device("cuda", torch.cuda.current_device())
+    if size == 1:
+        return World(device)
+    return World(device, dist.get_rank(), size, local_size, *_side_groups(timeout))
+
+
+def ensure_process_group(world: World) -> None:
+    """DeepSpeed and FSDP want a process group, also of one rank."""
+    if not dist.is_initialized():
+        backend = "nccl" if world.device.type == "cuda" else "gloo"
+        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+
+
+def _start_process_group(timeout: timedelta) -> None:
+    from accelerate import PartialState
+    from accelerate.utils import check_cuda_p2p_ib_support
+
+    on_cpu = hardware.default_device().type == "cpu"
+    if not on_cpu:
+        _refuse_shared_gpus()
+    if not on_cpu and not check_cuda_p2p_ib_support():  # as `accelerate launch` does for consumer cards
+        os.environ.update({"NCCL_P2P_DISABLE": "1", "NCCL_IB_DISABLE": "1"} | dict(os.environ))
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError):  # gloo opens a socket for each peer in each group
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "OMP_NUM_THREADS")
+        PartialState(cpu=on_cpu, timeout=timeout)
+
+
+def _refuse_shared_gpus() -> None:
+    gpus = torch.cuda.device_count()
+    bound_by_slurm = gpus == 1 and "SLURM_PROCID" in os.environ  # --gpus-per-task shows each task its own
+    if int(os.environ.get("LOCAL_RANK", "0")) >= gpus and not bound_by_slurm:
+        raise UserError(
+            f"More ranks were started on {socket.gethostname()} than its {gpus} GPUs. Start {gpus} at most, "
+            'or set CUDA_VISIBLE_DEVICES="" to run on CPUs.'
+        )
+
+
+@functools.cache
+def _side_groups(timeout: timedelta) -> tuple[Any, ...]:
+    return tuple(dist.new_group(backend="gloo", timeout=wait) for wait in (timeout, _PATIENCE, _PATIENCE))
+
+
+def _share_out_cores(local_size: int) -> None:
+    """Launchers set OMP_NUM_THREADS=1, which starves CPU ranks and an offloaded optimizer."""
+    threads = os.environ.get("OMP_NUM_THREADS")
+    if (has_launcher() and threads == "1") or (local_size > 1 and threads is None):
+        torch.set_num_threads(max(1, hardware.usable_cores() // local_size))

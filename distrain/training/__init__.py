@@ -1,0 +1,1 @@
+"""A training run: start-up, the loop, loading batches, resuming and reporting."""

@@ -1,0 +1,149 @@
+"""What a run really got: as data for `status.json`, and as the lines that it starts with."""
+
+import os
+from dataclasses import asdict
+from typing import Any
+
+from distrain.engines.base import Engine
+from distrain.modules.moe import moe_blocks
+from distrain.runtime import hardware
+from distrain.training.setup import Job
+
+
+def parameter_counts(job: Job) -> dict[str, int]:
+    census = job.census
+    counts = {"total": census.all.count, "trainable": census.all.trainable}
+    if census.moe_layers:
+        counts |= {"active": census.active, "shared_experts": census.shared, "routed_experts": census.routed.count}
+    if census.all.quantized:
+        counts["quantized"] = census.all.quantized
+    return counts
+
+
+def setup_of(job: Job, engine: Engine) -> dict[str, Any]:
+    world, census = engine.world, job.census
+    return {
+        "ranks": world.size,
+        "device": hardware.device_name(world.device),
+        **asdict(job.layout),
+        "precision": job.precision,
+        **engine.describe(),
+        "model": job.blueprint.model_class.__name__,
+        "parameters": parameter_counts(job),
+        "quantize": job.recipe.model.quantize,
+        "quantized_share": census.all.quantized / census.stock,
+        "trainable_share": census.all.trainable / census.all.count,
+        "balance": job.balancing.method,
+        "kernels": job.paths.describe(census.moe_layers > 0),
+        "max_length": job.corpus.max_length,
+        "estimated_memory_gib": sum(job.memory.values()) / hardware.GIB,
+        "notes": job.notes + job.paths.notes + engine.notes + _notes(job),
+    }
+
+
+def opening_lines(job: Job, setup: dict[str, Any]) -> list[str]:
+    recipe = job.recipe
+    counts = ", ".join(f"{count:,} {kind.replace('_', ' ')}" for kind, count in setup["parameters"].items())
+    engine = [f"{setup['ranks']} rank{'s' * (setup['ranks'] > 1)} on {setup['device']}", *layout_words(job)]
+    facts = {
+        "model": f"{setup['model']}, {f'from {recipe.model.path}' if recipe.model.path else 'from scratch'}",
+        "parameters": counts,
+        **_tuning_facts(job, setup),
+        "experts": job.census.moe_layers and _experts_fact(job),
+        "layout": ", ".join(engine),
+        "deepspeed": setup.get("deepspeed"),
+        "precision": job.precision + ("" if job.precision == "fp32" else " products, fp32 master weights"),
+        "kernels": "; ".join(f"{part}: {kernel}" for part, kernel in setup["kernels"].items()),
+        "optimizer": (
+            f"{setup['optimizer']}, peak rate {recipe.optim.lr:g}, {recipe.optim.schedule}, "
+            f"warm-up {job.schedule.warmup}"
+        ),
+        "length": (
+            f"{job.length.steps:,} steps of {recipe.train.global_batch_size:,} rows, "
+            f"{job.corpus.max_length:,} tokens a row at most"
+        ),
+        "memory": f"about {setup['estimated_memory_gib']:.1f} of {job.machine.memory / hardware.GIB:.1f} GiB a rank",
+    }
+    return [f"{name:11} {fact}" for name, fact in facts.items() if fact] + [
+        f"{'note':11} {note}" for note in setup["notes"]
+    ]
+
+
+def layout_words(job: Job) -> list[str]:
+    layout = job.layout
+    words = {
+        f"engine {layout.engine}": True,
+        f"offload {layout.offload}": layout.offload != "none",
+        f"shard groups of {layout.shard_ranks}": layout.shard_ranks,
+        f"experts shared out among {layout.expert_parallel}": layout.expert_parallel,
+        f"{layout.micro_tokens:,} tokens a pass": True,
+        "recomputed layers": layout.recompute,
+        "compiled layers": layout.compile,
+    }
+    return [word for word, applies in words.items() if applies]
+
+
+def _experts_fact(job: Job) -> str:
+    census = job.census
+    return (
+        f"{census.experts_chosen} of {census.experts} chosen in {census.moe_layers} layers, routing in fp32, "
+        f"balance: {job.balancing.method}"
+    )
+
+
+def _tuning_facts(job: Job, setup: dict[str, Any]) -> dict[str, str]:
+    model, census, facts = job.recipe.model, job.census, {}
+    if model.quantize:
+        facts["quantized"] = f"{setup['quantized_share']:.1%} of the weights are in {model.quantize}"
+        if census.moe_layers:
+            left_out = [block.name for block in moe_blocks(job.blueprint.model) if not census.routed.quantized]
+            facts["quantized"] += (
+                f"; the experts of {', '.join(left_out)} are not" if left_out else ", the experts included"
+            )
+        if not model.lora:
+            facts["trains"] = (
+                f"{setup['trainable_share']:.1%} of the weights: without LoRA only the unquantized ones can train"
+            )
+    if model.lora:
+        facts["lora"] = f"rank {model.lora.rank}, {setup['trainable_share']:.2%} of the weights train"
+        if census.moe_layers:
+            facts["lora"] += "; routed experts are " + (
+                "adapted" if model.lora.experts else "not adapted (model.lora.experts)"
+            )
+    if job.trained_tokens:
+        tokens = " ".join(job.corpus.tokenizer.convert_ids_to_tokens(job.trained_tokens[:10]))
+        facts["tokens"] = f"the rows of {tokens} are made trainable, as adapters alone could not teach them"
+    return facts
+
+
+def _keys_without_effect(job: Job) -> list[str]:
+    """Those that are not at their default, though the rest of the recipe leaves them nothing to do."""
+    recipe, method = job.recipe, job.balancing.method
+    is_sgd = recipe.optim.name == "sgd"
+    reasons = {
+        "moe.balance_weight": method not in ("loss", "model") and f"the balance is {method}",
+        "moe.bias_rate": method != "bias" and f"the balance is {method}",
+        "optim.betas": is_sgd and "the optimizer is sgd",
+        "optim.eps": is_sgd and "the optimizer is sgd",
+        "optim.min_lr_ratio": recipe.optim.schedule == "constant" and "the schedule is constant",
+        "train.eval_every": not job.corpus.eval and "there is no evaluation data",
+        "log.profile": (recipe.log.profile or 0) > job.length.steps and "the run ends before that step",
+        "layout.recompute": not job.census.layers and "the model has no list of layers",
+    }
+    notes = []
+    for key, reason in reasons.items():
+        section, name = getattr(recipe, key.partition(".")[0]), key.partition(".")[2]
+        if reason and getattr(section, name) != type(section).model_fields[name].default:
+            notes.append(f"{key} has no effect: {reason}")
+    return notes
+
+
+def _notes(job: Job) -> list[str]:
+    notes = _keys_without_effect(job)
+    if not job.fits:
+        notes.append("no layout is expected to fit; this one needs least. See `distrain plan`")
+    if (flag := os.environ.get("ACCELERATE_MIXED_PRECISION", "no")) not in ("no", job.precision):
+        notes.append(f"the launcher's mixed precision ({flag}) gives way to train.precision, which is {job.precision}")
+    if job.recipe.optim.name.startswith("paged") and job.machine.device == "cpu":
+        notes.append("on a CPU there is nothing to page to, so the optimizer is plain 32-bit AdamW")
+    return notes

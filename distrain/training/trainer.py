@@ -1,0 +1,239 @@
+"""Puts the parts together: starts or resumes a run, then logs, evaluates and saves it, in plain order."""
+
+import logging
+import signal
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from distrain.checkpoint import store
+from distrain.checkpoint.format import Progress
+from distrain.checkpoint.saver import Saver
+from distrain.data import store_datasets
+from distrain.errors import RunError, UserError
+from distrain.models.export import export
+from distrain.models.metadata import Description
+from distrain.models.source import locate
+from distrain.recipe import Recipe
+from distrain.recipe.saved import saved_form
+from distrain.runtime import console, failures, hardware
+from distrain.runtime.files import write_json
+from distrain.runtime.run_folder import RunFolder
+from distrain.runtime.secrets import redact
+from distrain.runtime.signals import StopRequest
+from distrain.runtime.world import World, join
+from distrain.training import summary
+from distrain.training.loop import StepReport, evaluate, training_steps
+from distrain.training.reporting import Reporter, step_line
+from distrain.training.resume import Start, find_start, refuse_other_content
+from distrain.training.setup import Job, prepare_job
+
+log = logging.getLogger(__name__)
+
+MOST_SKIPS_IN_A_ROW = 10
+
+
+def train(recipe: Recipe, *, overwrite: bool = False) -> dict[str, Any]:
+    """Returns what `status.json` then holds."""
+    try:
+        world = join(recipe.layout.timeout_minutes)
+        console.speak_to(sys.stdout, silent=world.rank > 0)
+        return train_on(world, recipe, overwrite=overwrite)
+    except Exception as error:
+        known = failures.explained(error)
+        if known is error:
+            raise
+        raise known from error
+
+
+def train_on(
+    world: World, recipe: Recipe, *, overwrite: bool = False, stop: StopRequest | None = None
+) -> dict[str, Any]:
+    folder = RunFolder(recipe.output_dir)
+    try:
+        world.on_first(folder.claim)
+        _train_in(folder, store_datasets(recipe), world, overwrite, stop or StopRequest(world.size))
+        return world.on_first(folder.status)
+    finally:
+        folder.release()
+
+
+def _train_in(folder: RunFolder, recipe: Recipe, world: World, overwrite: bool, stop: StopRequest) -> None:
+    start = find_start(recipe, folder, world, overwrite=overwrite)
+    needs_base = not start.checkpoint or bool(recipe.model.lora or recipe.model.quantize)
+    job = prepare_job(recipe, world, with_weights=needs_base, start=start.progress)
+    description = Description(job.architecture, job.blueprint, job.corpus, job.precision)
+    fingerprints = job.corpus.fingerprints | description.base_fingerprint
+    refuse_other_content(start, fingerprints, folder)
+    if start.is_finished:
+        log.info(
+            "The run in %s is already finished; its result is %s. --overwrite starts it again.",
+            folder.path,
+            folder.final,
+        )
+        return
+    if start.is_branch and start.progress and start.progress.step >= job.length.steps:
+        raise UserError(
+            f"checkpoint.resume_from is at step {start.progress.step}, where this run would already be over. "
+            "Make it longer."
+        )
+    if isinstance(recipe.model.tokenizer, str) and not recipe.model.trust_remote_code:
+        job.notes += world.on_first(description.tokenizer_notes)
+    identity = {"recipe": saved_form(recipe), "fingerprints": fingerprints}
+    saver = Saver(folder.checkpoints, recipe.checkpoint, world, identity, description.write)
+    with stop:  # until here a signal ends the process, and nothing is lost
+        Run(job, world, folder, saver, start, overwrite=overwrite).go(stop)
+
+
+class Run:
+    def __init__(
+        self, job: Job, world: World, folder: RunFolder, saver: Saver, start: Start, *, overwrite: bool
+    ) -> None:
+        self.job, self.recipe, self.world, self.folder, self.saver = job, job.recipe, world, folder, saver
+        self.progress = start.progress or Progress()
+        if start.is_branch:
+            self.progress.skipped_in_a_row = 0
+        self.saved_step = None if start.is_branch else self.progress.step
+        # Some ranks may have waited long for a download, and the collectives that follow are less patient.
+        world.gather(None)
+        try:
+            self.engine, self.feeder = job.start_engine(world, start.checkpoint)
+        except Exception as error:
+            if not isinstance(error, UserError):
+                folder.mark_failed(_reason(error))
+            raise
+        setup = summary.setup_of(job, self.engine)
+        for line in summary.opening_lines(job, setup):
+            log.info(line)
+        if start.checkpoint:
+            log.info("%s %s", "branching from" if start.is_branch else "resuming from", start.checkpoint.path)
+        self.reporter: Reporter | None = None
+        world.on_first(lambda: self._open_folder(setup, overwrite))
+
+    def _open_folder(self, setup: dict[str, Any], overwrite: bool) -> None:
+        """Nothing is removed or written until now, when all the input has proved good."""
+        if overwrite:
+            self.folder.clear()
+        store.clear_after(self.folder.checkpoints, self.progress.step)
+        write_json(self.folder.recipe_file, saved_form(self.recipe))
+        self.reporter = Reporter(self.recipe, self.folder, setup, self.progress.step, self.job.length.steps)
+
+    def go(self, stop: StopRequest) -> None:
+        try:
+            stopped_by = self._train(stop)
+            self._save(background=False)
+            if stopped_by:
+                mend = "The same command" if stopped_by.startswith("SIG") else "With that key raised or null, the run"
+                log.info("Stopped by %s after step %d. %s goes on from there.", stopped_by, self.progress.step, mend)
+            else:
+                self.world.on_first(self._export)
+        except BaseException as error:
+            self.folder.mark_failed(_reason(error))
+            with suppress(Exception):
+                self.saver.wait(seconds=20)  # a save that is under way may still land
+            if self.reporter:
+                self.reporter.close_as_failed(_reason(error))
+            raise
+        if self.reporter:
+            self.reporter.close(
+                **({"status": "stopped", "stopped_by": stopped_by} if stopped_by else {"status": "finished"})
+            )
+
+    def _train(self, stop: StopRequest) -> str | None:
+        """Returns what stopped the run before its end, if anything."""
+        job, progress, settings = self.job, self.progress, self.recipe.train
+        last = job.length.steps
+        if progress.step < last and progress.step >= (settings.stop_at_step or last):
+            return "train.stop_at_step"
+        peak_flops = hardware.peak_flops(self.world.device, job.precision)
+        self._saved_at = ended = time.perf_counter()
+        for report in self._reports():
+            signal_number, minutes_are_up, save_failed, peak_memory = self._agree(stop)
+            now = time.perf_counter()
+            if self.reporter:
+                self.reporter.step(
+                    step_line(report, now - ended, peak_memory, peak_flops and peak_flops * self.world.size)
+                )
+            ended = now
+            if save_failed:
+                self.saver.wait()
+            self._refuse_a_streak_of_skips()
+            if job.corpus.eval and (report.step == last or _is_multiple(report.step, settings.eval_every)):
+                line = {"step": report.step, **evaluate(self.engine, self.feeder, job.corpus.eval)}
+                if self.reporter:
+                    self.reporter.evaluation(line)
+            if report.step < last and (signal_number or report.step == settings.stop_at_step):
+                return signal.Signals(signal_number).name if signal_number else "train.stop_at_step"
+            if report.step < last and (minutes_are_up or self._save_is_due()):
+                self._save(background=True)
+        return None
+
+    def _reports(self) -> Iterator[StepReport]:
+        job = self.job
+        steps = training_steps(self.engine, self.feeder, job.corpus.train, job.length, job.schedule, self.progress)
+        while self.progress.step < job.length.steps:
+            with self._traced(self.progress.step + 1):
+                report = next(steps)
+            yield report
+
+    @contextmanager
+    def _traced(self, step: int) -> Iterator[None]:
+        if step != self.recipe.log.profile or self.world.rank > 0:
+            yield
+            return
+        with torch.profiler.profile(record_shapes=True) as profile:
+            yield
+        trace = self.folder.path / f"trace-step-{step}.json"
+        profile.export_chrome_trace(str(trace))
+        log.info("wrote the profiler's trace to %s", trace)
+
+    def _agree(self, stop: StopRequest) -> list[int]:
+        """What any one rank knows of a signal, the clock, a failed save and the peak of memory, all act on."""
+        minutes = self.recipe.checkpoint.every_minutes
+        minutes_are_up = bool(minutes and time.perf_counter() - self._saved_at >= 60 * minutes)
+        own = [stop.signal_number, minutes_are_up, self.saver.failed, hardware.peak_memory(self.world.device)]
+        return self.world.exchange(own).max(0).tolist()
+
+    def _refuse_a_streak_of_skips(self) -> None:
+        progress = self.progress
+        none_landed = progress.step == self.job.length.steps and not progress.updates
+        if progress.skipped_in_a_row >= MOST_SKIPS_IN_A_ROW or none_landed:
+            raise RunError(
+                f"{progress.skipped_in_a_row} steps in a row were skipped because their loss or gradient "
+                "was non-finite. Lower optim.lr, or set train.precision to bf16 or fp32; "
+                "checkpoint.resume_from branches off an earlier step."
+            )
+
+    def _save_is_due(self) -> bool:
+        saving, progress, epoch = self.recipe.checkpoint, self.progress, self.job.corpus.train.rows_per_epoch
+        ended_an_epoch = progress.cursor % epoch < self.recipe.train.global_batch_size
+        is_periodic = _is_multiple(progress.step, saving.every) or _is_multiple(progress.step, saving.keep_every)
+        return is_periodic or (saving.every_epoch and ended_an_epoch)
+
+    def _save(self, *, background: bool) -> None:
+        if self.saved_step != self.progress.step:
+            self.saver.save(self.engine.state_to_save(), self.progress, background=background)
+            self.saved_step, self._saved_at = self.progress.step, time.perf_counter()
+
+    def _export(self) -> None:
+        """From the last checkpoint, so that no engine has to gather its shards."""
+        if self.folder.final.exists():
+            store.remove(self.folder.final)
+        saving = self.recipe.checkpoint
+        store.prune(self.folder.checkpoints, saving.keep, saving.keep_every)  # a kill may have cut the last one short
+        last = locate(str(self.folder.checkpoints / f"step-{self.progress.step}"))
+        export(replace(last, is_verified=True), self.job.architecture, self.folder.final)  # just written, or resumed
+        log.info("Finished. The result is in %s", self.folder.final)
+
+
+def _reason(error: BaseException) -> str:
+    return redact(failures.one_line(failures.explained(error)))
+
+
+def _is_multiple(step: int, period: int | None) -> bool:
+    return bool(period and step % period == 0)
