@@ -40,17 +40,17 @@ def useful_work(job: Job, task: dict[str, Any]) -> tuple[int, float]:
     """The tokens and the FLOPs of the timed steps: no padding, no recomputation, logits only where they are learned."""
     from distrain import ModelConfig
     from distrain.models import loading, lora_targets
-    from distrain.models.spec import Architecture
-    from distrain.models.stats import Census
+    from distrain.models.spec import ModelSpec
+    from distrain.models.stats import ModelStats
 
     model = ModelConfig(path=task["model"], lora={"rank": 16} if job.lora else None)
-    blueprint = loading.draft(Architecture(model), seed=0)
+    lazy_model = loading.draft(ModelSpec(model), seed=0)
     if model.lora:
-        blueprint.add_adapter(lora_targets.peft_settings(blueprint.model, model.lora, []))
+        lazy_model.add_adapter(lora_targets.peft_settings(lazy_model.model, model.lora, []))
     rows = [json.loads(line) for line in Path(task["rows"]).read_text().splitlines()[WARM_UP_STEPS * job.rows_a_step :]]
     lengths = [len(row["input_ids"]) for row in rows]
     targets = sum(label != -100 for row in rows for label in row["labels"][1:])
-    return sum(lengths), Census(blueprint).flops(sum(lengths), targets, sum(length**2 for length in lengths))
+    return sum(lengths), ModelStats(lazy_model).flops(sum(lengths), targets, sum(length**2 for length in lengths))
 
 
 def time_rounds(task: dict[str, Any], peers: list[str], rounds: int) -> dict[str, list[Timing]]:

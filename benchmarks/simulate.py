@@ -23,18 +23,18 @@ from torch.utils._pytree import tree_leaves
 
 from distrain import load_recipe
 from distrain.data.micro_batch import collate
-from distrain.data.packing import deal
+from distrain.data.packing import balance_across_ranks
 from distrain.data.row import Row
 from distrain.engines import expert_parallel, memory
-from distrain.engines.base import Workpiece
+from distrain.engines.base import EngineContext
 from distrain.engines.fsdp import FsdpEngine
 from distrain.engines.planner import Machine, Workload, choose_layout, estimate
 from distrain.kernels import attention, linear_cross_entropy
 from distrain.kernels.compilation import wrap_layers
 from distrain.models import loading
-from distrain.models.lazy_model import Blueprint
-from distrain.models.spec import Architecture
-from distrain.models.stats import Census
+from distrain.models.lazy_model import LazyModel
+from distrain.models.spec import ModelSpec
+from distrain.models.stats import ModelStats
 from distrain.objectives.causal_lm import Divisors, Objective
 from distrain.objectives.moe_balance import Balancing
 from distrain.runtime.hardware import GIB
@@ -73,32 +73,32 @@ def simulate(ranks: int, layers: int, overrides: list[str]) -> dict[str, object]
     model = {"config": QWEN3_30B | {"num_hidden_layers": layers}, "tokenizer": "unused"}
     keys = {"model": model, "data": {"train": "unused"}, "train": {"global_batch_size": ROWS_A_STEP}}
     recipe = load_recipe(keys, ["layout.compile=false", *overrides])
-    blueprint = loading.draft(Architecture(recipe.model), seed=0)
-    census, paths, machine = Census(blueprint), fake.gpu_paths(True), Machine("cuda", ranks, 8, 80 * GIB)
-    workload = Workload(recipe, census, paths, "bf16", 10_000, ROW, ROW, False)
+    lazy_model = loading.draft(ModelSpec(recipe.model), seed=0)
+    stats, paths, machine = ModelStats(lazy_model), fake.gpu_paths(True), Machine("cuda", ranks, 8, 80 * GIB)
+    workload = Workload(recipe, stats, paths, "bf16", 10_000, ROW, ROW, False)
     layout = choose_layout(workload, machine)
     planned = estimate(workload, layout, machine)
-    objective = Objective(blueprint.model, paths, Balancing("loss", 0.01), torch.bfloat16, ROW).train()
-    wrap_layers(blueprint.model, recompute=layout.recompute, compile=False)
-    work = Workpiece(recipe, layout, "bf16", blueprint, census, objective, World(torch.device("cpu"), 0, ranks, 8))
+    objective = Objective(lazy_model.model, paths, Balancing("loss", 0.01), torch.bfloat16, ROW).train()
+    wrap_layers(lazy_model.model, recompute=layout.recompute, compile=False)
+    work = EngineContext(recipe, layout, "bf16", lazy_model, stats, objective, World(torch.device("cpu"), 0, ranks, 8))
     return {
         "layout": layout,
         "planned": (sum(planned.values()) - planned["runtime"]) / GIB,
         "counted": peak_of_a_step(work) / GIB,
-        "sent": memory.bytes_sent(layout, census, "bf16", ranks, ROWS_A_STEP * ROW / ranks) / GIB,
+        "sent": memory.bytes_sent(layout, stats, "bf16", ranks, ROWS_A_STEP * ROW / ranks) / GIB,
     }
 
 
-def peak_of_a_step(work: Workpiece) -> int:
+def peak_of_a_step(work: EngineContext) -> int:
     """An update without a pass creates the optimizer's state. The step then has two, so that gradients add up."""
     rows = [Row(np.ones(ROW, dtype=int), np.ones(ROW, dtype=int))] * max(1, work.layout.micro_tokens // ROW)
     even = [len(rows) * ROW * 8 // (work.layout.expert_parallel or 1)] * (work.layout.expert_parallel or 1)
     dist.init_process_group("fake", rank=0, world_size=work.world.size, store=FakeStore())
-    work.blueprint.base = fake.ValuelessWeights(work.blueprint.shapes)
+    work.lazy_model.base = fake.ValuelessWeights(work.lazy_model.shapes)
     with (
         mock.patch.object(attention, "_window_of", fake.window_on_the_host),
         mock.patch.object(expert_parallel, "message_sizes", lambda *_: [even, even]),
-        mock.patch.object(Blueprint, "fill_buffers", lambda self, _: fake.make_buffers_fake(self.model)),
+        mock.patch.object(LazyModel, "fill_buffers", lambda self, _: fake.make_buffers_fake(self.model)),
         mock.patch.object(FsdpEngine, "_mesh", fake.on_the_host(FsdpEngine._mesh)),
         mock.patch.object(dist.ProcessGroup, "set_timeout"),
         mock.patch("torch.utils.weakref", getweakrefs=lambda _: []),  # a fake tensor's own would forbid `set_value`
@@ -124,9 +124,9 @@ def dealing(ranks: int) -> tuple[float, float]:
     attention_cost, times = 6.5e-5, []
     for _ in range(9):
         started = time.perf_counter()
-        hands = deal(lengths, ranks, attention_cost)
+        assignment = balance_across_ranks(lengths, ranks, attention_cost)
         times.append(time.perf_counter() - started)
-    loads = [(lengths * (1 + attention_cost * lengths))[hand].sum() for hand in hands]
+    loads = [(lengths * (1 + attention_cost * lengths))[assigned].sum() for assigned in assignment]
     return float(np.median(times)), max(loads) / np.mean(loads)
 
 

@@ -25,7 +25,7 @@ def optimizer_key(state: str, name: str) -> str:
 
 
 @dataclass(frozen=True)
-class Piece:
+class TensorShard:
     """A run of one tensor's elements, in row-major order. Every engine's shards can be put this way."""
 
     key: str

@@ -31,7 +31,7 @@ def open_verified(path: Path, world: World) -> Checkpoint:
 
 
 def newest_whole(folder: Path, world: World) -> Checkpoint | None:
-    paths = world.on_first(lambda: list(saved_steps(folder).values()))
+    paths = world.on_rank0(lambda: list(saved_steps(folder).values()))
     for path in reversed(paths):
         try:
             return open_verified(path, world)

@@ -40,7 +40,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     command.add_arguments(parser)
     args = parser.parse_intermixed_args(words)
-    console.speak_to(sys.stderr)
+    console.log_to(sys.stderr)
     try:
         return command.run(args) or 0
     except BrokenPipeError as error:  # as in `distrain data --json | head`

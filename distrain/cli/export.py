@@ -28,9 +28,9 @@ def run(args: argparse.Namespace) -> None:
     from distrain.commands.saved_runs import open_result
     from distrain.models.export import export
 
-    origin, architecture = open_result(args.source)
-    if args.merge and not origin.is_adapter:
+    source, spec = open_result(args.source)
+    if args.merge and not source.is_adapter:
         log.warning("%s has no adapter, so there is nothing to merge; it is exported as it is.", args.source)
     precision = _PRECISIONS.get(args.dtype, args.dtype)
-    export(origin, architecture, args.out.resolve(), merge=args.merge, precision=precision)
-    log.info("Wrote %s from %s", args.out, origin.path)
+    export(source, spec, args.out.resolve(), merge=args.merge, precision=precision)
+    log.info("Wrote %s from %s", args.out, source.path)

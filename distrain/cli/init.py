@@ -57,8 +57,8 @@ def _copy_recipe(name: str) -> None:
     recipes = _recipes()
     if name not in recipes:
         nearest = difflib.get_close_matches(name, [*recipes, *FOLDERS], n=1, cutoff=0)[0]
-        mend = f"To convert it, pass --from {name}" if Path(name).is_file() else f"The nearest is {nearest}"
-        raise UserError(f"Nothing bundled is called {name}. {mend}; `distrain init` lists them all.")
+        fix = f"To convert it, pass --from {name}" if Path(name).is_file() else f"The nearest is {nearest}"
+        raise UserError(f"Nothing bundled is called {name}. {fix}; `distrain init` lists them all.")
     recipe, samples = Path(f"{name}.py"), Path("samples", name)
     _write_new({recipe: recipes[name].read_bytes()} | _files_under(bundled("recipes") / samples, samples))
     _say_how_to_train(recipe)

@@ -8,22 +8,22 @@ from typing import Any
 
 from distrain.commands.saved_runs import newest_weights, own_code, saved_recipe
 from distrain.data import prepare_eval
-from distrain.data.corpus import EvalCorpus
-from distrain.engines.base import Workpiece
+from distrain.data.corpus import Corpus
+from distrain.engines.base import EngineContext
 from distrain.engines.create import create_engine
 from distrain.engines.layout import for_evaluation
 from distrain.errors import UserError
 from distrain.kernels.device_checks import choose_kernels
 from distrain.models import loading
-from distrain.models.lazy_model import Blueprint
-from distrain.models.spec import Architecture
-from distrain.models.stats import Census
+from distrain.models.lazy_model import LazyModel
+from distrain.models.spec import ModelSpec
+from distrain.models.stats import ModelStats
 from distrain.objectives.causal_lm import Objective
 from distrain.objectives.moe_balance import Balancing
 from distrain.recipe import Recipe, load_recipe
 from distrain.runtime import console, hardware
 from distrain.runtime.world import World, join
-from distrain.training.batch_loader import Feeder
+from distrain.training.batch_loader import BatchLoader
 from distrain.training.loop import evaluate
 from distrain.training.setup import agreed, machine_of, precision_of, try_paths
 
@@ -37,13 +37,13 @@ def evaluate_model(recipe: Recipe) -> dict[str, Any] | None:
             "This recipe starts from scratch, so there is nothing to evaluate. "
             f"Name its run: distrain eval {recipe.output_dir}"
         )
-    world, architecture, corpus = _prepare(recipe)
-    architecture.fit_to(corpus.tokenizer)
-    if architecture.origin and architecture.origin.base():
-        return _evaluate(recipe, world, loading.reopen(architecture.origin, architecture), corpus)
-    blueprint = loading.draft(architecture, recipe.seed)
-    loading.attach_base(blueprint, architecture)
-    return _evaluate(recipe, world, blueprint, corpus)
+    world, spec, corpus = _prepare(recipe)
+    spec.fit_to(corpus.tokenizer)
+    if spec.source and spec.source.base():
+        return _evaluate(recipe, world, loading.reopen(spec.source, spec), corpus)
+    lazy_model = loading.draft(spec, recipe.seed)
+    loading.attach_base(lazy_model, spec)
+    return _evaluate(recipe, world, lazy_model, corpus)
 
 
 def evaluate_run(path: Path, overrides: Sequence[str]) -> dict[str, Any] | None:
@@ -58,28 +58,28 @@ def evaluate_run(path: Path, overrides: Sequence[str]) -> dict[str, Any] | None:
     return evaluate_model(load_recipe(keys | {"model": model}, overrides))
 
 
-def _prepare(recipe: Recipe) -> tuple[World, Architecture, EvalCorpus]:
+def _prepare(recipe: Recipe) -> tuple[World, ModelSpec, Corpus]:
     world = join(recipe.layout.timeout_minutes)
-    console.speak_to(sys.stderr, silent=world.rank > 0)
-    architecture = Architecture(recipe.model)
-    architecture.origin = architecture.origin and architecture.origin.verified(world)
-    return world, architecture, prepare_eval(recipe, architecture.limits(), rank=world.rank, ranks=world.size)
+    console.log_to(sys.stderr, silent=world.rank > 0)
+    spec = ModelSpec(recipe.model)
+    spec.source = spec.source and spec.source.verified(world)
+    return world, spec, prepare_eval(recipe, spec.limits(), rank=world.rank, ranks=world.size)
 
 
-def _evaluate(recipe: Recipe, world: World, blueprint: Blueprint, corpus: EvalCorpus) -> dict[str, Any] | None:
+def _evaluate(recipe: Recipe, world: World, lazy_model: LazyModel, corpus: Corpus) -> dict[str, Any] | None:
     precision = precision_of(recipe, world)
     dtype = hardware.DTYPES[precision]
-    blueprint.model.requires_grad_(False)
-    census = Census(blueprint)
-    fits_whole = census.all.stored_bytes(dtype.itemsize, dtype.itemsize) < 0.7 * machine_of(world).memory
+    lazy_model.model.requires_grad_(False)
+    stats = ModelStats(lazy_model)
+    fits_whole = stats.all.stored_bytes(dtype.itemsize, dtype.itemsize) < 0.7 * machine_of(world).memory
     layout = for_evaluation(recipe, sharded=world.size > 1 and not fits_whole)
-    probe = try_paths(blueprint, corpus.max_length, world.device)
+    probe = try_paths(lazy_model, corpus.max_length, world.device)
     choose_kernels(probe, dtype, compile=False)
     paths = agreed(probe.paths, world)
     del probe
     for note in paths.notes:
         log.info(note)
-    objective = Objective(blueprint.model, paths, Balancing(), dtype, corpus.max_length)
-    engine = create_engine(Workpiece(recipe, layout, precision, blueprint, census, objective, world))
-    line = evaluate(engine, Feeder(world, paths, layout.micro_tokens, census), corpus.eval)
+    objective = Objective(lazy_model.model, paths, Balancing(), dtype, corpus.max_length)
+    engine = create_engine(EngineContext(recipe, layout, precision, lazy_model, stats, objective, world))
+    line = evaluate(engine, BatchLoader(world, paths, layout.micro_tokens, stats), corpus.eval)
     return line if world.rank == 0 else None

@@ -11,8 +11,8 @@ from distrain.commands.saved_runs import open_result
 from distrain.data import encode_prompt
 from distrain.errors import UserError
 from distrain.models import loading
-from distrain.models.source import Origin
-from distrain.models.spec import Architecture
+from distrain.models.source import ModelSource
+from distrain.models.spec import ModelSpec
 from distrain.runtime import hardware
 
 log = logging.getLogger(__name__)
@@ -20,16 +20,16 @@ log = logging.getLogger(__name__)
 
 def answer(source: str, prompt: str, max_new_tokens: int, temperature: float) -> str:
     transformers.logging.set_verbosity_error()
-    origin, architecture = open_result(source)
-    tokenizer, positions = _tokenizer(architecture), architecture.limits().max_positions
-    style = origin.notes.get("prompt_style") or {"kind": "chat" if tokenizer.chat_template else "plain"}
+    source, spec = open_result(source)
+    tokenizer, positions = _tokenizer(spec), spec.limits().max_positions
+    style = source.notes.get("prompt_style") or {"kind": "chat" if tokenizer.chat_template else "plain"}
     ids = encode_prompt(tokenizer, style, prompt)
     if not ids:
         raise UserError("The prompt is empty, and this model has no BOS to start from. Give it some text.")
     if positions and len(ids) >= positions:
         raise UserError(f"The prompt has {len(ids)} tokens; the model takes from 1 to {positions - 1}.")
     room = min(max_new_tokens, positions - len(ids)) if positions else max_new_tokens
-    new, stops = _continue(origin, architecture, ids, room, temperature)
+    new, stops = _continue(source, spec, ids, room, temperature)
     if new[-1] in stops:
         new.pop()
     else:
@@ -37,12 +37,10 @@ def answer(source: str, prompt: str, max_new_tokens: int, temperature: float) ->
     return tokenizer.decode(new)
 
 
-def _tokenizer(architecture: Architecture) -> Any:
-    folder = architecture.limits().tokenizer_source
+def _tokenizer(spec: ModelSpec) -> Any:
+    folder = spec.limits().tokenizer_source
     try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(
-            folder, trust_remote_code=architecture.recipe.trust_remote_code
-        )
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=spec.recipe.trust_remote_code)
     except (OSError, ValueError, TypeError):
         tokenizer = None
     if tokenizer is None or len(tokenizer) <= len(tokenizer.all_special_ids):
@@ -51,17 +49,17 @@ def _tokenizer(architecture: Architecture) -> Any:
 
 
 def _continue(
-    origin: Origin, architecture: Architecture, ids: list[int], room: int, temperature: float
+    source: ModelSource, spec: ModelSpec, ids: list[int], room: int, temperature: float
 ) -> tuple[list[int], list[int]]:
     """The new tokens, and the stop tokens."""
     device = hardware.default_device()
     dtype = hardware.DTYPES[hardware.choose_precision("auto", device) if device.type == "cuda" else "fp32"]
-    blueprint = loading.reopen(origin, architecture)
-    model = blueprint.model.requires_grad_(False).eval()
-    blueprint.fill_buffers(device)
-    blueprint.fill(model.parameters(), device, dtype)
+    lazy_model = loading.reopen(source, spec)
+    model = lazy_model.model.requires_grad_(False).eval()
+    lazy_model.fill_buffers(device)
+    lazy_model.fill(model.parameters(), device, dtype)
     with suppress(OSError):
-        model.generation_config = transformers.GenerationConfig.from_pretrained(origin.folder)
+        model.generation_config = transformers.GenerationConfig.from_pretrained(source.folder)
     sampling = {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}
     inputs = torch.tensor([ids], device=device)
     with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):

@@ -9,7 +9,7 @@ import torch
 
 from distrain.commands.autograd_graph import write_graph
 from distrain.engines.layout import for_one_process
-from distrain.models.lazy_model import Blueprint
+from distrain.models.lazy_model import LazyModel
 from distrain.objectives.causal_lm import Divisors
 from distrain.recipe import Recipe
 from distrain.runtime import hardware
@@ -23,33 +23,35 @@ _TRIAL_ROWS = 4
 def inspect_recipe(recipe: Recipe, graph: Path | None) -> list[str]:
     world = World(hardware.default_device())
     job = prepare_job(for_one_process(recipe), world)
-    engine, feeder = job.start_engine(world)
-    blueprint, rows = job.blueprint, job.corpus.train
-    share = feeder.share(rows, rows.pick(0, min(_TRIAL_ROWS, recipe.train.global_batch_size)))
-    for index, batch in enumerate(feeder.batches(share)):
-        loss = engine.work.objective(batch, Divisors(share.targets, share.tokens))
+    engine, loader = job.start_engine(world)
+    lazy_model, rows = job.lazy_model, job.corpus.train
+    share = loader.share(rows, rows.pick(0, min(_TRIAL_ROWS, recipe.train.global_batch_size)))
+    for index, batch in enumerate(loader.batches(share)):
+        loss = engine.context.objective(batch, Divisors(share.targets, share.tokens))
         if graph and index == 0:
-            write_graph(loss, blueprint.trainable, graph)
+            write_graph(loss, lazy_model.trainable, graph)
         loss.backward()
     return [
         *opening_lines(job, setup_of(job, engine)),
         "",
-        *_by_dtype(blueprint),
-        f"{job.census.all.trainable / job.census.all.count:.2%} of the parameters are trainable",
+        *_by_dtype(lazy_model),
+        f"{job.stats.all.trainable / job.stats.all.count:.2%} of the parameters are trainable",
         "",
-        *_gradient_lines(blueprint.trainable),
+        *_gradient_lines(lazy_model.trainable),
         *([f"The autograd graph is in {graph}"] if graph else []),
     ]
 
 
-def _by_dtype(blueprint: Blueprint) -> list[str]:
+def _by_dtype(lazy_model: LazyModel) -> list[str]:
     counts: Counter[tuple[str, str]] = Counter()
     sizes: Counter[tuple[str, str]] = Counter()
-    for name, tensor in blueprint.tensors.items():
+    for name, tensor in lazy_model.tensors.items():
         if isinstance(tensor, torch.nn.Parameter):
-            dtype = blueprint.quantization if name in blueprint.quantized else str(tensor.dtype).removeprefix("torch.")
+            dtype = (
+                lazy_model.quantization if name in lazy_model.quantized else str(tensor.dtype).removeprefix("torch.")
+            )
             kind = (str(dtype), "trainable" if tensor.requires_grad else "frozen")
-            counts[kind] += blueprint.shapes[name].numel()
+            counts[kind] += lazy_model.shapes[name].numel()
             sizes[kind] += tensor.nbytes
     rows = [
         f"{dtype:10}{role:10}{count:16,}{sizes[dtype, role] / 2**20:12,.1f}"

@@ -22,14 +22,14 @@ def forecast(
     recipe: Recipe, *, ranks: int | None = None, memory_gib: float | None = None, device: str | None = None
 ) -> dict[str, Any]:
     machine, precision = _machine(recipe, ranks, memory_gib, device)
-    architecture = read_architecture(recipe, machine.ranks)
-    corpus = prepare_corpus(recipe, architecture.limits())
-    job = Job(recipe, architecture, corpus, machine, precision, with_weights=False)
-    if job.census.active <= _LARGEST_TRIED:
+    spec = read_architecture(recipe, machine.ranks)
+    corpus = prepare_corpus(recipe, spec.limits())
+    job = Job(recipe, spec, corpus, machine, precision, with_weights=False)
+    if job.stats.active <= _LARGEST_TRIED:
         job.find_paths(hardware.default_device())
     else:
         job.assume_paths()
-    tokens_a_rank = recipe.train.global_batch_size * corpus.train.mean_length / machine.ranks
+    tokens_per_rank = recipe.train.global_batch_size * corpus.train.mean_length / machine.ranks
     return {
         "layout": asdict(job.layout),
         "steps": job.length.steps,
@@ -44,7 +44,7 @@ def forecast(
         "tokens": round(job.length.rows * corpus.train.mean_length),
         "passes": corpus.train.passes(job.length.rows),
         "checkpoint_gib": job.workload.checkpoint_bytes() / GIB,
-        "sent_gib_per_step": bytes_sent(job.layout, job.census, precision, machine.ranks, tokens_a_rank) / GIB,
+        "sent_gib_per_step": bytes_sent(job.layout, job.stats, precision, machine.ranks, tokens_per_rank) / GIB,
     }
 
 
@@ -54,7 +54,7 @@ def _machine(recipe: Recipe, ranks: int | None, memory_gib: float | None, kind: 
     if is_elsewhere and not memory_gib:
         raise UserError("There is no GPU here to take the size from. Add --memory, such as --memory 80.")
     ranks = ranks or max(1, torch.cuda.device_count())
-    ranks_a_node = min(ranks, recipe.slurm.gpus_per_node or 1) if device.type == "cuda" else ranks
-    memory = memory_gib * GIB if memory_gib else hardware.total_memory(device, ranks_a_node)
+    ranks_per_node = min(ranks, recipe.slurm.gpus_per_node or 1) if device.type == "cuda" else ranks
+    memory = memory_gib * GIB if memory_gib else hardware.total_memory(device, ranks_per_node)
     precision = wanted.replace("auto", "bf16") if is_elsewhere else hardware.choose_precision(wanted, device)
-    return Machine(device.type, ranks, ranks_a_node, memory), precision
+    return Machine(device.type, ranks, ranks_per_node, memory), precision

@@ -5,8 +5,8 @@ from typing import Any
 
 from distrain.checkpoint import store
 from distrain.checkpoint.format import MANIFEST, Checkpoint
-from distrain.models.source import Origin, locate
-from distrain.models.spec import Architecture
+from distrain.models.source import ModelSource, locate
+from distrain.models.spec import ModelSpec
 from distrain.recipe import ModelConfig
 from distrain.runtime.files import read_json
 
@@ -30,7 +30,7 @@ def own_code(recipe: dict[str, Any] | None) -> dict[str, Any]:
     return {key: recipe["model"][key] for key in ("model_class", "trust_remote_code")} if recipe else {}
 
 
-def open_result(path: str) -> tuple[Origin, Architecture]:
+def open_result(path: str) -> tuple[ModelSource, ModelSpec]:
     weights = newest_weights(path)
-    origin = locate(weights, key="the model")
-    return origin, Architecture(ModelConfig(path=weights, **own_code(saved_recipe(Path(path)))))
+    source = locate(weights, key="the model")
+    return source, ModelSpec(ModelConfig(path=weights, **own_code(saved_recipe(Path(path)))))

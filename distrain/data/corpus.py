@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from distrain.data.bpe import trained_tokenizer
 from distrain.data.cache import Cache
 from distrain.data.encode.prompts import PLAIN_FORMATS
@@ -23,14 +25,12 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class EvalCorpus:
+class Corpus:
+    """A recipe's tokenized data: the training rows, the evaluation rows and the tokenizer that made them."""
+
     tokenizer: Any  # None only if all rows are ready-made ids and the model has no tokenizer
     max_length: int
     eval: list[EvalSet]
-
-
-@dataclass(frozen=True)
-class Corpus(EvalCorpus):
     train: TrainRows
     stop_token_ids: list[int]  # all that end an answer or a document, the main one first
     answer_stop_ids: list[int]  # those that end an answer
@@ -50,7 +50,18 @@ def prepare_corpus(recipe: Recipe, limits: ModelLimits, *, rank: int = 0, ranks:
     if count := sum(map(len, held)):
         log.info(f"{count:,} rows of data.train are held out for evaluation")
     _warn_of_unused_keys(data, loaded)
+    return _corpus(recipe, setup, train, held, evaluation, fingerprints)
 
+
+def _corpus(
+    recipe: Recipe,
+    setup: "_Setup",
+    train: list[SourceRows],
+    held: list[np.ndarray],
+    evaluation: list[EvalSet],
+    fingerprints: dict[str, str],
+) -> Corpus:
+    data = recipe.data
     stops = sum((source.stops for source in train), Counter[str]())
     answer_stops = [setup.tokenizer.convert_tokens_to_ids(token) for token, _ in stops.most_common()]
     eos = [] if setup.rules.eos is None else [setup.rules.eos]
@@ -67,7 +78,7 @@ def prepare_corpus(recipe: Recipe, limits: ModelLimits, *, rank: int = 0, ranks:
     )
 
 
-def prepare_eval(recipe: Recipe, limits: ModelLimits, *, rank: int = 0, ranks: int = 1) -> EvalCorpus:
+def prepare_eval(recipe: Recipe, limits: ModelLimits, *, rank: int = 0, ranks: int = 1) -> Corpus:
     """Only the rows to evaluate on: `data.eval`, else the held-out rows, else all of `data.train`."""
     data = recipe.data
     if data.eval_rows or data.eval_fraction:
@@ -75,8 +86,9 @@ def prepare_eval(recipe: Recipe, limits: ModelLimits, *, rank: int = 0, ranks: i
     if not data.eval:
         log.warning("The recipe has no evaluation data, so this evaluates on data.train")
     setup = _Setup(recipe, limits, ["eval" if data.eval else "train"])
-    loaded, _ = setup.load(rank, ranks)
-    return EvalCorpus(setup.tokenizer, setup.rules.max_length, [EvalSet(source) for source in loaded])
+    loaded, fingerprints = setup.load(rank, ranks)
+    none_held = [np.empty(0, np.int64) for _ in loaded]
+    return _corpus(recipe, setup, loaded, none_held, [EvalSet(source) for source in loaded], fingerprints)
 
 
 def tokenise_shard(recipe: Recipe, limits: ModelLimits, index: int, count: int) -> None:

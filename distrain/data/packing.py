@@ -7,23 +7,23 @@ from collections.abc import Sequence
 import numpy as np
 
 
-def deal(lengths: np.ndarray, ranks: int, attention_cost: float) -> list[list[int]]:
+def balance_across_ranks(lengths: np.ndarray, ranks: int, attention_cost: float) -> list[list[int]]:
     """Each rank's rows, as positions in `lengths`: the dearest row first, always to the rank with least work.
 
     `attention_cost` is what a token pays for each token in its row, relative to all else that it costs.
     """
     costs = lengths * (1 + attention_cost * lengths)
-    hands: list[list[int]] = [[] for _ in range(ranks)]
+    assignment: list[list[int]] = [[] for _ in range(ranks)]
     loads = [(0.0, rank) for rank in range(ranks)]
     order = np.argsort(-costs, kind="stable")
     for position, cost in zip(order.tolist(), costs[order].tolist(), strict=True):
         load, rank = loads[0]
-        hands[rank].append(position)
+        assignment[rank].append(position)
         heapq.heapreplace(loads, (load + cost, rank))
-    return hands
+    return assignment
 
 
-def pack_flat(lengths: Sequence[int], limit: int, at_least: int = 1) -> list[list[int]]:
+def pack_sequences(lengths: Sequence[int], limit: int, at_least: int = 1) -> list[list[int]]:
     """Groups of about equal size that hold `limit` tokens at most, or one row. `at_least` groups if rows allow."""
     count = min(len(lengths), max(at_least, math.ceil(sum(lengths) / limit)))
     groups: list[list[int]] = [[] for _ in range(count)]
@@ -39,7 +39,7 @@ def pack_flat(lengths: Sequence[int], limit: int, at_least: int = 1) -> list[lis
     return groups
 
 
-def pack_padded(shapes: Sequence[tuple[int, int]], limit: int) -> list[list[int]]:
+def group_padded(shapes: Sequence[tuple[int, int]], limit: int) -> list[list[int]]:
     """Groups that hold `limit` tokens at most once padded, or one row. A shape is (documents, the longest)."""
     groups: list[list[int]] = []
     height = width = 0

@@ -5,7 +5,7 @@ from typing import Any, TextIO
 
 import numpy as np
 
-from distrain.data.row import NOT_LEARNED, Row
+from distrain.data.row import IGNORE_INDEX, Row
 
 _PERCENTILES = (0, 50, 90, 99, 100)
 _SHOWN_TOKENS = 600  # of a longer row, the middle is left out
@@ -44,7 +44,7 @@ def _runs(row: Row, tokenizer: Any) -> list[tuple[str, bool]]:
         head, tail = (Row(row.input_ids[part], row.labels[part]) for part in (slice(half), slice(-half, None)))
         gap = (f" [… {len(row) - 2 * half:,} tokens …] ", False)
         return [*_runs(head, tokenizer), gap, *_runs(tail, tokenizer)]
-    learned = row.labels != NOT_LEARNED
+    learned = row.labels != IGNORE_INDEX
     runs, shown = [], ""
     for end in [*(np.flatnonzero(np.diff(learned)) + 1).tolist(), len(row)]:
         text = _decode(row.input_ids[:end].tolist(), tokenizer)  # from the start, or a leading space would be lost

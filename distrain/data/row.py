@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-NOT_LEARNED = -100
+IGNORE_INDEX = -100
 
 
 @dataclass(frozen=True)
@@ -22,4 +22,4 @@ class Row:
 
     @property
     def learned(self) -> int:
-        return int(np.count_nonzero(self.labels != NOT_LEARNED))
+        return int(np.count_nonzero(self.labels != IGNORE_INDEX))

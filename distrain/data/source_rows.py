@@ -83,8 +83,8 @@ class SourceRows:
         ]
         if not len(self.rows):
             too_long = self.counts["dropped"] or self.counts["no target left"]
-            mend = "Raise data.max_length" if too_long else "Point the source at data with something to learn"
-            raise UserError(f"{self.label} has no rows to learn from: {'; '.join(notes) or 'it is empty'}. {mend}.")
+            fix = "Raise data.max_length" if too_long else "Point the source at data with something to learn"
+            raise UserError(f"{self.label} has no rows to learn from: {'; '.join(notes) or 'it is empty'}. {fix}.")
         shapes = sorted({_SHAPE_NAMES[style.partition(":")[0]] for style in self.styles}) or ["flat token ids"]
         log.info(f"{self.label}: {len(self.rows):,} rows, {self.rows.tokens:,} tokens ({', '.join(shapes)})")
         if self.counts["several rows"]:

@@ -17,9 +17,9 @@ from typing import IO, Any
 
 import numpy as np
 
-from distrain.data.encode.encoder import Encoded, Piece
+from distrain.data.encode.encoder import Encoded, TokenizedExample
 from distrain.data.parts import Part
-from distrain.data.row import NOT_LEARNED
+from distrain.data.row import IGNORE_INDEX
 from distrain.errors import UserError
 from distrain.runtime.files import read_json, write_json
 
@@ -111,7 +111,7 @@ class PartWriter(ExitStack):
             file_index, line, _ = encoded.pieces[np.searchsorted(starts, values.argmax(), side="right") - 1]
             self.summary.largest_id, self.summary.largest_id_at = int(values.max()), (file_index, line)
 
-    def _add_documents(self, pieces: list[Piece], starts: np.ndarray) -> None:
+    def _add_documents(self, pieces: list[TokenizedExample], starts: np.ndarray) -> None:
         ends = [
             start + end for start, piece in zip(starts.tolist(), pieces, strict=True) for end in piece.document_ends
         ]
@@ -121,7 +121,7 @@ class PartWriter(ExitStack):
     def _add_examples(self, encoded: Encoded, starts: np.ndarray, lengths: np.ndarray) -> None:
         labels = np.concatenate([piece.labels for _, _, piece in encoded.pieces if piece.labels is not None])
         self._note_largest(labels, starts, encoded)
-        learned_at = np.flatnonzero(labels != NOT_LEARNED)
+        learned_at = np.flatnonzero(labels != IGNORE_INDEX)
         examples = np.empty(len(starts), dtype=EXAMPLE)
         examples["start"], examples["length"] = starts + self.summary.tokens, lengths
         examples["first_learned"] = learned_at[np.searchsorted(learned_at, starts)] - starts

@@ -6,7 +6,7 @@ from typing import Protocol
 import numpy as np
 
 from distrain.data.read.flat import FlatFile
-from distrain.data.row import NOT_LEARNED, Row
+from distrain.data.row import IGNORE_INDEX, Row
 from distrain.data.store import StoredPart, mapped
 
 
@@ -70,5 +70,5 @@ class Windows:
             at, which = end, which + 1
         input_ids, document_starts = np.concatenate(ids, dtype=np.int64), np.concatenate(starts, dtype=np.int64)
         labels = input_ids.copy()
-        labels[document_starts] = NOT_LEARNED
+        labels[document_starts] = IGNORE_INDEX
         return Row(input_ids, labels, document_starts)

@@ -8,13 +8,13 @@ from datetime import timedelta
 import torch
 from torch import nn
 
-from distrain.checkpoint.format import WEIGHTS, Checkpoint, Piece
-from distrain.data.micro_batch import Batch
+from distrain.checkpoint.format import WEIGHTS, Checkpoint, TensorShard
+from distrain.data.micro_batch import MicroBatch
 from distrain.engines.layout import Layout
 from distrain.errors import RunError, UserError
-from distrain.models.lazy_model import Blueprint
+from distrain.models.lazy_model import LazyModel
 from distrain.models.spec import is_native
-from distrain.models.stats import Census
+from distrain.models.stats import ModelStats
 from distrain.objectives.causal_lm import Divisors, Objective
 from distrain.optim.build import set_update_count
 from distrain.recipe import Recipe
@@ -23,14 +23,14 @@ from distrain.runtime.world import World
 
 
 @dataclass(frozen=True)
-class Workpiece:
+class EngineContext:
     """What an engine is made from. The blueprint's model is still a skeleton: the engine fills it as it shards it."""
 
     recipe: Recipe
     layout: Layout
     precision: str
-    blueprint: Blueprint
-    census: Census
+    lazy_model: LazyModel
+    stats: ModelStats
     objective: Objective
     world: World
 
@@ -43,38 +43,38 @@ class Engine(ABC):
     module: nn.Module  # the objective, as the engine has wrapped it
     optimizer: torch.optim.Optimizer
 
-    def __init__(self, work: Workpiece) -> None:
-        self.work, self.world, self.blueprint = work, work.world, work.blueprint
-        self.timeout = timedelta(minutes=work.recipe.layout.timeout_minutes)  # new groups would get torch's default
+    def __init__(self, context: EngineContext) -> None:
+        self.context, self.world, self.lazy_model = context, context.world, context.lazy_model
+        self.timeout = timedelta(minutes=context.recipe.layout.timeout_minutes)  # new groups would get torch's default
         self.notes: list[str] = []  # for the start-up summary
-        self.blueprint.fill_buffers(self.world.device)
+        self.lazy_model.fill_buffers(self.world.device)
 
     @abstractmethod
-    def accumulate(self, batch: Batch, divisors: Divisors, loss_scale: float, *, last: bool) -> None:
+    def accumulate(self, batch: MicroBatch, divisors: Divisors, loss_scale: float, *, last: bool) -> None:
         """Forward and backward. Every rank calls it equally often in a step."""
 
     @abstractmethod
-    def update(self, rate: float, loss_scale: float) -> float:
+    def update(self, lr: float, loss_scale: float) -> float:
         """Clips, steps, clears the gradients, and returns their norm. If that is not finite, nothing has changed."""
 
     @abstractmethod
-    def trained_pieces(self, *, saving: bool) -> Iterator[Piece]:
+    def trained_shards(self, *, saving: bool) -> Iterator[TensorShard]:
         """This rank's fp32 master weights and optimizer state.
 
         When `saving`, a piece that several ranks hold comes from one of them. Otherwise all come, to be written to.
         """
 
     @torch.no_grad()
-    def evaluate(self, batch: Batch) -> None:
+    def evaluate(self, batch: MicroBatch) -> None:
         self.module(batch, Divisors())
 
-    def state_to_save(self) -> Iterator[Piece]:
-        yield from self.trained_pieces(saving=True)
+    def state_to_save(self) -> Iterator[TensorShard]:
+        yield from self.trained_shards(saving=True)
         if self.world.rank == 0:
-            for name, buffer in self.blueprint.buffers.items():
-                yield Piece(WEIGHTS + name, tuple(buffer.shape), 0, buffer.detach().flatten())
+            for name, buffer in self.lazy_model.buffers.items():
+                yield TensorShard(WEIGHTS + name, tuple(buffer.shape), 0, buffer.detach().flatten())
 
-    def start(self, checkpoint: Checkpoint | None, rehearsal: Batch) -> None:
+    def start(self, checkpoint: Checkpoint | None, rehearsal: MicroBatch) -> None:
         """Get ready for the next step. The blueprint has already given the weights their values."""
         is_warm = self._warm_up(rehearsal)
         if checkpoint and checkpoint.progress.updates and not is_warm:
@@ -83,14 +83,14 @@ class Engine(ABC):
             self._restore(checkpoint)
         set_update_count(self.optimizer, checkpoint.progress.updates if checkpoint else 0)
 
-    def _warm_up(self, rehearsal: Batch) -> bool:
+    def _warm_up(self, rehearsal: MicroBatch) -> bool:
         """A weightless step at rate 0. Returns whether it landed.
 
         It creates the optimizer's state, and lets DDP and ZeRO-3 settle the order of their reductions, which would
         otherwise make the first step after a resume round differently.
         """
-        objective = self.work.objective
-        objective.train(is_native(self.blueprint.model_class))  # own code may keep statistics of its training passes
+        objective = self.context.objective
+        objective.train(is_native(self.lazy_model.model_class))  # own code may keep statistics of its training passes
         self.accumulate(replace(rehearsal, weight=0), Divisors(), 1.0, last=True)
         objective.take_totals(self.world)
         objective.train()
@@ -98,13 +98,15 @@ class Engine(ABC):
 
     @torch.no_grad()
     def _restore(self, checkpoint: Checkpoint) -> None:
-        for piece in self.trained_pieces(saving=False):
-            if not checkpoint.progress.updates and not piece.key.startswith(WEIGHTS):
+        for shard in self.trained_shards(saving=False):
+            if not checkpoint.progress.updates and not shard.key.startswith(WEIGHTS):
                 continue  # every step so far was skipped, so there was no optimizer state to save
-            if piece.key not in checkpoint.tensors or checkpoint.shape(piece.key) != piece.shape:
-                raise UserError(f"{checkpoint.path} has no {piece.key} of shape {piece.shape}: it is another model's.")
-            piece.values.copy_(checkpoint.read_range(piece.key, piece.start, piece.stop))
+            if shard.key not in checkpoint.tensors or checkpoint.shape(shard.key) != shard.shape:
+                raise UserError(f"{checkpoint.path} has no {shard.key} of shape {shard.shape}: it is another model's.")
+            shard.values.copy_(checkpoint.read_range(shard.key, shard.start, shard.stop))
 
     def describe(self) -> dict[str, str]:
         """For the start-up summary."""
-        return {"optimizer": self.work.recipe.optim.name + (" (fused)" if self.optimizer.defaults.get("fused") else "")}
+        return {
+            "optimizer": self.context.recipe.optim.name + (" (fused)" if self.optimizer.defaults.get("fused") else "")
+        }

@@ -1,23 +1,23 @@
 """The engine for a layout. Each is imported only when it is used."""
 
-from distrain.engines.base import Engine, Workpiece
+from distrain.engines.base import Engine, EngineContext
 
 
-def create_engine(work: Workpiece) -> Engine:
-    match work.layout.engine:
+def create_engine(context: EngineContext) -> Engine:
+    match context.layout.engine:
         case "ddp":
             from distrain.engines.ddp import DdpEngine
 
-            return DdpEngine(work)
+            return DdpEngine(context)
         case "fsdp":
             from distrain.engines.fsdp import FsdpEngine
 
-            return FsdpEngine(work)
+            return FsdpEngine(context)
         case "zero3":
             from distrain.engines.deepspeed.zero3 import Zero3Engine
 
-            return Zero3Engine(work)
+            return Zero3Engine(context)
         case _:
             from distrain.engines.deepspeed.zero import ZeroEngine
 
-            return ZeroEngine(work)
+            return ZeroEngine(context)

@@ -9,42 +9,44 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from distrain.checkpoint.format import Checkpoint
-from distrain.data.micro_batch import Batch
-from distrain.data.packing import deal
-from distrain.engines.base import Workpiece
-from distrain.engines.torch_optimizer import TorchStepEngine, squared_norm
+from distrain.data.micro_batch import MicroBatch
+from distrain.data.packing import balance_across_ranks
+from distrain.engines.base import EngineContext
+from distrain.engines.torch_optimizer import TorchOptimizerEngine, squared_norm
 from distrain.engines.unused_parameters import with_hooks_fired
 from distrain.objectives.causal_lm import Divisors
 
 _SYNC_BUFFERS = "forward_sync_buffers" if torch.__version__ >= "2.13" else "broadcast_buffers"
 
 
-class DdpEngine(TorchStepEngine):
-    def __init__(self, work: Workpiece) -> None:
-        super().__init__(work)
-        self.blueprint.fill(self.blueprint.model.parameters(), self.world.device, work.dtype)
-        self.make_optimizer(dict(self.blueprint.trainable), self.hidden_matrices())
-        self.module = work.objective
+class DdpEngine(TorchOptimizerEngine):
+    def __init__(self, context: EngineContext) -> None:
+        super().__init__(context)
+        self.lazy_model.fill(self.lazy_model.model.parameters(), self.world.device, context.dtype)
+        self.make_optimizer(dict(self.lazy_model.trainable), self.hidden_matrices())
+        self.module = context.objective
         self.ddp: DistributedDataParallel | None = None
         if self.world.size > 1 and self.masters:
             self.ddp = DistributedDataParallel(
-                work.objective,
+                context.objective,
                 init_sync=False,  # every rank has read or seeded the same values
                 **{_SYNC_BUFFERS: False},  # type: ignore[arg-type]
                 gradient_as_bucket_view=True,
-                find_unused_parameters=work.recipe.layout.find_unused_parameters is True,
+                find_unused_parameters=context.recipe.layout.find_unused_parameters is True,
             )
         self._added_to = self._add_vocabulary_gradients_in_place()
         names = list(self.masters)
-        hands = deal(np.array([master.numel() for master in self.masters.values()]), self.world.size, 0)
-        self._saved_here = {names[position] for position in hands[self.world.rank]}
+        assignment = balance_across_ranks(
+            np.array([master.numel() for master in self.masters.values()]), self.world.size, 0
+        )
+        self._saved_here = {names[position] for position in assignment[self.world.rank]}
 
     def _add_vocabulary_gradients_in_place(self) -> list[torch.Tensor]:
         """Returns the weights concerned. Autograd would make two more tensors of their size in every pass.
 
         Call it once DDP is set up, which would otherwise expect the embedding's gradient to stay sparse.
         """
-        model, chunked, weights = self.blueprint.model, self.work.objective.head, []
+        model, chunked, weights = self.lazy_model.model, self.context.objective.head, []
         head, embedding = model.get_output_embeddings(), model.get_input_embeddings()
         if chunked and type(head) is nn.Linear and head.weight.requires_grad:
             chunked.adds_in_place = True
@@ -55,16 +57,16 @@ class DdpEngine(TorchStepEngine):
             weights.append(embedding.weight)
         return weights
 
-    def start(self, checkpoint: Checkpoint | None, rehearsal: Batch) -> None:
+    def start(self, checkpoint: Checkpoint | None, rehearsal: MicroBatch) -> None:
         if checkpoint or self.ddp:  # a lone, fresh run has nothing to settle or to restore
             super().start(checkpoint, rehearsal)
 
-    def accumulate(self, batch: Batch, divisors: Divisors, loss_scale: float, *, last: bool) -> None:
+    def accumulate(self, batch: MicroBatch, divisors: Divisors, loss_scale: float, *, last: bool) -> None:
         factor = loss_scale * self.world.size  # DDP takes the mean over the ranks
         _give_gradients(self._added_to)
         with self.ddp.no_sync() if self.ddp and not last else nullcontext():
             loss = (self.ddp or self.module)(batch, divisors, factor)
-            if self.ddp and last and self.work.recipe.layout.find_unused_parameters == "auto":
+            if self.ddp and last and self.context.recipe.layout.find_unused_parameters == "auto":
                 loss = with_hooks_fired(loss, list(self.masters.values()))
             (loss * factor).backward()
 

@@ -7,15 +7,15 @@ import torch.distributed as dist
 from torch.distributed._functional_collectives import all_to_all_single_autograd, wait_tensor
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
-from distrain.kernels.base import Paths
-from distrain.kernels.experts import PRODUCTS, Sorting, compute_dtype, run_sorted
+from distrain.kernels.base import KernelConfig
+from distrain.kernels.experts import MATMULS, TokenPermutation, compute_dtype, run_experts
 
 _SHARED_OUT = "distrain_shared_out"
 
 
-def share_out(experts: Any, group: Any, paths: Paths) -> None:
+def share_out(experts: Any, group: Any, paths: KernelConfig) -> None:
     """`experts` already holds only this rank's part of the weights."""
-    experts.peers, experts.product = group, PRODUCTS[paths.experts or ""]
+    experts.peers, experts.matmul = group, MATMULS[paths.experts or ""]
     experts.config._experts_implementation = _SHARED_OUT
 
 
@@ -24,8 +24,8 @@ def _forward(
     experts: Any, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
 ) -> torch.Tensor:
     peers = experts.peers
-    sorting = Sorting(top_k_index)
-    ends_E = sorting.ends(experts.num_experts)
+    permutation = TokenPermutation(top_k_index)
+    ends_E = permutation.ends(experts.num_experts)
     sent_E = torch.diff(ends_E, prepend=ends_E.new_zeros(1)).long()
     received_E = torch.empty_like(sent_E)  # by sending rank, then by this rank's expert
     dist.all_to_all_single(received_E, sent_E, group=peers)
@@ -34,10 +34,10 @@ def _forward(
     def send(values: torch.Tensor) -> torch.Tensor:
         return _exchange(values, received, sent, peers)
 
-    inputs_SD = send(sorting.spread(hidden_states.to(compute_dtype(hidden_states))))
-    weights_S = send(top_k_weights.flatten()[sorting.order_S])
+    inputs_SD = send(permutation.permute(hidden_states.to(compute_dtype(hidden_states))))
+    weights_S = send(top_k_weights.flatten()[permutation.order_S])
     outputs_SD = _run_own_experts(experts, inputs_SD, weights_S, received_E)
-    return sorting.collect(_exchange(outputs_SD, sent, received, peers))
+    return permutation.unpermute(_exchange(outputs_SD, sent, received, peers))
 
 
 def message_sizes(sent_E: torch.Tensor, received_E: torch.Tensor, ranks: int) -> list[list[int]]:
@@ -57,10 +57,12 @@ def _run_own_experts(
     ids_E = torch.arange(len(counts_E), device=counts_E.device) % own
     expert_S = torch.cat([ids_E.repeat_interleave(counts_E, output_size=len(inputs_SD)), ids_E[:1]])
     inputs_SD, weights_S = (torch.cat([t, t.new_zeros(1, *t.shape[1:])]) for t in (inputs_SD, weights_S))
-    sorting = Sorting(expert_S[:, None])
-    sorted_SD, ends_E = sorting.spread(inputs_SD), sorting.ends(own)
-    outputs_SD = run_sorted(experts, sorted_SD, weights_S[sorting.order_S], sorting.expert_S, ends_E, experts.product)
-    return sorting.collect(outputs_SD)[:-1]
+    permutation = TokenPermutation(expert_S[:, None])
+    sorted_SD, ends_E = permutation.permute(inputs_SD), permutation.ends(own)
+    outputs_SD = run_experts(
+        experts, sorted_SD, weights_S[permutation.order_S], permutation.expert_S, ends_E, experts.matmul
+    )
+    return permutation.unpermute(outputs_SD)[:-1]
 
 
 ALL_EXPERTS_FUNCTIONS.register(_SHARED_OUT, _forward)

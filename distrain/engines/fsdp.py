@@ -11,10 +11,10 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
-from distrain.data.micro_batch import Batch
+from distrain.data.micro_batch import MicroBatch
 from distrain.engines import expert_parallel
-from distrain.engines.base import Workpiece
-from distrain.engines.torch_optimizer import TorchStepEngine, squared_norm
+from distrain.engines.base import EngineContext
+from distrain.engines.torch_optimizer import TorchOptimizerEngine, squared_norm
 from distrain.engines.unused_parameters import anchor_if_needed
 from distrain.modules.layers import decoder_layers, parameters_outside_layers
 from distrain.modules.moe import moe_blocks
@@ -22,23 +22,23 @@ from distrain.objectives.causal_lm import Divisors
 from distrain.runtime.world import ensure_process_group
 
 
-class FsdpEngine(TorchStepEngine):
-    def __init__(self, work: Workpiece) -> None:
-        super().__init__(work)
+class FsdpEngine(TorchOptimizerEngine):
+    def __init__(self, context: EngineContext) -> None:
+        super().__init__(context)
         ensure_process_group(self.world)
-        self.shard_ranks = work.layout.shard_ranks or self.world.size
-        self.expert_ranks = work.layout.expert_parallel or 1
+        self.shard_ranks = context.layout.shard_ranks or self.world.size
+        self.expert_ranks = context.layout.expert_parallel or 1
         self.mesh = self._mesh(self.shard_ranks)
         self._shared_out: set[str] = set()  # the names of the tensors of which this rank has only its own experts
-        model, matrices = self.blueprint.model, self.hidden_matrices()
+        model, matrices = self.lazy_model.model, self.hidden_matrices()
         # Sharding puts new parameters in place of the blueprint's, so they are found again by their paths.
-        paths = {self.blueprint.name_of(p): path for path, p in model.named_parameters() if p.requires_grad}
+        paths = {self.lazy_model.name_of(p): path for path, p in model.named_parameters() if p.requires_grad}
         outside = parameters_outside_layers(model)
         for layer in decoder_layers(model).values():
             self._fill_and_shard(layer)
-        self.blueprint.fill(outside, self.world.device, work.dtype)
-        self.module = self._shard(work.objective, self.mesh)
-        anchor_if_needed(work)
+        self.lazy_model.fill(outside, self.world.device, context.dtype)
+        self.module = self._shard(context.objective, self.mesh)
+        anchor_if_needed(context)
         self.sharded: dict[str, Any] = {name: model.get_parameter(path) for name, path in paths.items()}
         with torch.no_grad():
             self.make_optimizer({name: tensor.to_local().detach() for name, tensor in self.sharded.items()}, matrices)
@@ -57,10 +57,10 @@ class FsdpEngine(TorchStepEngine):
 
     def _fill_and_shard(self, layer: nn.Module) -> None:
         shared_out: list[Any] = [block.experts for block in moe_blocks(layer)] if self.expert_ranks > 1 else []
-        self._shared_out |= {self.blueprint.name_of(p) for experts in shared_out for p in experts.parameters()}
-        self.blueprint.fill(layer.parameters(), self.world.device, self.work.dtype, self._own_part)
+        self._shared_out |= {self.lazy_model.name_of(p) for experts in shared_out for p in experts.parameters()}
+        self.lazy_model.fill(layer.parameters(), self.world.device, self.context.dtype, self._own_part)
         for experts in shared_out:
-            expert_parallel.share_out(experts, self._experts_mesh.get_group("experts"), self.work.objective.paths)
+            expert_parallel.share_out(experts, self._experts_mesh.get_group("experts"), self.context.objective.paths)
             self._shard(experts, self._experts_mesh)
         self._shard(layer, self.mesh)
 
@@ -71,24 +71,24 @@ class FsdpEngine(TorchStepEngine):
 
     def _shard(self, module: nn.Module, mesh: DeviceMesh) -> Any:
         on_gpu = self.world.device.type == "cuda"
-        dtype = None if self.work.dtype == torch.float32 else self.work.dtype
+        dtype = None if self.context.dtype == torch.float32 else self.context.dtype
         whole = [parameter for parameter in module.parameters() if not isinstance(parameter, DTensor)]
         sharded = fully_shard(
             module,
             mesh=mesh["replicate", "shard"] if mesh["replicate"].size() > 1 else mesh["shard"],
             mp_policy=MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False),
-            offload_policy=CPUOffloadPolicy(on_gpu) if self.work.layout.offload == "all" else OffloadPolicy(),
+            offload_policy=CPUOffloadPolicy(on_gpu) if self.context.layout.offload == "all" else OffloadPolicy(),
         )
         for parameter in whole:  # the blueprint still refers to them
             parameter.data = parameter.new_empty(0)
         return sharded
 
-    def accumulate(self, batch: Batch, divisors: Divisors, loss_scale: float, *, last: bool) -> None:
+    def accumulate(self, batch: MicroBatch, divisors: Divisors, loss_scale: float, *, last: bool) -> None:
         factor = loss_scale * self.world.size  # FSDP takes the mean over the ranks
         self.module.set_requires_all_reduce(last)  # type: ignore[operator]  # groups talk to each other once a step
         (self.module(batch, divisors, factor) * factor).backward()
 
-    def evaluate(self, batch: Batch) -> None:
+    def evaluate(self, batch: MicroBatch) -> None:
         super().evaluate(batch)
         self.module.reshard()  # type: ignore[operator]  # no backward follows that would
 
@@ -106,11 +106,11 @@ class FsdpEngine(TorchStepEngine):
             master.grad = self.sharded[name].grad = None
 
     def start_of(self, name: str) -> int:
-        rows, *rest = self.blueprint.shapes[name]
+        rows, *rest = self.lazy_model.shapes[name]
         holders = self.expert_ranks if name in self._shared_out else 1
         shard, holder = divmod(self.world.rank % self.shard_ranks, holders)
-        rows_a_shard = math.ceil(rows // holders / (self.shard_ranks // holders))
-        return (holder * (rows // holders) + shard * rows_a_shard) * math.prod(rest)
+        rows_per_shard = math.ceil(rows // holders / (self.shard_ranks // holders))
+        return (holder * (rows // holders) + shard * rows_per_shard) * math.prod(rest)
 
     def saves(self, name: str) -> bool:
         return self.world.rank < self.shard_ranks

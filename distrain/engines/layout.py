@@ -65,8 +65,8 @@ def candidates(recipe: Recipe, ranks: int) -> list[Layout]:
     engine = "fsdp" if asked.engine == "auto" else asked.engine
     nearest = min(working, key=_NEAREST[engine].index, default=None)
     key, value = _obstacle(engine, asked, recipe) or ("", "")
-    mend = f"layout.engine={nearest}" if nearest else f"to leave {key} out"
-    raise UserError(f"The {engine} engine cannot run with {key}={value}. The nearest choice that works is {mend}.")
+    fix = f"layout.engine={nearest}" if nearest else f"to leave {key} out"
+    raise UserError(f"The {engine} engine cannot run with {key}={value}. The nearest choice that works is {fix}.")
 
 
 def for_evaluation(recipe: Recipe, *, sharded: bool) -> Layout:
@@ -82,11 +82,11 @@ def for_one_process(recipe: Recipe) -> Recipe:
     return recipe.model_copy(update={"layout": layout})
 
 
-def shard_choices(layout: Layout, ranks: int, ranks_a_node: int) -> list[Layout]:
+def shard_choices(layout: Layout, ranks: int, ranks_per_node: int) -> list[Layout]:
     """A layout with each size of shard group that is open to it: whole nodes, the fewest first."""
     if not layout.has_groups or layout.shard_ranks:
         return [layout]
-    step = math.lcm(ranks_a_node, layout.expert_parallel or 1)
+    step = math.lcm(ranks_per_node, layout.expert_parallel or 1)
     return [*(replace(layout, shard_ranks=size) for size in range(step, ranks, step) if ranks % size == 0), layout]
 
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 
 from distrain.engines import memory
 from distrain.engines.layout import Layout, candidates, shard_choices
-from distrain.kernels.base import Paths
+from distrain.kernels.base import KernelConfig
 from distrain.kernels.linear_cross_entropy import CHUNK_LOGITS
-from distrain.models.stats import Census
+from distrain.models.stats import ModelStats
 from distrain.optim.build import STATE_BYTES
 from distrain.recipe import Recipe
 from distrain.runtime.hardware import GIB
@@ -27,36 +27,36 @@ _FLOPS_THAT_REPAY_COMPILATION = 1e17
 class Machine:
     device: str  # "cpu" or "cuda"
     ranks: int
-    ranks_a_node: int
+    ranks_per_node: int
     memory: float  # one rank's, in bytes
 
 
 @dataclass(frozen=True)
 class Workload:
     recipe: Recipe
-    census: Census
-    paths: Paths
+    stats: ModelStats
+    paths: KernelConfig
     precision: str
     steps: int
     mean_row: float
     longest_row: int
     saves_meanwhile: bool
 
-    def tokens_a_rank(self, machine: Machine) -> int:
+    def tokens_per_rank(self, machine: Machine) -> int:
         """In a step that is on the large side."""
         rows = math.ceil(self.recipe.train.global_batch_size / machine.ranks)
         spread = min(self.mean_row, self.longest_row - self.mean_row) * math.sqrt(rows)
         return math.ceil(min(rows * self.longest_row, max(self.longest_row, rows * self.mean_row + spread)))
 
     def checkpoint_bytes(self) -> float:
-        return self.census.all.trainable * (4 + STATE_BYTES[self.recipe.optim.name])
+        return self.stats.all.trainable * (4 + STATE_BYTES[self.recipe.optim.name])
 
 
 def estimate(work: Workload, layout: Layout, machine: Machine) -> dict[str, float]:
     """Bytes by part, at the peak of one rank."""
-    census, itemsize = work.census, 4 if work.precision == "fp32" else 2
-    held = memory.held(layout, census, work.recipe.optim.name, work.precision, machine.device, machine.ranks)
-    tokens = max(work.longest_row, min(layout.micro_tokens, work.tokens_a_rank(machine)))
+    stats, itemsize = work.stats, 4 if work.precision == "fp32" else 2
+    held = memory.held(layout, stats, work.recipe.optim.name, work.precision, machine.device, machine.ranks)
+    tokens = max(work.longest_row, min(layout.micro_tokens, work.tokens_per_rank(machine)))
     kept, passing = _activations(work, layout, machine, tokens, itemsize)
     head = _head(work, layout, machine, tokens, itemsize)
     # The head, the layers' backward and the last reduction follow each other, so each counts for what it adds.
@@ -78,27 +78,27 @@ def estimate(work: Workload, layout: Layout, machine: Machine) -> dict[str, floa
 
 def _activations(work: Workload, layout: Layout, machine: Machine, tokens: int, itemsize: int) -> tuple[float, float]:
     """What a pass keeps for backward, and what one layer's backward adds to that."""
-    census = work.census
+    stats = work.stats
     # Uncompiled, half-precision layers keep their norms' values in fp32 as well.
     a_number = tokens * itemsize * (1.3 if itemsize == 2 and not layout.compile else 1.0)
-    kept = a_number * sum(census.kept_by_layer)
+    kept = a_number * sum(stats.kept_by_layer)
     if itemsize == 2 and memory.working_precision(layout, work.precision, machine.device) == "fp32":
-        kept += 2 * (census.all.trainable - census.outside_layers.trainable)  # autocast's copies
-    passing = a_number * max(census.kept_by_layer) / 2
-    if census.routed.quantized:
-        passing += itemsize * census.routed.quantized / census.moe_layers  # one layer's experts, dequantized
-    if layout.recompute and census.layers:
-        return tokens * itemsize * census.layers * census.hidden, kept / census.layers + passing
+        kept += 2 * (stats.all.trainable - stats.outside_layers.trainable)  # autocast's copies
+    passing = a_number * max(stats.kept_by_layer) / 2
+    if stats.routed.quantized:
+        passing += itemsize * stats.routed.quantized / stats.moe_layers  # one layer's experts, dequantized
+    if layout.recompute and stats.layers:
+        return tokens * itemsize * stats.layers * stats.hidden, kept / stats.layers + passing
     return kept, passing
 
 
 def _head(work: Workload, layout: Layout, machine: Machine, tokens: int, itemsize: int) -> float:
-    census = work.census
-    logits, weights = tokens * census.vocabulary, census.vocabulary * census.hidden
+    stats = work.stats
+    logits, weights = tokens * stats.vocabulary, stats.vocabulary * stats.hidden
     if not work.paths.head:
         return logits * (2 * itemsize + 10)
     chunk = min(logits, CHUNK_LOGITS[machine.device]) * (4 if itemsize == 4 or layout.compile else 8)
-    return chunk + weights * memory.head_bytes_a_weight(layout, census, work.precision, machine.device)
+    return chunk + weights * memory.head_bytes_per_weight(layout, stats, work.precision, machine.device)
 
 
 def fits(work: Workload, layout: Layout, machine: Machine) -> bool:
@@ -117,7 +117,7 @@ def _by_speed(work: Workload, machine: Machine) -> Iterator[Layout]:
     engines = [
         choice
         for layout in candidates(work.recipe, machine.ranks)
-        for choice in shard_choices(layout, machine.ranks, machine.ranks_a_node)
+        for choice in shard_choices(layout, machine.ranks, machine.ranks_per_node)
     ]
     for sizes in _micro_sizes(work, machine):
         for recompute in [False, True] if wanted.recompute == "auto" else [wanted.recompute]:
@@ -133,10 +133,10 @@ def _micro_sizes(work: Workload, machine: Machine) -> list[list[int]]:
         return [[given]]
     most, least = _ENOUGH_TOKENS[machine.device]
     if machine.device == "cpu":
-        room = _CPU_ACTIVATIONS * (1.4 if work.census.all.quantized else 1)  # each pass dequantizes every weight twice
-        most = int(min(most, max(2 * least, room / (4 * sum(work.census.kept_by_layer)) // 128 * 128)))
+        room = _CPU_ACTIVATIONS * (1.4 if work.stats.all.quantized else 1)  # each pass dequantizes every weight twice
+        most = int(min(most, max(2 * least, room / (4 * sum(work.stats.kept_by_layer)) // 128 * 128)))
     else:  # every pass gathers or casts all the experts, however few of them a token uses
-        least = min(most, least * work.census.all.count // work.census.active)
+        least = min(most, least * work.stats.all.count // work.stats.active)
     sizes = [most >> halvings for halvings in range(6)]
     fast = [size for size in sizes if size >= least]
     return [fast, sizes[len(fast) :]]
@@ -145,19 +145,19 @@ def _micro_sizes(work: Workload, machine: Machine) -> list[list[int]]:
 def _compiles(work: Workload, layout: Layout, machine: Machine) -> bool:
     if isinstance(given := work.recipe.layout.compile, bool):
         return given
-    flops = work.steps * work.tokens_a_rank(machine) * work.census.flops_per_token
-    is_suited = work.paths.flat and layout.suits_compilation and not work.census.all.quantized
+    flops = work.steps * work.tokens_per_rank(machine) * work.stats.flops_per_token
+    is_suited = work.paths.flat and layout.suits_compilation and not work.stats.all.quantized
     return machine.device == "cuda" and flops > _FLOPS_THAT_REPAY_COMPILATION and is_suited
 
 
 def _with_experts_placed(work: Workload, layout: Layout, machine: Machine) -> Layout:
     """Share the experts out within a node of GPUs where sending tokens costs less than gathering weights."""
-    recipe, census = work.recipe, work.census
+    recipe, stats = work.recipe, work.stats
     is_open = recipe.layout.expert_parallel is None and recipe.layout.engine == "auto" and machine.device == "cuda"
-    holders = math.gcd(census.experts, machine.ranks_a_node, layout.shard_ranks or machine.ranks)
+    holders = math.gcd(stats.experts, machine.ranks_per_node, layout.shard_ranks or machine.ranks)
     can_share = work.paths.experts and not recipe.model.lora and not recipe.model.quantize
     if not (is_open and can_share and layout.has_groups and holders > 1):
         return layout
-    tokens = work.tokens_a_rank(machine)
+    tokens = work.tokens_per_rank(machine)
     options = [layout, replace(layout, expert_parallel=holders)]
-    return min(options, key=lambda option: memory.bytes_sent(option, census, work.precision, machine.ranks, tokens))
+    return min(options, key=lambda option: memory.bytes_sent(option, stats, work.precision, machine.ranks, tokens))

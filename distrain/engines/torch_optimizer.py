@@ -6,34 +6,34 @@ from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
-from distrain.checkpoint.format import WEIGHTS, Piece, optimizer_key
+from distrain.checkpoint.format import WEIGHTS, TensorShard, optimizer_key
 from distrain.engines.base import Engine
 from distrain.modules.layers import parameters_outside_layers
 from distrain.modules.moe import moe_blocks
 from distrain.optim.build import build_optimizer, is_decayed, parameter_groups, state_tensors
 
 
-class TorchStepEngine(Engine):
+class TorchOptimizerEngine(Engine):
     masters: dict[str, torch.Tensor]
 
     def hidden_matrices(self) -> list[str]:
         """What Muon updates: the layers' matrices, but not the routers. Call it before sharding."""
-        model = self.blueprint.model
+        model = self.lazy_model.model
         routers = [parameter for block in moe_blocks(model) for parameter in block.router.parameters()]
         apart = {id(parameter) for parameter in parameters_outside_layers(model) + routers}
-        shapes = self.blueprint.shapes
+        shapes = self.lazy_model.shapes
         return [
             name
-            for name, parameter in self.blueprint.trainable.items()
+            for name, parameter in self.lazy_model.trainable.items()
             if id(parameter) not in apart and is_decayed(name, shapes[name]) and min(shapes[name][-2:]) > 1
         ]
 
     def make_optimizer(self, masters: dict[str, torch.Tensor], matrices: Sequence[str]) -> None:
         self.masters = masters
         if masters:
-            optim = self.work.recipe.optim
+            optim = self.context.recipe.optim
             whole = {masters[name]: self.on_whole_matrix(name) for name in matrices}
-            self.optimizer = build_optimizer(optim, parameter_groups(optim, masters, self.blueprint.shapes), whole)
+            self.optimizer = build_optimizer(optim, parameter_groups(optim, masters, self.lazy_model.shapes), whole)
 
     def on_whole_matrix(self, name: str) -> Callable[..., torch.Tensor]:
         return lambda function, matrix: function(matrix)
@@ -53,31 +53,31 @@ class TorchStepEngine(Engine):
     def saves(self, name: str) -> bool: ...
 
     @torch.no_grad()
-    def update(self, rate: float, loss_scale: float) -> float:
+    def update(self, lr: float, loss_scale: float) -> float:
         norm = self.gradient_norm().item() / loss_scale
         if math.isfinite(norm):
-            limit = self.work.recipe.optim.max_grad_norm
+            limit = self.context.recipe.optim.max_grad_norm
             factor = (min(1, limit / (norm + 1e-6)) if limit else 1) / loss_scale
             if factor != 1:
                 torch._foreach_mul_([master.grad for master in self.masters.values()], factor)  # type: ignore[misc]
             for group in self.optimizer.param_groups:
-                group["lr"] = rate
+                group["lr"] = lr
             self.optimizer.step()
         self.clear_gradients()
         return norm
 
-    def trained_pieces(self, *, saving: bool) -> Iterator[Piece]:
+    def trained_shards(self, *, saving: bool) -> Iterator[TensorShard]:
         for name, master in self.masters.items():
             if (saving and not self.saves(name)) or not master.numel():
                 continue
-            shape, start = tuple(self.blueprint.shapes[name]), self.start_of(name)
-            yield Piece(WEIGHTS + name, shape, start, master.detach().view(-1))
+            shape, start = tuple(self.lazy_model.shapes[name]), self.start_of(name)
+            yield TensorShard(WEIGHTS + name, shape, start, master.detach().view(-1))
             for key, state in state_tensors(self.optimizer.state.get(master, {})):
                 if state.shape == master.shape:
-                    yield Piece(optimizer_key(key, name), shape, start, state.view(-1))
+                    yield TensorShard(optimizer_key(key, name), shape, start, state.view(-1))
                 else:  # the 8-bit optimizer's scales and code books; each parameter has the same books
                     values = state.clone() if saving else state
-                    yield Piece(optimizer_key(key, name), tuple(state.shape), 0, values.view(-1))
+                    yield TensorShard(optimizer_key(key, name), tuple(state.shape), 0, values.view(-1))
 
 
 def squared_norm(gradients: Sequence[torch.Tensor]) -> torch.Tensor:

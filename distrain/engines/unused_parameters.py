@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from distrain.engines.base import Workpiece
+from distrain.engines.base import EngineContext
 from distrain.models.spec import is_native
 from distrain.modules.layers import decoder_layers
 
@@ -30,17 +30,17 @@ def with_hooks_fired(loss: torch.Tensor, parameters: Sequence[torch.Tensor]) -> 
     return _Anchor.apply(loss, False, *parameters)
 
 
-def anchor_if_needed(work: Workpiece) -> None:
+def anchor_if_needed(context: EngineContext) -> None:
     """For sharded engines, whose ranks must reduce the same gradients in the same order.
 
     Anchored at its layer's input, each parameter has a gradient, and all of a layer's are ready together. That costs
     a pass over them, which stock architectures are spared unless their experts are separate modules.
     """
-    wanted, census = work.recipe.layout.find_unused_parameters, work.census
-    may_idle = not is_native(work.blueprint.model_class) or (census.moe_layers and not census.fused_experts)
+    wanted, stats = context.recipe.layout.find_unused_parameters, context.stats
+    may_idle = not is_native(context.lazy_model.model_class) or (stats.moe_layers and not stats.fused_experts)
     if not (may_idle if wanted == "auto" else wanted):
         return
-    model = work.blueprint.model
+    model = context.lazy_model.model
     layers = decoder_layers(model)
     for layer in layers.values():
         layer.register_forward_pre_hook(_anchor_layer, with_kwargs=True)

@@ -1,7 +1,7 @@
 """Attention over a flat batch, in which documents do not see each other.
 
 It goes in through the attention and mask registries of transformers. What reaches a layer as its mask is a
-`Documents`, so each layer gets the window that the architecture itself would have masked it with.
+`PackedSequences`, so each layer gets the window that the architecture itself would have masked it with.
 """
 
 import inspect
@@ -30,39 +30,39 @@ class Unsupported(Exception):
 
 
 @dataclass(frozen=True)
-class Documents:
-    offsets: torch.Tensor
+class PackedSequences:
+    cu_seqlens: torch.Tensor
     lengths: tuple[int, ...]
-    longest: int  # a bound that is the same for all batches, so that compiled layers stay as they are
+    max_seqlen: int  # a bound that is the same for all batches, so that compiled layers stay as they are
     use_kernel: bool
     window: int | None = None  # how many tokens a token sees, itself included; 0 for a pattern that is no window
     calls: set[tuple[Any, ...]] | None = None  # collects the shapes of the calls, for the kernel's check
 
 
-_documents: ContextVar[Documents] = ContextVar("documents")
+_documents: ContextVar[PackedSequences] = ContextVar("documents")
 
 
 @contextmanager
-def attending_within(documents: Documents) -> Iterator[None]:
-    token = _documents.set(documents)
+def attending_within(sequences: PackedSequences) -> Iterator[None]:
+    token = _documents.set(sequences)
     try:
         yield
     finally:
         _documents.reset(token)
 
 
-def _describe_mask(*, mask_function: Callable[..., torch.Tensor], **_: Any) -> Documents:
-    documents = _documents.get()
-    return replace(documents, window=_window_of(mask_function, documents.longest))
+def _describe_mask(*, mask_function: Callable[..., torch.Tensor], **_: Any) -> PackedSequences:
+    sequences = _documents.get()
+    return replace(sequences, window=_window_of(mask_function, sequences.max_seqlen))
 
 
-def _window_of(mask_function: Callable[..., torch.Tensor], longest: int) -> int | None:
-    zero, keys = torch.zeros((), dtype=torch.long), torch.arange(longest)
+def _window_of(mask_function: Callable[..., torch.Tensor], max_seqlen: int) -> int | None:
+    zero, keys = torch.zeros((), dtype=torch.long), torch.arange(max_seqlen)
     window = int(mask_function(zero, zero, keys[-1], keys).sum())
-    queries = torch.tensor([0, min(window, longest - 1), longest // 2, longest - 1])[:, None]
+    queries = torch.tensor([0, min(window, max_seqlen - 1), max_seqlen // 2, max_seqlen - 1])[:, None]
     if not torch.equal(mask_function(zero, zero, queries, keys), (keys <= queries) & (keys > queries - window)):
         return 0
-    return None if window == longest else window
+    return None if window == max_seqlen else window
 
 
 def _attend(
@@ -75,18 +75,18 @@ def _attend(
     scaling: float | None = None,
     **extras: Any,
 ) -> tuple[torch.Tensor, None]:
-    documents = attention_mask
-    _refuse_unsupported(documents, extras)
+    sequences = attention_mask
+    _refuse_unsupported(sequences, extras)
     dtype = compute_dtype(value_BHTd)
     query, key, value = (tensor.squeeze(0).transpose(0, 1).to(dtype) for tensor in (query_BHTd, key_BHTd, value_BHTd))
-    if documents.calls is not None:
-        documents.calls.add((query.shape[1:], key.shape[1:], value.shape[1:], documents.window))
+    if sequences.calls is not None:
+        sequences.calls.add((query.shape[1:], key.shape[1:], value.shape[1:], sequences.window))
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-    return attend(query, key, value, documents, scale, dropout)[None], None
+    return attend(query, key, value, sequences, scale, dropout)[None], None
 
 
-def _refuse_unsupported(documents: Any, extras: dict[str, Any]) -> None:
-    if not isinstance(documents, Documents) or documents.window == 0:
+def _refuse_unsupported(sequences: Any, extras: dict[str, Any]) -> None:
+    if not isinstance(sequences, PackedSequences) or sequences.window == 0:
         raise Unsupported("its attention mask is neither causal nor a sliding window")
     for name, value in extras.items():
         if name not in _INERT and isinstance(value, torch.Tensor | float):
@@ -97,7 +97,7 @@ def attend(
     query_THd: torch.Tensor,
     key_THd: torch.Tensor,
     value_THd: torch.Tensor,
-    documents: Documents,
+    sequences: PackedSequences,
     scale: float,
     dropout: float = 0.0,
 ) -> torch.Tensor:
@@ -107,32 +107,32 @@ def attend(
     padded = [
         t if t.shape[-1] == width else F.pad(t, (0, width - t.shape[-1])) for t in (query_THd, key_THd, value_THd)
     ]
-    if documents.use_kernel and not dropout:
-        output_THd = _all_at_once(*padded, documents=documents, scale=scale)
+    if sequences.use_kernel and not dropout:
+        output_THd = _all_at_once(*padded, sequences=sequences, scale=scale)
     else:
-        output_THd = _one_by_one(*padded, documents=documents, scale=scale, dropout=dropout)
+        output_THd = _one_by_one(*padded, sequences=sequences, scale=scale, dropout=dropout)
     return output_THd if value_width == width else output_THd[..., :value_width].contiguous()
 
 
-def _all_at_once(*inputs_THd: torch.Tensor, documents: Documents, scale: float) -> torch.Tensor:
+def _all_at_once(*inputs_THd: torch.Tensor, sequences: PackedSequences, scale: float) -> torch.Tensor:
     query, key, value = inputs_THd
-    options: dict[str, Any] = {"scale": scale, "window_size": (documents.window - 1 if documents.window else -1, 0)}
+    options: dict[str, Any] = {"scale": scale, "window_size": (sequences.window - 1 if sequences.window else -1, 0)}
     if _KERNEL_TAKES_GROUPED_HEADS:
         options["enable_gqa"] = query.shape[1] != key.shape[1]
     else:
         key, value = (t.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for t in (key, value))
-    offsets, longest = documents.offsets, documents.longest
-    return varlen_attn(query, key, value, offsets, offsets, longest, longest, **options)  # type: ignore[return-value]
+    cu_seqlens, max_seqlen = sequences.cu_seqlens, sequences.max_seqlen
+    return varlen_attn(query, key, value, cu_seqlens, cu_seqlens, max_seqlen, max_seqlen, **options)  # type: ignore[return-value]
 
 
 @torch.compiler.disable  # or it would be compiled anew for each set of lengths
-def _one_by_one(*inputs_THd: torch.Tensor, documents: Documents, scale: float, dropout: float) -> torch.Tensor:
-    lengths = documents.lengths
+def _one_by_one(*inputs_THd: torch.Tensor, sequences: PackedSequences, scale: float, dropout: float) -> torch.Tensor:
+    lengths = sequences.lengths
     if len(set(lengths)) == 1:
         groups: Any = [[tensor.unflatten(0, (len(lengths), lengths[0])) for tensor in inputs_THd]]
     else:
         groups = zip(*(tensor[None].split(lengths, dim=1) for tensor in inputs_THd), strict=True)
-    outputs = [_causal(*group, window=documents.window, scale=scale, dropout=dropout) for group in groups]
+    outputs = [_causal(*group, window=sequences.window, scale=scale, dropout=dropout) for group in groups]
     return torch.cat(outputs) if len(outputs) > 1 else outputs[0]
 
 

@@ -6,17 +6,17 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
-from distrain.data.micro_batch import Batch
+from distrain.data.micro_batch import MicroBatch
 from distrain.kernels import attention, experts
-from distrain.kernels.linear_cross_entropy import LogitShaping
+from distrain.kernels.linear_cross_entropy import LogitTransform
 
 
 @dataclass
-class Paths:
+class KernelConfig:
     flat: bool = False
     attention_kernel: bool = False
     experts: str | None = None  # a name in the experts registry; None for the architecture's own loop
-    head: LogitShaping | None = None  # None for the model's own logits
+    head: LogitTransform | None = None  # None for the model's own logits
     one_row_a_pass: bool = False
     compile: bool = False
     notes: list[str] = field(default_factory=list)  # why a fast path is not taken
@@ -32,7 +32,7 @@ class Paths:
         }
 
 
-def configure(model: Any, paths: Paths) -> None:
+def configure(model: Any, paths: KernelConfig) -> None:
     """Point the model at the attention and the experts that `paths` names."""
     for config in {id(m.config): m.config for m in model.modules() if isinstance(m, PreTrainedModel)}.values():
         stock = config.__dict__.setdefault("_stock_attention", config._attn_implementation)
@@ -43,13 +43,15 @@ def configure(model: Any, paths: Paths) -> None:
         config.use_cache = False
 
 
-def call(model: Any, batch: Batch, paths: Paths, max_length: int, calls: Any = None, **extras: Any) -> Any:
+def call(model: Any, batch: MicroBatch, paths: KernelConfig, max_length: int, calls: Any = None, **extras: Any) -> Any:
     """The model's output for a batch that was collated for `paths`."""
     if not paths.flat:
         return model(input_ids=batch.input_ids_BL, attention_mask=batch.mask_BL.long(), **extras)
-    longest = max(max_length, *batch.document_lengths)
-    documents = attention.Documents(batch.offsets, batch.document_lengths, longest, paths.attention_kernel, calls=calls)
-    with attention.attending_within(documents):
+    max_seqlen = max(max_length, *batch.document_lengths)
+    sequences = attention.PackedSequences(
+        batch.cu_seqlens, batch.document_lengths, max_seqlen, paths.attention_kernel, calls=calls
+    )
+    with attention.attending_within(sequences):
         # Given no mask, transformers would search the positions for documents, and wait for the GPU to do so.
         mask_BL = torch.ones_like(batch.input_ids_BL, dtype=torch.bool)
         return model(input_ids=batch.input_ids_BL, position_ids=batch.position_ids_BL, attention_mask=mask_BL, **extras)

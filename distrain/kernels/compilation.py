@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from distrain.modules.in_place import extend
 from distrain.modules.layers import decoder_layers
-from distrain.modules.router import forgetting_routing
+from distrain.modules.router import discarding_routing
 
 
 def compiled(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
@@ -31,7 +31,7 @@ def wrap_layers(model: nn.Module, *, recompute: bool, compile: bool) -> None:
             layer.compiled_forward = _compiled_forward(layer.__class__)
             extend(layer, _Compiled)
         if recompute:
-            extend(layer, _Recomputed)
+            extend(layer, _Checkpointed)
 
 
 @functools.cache
@@ -51,10 +51,10 @@ class _Compiled:
         return super().forward(*args, **kwargs)  # type: ignore[misc]  # evaluation would not repay a second compilation
 
 
-class _Recomputed:
+class _Checkpointed:
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         forward = functools.partial(super().forward, **kwargs)  # type: ignore[misc]
         if not torch.is_grad_enabled():
             return forward(*args)
-        contexts = nullcontext(), forgetting_routing(self)  # for the first time, and for the second
+        contexts = nullcontext(), discarding_routing(self)  # for the first time, and for the second
         return checkpoint(forward, *args, use_reentrant=False, context_fn=lambda: contexts)

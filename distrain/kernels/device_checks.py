@@ -14,7 +14,7 @@ from distrain.kernels.compilation import compiled
 from distrain.kernels.trial import Probe
 from distrain.modules.layers import decoder_layers
 from distrain.modules.moe import expert_matrices, experts_chosen, is_fused, moe_blocks
-from distrain.modules.router import Tap
+from distrain.modules.router import RouterRecorder
 
 
 def choose_kernels(probe: Probe, dtype: torch.dtype, compile: bool) -> None:
@@ -32,13 +32,13 @@ def choose_kernels(probe: Probe, dtype: torch.dtype, compile: bool) -> None:
 
 def _check_attention(probe: Probe, dtype: torch.dtype) -> None:
     lengths = (150, 1, 41)
-    offsets = torch.tensor([0, 150, 151, 192], dtype=torch.int32, device=probe.device)
+    cu_seqlens = torch.tensor([0, 150, 151, 192], dtype=torch.int32, device=probe.device)
     for *shapes, window in probe.attention_calls:
-        documents = attention.Documents(offsets, lengths, 256, False, window and min(window, 32))
+        sequences = attention.PackedSequences(cu_seqlens, lengths, 256, False, window and min(window, 32))
         attend = functools.partial(attention.attend, scale=shapes[0][-1] ** -0.5)
         _require_same(
-            functools.partial(attend, documents=replace(documents, use_kernel=True)),
-            functools.partial(attend, documents=documents),
+            functools.partial(attend, sequences=replace(sequences, use_kernel=True)),
+            functools.partial(attend, sequences=sequences),
             [_noise((sum(lengths), *shape), dtype, probe.device) for shape in shapes],
         )
 
@@ -50,15 +50,15 @@ def _check_experts(probe: Probe, dtype: torch.dtype) -> None:
         weight = _noise((4, *shape), dtype, probe.device)
         weight_EDF = weight if is_transposed else weight.mT
         _require_same(
-            functools.partial(experts.grouped_product, ends_E=ends_E),
-            functools.partial(experts.looped_product, ends_E=ends_E),
+            functools.partial(experts.grouped_matmul, ends_E=ends_E),
+            functools.partial(experts.looped_matmul, ends_E=ends_E),
             [_noise((70, weight_EDF.shape[1]), dtype, probe.device), weight_EDF],
         )
 
 
 def _check_compilation(probe: Probe, dtype: torch.dtype) -> None:
     for block in moe_blocks(probe.model):
-        Tap(block, experts_chosen(probe.model.config))
+        RouterRecorder(block, experts_chosen(probe.model.config))
     with torch.autocast(probe.device.type, dtype, enabled=dtype != torch.float32):
         for layer, (hidden, *args), kwargs in _one_call_of_each_kind_of_layer(probe):
 

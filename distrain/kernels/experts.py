@@ -16,20 +16,20 @@ from distrain.modules.moe import expert_matrices
 LOOPED, GROUPED = "distrain_looped", "distrain_grouped"
 
 # (inputs_SD, weight_EDF, ends_E) -> outputs_SF, where ends_E says where each expert's run of inputs ends.
-Product = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
+GroupedMatmul = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
 
 
-def grouped_product(inputs_SD: torch.Tensor, weight_EDF: torch.Tensor, ends_E: torch.Tensor) -> torch.Tensor:
+def grouped_matmul(inputs_SD: torch.Tensor, weight_EDF: torch.Tensor, ends_E: torch.Tensor) -> torch.Tensor:
     return F.grouped_mm(inputs_SD, weight_EDF, offs=ends_E)
 
 
 @torch.compiler.disable
-def looped_product(inputs_SD: torch.Tensor, weight_EDF: torch.Tensor, ends_E: torch.Tensor) -> torch.Tensor:
+def looped_matmul(inputs_SD: torch.Tensor, weight_EDF: torch.Tensor, ends_E: torch.Tensor) -> torch.Tensor:
     """For CPUs, where reading the ends is free, and for the dtypes and GPUs that have no grouped kernel."""
     return _Loop.apply(inputs_SD, weight_EDF, torch.diff(ends_E, prepend=ends_E.new_zeros(1)).tolist())
 
 
-PRODUCTS: dict[str, Product] = {LOOPED: looped_product, GROUPED: grouped_product}
+MATMULS: dict[str, GroupedMatmul] = {LOOPED: looped_matmul, GROUPED: grouped_matmul}
 
 
 class _Loop(torch.autograd.Function):
@@ -60,7 +60,7 @@ def _multiply_runs(inputs_SD: torch.Tensor, weight_EDF: torch.Tensor, counts: li
     return outputs_SF
 
 
-class Sorting:
+class TokenPermutation:
     """The choices of all tokens, sorted by expert."""
 
     def __init__(self, chosen_TK: torch.Tensor) -> None:
@@ -73,11 +73,11 @@ class Sorting:
         ids_E = torch.arange(experts, device=self.expert_S.device)
         return torch.searchsorted(self.expert_S, ids_E, right=True, out_int32=True)
 
-    def spread(self, hidden_TD: torch.Tensor) -> torch.Tensor:
-        return _Spread.apply(hidden_TD, self.token_S, self.place_TK)
+    def permute(self, hidden_TD: torch.Tensor) -> torch.Tensor:
+        return _Permute.apply(hidden_TD, self.token_S, self.place_TK)
 
-    def collect(self, outputs_SD: torch.Tensor) -> torch.Tensor:
-        return _Collect.apply(outputs_SD, self.token_S, self.place_TK)
+    def unpermute(self, outputs_SD: torch.Tensor) -> torch.Tensor:
+        return _Unpermute.apply(outputs_SD, self.token_S, self.place_TK)
 
 
 def _sum_by_token(values_SD: torch.Tensor, place_TK: torch.Tensor) -> torch.Tensor:
@@ -86,8 +86,8 @@ def _sum_by_token(values_SD: torch.Tensor, place_TK: torch.Tensor) -> torch.Tens
     return values_SD[place_TK].sum(1, dtype=values_SD.dtype)
 
 
-class _Spread(torch.autograd.Function):
-    """`_Spread` and `_Collect` are each other's backward, so neither scatters with atomic adds."""
+class _Permute(torch.autograd.Function):
+    """`_Permute` and `_Unpermute` are each other's backward, so neither scatters with atomic adds."""
 
     @staticmethod
     def forward(ctx: Any, hidden_TD: torch.Tensor, token_S: torch.Tensor, place_TK: torch.Tensor) -> torch.Tensor:
@@ -99,7 +99,7 @@ class _Spread(torch.autograd.Function):
         return _sum_by_token(gradient_SD, *ctx.saved_tensors), None, None
 
 
-class _Collect(torch.autograd.Function):
+class _Unpermute(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, outputs_SD: torch.Tensor, token_S: torch.Tensor, place_TK: torch.Tensor) -> torch.Tensor:
         ctx.save_for_backward(token_S)
@@ -115,21 +115,21 @@ def compute_dtype(hidden: torch.Tensor) -> torch.dtype:
     return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else hidden.dtype
 
 
-class _QuantizedProduct(torch.autograd.Function):
+class _QuantizedMatmul(torch.autograd.Function):
     """Dequantizes again in backward. Autograd would keep all the experts of all the layers dequantized until then."""
 
     @staticmethod
     def forward(
-        ctx: Any, inputs_SD: torch.Tensor, ends_E: torch.Tensor, experts: Any, matrix: str, product: Product
+        ctx: Any, inputs_SD: torch.Tensor, ends_E: torch.Tensor, experts: Any, matrix: str, matmul: GroupedMatmul
     ) -> torch.Tensor:
         ctx.save_for_backward(ends_E)
-        ctx.experts, ctx.matrix, ctx.product = experts, matrix, product
-        return product(inputs_SD, _inputs_by_outputs(experts, matrix, inputs_SD.dtype), ends_E)
+        ctx.experts, ctx.matrix, ctx.matmul = experts, matrix, matmul
+        return matmul(inputs_SD, _inputs_by_outputs(experts, matrix, inputs_SD.dtype), ends_E)
 
     @staticmethod
     def backward(ctx: Any, gradient_SF: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         weight_EDF = _inputs_by_outputs(ctx.experts, ctx.matrix, gradient_SF.dtype)
-        return ctx.product(gradient_SF.contiguous(), weight_EDF.mT, *ctx.saved_tensors), None, None, None, None
+        return ctx.matmul(gradient_SF.contiguous(), weight_EDF.mT, *ctx.saved_tensors), None, None, None, None
 
 
 def _inputs_by_outputs(experts: Any, matrix: str, dtype: torch.dtype) -> torch.Tensor:
@@ -137,13 +137,13 @@ def _inputs_by_outputs(experts: Any, matrix: str, dtype: torch.dtype) -> torch.T
     return weight if experts.is_transposed else weight.mT
 
 
-def run_sorted(
+def run_experts(
     experts: Any,
     inputs_SD: torch.Tensor,
     weights_S: torch.Tensor,
     expert_S: torch.Tensor,
     ends_E: torch.Tensor,
-    product: Product,
+    matmul: GroupedMatmul,
     **adapters: tuple[torch.Tensor, torch.Tensor],
 ) -> torch.Tensor:
     """The weighted outputs of the experts that this module holds, for inputs that are sorted by expert."""
@@ -152,11 +152,11 @@ def run_sorted(
     def project(inputs: torch.Tensor, matrix: str) -> torch.Tensor:
         inputs = inputs.to(dtype)
         if hasattr(experts, "parametrizations"):
-            outputs = _QuantizedProduct.apply(inputs, ends_E, experts, matrix, product)
+            outputs = _QuantizedMatmul.apply(inputs, ends_E, experts, matrix, matmul)
         else:
-            outputs = product(inputs, _inputs_by_outputs(experts, matrix, dtype), ends_E)
+            outputs = matmul(inputs, _inputs_by_outputs(experts, matrix, dtype), ends_E)
         if factors := adapters.get(f"{matrix}_factors"):
-            outputs = outputs + product(product(inputs, factors[0].to(dtype), ends_E), factors[1].to(dtype), ends_E)
+            outputs = outputs + matmul(matmul(inputs, factors[0].to(dtype), ends_E), factors[1].to(dtype), ends_E)
         return outputs + getattr(experts, f"{matrix}_bias")[expert_S].to(dtype) if experts.has_bias else outputs
 
     up, down = expert_matrices(experts)
@@ -169,7 +169,7 @@ def run_sorted(
     return project(inner_SF * weights_S1, down)  # weighting first spares backward from keeping the wide outputs
 
 
-def _forward_with(product: Product) -> Callable[..., torch.Tensor]:
+def _forward_with(matmul: GroupedMatmul) -> Callable[..., torch.Tensor]:
     def forward(
         experts: Any,
         hidden_states: torch.Tensor,
@@ -177,14 +177,16 @@ def _forward_with(product: Product) -> Callable[..., torch.Tensor]:
         top_k_weights: torch.Tensor,
         **adapters: Any,
     ) -> torch.Tensor:
-        sorting = Sorting(top_k_index)
-        inputs_SD = sorting.spread(hidden_states.to(compute_dtype(hidden_states)))
-        weights_S = top_k_weights.flatten()[sorting.order_S]
-        ends_E = sorting.ends(experts.num_experts)
-        return sorting.collect(run_sorted(experts, inputs_SD, weights_S, sorting.expert_S, ends_E, product, **adapters))
+        permutation = TokenPermutation(top_k_index)
+        inputs_SD = permutation.permute(hidden_states.to(compute_dtype(hidden_states)))
+        weights_S = top_k_weights.flatten()[permutation.order_S]
+        ends_E = permutation.ends(experts.num_experts)
+        return permutation.unpermute(
+            run_experts(experts, inputs_SD, weights_S, permutation.expert_S, ends_E, matmul, **adapters)
+        )
 
     return forward
 
 
-for _name, _product in PRODUCTS.items():
+for _name, _product in MATMULS.items():
     ALL_EXPERTS_FUNCTIONS.register(_name, _forward_with(_product))

@@ -13,7 +13,7 @@ CHUNK_LOGITS = {"cpu": 3 << 24, "cuda": 1 << 28}
 
 
 @dataclass(frozen=True)
-class LogitShaping:
+class LogitTransform:
     """What a model does to its head's output: `cap * tanh(scale * logits / cap)`."""
 
     scale: float = 1.0
@@ -45,16 +45,16 @@ def intercepted(head: nn.Module) -> Iterator[list[torch.Tensor]]:
 
 
 def loss_and_gradient(
-    logits_CV: torch.Tensor, target_C: torch.Tensor, shaping: LogitShaping, gain: torch.Tensor | None
+    logits_CV: torch.Tensor, target_C: torch.Tensor, transform: LogitTransform, gain: torch.Tensor | None
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
     """The summed loss and, times `gain`, its gradient by the logits. It may overwrite the logits."""
-    shaped_CV = shaping.apply(logits_CV.float())
-    slope = shaping.scale if shaping.cap is None else shaping.scale * (1 - (shaped_CV / shaping.cap) ** 2)
+    shaped_CV = transform.apply(logits_CV.float())
+    slope = transform.scale if transform.cap is None else transform.scale * (1 - (shaped_CV / transform.cap) ** 2)
     cross_entropy = _cross_entropy_to_fuse if torch.compiler.is_compiling() else _cross_entropy_in_place
     loss, gradient_CV = cross_entropy(shaped_CV, target_C[:, None])
     if gain is None:
         return loss, None
-    if logits_CV.dtype == torch.float16 or not shaping.is_none:
+    if logits_CV.dtype == torch.float16 or not transform.is_none:
         gradient_CV = gradient_CV.mul_(slope * gain)
     return loss, gradient_CV.to(logits_CV.dtype)
 
@@ -75,8 +75,8 @@ def _cross_entropy_in_place(logits_CV: torch.Tensor, target_C1: torch.Tensor) ->
 
 
 @dataclass
-class ChunkedHead:
-    shaping: LogitShaping
+class LinearCrossEntropy:
+    transform: LogitTransform
     dtype: torch.dtype
     kernel: Callable[..., tuple[torch.Tensor, torch.Tensor | None]] = loss_and_gradient
     adds_in_place: bool = False  # forward then adds to the weight's `.grad`, if it has one, instead of backward
@@ -110,8 +110,8 @@ class _HeadLoss(torch.autograd.Function):
         hidden_ND, weight_VD = hidden_ND.to(head.dtype), weight_VD.to(head.dtype)
         gain = hidden_ND.new_full((), ctx.gain, dtype=torch.float32) if any(needed) else None
         total = hidden_ND.new_zeros((), dtype=torch.float32)
-        for chunk, logits_CV in _logits_by_chunk(hidden_ND, weight_VD, bias_V, head.shaping):
-            loss, gradient_CV = head.kernel(logits_CV, target_N[chunk], head.shaping, gain)
+        for chunk, logits_CV in _logits_by_chunk(hidden_ND, weight_VD, bias_V, head.transform):
+            loss, gradient_CV = head.kernel(logits_CV, target_N[chunk], head.transform, gain)
             total += loss
             if gradient_CV is not None:
                 sums.add(gradient_CV[:, : len(weight_VD)], hidden_ND[chunk], weight_VD, chunk)
@@ -125,12 +125,12 @@ class _HeadLoss(torch.autograd.Function):
 
 
 def _logits_by_chunk(
-    hidden_ND: torch.Tensor, weight_VD: torch.Tensor, bias_V: torch.Tensor | None, shaping: LogitShaping
+    hidden_ND: torch.Tensor, weight_VD: torch.Tensor, bias_V: torch.Tensor | None, transform: LogitTransform
 ) -> Iterator[tuple[slice, torch.Tensor]]:
     """Each chunk takes the memory of the one before."""
     vocabulary = len(weight_VD)
     chunks = _chunks(len(hidden_ND), vocabulary, hidden_ND.device)
-    gap = _gap(vocabulary, hidden_ND.device) if shaping.is_none else 0
+    gap = _gap(vocabulary, hidden_ND.device) if transform.is_none else 0
     room_CV = hidden_ND.new_empty(chunks[0].stop if chunks else 0, vocabulary + gap)
     for chunk in chunks:
         logits_CV = room_CV[: chunk.stop - chunk.start]

@@ -15,23 +15,23 @@ from distrain.data.micro_batch import collate
 from distrain.data.row import Row
 from distrain.kernels import experts, linear_cross_entropy
 from distrain.kernels.attention import Unsupported
-from distrain.kernels.base import Paths, call, configure
+from distrain.kernels.base import KernelConfig, call, configure
 from distrain.modules.moe import is_fused, moe_blocks
 
 _TOLERANCE = 1e-3
 
 
 class Probe:
-    def __init__(self, stand_in: Any, max_length: int, device: torch.device) -> None:
-        self.model, self.max_length, self.device = stand_in, max_length, device
+    def __init__(self, dummy_model: Any, max_length: int, device: torch.device) -> None:
+        self.model, self.max_length, self.device = dummy_model, max_length, device
         self.attention_calls: set[tuple[Any, ...]] = set()
-        self.paths = Paths()
-        vocabulary = stand_in.get_input_embeddings().weight.shape[0]
+        self.paths = KernelConfig()
+        vocabulary = dummy_model.get_input_embeddings().weight.shape[0]
         ids = np.random.default_rng(0).integers(min(8, vocabulary - 1), vocabulary, size=18)
         self.rows = [Row(part[:max_length], part[:max_length]) for part in (ids[:7], ids[7:])]
 
     @torch.no_grad()
-    def find_paths(self, own_code: bool) -> Paths:
+    def find_paths(self, own_code: bool) -> KernelConfig:
         """`own_code` may do anything on any input, which no trial can rule out, so only its experts are replaced."""
         if not self.passes("every fast path", self._run_stock):
             return self.paths
@@ -59,18 +59,18 @@ class Probe:
             return False
         return True
 
-    def _logits(self, rows: Sequence[Row], paths: Paths) -> torch.Tensor:
+    def _logits(self, rows: Sequence[Row], paths: KernelConfig) -> torch.Tensor:
         configure(self.model, paths)
         batch = collate(rows, flat=paths.flat, device=self.device)
         return call(self.model, batch, paths, self.max_length, self.attention_calls).logits[batch.mask_BL].float()
 
     def _run_stock(self) -> None:
-        self.stock = [self._logits([row], Paths()) for row in self.rows]
+        self.stock = [self._logits([row], KernelConfig()) for row in self.rows]
         if not all(logits.isfinite().all() for logits in self.stock):
             raise Unsupported("the stock model gives no finite result on the trial's random weights")
 
     def _try_experts(self) -> None:
-        _require_close(self._logits(self.rows[:1], Paths(experts=experts.LOOPED)), self.stock[0])
+        _require_close(self._logits(self.rows[:1], KernelConfig(experts=experts.LOOPED)), self.stock[0])
         self.paths.experts = experts.LOOPED
 
     def _try_padded(self) -> None:
@@ -94,15 +94,15 @@ class Probe:
         layer = self.model.get_output_embeddings()
         if type(layer) is not nn.Linear:
             raise Unsupported("its head is not a plain linear layer")
-        shaping = self._find_shaping(layer)
+        transform = self._find_shaping(layer)
         batch = collate(self.rows[:1], flat=self.paths.flat, device=self.device)
         with linear_cross_entropy.intercepted(layer) as taken:
             call(self.model, batch, self.paths, self.max_length)
         (hidden_BLD,) = taken
-        _require_close(shaping.apply(layer(hidden_BLD))[0], self.stock[0])
-        self.paths.head = shaping
+        _require_close(transform.apply(layer(hidden_BLD))[0], self.stock[0])
+        self.paths.head = transform
 
-    def _find_shaping(self, layer: nn.Module) -> linear_cross_entropy.LogitShaping:
+    def _find_shaping(self, layer: nn.Module) -> linear_cross_entropy.LogitTransform:
         """Puts known logits in place of the head's, and sees what the model makes of them."""
         known = torch.tensor([2.0**-10, 2.0**24, -40.0, -3.0, 0.5, 7.0, 90.0], device=self.device)
 
@@ -112,12 +112,12 @@ class Probe:
         with layer.register_forward_hook(replace_logits):
             seen = self._logits(self.rows[:1], self.paths)[0, : len(known)]
         scale, far = (seen[0] / known[0]).item(), seen[1].item()
-        shaping = linear_cross_entropy.LogitShaping(
+        transform = linear_cross_entropy.LogitTransform(
             1.0 if abs(scale - 1) < 1e-6 else scale, far if far < scale * 2.0**23 else None
         )
-        if not torch.allclose(shaping.apply(known), seen, rtol=1e-4):
+        if not torch.allclose(transform.apply(known), seen, rtol=1e-4):
             raise Unsupported("it does more to its logits than to scale and soft-cap them")
-        return shaping
+        return transform
 
 
 def _require_close(found: torch.Tensor, expected: torch.Tensor) -> None:

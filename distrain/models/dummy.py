@@ -10,16 +10,16 @@ from typing import Any
 import torch
 from transformers import PreTrainedConfig
 
-from distrain.models.meta import build_skeleton
+from distrain.models.meta import build_meta_model
 from distrain.modules.in_place import set_value
 
 _PERIOD = 1_000_003  # prime, so that no matrix repeats its rows
 _EXPERT_STRIDE = 64
 
 
-def build_stand_in(model_class: type, config: PreTrainedConfig, device: torch.device) -> Any:
+def build_dummy_model(model_class: type, config: PreTrainedConfig, device: torch.device) -> Any:
     """All matrices are views of one pool of noise, as large as the largest of them."""
-    model = build_skeleton(model_class, config).requires_grad_(False).eval()
+    model = build_meta_model(model_class, config).requires_grad_(False).eval()
     parameters = dict(model.named_parameters())
     size = max(_extent(parameter.shape) for parameter in parameters.values()) + _EXPERT_STRIDE * len(parameters)
     noise = torch.randn(min(size, _PERIOD), generator=torch.Generator().manual_seed(0)).to(device)

@@ -14,10 +14,10 @@ from transformers.core_model_loading import revert_weight_conversion
 from distrain.checkpoint.store import UNFINISHED
 from distrain.errors import RunError
 from distrain.models import loading
-from distrain.models.lazy_model import Blueprint
+from distrain.models.lazy_model import LazyModel
 from distrain.models.metadata import write_config
-from distrain.models.source import ADAPTER_CONFIG, NOTES, Origin
-from distrain.models.spec import Architecture
+from distrain.models.source import ADAPTER_CONFIG, NOTES, ModelSource
+from distrain.models.spec import ModelSpec
 from distrain.runtime import hardware
 from distrain.runtime.files import flush_to_disk, write_json
 
@@ -28,22 +28,22 @@ Tensors = dict[str, torch.Tensor]
 
 
 def export(
-    origin: Origin, architecture: Architecture, out: Path, *, merge: bool = False, precision: str | None = None
+    source: ModelSource, spec: ModelSpec, out: Path, *, merge: bool = False, precision: str | None = None
 ) -> None:
     """`out` appears whole or not at all. An adapter stays one unless `merge` is set; all else is an ordinary model."""
-    precision = precision or origin.notes.get("precision", "fp32")
+    precision = precision or source.notes.get("precision", "fp32")
     dtype, unfinished = hardware.DTYPES[precision], out.with_name(UNFINISHED + out.name)
     shutil.rmtree(unfinished, ignore_errors=True)
     try:
-        shutil.copytree(origin.folder, unfinished, ignore=_WEIGHTS_AND_HIDDEN)
-        notes = origin.notes | {"precision": precision}
-        blueprint = loading.reopen(origin, architecture)
-        if blueprint.adapter and not merge:  # PEFT wants a tied tensor under each of its names
-            names = {saved: blueprint.name_of(tensor) for saved, tensor in blueprint.adapter.tensors.items()}
-            adapter = {saved: blueprint.value(name).to(dtype) for saved, name in names.items()}
+        shutil.copytree(source.folder, unfinished, ignore=_WEIGHTS_AND_HIDDEN)
+        notes = source.notes | {"precision": precision}
+        lazy_model = loading.reopen(source, spec)
+        if lazy_model.adapter and not merge:  # PEFT wants a tied tensor under each of its names
+            names = {saved: lazy_model.name_of(tensor) for saved, tensor in lazy_model.adapter.tensors.items()}
+            adapter = {saved: lazy_model.value(name).to(dtype) for saved, name in names.items()}
             _save(adapter, unfinished / "adapter_model.safetensors")
         else:
-            _write_model(blueprint, unfinished, dtype)
+            _write_model(lazy_model, unfinished, dtype)
             notes = {key: notes[key] for key in ("precision", "prompt_style") if key in notes}
         write_json(unfinished / NOTES, notes)
         for path in [*unfinished.iterdir(), unfinished]:
@@ -57,12 +57,12 @@ def export(
         shutil.rmtree(unfinished, ignore_errors=True)
 
 
-def _write_model(blueprint: Blueprint, folder: Path, dtype: torch.dtype) -> None:
+def _write_model(lazy_model: LazyModel, folder: Path, dtype: torch.dtype) -> None:
     (folder / ADAPTER_CONFIG).unlink(missing_ok=True)
-    write_config(blueprint, folder, str(dtype).removeprefix("torch."))
+    write_config(lazy_model, folder, str(dtype).removeprefix("torch."))
     shards: list[tuple[Path, list[str]]] = []
     size = 0
-    for shard in _in_shards(_stock_tensors(blueprint, dtype)):
+    for shard in _in_shards(_stock_tensors(lazy_model, dtype)):
         shards.append((folder / f"shard-{len(shards)}", list(shard)))
         size += sum(tensor.nbytes for tensor in shard.values())
         _save(shard, shards[-1][0])
@@ -76,18 +76,18 @@ def _write_model(blueprint: Blueprint, folder: Path, dtype: torch.dtype) -> None
     write_json(folder / "model.safetensors.index.json", {"metadata": {"total_size": size}, "weight_map": weight_map})
 
 
-def _stock_tensors(blueprint: Blueprint, dtype: torch.dtype) -> Iterator[Tensors]:
+def _stock_tensors(lazy_model: LazyModel, dtype: torch.dtype) -> Iterator[Tensors]:
     """A layer at a time, under the names that the hub's files use. Router biases and other buffers stay in fp32."""
 
     def value(name: str) -> torch.Tensor:
-        merged = blueprint.merged(name)
-        return merged.to(dtype) if isinstance(blueprint.tensors[name], nn.Parameter) else merged
+        merged = lazy_model.merged(name)
+        return merged.to(dtype) if isinstance(lazy_model.tensors[name], nn.Parameter) else merged
 
     def layer_of(name: str) -> str | None:
         return next((part for part in name.split(".") if part.isdecimal()), None)
 
-    for _, names in itertools.groupby(blueprint.stock_names, layer_of):
-        yield revert_weight_conversion(blueprint.model, {name: value(name) for name in names})
+    for _, names in itertools.groupby(lazy_model.stock_names, layer_of):
+        yield revert_weight_conversion(lazy_model.model, {name: value(name) for name in names})
 
 
 def _in_shards(layers: Iterable[Tensors]) -> Iterator[Tensors]:

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from distrain.models.meta import build_skeleton, construct
+from distrain.models.meta import build_meta_model, construct
 from distrain.modules.in_place import set_value
 from distrain.modules.layers import decoder_layers
 from distrain.runtime.seeds import seeded
@@ -19,7 +19,7 @@ class InitialWeights:
 
     def __init__(self, model_class: type, config: PreTrainedConfig, seed: int) -> None:
         self._model_class, self._config, self._seed = model_class, config, seed
-        self._model = build_skeleton(model_class, config)
+        self._model = build_meta_model(model_class, config)
         self._layers = tuple(f"{name}." for name in decoder_layers(self._model))
         self._unread: dict[str, torch.Tensor] = {}
         self.names = self._model.state_dict().keys()

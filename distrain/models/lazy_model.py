@@ -12,7 +12,7 @@ from transformers import PreTrainedConfig
 from distrain.errors import UserError
 from distrain.models import quantize
 from distrain.models.initial_weights import InitialWeights
-from distrain.models.meta import build_skeleton
+from distrain.models.meta import build_meta_model
 from distrain.models.weights import Weights
 from distrain.modules.in_place import set_value
 from distrain.modules.moe import moe_blocks
@@ -22,14 +22,14 @@ if TYPE_CHECKING:
     from distrain.models.lora import Adapter
 
 
-class Blueprint:
+class LazyModel:
     """Tensors go by their names in stock transformers, and an adapter's by their names in PEFT's files.
 
     A value comes from `trained` if that has it, else from `base`, else from the seed.
     """
 
     def __init__(self, model_class: type, config: PreTrainedConfig, seed: int, quantization: str | None) -> None:
-        self.model = build_skeleton(model_class, config)
+        self.model = build_meta_model(model_class, config)
         self.model_class, self.config, self.seed, self.quantization = model_class, config, seed, quantization
         self.base: Weights | None = None
         self.trained: Weights | None = None

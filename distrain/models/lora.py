@@ -15,7 +15,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from distrain.errors import UserError
-from distrain.kernels.experts import PRODUCTS
+from distrain.kernels.experts import MATMULS
 from distrain.modules.in_place import extend, set_value
 from distrain.runtime.seeds import seeded
 
@@ -41,7 +41,7 @@ class _LowRankExperts:
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
         experts = self.get_base_layer()
-        if experts.config._experts_implementation not in PRODUCTS:
+        if experts.config._experts_implementation not in MATMULS:
             return super().forward(*args, **kwargs)  # type: ignore[misc]
         down_EDr = self.lora_A[ADAPTER].weight.unflatten(0, (self.num_experts, -1)).mT * self.scaling[ADAPTER]
         up_ErF = self.lora_B[ADAPTER].weight.unflatten(1, (-1, self.num_experts)).permute(2, 1, 0)

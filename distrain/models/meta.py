@@ -22,7 +22,7 @@ def construct(model_class: Any, config: PreTrainedConfig) -> Any:
         raise UserError(f"{model_class.__name__} cannot be built from this config: {error}") from error
 
 
-def build_skeleton(model_class: type, config: PreTrainedConfig) -> Any:
+def build_meta_model(model_class: type, config: PreTrainedConfig) -> Any:
     """Parameters are on the meta device. Buffers are real, so rotary frequencies are the constructor's own."""
     from accelerate import init_empty_weights
 

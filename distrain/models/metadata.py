@@ -10,34 +10,34 @@ from transformers import AutoTokenizer, GenerationConfig
 from transformers.dynamic_module_utils import custom_object_save
 
 from distrain.data import Corpus
-from distrain.models.lazy_model import Blueprint
-from distrain.models.source import NOTES, Origin
-from distrain.models.spec import Architecture, is_native
+from distrain.models.lazy_model import LazyModel
+from distrain.models.source import NOTES, ModelSource
+from distrain.models.spec import ModelSpec, is_native
 from distrain.models.weights import fingerprint
 from distrain.runtime.files import write_json
 
 _VARIED_TEXT = "In 2024 it's $1,234.50 (see self.x_1[0]):\n\n    naïve  cafe\u0301 你好!\n"
 
 
-class Description:
-    def __init__(self, architecture: Architecture, blueprint: Blueprint, corpus: Corpus, precision: str) -> None:
-        self.blueprint, self.tokenizer, recipe = blueprint, corpus.tokenizer, architecture.recipe
-        self.origin = architecture.origin if recipe.path else None
-        self.generation = _generation_config(self.origin, blueprint, corpus)
+class ModelMetadata:
+    def __init__(self, spec: ModelSpec, lazy_model: LazyModel, corpus: Corpus, precision: str) -> None:
+        self.lazy_model, self.tokenizer, recipe = lazy_model, corpus.tokenizer, spec.recipe
+        self.source = spec.source if recipe.path else None
+        self.generation = _generation_config(self.source, lazy_model, corpus)
         self.notes: dict[str, Any] = {"precision": precision, "prompt_style": corpus.prompt_style}
         self.base_fingerprint: dict[str, str] = {}
-        if self.origin and (recipe.lora or recipe.quantize):
-            self.base_fingerprint = {"base model": fingerprint(self.origin)}
+        if self.source and (recipe.lora or recipe.quantize):
+            self.base_fingerprint = {"base model": fingerprint(self.source)}
             self.notes |= {
                 "base": {
-                    "path": self.origin.path,
-                    "revision": self.origin.revision,
+                    "path": self.source.path,
+                    "revision": self.source.revision,
                     "fingerprint": self.base_fingerprint["base model"],
                 },
                 "quantize": recipe.quantize,
                 "config_overrides": recipe.config_overrides,
-                "vocab_size": blueprint.config.get_text_config().vocab_size,
-                "seed": blueprint.seed,
+                "vocab_size": lazy_model.config.get_text_config().vocab_size,
+                "seed": lazy_model.seed,
             }
 
     def tokenizer_notes(self) -> list[str]:
@@ -54,20 +54,20 @@ class Description:
 
     def write(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
-        if self.blueprint.adapter and self.origin:
-            self.blueprint.adapter.save_config(folder, self.origin.path, self.origin.revision)
+        if self.lazy_model.adapter and self.source:
+            self.lazy_model.adapter.save_config(folder, self.source.path, self.source.revision)
         else:
-            write_config(self.blueprint, folder, "float32")
+            write_config(self.lazy_model, folder, "float32")
         self.generation.save_pretrained(folder)
         if self.tokenizer is not None:
             self.tokenizer.save_pretrained(folder)
         write_json(folder / NOTES, self.notes)
 
 
-def write_config(blueprint: Blueprint, folder: Path, dtype: str) -> None:
+def write_config(lazy_model: LazyModel, folder: Path, dtype: str) -> None:
     """From the config as it was before the run pointed the live model's at its own attention and experts."""
-    config, model_class = copy.deepcopy(blueprint.config), blueprint.model_class
-    if type(config) is not type(blueprint.model.config):
+    config, model_class = copy.deepcopy(lazy_model.config), lazy_model.model_class
+    if type(config) is not type(lazy_model.model.config):
         config = config.get_text_config()
     config.architectures, config.dtype = [model_class.__name__], dtype
     if is_native(model_class) and hasattr(config, "auto_map"):
@@ -77,13 +77,13 @@ def write_config(blueprint: Blueprint, folder: Path, dtype: str) -> None:
     config.save_pretrained(folder)
 
 
-def _generation_config(origin: Origin | None, blueprint: Blueprint, corpus: Corpus) -> GenerationConfig:
-    generation = GenerationConfig.from_model_config(blueprint.config)
-    if origin:
+def _generation_config(source: ModelSource | None, lazy_model: LazyModel, corpus: Corpus) -> GenerationConfig:
+    generation = GenerationConfig.from_model_config(lazy_model.config)
+    if source:
         with suppress(OSError):  # not every model has one
-            generation = GenerationConfig.from_pretrained(origin.folder, revision=origin.revision)
+            generation = GenerationConfig.from_pretrained(source.folder, revision=source.revision)
     generation._from_model_config = False  # or transformers would take the stop tokens from config.json again
-    own = generation.eos_token_id if origin and generation.eos_token_id is not None else []
+    own = generation.eos_token_id if source and generation.eos_token_id is not None else []
     stops = list(dict.fromkeys([*corpus.stop_token_ids, *(own if isinstance(own, list) else [own])]))
     if stops:
         generation.eos_token_id = stops if len(stops) > 1 else stops[0]

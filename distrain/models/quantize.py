@@ -91,11 +91,11 @@ class _QuantizedLinear:
     bias: torch.Tensor | None
 
     def forward(self, inputs: torch.Tensor) -> torch.Tensor:
-        outputs = _Product.apply(inputs, self)
+        outputs = _QuantizedMatmul.apply(inputs, self)
         return outputs if self.bias is None else outputs + self.bias.to(outputs.dtype)
 
 
-class _Product(torch.autograd.Function):
+class _QuantizedMatmul(torch.autograd.Function):
     """Dequantizes again in backward. Autograd would keep each layer's dequantized weight until then."""
 
     @staticmethod

@@ -15,14 +15,14 @@ ADAPTER_CONFIG = "adapter_config.json"
 
 
 @dataclass(frozen=True)
-class Origin:
+class ModelSource:
     folder: str  # holds the config and tokenizer: a local folder or a hub name
     revision: str | None = None
     checkpoint: Path | None = None  # where the weights are, if not in the folder
     notes: dict[str, Any] = field(default_factory=dict)
     is_verified: bool = False  # whether the checkpoint's files are known to be as they were written
 
-    def verified(self, world: World) -> "Origin":
+    def verified(self, world: World) -> "ModelSource":
         """The ranks share the reading."""
         if self.checkpoint and not self.is_verified:
             try:
@@ -41,7 +41,7 @@ class Origin:
     def is_adapter(self) -> bool:
         return (Path(self.folder) / ADAPTER_CONFIG).is_file()
 
-    def base(self) -> "Origin | None":
+    def base(self) -> "ModelSource | None":
         """Where the frozen weights are, if only the trained ones are here."""
         if base := self.notes.get("base"):
             return locate(base["path"], base["revision"], key=f"the base model of {self.path}")
@@ -51,19 +51,19 @@ class Origin:
         return None
 
 
-def locate(path: str, revision: str | None = None, key: str = "model.path") -> Origin:
+def locate(path: str, revision: str | None = None, key: str = "model.path") -> ModelSource:
     place = Path(path).expanduser()
     if not place.exists():
         if path.startswith((".", "/", "~")) or path.count("/") > 1 or Path(path.partition("/")[0]).is_dir():
             raise UserError(f"{key}: there is no folder {path}. Paths start at the working directory.")
-        return Origin(path, revision)
+        return ModelSource(path, revision)
     if revision:
         raise UserError(f"model.revision picks a version on the hub, but {path} is a local folder. Remove it.")
     if (place / "status.json").is_file():
         place = _result_of_run(place, key)
     checkpoint = place if (place / MANIFEST).is_file() and (place / MODEL_FOLDER).is_dir() else None
     folder = place / MODEL_FOLDER if checkpoint else place
-    return Origin(str(folder), None, checkpoint, read_json(folder / NOTES) if (folder / NOTES).is_file() else {})
+    return ModelSource(str(folder), None, checkpoint, read_json(folder / NOTES) if (folder / NOTES).is_file() else {})
 
 
 def _result_of_run(run: Path, key: str) -> Path:

@@ -12,7 +12,7 @@ from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
 
 from distrain.data import ModelLimits
 from distrain.errors import UserError
-from distrain.models.source import Origin, locate
+from distrain.models.source import ModelSource, locate
 from distrain.recipe import ModelConfig
 from distrain.recipe.classes import find_class
 
@@ -22,26 +22,26 @@ VOCABULARY_MULTIPLE = 64
 
 
 def model_limits(model: ModelConfig) -> ModelLimits:
-    return Architecture(model).limits()
+    return ModelSpec(model).limits()
 
 
-class Architecture:
+class ModelSpec:
     """A recipe's model, as far as it is known before any weight or token is read."""
 
     def __init__(self, model: ModelConfig) -> None:
         self.recipe = model
         self.own_class = _own_class(model.model_class)
-        self.origin: Origin | None = None
+        self.source: ModelSource | None = None
         if isinstance(model.config, dict):
             self.config = self._config_from_keys(model.config | model.config_overrides)
         else:
             key = "model.path" if model.path else "model.config"
-            self.origin = locate(model.path or str(model.config), model.revision, key)
-            self.config = self.config_at(self.origin, model.config_overrides)
+            self.source = locate(model.path or str(model.config), model.revision, key)
+            self.config = self.config_at(self.source, model.config_overrides)
         self.model_class = self.class_for(self.config)
         written = (model.config if isinstance(model.config, dict) else {}) | model.config_overrides
         self._vocabulary_is_fixed = "vocab_size" in written
-        if model.revision and not self.origin:
+        if model.revision and not self.source:
             raise UserError("model.revision picks a version on the hub, but model.config is a dict. Remove it.")
 
     def limits(self) -> ModelLimits:
@@ -49,7 +49,7 @@ class Architecture:
         pretrained = self.recipe.path is not None
         positions = next((getattr(text, key) for key in _POSITION_KEYS if getattr(text, key, None)), None)
         return ModelLimits(
-            tokenizer_source=_tokenizer_folder(self.origin) if self.origin else None,
+            tokenizer_source=_tokenizer_folder(self.source) if self.source else None,
             vocab_size=text.vocab_size if pretrained or self._vocabulary_is_fixed else None,
             max_positions=positions if positions and positions > 0 else None,
             growable=pretrained,
@@ -75,29 +75,29 @@ class Architecture:
             if token_id is not None or getattr(text, f"{kind}_token_id", None) not in range(text.vocab_size):
                 setattr(text, f"{kind}_token_id", token_id)
 
-    def config_at(self, origin: Origin, overrides: dict[str, Any]) -> PreTrainedConfig:
-        base = origin.base() if origin.is_adapter else None
+    def config_at(self, source: ModelSource, overrides: dict[str, Any]) -> PreTrainedConfig:
+        base = source.base() if source.is_adapter else None
         if base:
-            config = self.config_at(base, origin.notes.get("config_overrides", {}) | overrides)
-            config.get_text_config().vocab_size = origin.notes.get("vocab_size", config.get_text_config().vocab_size)
+            config = self.config_at(base, source.notes.get("config_overrides", {}) | overrides)
+            config.get_text_config().vocab_size = source.notes.get("vocab_size", config.get_text_config().vocab_size)
             return config
-        keys = _read_config(origin)
+        keys = _read_config(source)
         if keys.get("quantization_config"):
             raise UserError(
-                f"{origin.path} holds weights that are already quantized. Name the unquantized model instead, "
+                f"{source.path} holds weights that are already quantized. Name the unquantized model instead, "
                 "and set model.quantize to nf4, fp4 or int8."
             )
-        config_class = self._config_class(keys, origin)
+        config_class = self._config_class(keys, source)
         _refuse_unknown_keys(config_class, overrides, keys, "model.config_overrides")
-        return _build(config_class, _overridden(keys, overrides), origin)
+        return _build(config_class, _overridden(keys, overrides), source)
 
     def class_for(self, config: PreTrainedConfig) -> type:
         if self.own_class:
             return self.own_class
         if is_native(type(config)) and type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
             return transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
-        if self.origin and (reference := getattr(config, "auto_map", {}).get("AutoModelForCausalLM")):
-            return self._remote_class(reference, self.origin, "AutoModelForCausalLM")
+        if self.source and (reference := getattr(config, "auto_map", {}).get("AutoModelForCausalLM")):
+            return self._remote_class(reference, self.source, "AutoModelForCausalLM")
         if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
             return transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
         raise UserError(f"{config.model_type} is not a causal language model. Choose one that is, such as llama.")
@@ -116,32 +116,32 @@ class Architecture:
             _refuse_unknown_keys(config_class, keys, {}, "model.config")
         return _build(config_class, keys, None)
 
-    def _config_class(self, keys: dict[str, Any], origin: Origin | None) -> type:
+    def _config_class(self, keys: dict[str, Any], source: ModelSource | None) -> type:
         model_type = keys.get("model_type")
         own = getattr(self.own_class, "config_class", None)
         if own and own is not PreTrainedConfig:
             return own
         if model_type in CONFIG_MAPPING:
             return CONFIG_MAPPING[model_type]
-        if origin and (reference := keys.get("auto_map", {}).get("AutoConfig")):
-            return self._remote_class(reference, origin, AutoConfig.__name__)
+        if source and (reference := keys.get("auto_map", {}).get("AutoConfig")):
+            return self._remote_class(reference, source, AutoConfig.__name__)
         if not model_type:
             raise UserError('The model\'s config has no model_type. Add one, such as "model_type": "llama".')
         nearest = difflib.get_close_matches(str(model_type).lower(), list(CONFIG_MAPPING.keys()), n=1, cutoff=0)
         raise UserError(f"transformers has no model_type {model_type!r}. The nearest is {nearest[0]}.")
 
-    def _remote_class(self, reference: str, origin: Origin, auto_class: str) -> type:
+    def _remote_class(self, reference: str, source: ModelSource, auto_class: str) -> type:
         from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
-        while origin.is_adapter and (base := origin.base()):
-            origin = base
+        while source.is_adapter and (base := source.base()):
+            source = base
         if not self.recipe.trust_remote_code:
-            raise UserError(f"{origin.path} needs its own code to run. Read it, then set model.trust_remote_code=true.")
+            raise UserError(f"{source.path} needs its own code to run. Read it, then set model.trust_remote_code=true.")
         try:
-            found = get_class_from_dynamic_module(reference, origin.folder, revision=origin.revision)
+            found = get_class_from_dynamic_module(reference, source.folder, revision=source.revision)
         except ImportError as error:
             raise UserError(
-                f"The code of {origin.path} does not run on transformers {transformers.__version__}: {error}. "
+                f"The code of {source.path} does not run on transformers {transformers.__version__}: {error}. "
                 "Mend a copy of it, and name that in model.path or model.model_class."
             ) from error
         found.register_for_auto_class(auto_class)  # so that the code is saved with the result
@@ -162,22 +162,22 @@ def _own_class(reference: Any) -> type | None:
     return found
 
 
-def _tokenizer_folder(origin: Origin) -> str:
-    if origin.is_adapter and not (Path(origin.folder) / "tokenizer_config.json").is_file() and (base := origin.base()):
+def _tokenizer_folder(source: ModelSource) -> str:
+    if source.is_adapter and not (Path(source.folder) / "tokenizer_config.json").is_file() and (base := source.base()):
         return _tokenizer_folder(base)
-    return str(Path(origin.folder).parent) if Path(origin.folder).is_file() else origin.folder
+    return str(Path(source.folder).parent) if Path(source.folder).is_file() else source.folder
 
 
-def _read_config(origin: Origin) -> dict[str, Any]:
+def _read_config(source: ModelSource) -> dict[str, Any]:
     try:
-        keys, _ = PreTrainedConfig.get_config_dict(origin.folder, revision=origin.revision)
+        keys, _ = PreTrainedConfig.get_config_dict(source.folder, revision=source.revision)
     except (OSError, ValueError) as error:
         raise UserError(
-            f"Cannot read the config of {origin.folder}: {str(error).splitlines()[0]} Check the name; "
+            f"Cannot read the config of {source.folder}: {str(error).splitlines()[0]} Check the name; "
             "a gated model needs HF_TOKEN, and a machine without a network needs a local folder."
         ) from error
     if not keys:
-        raise UserError(f"{origin.folder} has no config.json. Name a model's folder, a run or a checkpoint.")
+        raise UserError(f"{source.folder} has no config.json. Name a model's folder, a run or a checkpoint.")
     return keys
 
 
@@ -210,12 +210,12 @@ _READ_BY_MANY = {
 }
 
 
-def _build(config_class: Any, keys: dict[str, Any], origin: Origin | None) -> PreTrainedConfig:
+def _build(config_class: Any, keys: dict[str, Any], source: ModelSource | None) -> PreTrainedConfig:
     if isinstance(theta := (keys.get("rope_parameters") or {}).get("rope_theta", keys.get("rope_theta")), str):
         raise UserError(f"The model's rope_theta is the text {theta!r}. Write it as a number, without quotes.")
     try:
         config = config_class.from_dict(dict(keys))
     except Exception as error:  # each config validates in its own way, with its own exception
         raise UserError(f"The model's config is not valid: {' '.join(str(error).split())}") from error
-    config.name_or_path = origin.path if origin else ""
+    config.name_or_path = source.path if source else ""
     return config

@@ -9,14 +9,14 @@ import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from distrain.models.lazy_model import Blueprint
+from distrain.models.lazy_model import LazyModel
 from distrain.models.quantize import BYTES_PER_WEIGHT
 from distrain.modules.layers import decoder_layers, parameters_outside_layers
 from distrain.modules.moe import MoeBlock, expert_matrices, experts_chosen, is_fused, moe_blocks
 
 
 @dataclass(frozen=True)
-class Weighed:
+class ParameterCounts:
     """Some of a model's parameters."""
 
     trainable: int = 0
@@ -32,30 +32,30 @@ class Weighed:
         return self.trainable * trainable_itemsize + self.frozen * frozen_itemsize + self.quantized_bytes
 
 
-class Census:
+class ModelStats:
     """Take it before the blueprint is filled: sharding and quantization change the live shapes."""
 
-    def __init__(self, blueprint: Blueprint) -> None:
-        self._blueprint = blueprint
-        model, text = blueprint.model, blueprint.config.get_text_config()
+    def __init__(self, lazy_model: LazyModel) -> None:
+        self._lazy_model = lazy_model
+        model, text = lazy_model.model, lazy_model.config.get_text_config()
         layers, blocks = list(decoder_layers(model).values()), moe_blocks(model)
         embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
-        self.all = self._weigh(model.parameters())
+        self.all = self._count(model.parameters())
         self.stock = sum(
-            t.numel() for name in blueprint.stock_names if isinstance(t := blueprint.tensors[name], nn.Parameter)
+            t.numel() for name in lazy_model.stock_names if isinstance(t := lazy_model.tensors[name], nn.Parameter)
         )
-        self.outside_layers = self._weigh(parameters_outside_layers(model))
+        self.outside_layers = self._count(parameters_outside_layers(model))
         self.largest_layer = max(
-            (self._weigh(layer.parameters()) for layer in layers), key=lambda w: w.count, default=Weighed()
+            (self._count(layer.parameters()) for layer in layers), key=lambda w: w.count, default=ParameterCounts()
         )
-        self.routed = self._weigh(
+        self.routed = self._count(
             p for block in blocks if block.experts for p in block.block.get_submodule("experts").parameters()
         )
-        self.shared = self._weigh(p for block in blocks for module in block.shared for p in module.parameters()).count
+        self.shared = self._count(p for block in blocks for module in block.shared for p in module.parameters()).count
         self.layers, self.moe_layers = len(layers), len(blocks)
         self.fused_experts = bool(blocks) and all(is_fused(block.experts) for block in blocks)
         self.experts = _expert_count(blocks[0]) if blocks else 0
-        self.experts_chosen = experts_chosen(blueprint.config) or 1
+        self.experts_chosen = experts_chosen(lazy_model.config) or 1
         self.has_router_bias = bool(blocks) and all(block.bias is not None for block in blocks)
         self.routers_train = any(p.requires_grad for block in blocks for p in block.router.parameters())
         self.vocabulary, self.hidden = embedding.weight.shape
@@ -66,12 +66,12 @@ class Census:
         self.attention_width = heads * head_width if isinstance(heads, int) and head_width else self.hidden
         self.kept_by_layer = [self._kept_for_backward(layer) for layer in layers] or [16 * self.hidden]
 
-    def _weigh(self, parameters: Iterable[torch.Tensor]) -> Weighed:
+    def _count(self, parameters: Iterable[torch.Tensor]) -> ParameterCounts:
         counts = [0, 0, 0]
         for parameter in parameters:
-            is_quantized = self._blueprint.name_of(parameter) in self._blueprint.quantized
+            is_quantized = self._lazy_model.name_of(parameter) in self._lazy_model.quantized
             counts[2 if is_quantized else 0 if parameter.requires_grad else 1] += parameter.numel()
-        return Weighed(*counts, counts[2] * BYTES_PER_WEIGHT.get(self._blueprint.quantization or "", 0))  # type: ignore[call-arg]
+        return ParameterCounts(*counts, counts[2] * BYTES_PER_WEIGHT.get(self._lazy_model.quantization or "", 0))  # type: ignore[call-arg]
 
     @property
     def _idle_share(self) -> float:
@@ -107,7 +107,7 @@ class Census:
 
     def _kept_for_backward(self, layer: nn.Module) -> float:
         """How many numbers a token leaves in one layer until backward."""
-        trains_in_full = self._blueprint.adapter is None and not self._blueprint.quantized
+        trains_in_full = self._lazy_model.adapter is None and not self._lazy_model.quantized
         kept = (6.0 if trains_in_full else 4.0) * self.hidden  # two norms: input, output and, for the weight, between
         for name, module in layer.named_modules():
             if is_fused(module) and not hasattr(module, "base_layer"):

@@ -14,7 +14,7 @@ from transformers.utils import cached_file
 
 from distrain.checkpoint.format import WEIGHTS, Checkpoint
 from distrain.errors import UserError
-from distrain.models.source import Origin
+from distrain.models.source import ModelSource
 from distrain.runtime.files import read_json
 
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin", "adapter_model.safetensors", "adapter_model.bin")
@@ -40,8 +40,8 @@ class CheckpointWeights:
 class FileWeights:
     """The tensors of a transformers or PEFT folder, under the names that the files give them."""
 
-    def __init__(self, origin: Origin) -> None:
-        self._files = {name: file for file in weight_files(origin) for name in _names_in(file)}
+    def __init__(self, source: ModelSource) -> None:
+        self._files = {name: file for file in weight_files(source) for name in _names_in(file)}
         self.names = self._files.keys()
 
     def read(self, name: str) -> torch.Tensor:
@@ -88,9 +88,9 @@ class ConvertedWeights:
         return result[0] if isinstance(result, list) else result
 
 
-def weight_files(origin: Origin) -> list[Path]:
+def weight_files(source: ModelSource) -> list[Path]:
     """Downloads them if the origin is on the hub."""
-    fetch: Callable[..., str | None] = functools.partial(cached_file, origin.folder, revision=origin.revision)
+    fetch: Callable[..., str | None] = functools.partial(cached_file, source.folder, revision=source.revision)
     try:
         for name in _WEIGHT_FILES:
             if file := fetch(name, _raise_exceptions_for_missing_entries=False):
@@ -98,16 +98,16 @@ def weight_files(origin: Origin) -> list[Path]:
             if index := fetch(f"{name}.index.json", _raise_exceptions_for_missing_entries=False):
                 return [Path(str(fetch(shard))) for shard in sorted(set(read_json(Path(index))["weight_map"].values()))]
     except OSError as error:
-        raise UserError(f"Cannot get the weights of {origin.folder}: {str(error).splitlines()[0]}") from error
-    raise UserError(f"{origin.folder} holds no weights. To train its architecture from scratch, use model.config.")
+        raise UserError(f"Cannot get the weights of {source.folder}: {str(error).splitlines()[0]}") from error
+    raise UserError(f"{source.folder} holds no weights. To train its architecture from scratch, use model.config.")
 
 
-def fingerprint(origin: Origin) -> str:
+def fingerprint(source: ModelSource) -> str:
     """Tells one set of weights from another by sizes and sampled blocks, without reading them all."""
-    if origin.checkpoint:
-        return xxhash.xxh3_64_hexdigest(repr(sorted(Checkpoint(origin.checkpoint).files.items())).encode())
+    if source.checkpoint:
+        return xxhash.xxh3_64_hexdigest(repr(sorted(Checkpoint(source.checkpoint).files.items())).encode())
     digest = xxhash.xxh3_64()
-    for path in weight_files(origin):
+    for path in weight_files(source):
         size = path.stat().st_size
         with path.open("rb") as file:
             for sample in range(64):

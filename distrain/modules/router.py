@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 from distrain.modules.in_place import extend
 from distrain.modules.moe import MoeBlock, is_fused
 
-_PRODUCTS = (F.linear, torch.matmul, torch.Tensor.matmul, torch.Tensor.__matmul__)
+_MATMULS = (F.linear, torch.matmul, torch.Tensor.matmul, torch.Tensor.__matmul__)
 _SIGMOIDS = (torch.sigmoid, torch.Tensor.sigmoid, F.sigmoid)
 _SOFTMAXES = (torch.softmax, torch.Tensor.softmax, F.softmax)
 
@@ -25,7 +25,7 @@ class Routing:
     chosen_TK: torch.Tensor
 
 
-class Tap:
+class RouterRecorder:
     """Holds one block's latest routing until it is taken."""
 
     def __init__(self, block: MoeBlock, experts_chosen: int | None) -> None:
@@ -33,8 +33,8 @@ class Tap:
         self.logits: torch.Tensor | None = None
         self.chosen: torch.Tensor | None = None
         self.uses_sigmoid: bool | None = None
-        extend(block.router, _TappedRouter)
-        block.router.tap = self  # type: ignore[assignment]
+        extend(block.router, _RecordedRouter)
+        block.router.recorder = self  # type: ignore[assignment]
         if block.experts is not None and is_fused(block.experts):
             block.experts.register_forward_pre_hook(self._note_choice, with_kwargs=True)
 
@@ -60,38 +60,38 @@ class Tap:
 
 
 @contextmanager
-def forgetting_routing(layer: nn.Module) -> Iterator[None]:
+def discarding_routing(layer: nn.Module) -> Iterator[None]:
     """For a layer's recomputation, whose logits would keep all its activations alive until the next pass."""
     try:
         yield
     finally:
         for module in layer.modules():
-            if isinstance(module, _TappedRouter):
-                module.tap.forget()
+            if isinstance(module, _RecordedRouter):
+                module.recorder.forget()
 
 
-class _TappedRouter:
-    tap: Tap
+class _RecordedRouter:
+    recorder: RouterRecorder
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        with _Float32Products(self.tap):
+        with _Float32Matmuls(self.recorder):
             return super().forward(*args, **kwargs)  # type: ignore[misc]
 
 
-class _Float32Products(TorchFunctionMode):
+class _Float32Matmuls(TorchFunctionMode):
     """Routers differ in what they take and return, but in all of them the last product gives the logits."""
 
-    def __init__(self, tap: Tap) -> None:
+    def __init__(self, recorder: RouterRecorder) -> None:
         super().__init__()
-        self.tap = tap
+        self.recorder = recorder
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in _PRODUCTS:
+        if func in _MATMULS:
             with torch.autocast(args[0].device.type, enabled=False):
-                self.tap.logits = func(
+                self.recorder.logits = func(
                     *(None if tensor is None else tensor.float() for tensor in args), **(kwargs or {})
                 )
-            return self.tap.logits
+            return self.recorder.logits
         if func in _SIGMOIDS or func in _SOFTMAXES:
-            self.tap.uses_sigmoid = func in _SIGMOIDS
+            self.recorder.uses_sigmoid = func in _SIGMOIDS
         return func(*args, **(kwargs or {}))

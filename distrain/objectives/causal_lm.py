@@ -7,14 +7,14 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from distrain.data.micro_batch import Batch
-from distrain.data.row import NOT_LEARNED
+from distrain.data.micro_batch import MicroBatch
+from distrain.data.row import IGNORE_INDEX
 from distrain.errors import UserError
 from distrain.kernels import linear_cross_entropy
-from distrain.kernels.base import Paths, call, configure
+from distrain.kernels.base import KernelConfig, call, configure
 from distrain.kernels.compilation import compiled
 from distrain.modules.moe import experts_chosen, moe_blocks
-from distrain.modules.router import Tap
+from distrain.modules.router import RouterRecorder
 from distrain.objectives.moe_balance import Balancing, routing_sums
 from distrain.runtime.world import World
 
@@ -37,12 +37,14 @@ class Totals:
 
 
 class Objective(nn.Module):
-    def __init__(self, model: Any, paths: Paths, balancing: Balancing, dtype: torch.dtype, max_length: int) -> None:
+    def __init__(
+        self, model: Any, paths: KernelConfig, balancing: Balancing, dtype: torch.dtype, max_length: int
+    ) -> None:
         super().__init__()
         self.model, self.paths, self.balancing = model, paths, balancing
         self.dtype, self.max_length = dtype, max_length
-        self.taps = [Tap(block, experts_chosen(model.config)) for block in moe_blocks(model)]
-        self.head = linear_cross_entropy.ChunkedHead(paths.head, dtype) if paths.head else None
+        self.recorders = [RouterRecorder(block, experts_chosen(model.config)) for block in moe_blocks(model)]
+        self.head = linear_cross_entropy.LinearCrossEntropy(paths.head, dtype) if paths.head else None
         if self.head and paths.compile:
             self.head.kernel = compiled(linear_cross_entropy.loss_and_gradient)
         self._sums: torch.Tensor | None = None
@@ -53,7 +55,7 @@ class Objective(nn.Module):
         if dtype == torch.bfloat16:  # the residual stream is then in bf16 under every engine, as it is in inference
             model.get_input_embeddings().register_forward_hook(lambda _, __, embedded: embedded.to(dtype))
 
-    def forward(self, batch: Batch, divisors: Divisors, expected_gradient: float = 1.0) -> torch.Tensor:
+    def forward(self, batch: MicroBatch, divisors: Divisors, expected_gradient: float = 1.0) -> torch.Tensor:
         """`expected_gradient` is what the engine will multiply the result by."""
         device = batch.input_ids_BL.device.type
         with torch.autocast(device, self.dtype, enabled=self.dtype != torch.float32):
@@ -71,7 +73,7 @@ class Objective(nn.Module):
         # A non-finite loss makes the gradients non-finite too, so that one check, the engine's, covers both.
         return loss * (batch.weight + 0 * loss.detach())
 
-    def _chunked(self, batch: Batch, expected_gradient: float) -> torch.Tensor:
+    def _chunked(self, batch: MicroBatch, expected_gradient: float) -> torch.Tensor:
         assert self.head
         layer = self.model.get_output_embeddings()
         with linear_cross_entropy.intercepted(layer) as taken:
@@ -79,7 +81,7 @@ class Objective(nn.Module):
         hidden_ND = taken[0].flatten(0, -2).index_select(0, batch.predictor_N)
         return self.head.loss(hidden_ND, layer, batch.target_N, expected_gradient)
 
-    def _plain(self, batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
+    def _plain(self, batch: MicroBatch) -> tuple[torch.Tensor, torch.Tensor]:
         """The summed cross-entropy, and the sum to minimise, with the model's own terms if they are asked for."""
         extras = {"labels": _labels(batch)} if self.balancing.method == "model" and self.training else {}
         output = call(self.model, batch, self.paths, self.max_length, **extras)
@@ -93,9 +95,11 @@ class Objective(nn.Module):
             raise UserError("moe.balance=model needs a forward that, given labels, returns loss or aux_loss.")
         return cross_entropy, cross_entropy + output.aux_loss * (self.balancing.loss_weight * len(batch.target_N))
 
-    def _routing_sums(self, batch: Batch, zero: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, list[torch.Tensor]]:
+    def _routing_sums(
+        self, batch: MicroBatch, zero: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor, list[torch.Tensor]]:
         """The balance loss and the z-loss as means over the layers, and each layer's counts."""
-        routings = [routing for tap in self.taps if (routing := tap.take())]
+        routings = [routing for recorder in self.recorders if (routing := recorder.take())]
         if not routings or not self.training:
             return zero, zero, []
         balances, z_losses, counts = zip(*(routing_sums(routing, batch) for routing in routings), strict=True)
@@ -115,6 +119,6 @@ class Objective(nn.Module):
         return Totals(sums[0].item(), sums[1].item(), list(sums[2:].long().split(self._experts_by_layer)))
 
 
-def _labels(batch: Batch) -> torch.Tensor:
-    labels_T = torch.full_like(batch.input_ids_BL, NOT_LEARNED).flatten()
+def _labels(batch: MicroBatch) -> torch.Tensor:
+    labels_T = torch.full_like(batch.input_ids_BL, IGNORE_INDEX).flatten()
     return labels_T.index_copy_(0, batch.predictor_N + 1, batch.target_N).view_as(batch.input_ids_BL)

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 import torch
 
-from distrain.data.micro_batch import Batch
+from distrain.data.micro_batch import MicroBatch
 from distrain.errors import UserError
-from distrain.models.stats import Census
-from distrain.modules.router import Routing, Tap
+from distrain.models.stats import ModelStats
+from distrain.modules.router import RouterRecorder, Routing
 from distrain.recipe import Recipe
 
 
@@ -19,14 +19,14 @@ class Balancing:
     z_loss_weight: float = 0.0
 
 
-def choose_balancing(recipe: Recipe, census: Census) -> Balancing:
+def choose_balancing(recipe: Recipe, stats: ModelStats) -> Balancing:
     moe, method = recipe.moe, recipe.moe.balance
     if method == "auto":
-        moves_biases = census.has_router_bias and not recipe.model.lora
-        method = "none" if not census.routers_train else "bias" if moves_biases else "loss"
-    if not census.moe_layers and (method in ("loss", "bias") or moe.z_loss_weight):
+        moves_biases = stats.has_router_bias and not recipe.model.lora
+        method = "none" if not stats.routers_train else "bias" if moves_biases else "loss"
+    if not stats.moe_layers and (method in ("loss", "bias") or moe.z_loss_weight):
         raise UserError("moe.balance or moe.z_loss_weight is set, but this model has no routers. Remove them.")
-    if method == "bias" and not census.has_router_bias:
+    if method == "bias" and not stats.has_router_bias:
         raise UserError("moe.balance=bias needs an architecture with a router bias, such as deepseek_v3. Use loss.")
     if method == "bias" and recipe.model.lora:
         raise UserError("moe.balance=bias changes the base model, which an adapter cannot hold. Use loss or none.")
@@ -38,7 +38,7 @@ def choose_balancing(recipe: Recipe, census: Census) -> Balancing:
     )
 
 
-def routing_sums(routing: Routing, batch: Batch) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+def routing_sums(routing: Routing, batch: MicroBatch) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     """One layer's balance loss and z-loss, each summed over the batch's tokens, and each expert's count of choices.
 
     A row's balance loss, E * sum_e(f_e * P_e), times its tokens is the sum over them of E * sum_e(f_e * p_e).
@@ -57,8 +57,8 @@ def routing_sums(routing: Routing, batch: Batch) -> tuple[torch.Tensor, torch.Te
 
 
 @torch.no_grad()
-def move_biases(taps: list[Tap], counts: list[torch.Tensor], rate: float) -> None:
+def update_router_biases(recorders: list[RouterRecorder], counts: list[torch.Tensor], rate: float) -> None:
     """Towards even load, by the whole step's counts: down for the busier experts, up for the idler."""
-    for tap, counts_E in zip(taps, counts, strict=True):
+    for recorder, counts_E in zip(recorders, counts, strict=True):
         direction_E = torch.sign(counts_E.sum() - counts_E * len(counts_E))
-        tap.bias.add_(direction_E.to(tap.bias).view_as(tap.bias), alpha=rate)
+        recorder.bias.add_(direction_E.to(recorder.bias).view_as(recorder.bias), alpha=rate)

@@ -10,23 +10,23 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Length:
+class RunLength:
     steps: int
     rows: int  # in all; the last step gets what is left of them
 
 
 def run_length(
     train: TrainConfig, rows_per_epoch: int, mean_row_length: float, step: int = 0, cursor: int = 0
-) -> Length:
+) -> RunLength:
     """`step` and `cursor` say where a branched run starts, which may have taken other batches until then."""
     batch = train.global_batch_size
     if train.steps:
-        return Length(train.steps, cursor + (train.steps - step) * batch)
+        return RunLength(train.steps, cursor + (train.steps - step) * batch)
     if train.tokens:
         rows = math.ceil(round(train.tokens / mean_row_length / batch, 6)) * batch
     else:
         rows = math.ceil(round((train.epochs or 1) * rows_per_epoch, 6))
-    return Length(step + math.ceil((rows - cursor) / batch), rows)
+    return RunLength(step + math.ceil((rows - cursor) / batch), rows)
 
 
 class Schedule:
@@ -42,7 +42,7 @@ class Schedule:
         self.decay = min(rest, optim.decay_steps or (math.ceil(steps / 10) if optim.schedule == "wsd" else rest))
         self.decay_start = steps - self.decay if optim.schedule == "wsd" else self.warmup
 
-    def rate(self, step: int) -> float:
+    def lr(self, step: int) -> float:
         """Steps count from 1. None has a rate of zero for being the first or the last."""
         if step <= self.warmup:
             return self.optim.lr * step / self.warmup

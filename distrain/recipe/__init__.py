@@ -1,22 +1,18 @@
 """Recipes: their keys, files and overrides. Nothing here imports torch, so a typo is caught at once."""
 
+from distrain.recipe.data_keys import DataConfig, Source
 from distrain.recipe.load import load_recipe
+from distrain.recipe.model_keys import LoraConfig, ModelConfig, SpecialTokens, TrainedTokenizer
 from distrain.recipe.schema import (
     CheckpointConfig,
-    DataConfig,
     LayoutConfig,
     LogConfig,
-    LoraConfig,
-    ModelConfig,
     MoeConfig,
     OptimConfig,
     Recipe,
-    SlurmConfig,
-    Source,
-    SpecialTokens,
     TrainConfig,
-    TrainedTokenizer,
 )
+from distrain.recipe.slurm_keys import SlurmConfig
 
 __all__ = [
     "CheckpointConfig",

@@ -4,7 +4,9 @@ import json
 from typing import Any
 
 from distrain.errors import UserError
-from distrain.recipe.schema import DataConfig, ModelConfig, Recipe
+from distrain.recipe.data_keys import DataConfig
+from distrain.recipe.model_keys import ModelConfig
+from distrain.recipe.schema import Recipe
 from distrain.recipe.section import Section
 
 _TEXT_KEYS = {"output_dir", "path", "revision", "name", "project", "split", "subset", "partition", "account"}

@@ -13,7 +13,7 @@ from distrain.recipe.section import Section
 
 _OPENING = f"""# Recipe keys
 
-<!-- Generated from distrain/recipe/schema.py by `make reference`. -->
+<!-- Generated from distrain/recipe/ by `make reference`. -->
 
 A recipe is a Python file that defines `recipe`, or a JSON, YAML or TOML file (UTF-8, 1 MiB at most) with the same keys.
 `key=value` overrides a key by its dotted path, such as `data.train.0.weight=2`; the value is read as JSON, else as

@@ -26,7 +26,7 @@ Count = Annotated[int, BeforeValidator(_not_a_flag), Field(ge=0)]
 PositiveCount = Annotated[int, BeforeValidator(_not_a_flag), Field(gt=0)]
 Amount = Annotated[float, BeforeValidator(_not_a_flag), Field(ge=0)]
 PositiveAmount = Annotated[float, BeforeValidator(_not_a_flag), Field(gt=0)]
-Share = Annotated[float, BeforeValidator(_not_a_flag), Field(ge=0, le=1)]
+Fraction = Annotated[float, BeforeValidator(_not_a_flag), Field(ge=0, le=1)]
 OneOrMany = BeforeValidator(_as_list)
 Texts = Annotated[tuple[str, ...], OneOrMany]
 

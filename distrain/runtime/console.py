@@ -22,7 +22,7 @@ class _Lines(logging.Handler):
             pass  # a closed pipe or a full log disk must not end a run
 
 
-def speak_to(stream: TextIO, *, silent: bool = False) -> None:
+def log_to(stream: TextIO, *, silent: bool = False) -> None:
     """Send distrain's lines to `stream`. Ranks other than the first are `silent`, so that all is said once."""
     logger = logging.getLogger("distrain")
     logger.handlers = [handler for handler in logger.handlers if not isinstance(handler, _Lines)]

@@ -57,7 +57,7 @@ class World:
             dist.all_gather_object(values, value, group=group or self.patient_group)
         return values
 
-    def on_first(self, work: Callable[[], T], group: Any = None) -> T:
+    def on_rank0(self, work: Callable[[], T], group: Any = None) -> T:
         """Rank 0 does the work; every rank gets its result, or its explained error."""
         outcome: list[Any] = [None]
         if self.rank == 0:

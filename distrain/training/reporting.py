@@ -26,7 +26,7 @@ def step_line(report: StepReport, seconds: float, peak_memory: int, peak_flops: 
         "step": report.step,
         "loss": totals.cross_entropy / max(share.targets, 1),
         "grad_norm": report.grad_norm,
-        "lr": report.rate,
+        "lr": report.lr,
         "skipped": report.skipped,
         "tokens": share.tokens,
         "step_time": seconds,

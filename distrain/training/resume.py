@@ -34,7 +34,7 @@ def find_start(recipe: Recipe, folder: RunFolder, world: World, *, overwrite: bo
     if overwrite:
         _refuse_overwriting_own_input(recipe, folder)
     else:
-        is_finished = world.on_first(lambda: folder.status().get("status") == "finished" and folder.final.is_dir())
+        is_finished = world.on_rank0(lambda: folder.status().get("status") == "finished" and folder.final.is_dir())
         if is_finished:
             steps = store.saved_steps(folder.checkpoints)
             last = Checkpoint(steps[max(steps)]) if steps else None

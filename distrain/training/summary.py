@@ -11,30 +11,30 @@ from distrain.training.setup import Job
 
 
 def parameter_counts(job: Job) -> dict[str, int]:
-    census = job.census
-    counts = {"total": census.all.count, "trainable": census.all.trainable}
-    if census.moe_layers:
-        counts |= {"active": census.active, "shared_experts": census.shared, "routed_experts": census.routed.count}
-    if census.all.quantized:
-        counts["quantized"] = census.all.quantized
+    stats = job.stats
+    counts = {"total": stats.all.count, "trainable": stats.all.trainable}
+    if stats.moe_layers:
+        counts |= {"active": stats.active, "shared_experts": stats.shared, "routed_experts": stats.routed.count}
+    if stats.all.quantized:
+        counts["quantized"] = stats.all.quantized
     return counts
 
 
 def setup_of(job: Job, engine: Engine) -> dict[str, Any]:
-    world, census = engine.world, job.census
+    world, stats = engine.world, job.stats
     return {
         "ranks": world.size,
         "device": hardware.device_name(world.device),
         **asdict(job.layout),
         "precision": job.precision,
         **engine.describe(),
-        "model": job.blueprint.model_class.__name__,
+        "model": job.lazy_model.model_class.__name__,
         "parameters": parameter_counts(job),
         "quantize": job.recipe.model.quantize,
-        "quantized_share": census.all.quantized / census.stock,
-        "trainable_share": census.all.trainable / census.all.count,
+        "quantized_share": stats.all.quantized / stats.stock,
+        "trainable_share": stats.all.trainable / stats.all.count,
         "balance": job.balancing.method,
-        "kernels": job.paths.describe(census.moe_layers > 0),
+        "kernels": job.paths.describe(stats.moe_layers > 0),
         "max_length": job.corpus.max_length,
         "estimated_memory_gib": sum(job.memory.values()) / hardware.GIB,
         "notes": job.notes + job.paths.notes + engine.notes + _notes(job),
@@ -49,7 +49,7 @@ def opening_lines(job: Job, setup: dict[str, Any]) -> list[str]:
         "model": f"{setup['model']}, {f'from {recipe.model.path}' if recipe.model.path else 'from scratch'}",
         "parameters": counts,
         **_tuning_facts(job, setup),
-        "experts": job.census.moe_layers and _experts_fact(job),
+        "experts": job.stats.moe_layers and _experts_fact(job),
         "layout": ", ".join(engine),
         "deepspeed": setup.get("deepspeed"),
         "precision": job.precision + ("" if job.precision == "fp32" else " products, fp32 master weights"),
@@ -84,19 +84,19 @@ def layout_words(job: Job) -> list[str]:
 
 
 def _experts_fact(job: Job) -> str:
-    census = job.census
+    stats = job.stats
     return (
-        f"{census.experts_chosen} of {census.experts} chosen in {census.moe_layers} layers, routing in fp32, "
+        f"{stats.experts_chosen} of {stats.experts} chosen in {stats.moe_layers} layers, routing in fp32, "
         f"balance: {job.balancing.method}"
     )
 
 
 def _tuning_facts(job: Job, setup: dict[str, Any]) -> dict[str, str]:
-    model, census, facts = job.recipe.model, job.census, {}
+    model, stats, facts = job.recipe.model, job.stats, {}
     if model.quantize:
         facts["quantized"] = f"{setup['quantized_share']:.1%} of the weights are in {model.quantize}"
-        if census.moe_layers:
-            left_out = [block.name for block in moe_blocks(job.blueprint.model) if not census.routed.quantized]
+        if stats.moe_layers:
+            left_out = [block.name for block in moe_blocks(job.lazy_model.model) if not stats.routed.quantized]
             facts["quantized"] += (
                 f"; the experts of {', '.join(left_out)} are not" if left_out else ", the experts included"
             )
@@ -106,7 +106,7 @@ def _tuning_facts(job: Job, setup: dict[str, Any]) -> dict[str, str]:
             )
     if model.lora:
         facts["lora"] = f"rank {model.lora.rank}, {setup['trainable_share']:.2%} of the weights train"
-        if census.moe_layers:
+        if stats.moe_layers:
             facts["lora"] += "; routed experts are " + (
                 "adapted" if model.lora.experts else "not adapted (model.lora.experts)"
             )
@@ -128,7 +128,7 @@ def _keys_without_effect(job: Job) -> list[str]:
         "optim.min_lr_ratio": recipe.optim.schedule == "constant" and "the schedule is constant",
         "train.eval_every": not job.corpus.eval and "there is no evaluation data",
         "log.profile": (recipe.log.profile or 0) > job.length.steps and "the run ends before that step",
-        "layout.recompute": not job.census.layers and "the model has no list of layers",
+        "layout.recompute": not job.stats.layers and "the model has no list of layers",
     }
     notes = []
     for key, reason in reasons.items():

@@ -13,11 +13,11 @@ import torch
 
 from distrain.checkpoint import store
 from distrain.checkpoint.format import Progress
-from distrain.checkpoint.saver import Saver
+from distrain.checkpoint.writer import CheckpointWriter
 from distrain.data import store_datasets
 from distrain.errors import RunError, UserError
 from distrain.models.export import export
-from distrain.models.metadata import Description
+from distrain.models.metadata import ModelMetadata
 from distrain.models.source import locate
 from distrain.recipe import Recipe
 from distrain.recipe.saved import saved_form
@@ -42,7 +42,7 @@ def train(recipe: Recipe, *, overwrite: bool = False) -> dict[str, Any]:
     """Returns what `status.json` then holds."""
     try:
         world = join(recipe.layout.timeout_minutes)
-        console.speak_to(sys.stdout, silent=world.rank > 0)
+        console.log_to(sys.stdout, silent=world.rank > 0)
         return train_on(world, recipe, overwrite=overwrite)
     except Exception as error:
         known = failures.explained(error)
@@ -56,9 +56,9 @@ def train_on(
 ) -> dict[str, Any]:
     folder = RunFolder(recipe.output_dir)
     try:
-        world.on_first(folder.claim)
+        world.on_rank0(folder.claim)
         _train_in(folder, store_datasets(recipe), world, overwrite, stop or StopRequest(world.size))
-        return world.on_first(folder.status)
+        return world.on_rank0(folder.status)
     finally:
         folder.release()
 
@@ -67,7 +67,7 @@ def _train_in(folder: RunFolder, recipe: Recipe, world: World, overwrite: bool, 
     start = find_start(recipe, folder, world, overwrite=overwrite)
     needs_base = not start.checkpoint or bool(recipe.model.lora or recipe.model.quantize)
     job = prepare_job(recipe, world, with_weights=needs_base, start=start.progress)
-    description = Description(job.architecture, job.blueprint, job.corpus, job.precision)
+    description = ModelMetadata(job.spec, job.lazy_model, job.corpus, job.precision)
     fingerprints = job.corpus.fingerprints | description.base_fingerprint
     refuse_other_content(start, fingerprints, folder)
     if start.is_finished:
@@ -83,16 +83,16 @@ def _train_in(folder: RunFolder, recipe: Recipe, world: World, overwrite: bool, 
             "Make it longer."
         )
     if isinstance(recipe.model.tokenizer, str) and not recipe.model.trust_remote_code:
-        job.notes += world.on_first(description.tokenizer_notes)
+        job.notes += world.on_rank0(description.tokenizer_notes)
     identity = {"recipe": saved_form(recipe), "fingerprints": fingerprints}
-    saver = Saver(folder.checkpoints, recipe.checkpoint, world, identity, description.write)
+    saver = CheckpointWriter(folder.checkpoints, recipe.checkpoint, world, identity, description.write)
     with stop:  # until here a signal ends the process, and nothing is lost
         Run(job, world, folder, saver, start, overwrite=overwrite).go(stop)
 
 
 class Run:
     def __init__(
-        self, job: Job, world: World, folder: RunFolder, saver: Saver, start: Start, *, overwrite: bool
+        self, job: Job, world: World, folder: RunFolder, saver: CheckpointWriter, start: Start, *, overwrite: bool
     ) -> None:
         self.job, self.recipe, self.world, self.folder, self.saver = job, job.recipe, world, folder, saver
         self.progress = start.progress or Progress()
@@ -102,7 +102,7 @@ class Run:
         # Some ranks may have waited long for a download, and the collectives that follow are less patient.
         world.gather(None)
         try:
-            self.engine, self.feeder = job.start_engine(world, start.checkpoint)
+            self.engine, self.loader = job.start_engine(world, start.checkpoint)
         except Exception as error:
             if not isinstance(error, UserError):
                 folder.mark_failed(_reason(error))
@@ -113,7 +113,7 @@ class Run:
         if start.checkpoint:
             log.info("%s %s", "branching from" if start.is_branch else "resuming from", start.checkpoint.path)
         self.reporter: Reporter | None = None
-        world.on_first(lambda: self._open_folder(setup, overwrite))
+        world.on_rank0(lambda: self._open_folder(setup, overwrite))
 
     def _open_folder(self, setup: dict[str, Any], overwrite: bool) -> None:
         """Nothing is removed or written until now, when all the input has proved good."""
@@ -128,10 +128,10 @@ class Run:
             stopped_by = self._train(stop)
             self._save(background=False)
             if stopped_by:
-                mend = "The same command" if stopped_by.startswith("SIG") else "With that key raised or null, the run"
-                log.info("Stopped by %s after step %d. %s goes on from there.", stopped_by, self.progress.step, mend)
+                fix = "The same command" if stopped_by.startswith("SIG") else "With that key raised or null, the run"
+                log.info("Stopped by %s after step %d. %s goes on from there.", stopped_by, self.progress.step, fix)
             else:
-                self.world.on_first(self._export)
+                self.world.on_rank0(self._export)
         except BaseException as error:
             self.folder.mark_failed(_reason(error))
             with suppress(Exception):
@@ -164,7 +164,7 @@ class Run:
                 self.saver.wait()
             self._refuse_a_streak_of_skips()
             if job.corpus.eval and (report.step == last or _is_multiple(report.step, settings.eval_every)):
-                line = {"step": report.step, **evaluate(self.engine, self.feeder, job.corpus.eval)}
+                line = {"step": report.step, **evaluate(self.engine, self.loader, job.corpus.eval)}
                 if self.reporter:
                     self.reporter.evaluation(line)
             if report.step < last and (signal_number or report.step == settings.stop_at_step):
@@ -175,7 +175,7 @@ class Run:
 
     def _reports(self) -> Iterator[StepReport]:
         job = self.job
-        steps = training_steps(self.engine, self.feeder, job.corpus.train, job.length, job.schedule, self.progress)
+        steps = training_steps(self.engine, self.loader, job.corpus.train, job.length, job.schedule, self.progress)
         while self.progress.step < job.length.steps:
             with self._traced(self.progress.step + 1):
                 report = next(steps)
@@ -227,7 +227,7 @@ class Run:
         saving = self.recipe.checkpoint
         store.prune(self.folder.checkpoints, saving.keep, saving.keep_every)  # a kill may have cut the last one short
         last = locate(str(self.folder.checkpoints / f"step-{self.progress.step}"))
-        export(replace(last, is_verified=True), self.job.architecture, self.folder.final)  # just written, or resumed
+        export(replace(last, is_verified=True), self.job.spec, self.folder.final)  # just written, or resumed
         log.info("Finished. The result is in %s", self.folder.final)
 
 

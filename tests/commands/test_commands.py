@@ -8,8 +8,8 @@ import pytest
 
 from distrain.checkpoint.format import Checkpoint
 from distrain.cli import main
-from distrain.engines.torch_optimizer import TorchStepEngine
-from distrain.models.lazy_model import Blueprint
+from distrain.engines.torch_optimizer import TorchOptimizerEngine
+from distrain.models.lazy_model import LazyModel
 from distrain.objectives.causal_lm import Objective
 from distrain.training import trainer
 from tests.support import oracle, tiny
@@ -225,10 +225,10 @@ def plant(monkeypatch, fault):
     elif fault == "signals unheard":
         monkeypatch.setattr(trainer.StopRequest, "signal_number", 0)
     elif fault == "no finite check":
-        update = TorchStepEngine.update
-        monkeypatch.setattr(TorchStepEngine, "update", lambda *arguments: min(1.0, update(*arguments)))
+        update = TorchOptimizerEngine.update
+        monkeypatch.setattr(TorchOptimizerEngine, "update", lambda *arguments: min(1.0, update(*arguments)))
     elif fault == "a wrong export":
-        monkeypatch.setattr(Blueprint, "merged", lambda self, name: self.value(name) * 1.5)
+        monkeypatch.setattr(LazyModel, "merged", lambda self, name: self.value(name) * 1.5)
 
 
 @slow

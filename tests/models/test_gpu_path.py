@@ -12,7 +12,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from distrain.kernels import attention, compilation, device_checks, experts
 from distrain.kernels.trial import Probe
-from distrain.models.dummy import build_stand_in
+from distrain.models.dummy import build_dummy_model
 from distrain.objectives.causal_lm import Divisors
 from tests.support import fake, oracle, tiny
 from tests.support.passes import batch_of, objective_of
@@ -74,7 +74,7 @@ def test_the_start_up_check_tells_a_faulty_kernel_from_a_sound_one(monkeypatch, 
 
     monkeypatch.setattr(attention, "varlen_attn", kernel)
     config = AutoConfig.for_model(**tiny.config_keys("mixtral", sliding_window=6))
-    probe = Probe(build_stand_in(AutoModelForCausalLM._model_mapping[type(config)], config, CPU), 64, CPU)
+    probe = Probe(build_dummy_model(AutoModelForCausalLM._model_mapping[type(config)], config, CPU), 64, CPU)
     probe.find_paths(own_code=False)
     assert probe.passes("experts", lambda: device_checks._check_experts(probe, torch.bfloat16))
     assert probe.passes("attention", lambda: device_checks._check_attention(probe, torch.bfloat16)) != is_faulty
@@ -97,7 +97,7 @@ def test_the_grouped_products_strides_suit_cuda(is_transposed):
         inputs = torch.empty(37, 64, dtype=torch.bfloat16, device="cuda")
         weight = torch.empty(4, 64, 64, dtype=torch.bfloat16, device="cuda")
         ends = torch.empty(4, dtype=torch.int32, device="cuda")
-        assert experts.grouped_product(inputs, weight if is_transposed else weight.mT, ends).shape == (37, 64)
+        assert experts.grouped_matmul(inputs, weight if is_transposed else weight.mT, ends).shape == (37, 64)
 
 
 @pytest.mark.slow

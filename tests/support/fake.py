@@ -4,13 +4,15 @@ import torch
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 
 from distrain.kernels import attention
-from distrain.kernels.base import Paths
+from distrain.kernels.base import KernelConfig
 from distrain.kernels.experts import GROUPED
-from distrain.kernels.linear_cross_entropy import LogitShaping
+from distrain.kernels.linear_cross_entropy import LogitTransform
 
 
 def gpu_paths(has_experts):
-    return Paths(flat=True, attention_kernel=True, experts=GROUPED if has_experts else None, head=LogitShaping())
+    return KernelConfig(
+        flat=True, attention_kernel=True, experts=GROUPED if has_experts else None, head=LogitTransform()
+    )
 
 
 def on_the_host(function):

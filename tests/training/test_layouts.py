@@ -40,8 +40,8 @@ def holdings(words):
     """What this rank holds at rest, and how many gathered layers are still in memory when a forward pass ends."""
     world = join(1)
     job = prepare_job(load_recipe(words[0], words[1:]), world)
-    engine, feeder = job.start_engine(world)
-    model, gathered = job.blueprint.model, []
+    engine, loader = job.start_engine(world)
+    model, gathered = job.lazy_model.model, []
     for layer in decoder_layers(model).values():
         projection = layer.self_attn.q_proj
         projection.register_forward_hook(
@@ -54,17 +54,17 @@ def holdings(words):
         kept.append(sum(storage is not None and storage.nbytes() > 0 for storage in storages))
 
     model.model.norm.register_forward_hook(count_kept)
-    (batch,) = feeder.batches(feeder.share(job.corpus.train, job.corpus.train.pick(0, 4)))
+    (batch,) = loader.batches(loader.share(job.corpus.train, job.corpus.train.pick(0, 4)))
     engine.accumulate(batch, Divisors(), 1.0, last=True)
     engine.update(RATE, 1.0)
     moments = [state["exp_avg"] for state in engine.optimizer.state.values()]
     zero = getattr(engine, "zero", None)
     experts = model.model.layers[0].mlp.experts.down_proj
     return {
-        "moments": sum(moment.numel() for moment in moments) / job.census.all.count,
+        "moments": sum(moment.numel() for moment in moments) / job.stats.all.count,
         "weights": sum(resident(p) if not hasattr(p, "ds_tensor") else p.ds_tensor.numel() for p in model.parameters())
-        / job.census.all.count,
-        "bytes a weight": live_bytes() / job.census.all.count,
+        / job.stats.all.count,
+        "bytes a weight": live_bytes() / job.stats.all.count,
         "layers kept": kept[0],
         "state on": moments[0].device.type,
         "offloads": [
@@ -120,10 +120,10 @@ def test_recomputation_leaves_no_activation_behind(tmp_path, model_of):
     words = Trial(tmp_path, model_of("qwen3_moe")).words(layout__recompute=True)
     world, inputs = join(1), []
     job = prepare_job(load_recipe(words[0], words[1:]), world)
-    engine, feeder = job.start_engine(world)
-    for layer in decoder_layers(job.blueprint.model).values():
+    engine, loader = job.start_engine(world)
+    for layer in decoder_layers(job.lazy_model.model).values():
         layer.mlp.register_forward_pre_hook(lambda _, args: inputs.append(weakref.ref(args[0].untyped_storage())))
-    (batch,) = feeder.batches(feeder.share(job.corpus.train, job.corpus.train.pick(0, 4)))
+    (batch,) = loader.batches(loader.share(job.corpus.train, job.corpus.train.pick(0, 4)))
     engine.accumulate(batch, Divisors(), 1.0, last=True)
     assert [reference() for reference in inputs] == [None] * 4  # two layers, twice
 
@@ -131,15 +131,15 @@ def test_recomputation_leaves_no_activation_behind(tmp_path, model_of):
 def reductions_by_pass(words):
     world, reductions = join(1), []
     job = prepare_job(load_recipe(words[0], words[1:]), world)
-    engine, feeder = job.start_engine(world)
+    engine, loader = job.start_engine(world)
 
     def count(_, bucket):
         reductions[-1] += 1
         return allreduce_hook(None, bucket)
 
     engine.ddp.register_comm_hook(None, count)
-    share = feeder.share(job.corpus.train, job.corpus.train.pick(0, 6))
-    for index, batch in enumerate(feeder.batches(share)):
+    share = loader.share(job.corpus.train, job.corpus.train.pick(0, 6))
+    for index, batch in enumerate(loader.batches(share)):
         reductions.append(0)
         engine.accumulate(batch, Divisors(), 1.0, last=index == len(share.groups) - 1)
     return reductions

@@ -9,7 +9,7 @@ from distrain.optim.schedule import Schedule
 
 def rates(steps=20, **keys):
     schedule = Schedule(OptimConfig(lr=1, **keys), steps)
-    return [schedule.rate(step) for step in range(1, steps + 1)]
+    return [schedule.lr(step) for step in range(1, steps + 1)]
 
 
 @pytest.mark.parametrize(

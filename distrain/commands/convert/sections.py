@@ -8,7 +8,7 @@ from pydantic import StringConstraints
 
 from distrain.commands.convert.arguments import Arguments
 from distrain.errors import UserError
-from distrain.recipe.section import Amount, PositiveAmount, PositiveCount, Share, Texts
+from distrain.recipe.section import Amount, Fraction, PositiveAmount, PositiveCount, Texts
 
 Keys = dict[str, Any]
 Name = Annotated[str, StringConstraints(strip_whitespace=True, to_lower=True)]
@@ -85,7 +85,7 @@ def _lora(theirs: Arguments, mode: str | None) -> Keys | None:
     return _given(
         rank=theirs.take("lora_rank lora_r", PositiveCount, rank),
         alpha=theirs.take("lora_alpha", PositiveAmount, alpha),
-        dropout=theirs.take("lora_dropout", Share, 0.05),
+        dropout=theirs.take("lora_dropout", Fraction, 0.05),
         targets=None if targets in ([], ["all-linear"]) else targets,
         also_train=_names(theirs.take("lora_modules_to_save modules_to_save", Texts, ())) or None,
         rslora=theirs.take("use_rslora", bool) or None,
@@ -181,7 +181,7 @@ def _optim(theirs: Arguments) -> Keys:
     if name == "sgd":
         theirs.leave("adam_beta1 adam_beta2 adam_epsilon weight_decay", "Trainer's sgd does not use it")
     else:
-        keys["betas"] = (theirs.take("adam_beta1", Share, 0.9), theirs.take("adam_beta2", Share, 0.999))
+        keys["betas"] = (theirs.take("adam_beta1", Fraction, 0.9), theirs.take("adam_beta2", Fraction, 0.999))
         keys["eps"] = theirs.take("adam_epsilon", PositiveAmount, 1e-8)
         keys["weight_decay"] = theirs.take("weight_decay", Amount, 0.0)
     return keys | _schedule(theirs, lr)
@@ -201,7 +201,7 @@ def _schedule(theirs: Arguments, lr: float) -> Keys:
 def _warmup(theirs: Arguments) -> Keys:
     steps = theirs.take("warmup_steps", Amount, 0)
     if not steps:
-        return _given(warmup_ratio=theirs.take("warmup_ratio", Share) or None)
+        return _given(warmup_ratio=theirs.take("warmup_ratio", Fraction) or None)
     theirs.leave("warmup_ratio", "warmup_steps overrides it, as in Trainer")
     return {"warmup_steps": int(steps)} if steps >= 1 else {"warmup_ratio": steps}
 

@@ -27,10 +27,10 @@ def verify(recipe: Recipe) -> dict[str, Finding]:
     world = join(recipe.layout.timeout_minutes)
     # Beside the run's folder, which all nodes see and which has room for checkpoints.
     near = next(parent for parent in Path(recipe.output_dir).expanduser().resolve().parents if parent.is_dir())
-    scratch = Path(world.on_first(lambda: tempfile.mkdtemp(prefix=".distrain-verify-", dir=near)))
+    scratch = Path(world.on_rank0(lambda: tempfile.mkdtemp(prefix=".distrain-verify-", dir=near)))
     try:
         trials = Trials(recipe, world, scratch)
-        findings = world.on_first(lambda: {promise: check(trials) for promise, check in PROMISES.items()})
+        findings = world.on_rank0(lambda: {promise: check(trials) for promise, check in PROMISES.items()})
         return findings if world.rank == 0 else {}
     finally:
         if world.rank == 0:

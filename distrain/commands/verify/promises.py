@@ -13,7 +13,7 @@ import torch
 from distrain.checkpoint.format import WEIGHTS, optimizer_key
 from distrain.commands.verify.stock import stock_loss
 from distrain.commands.verify.trials import STEPS, Outcome, Trials
-from distrain.data.row import NOT_LEARNED, Row
+from distrain.data.row import IGNORE_INDEX, Row
 from distrain.runtime.files import read_json
 
 _SAMPLED_ROWS = 200
@@ -58,7 +58,7 @@ def inference(trials: Trials) -> Finding:
     bos = getattr(corpus.tokenizer, "bos_token_id", None)
     doubled = sum(len(row) > 1 and row.input_ids[0] == row.input_ids[1] == bos for row in rows)
     stopping = sum(bool(np.isin(row.labels, corpus.stop_token_ids).any()) for row in rows)
-    learned = sum(int((row.labels != NOT_LEARNED).sum()) for row in rows) / sum(map(len, rows))
+    learned = sum(int((row.labels != IGNORE_INDEX).sum()) for row in rows) / sum(map(len, rows))
     saved = read_json(trials.whole.folder / "final" / "generation_config.json").get("eos_token_id")
     unsaved = set(corpus.stop_token_ids) - set(saved if isinstance(saved, list) else [saved])
     return Finding(
@@ -97,7 +97,7 @@ def acting_together(trials: Trials) -> Finding:
 
 def updates(trials: Trials) -> Finding:
     before, after = trials.whole.checkpoint(2), trials.whole.checkpoint(STEPS)
-    names = list(trials.job.blueprint.trainable)
+    names = list(trials.job.lazy_model.trainable)
     rounded = [name for name in names if after.tensors[WEIGHTS + name]["dtype"] != "float32"]
     unmoved = [name for name in names if torch.equal(before.read(WEIGHTS + name), after.read(WEIGHTS + name))]
     # A tensor that nothing uses, such as an idle expert, rightly stays; its first moment is zero.
@@ -115,13 +115,13 @@ def updates(trials: Trials) -> Finding:
 
 def saving(trials: Trials) -> Finding:
     job, batch = trials.job, trials.recipe.train.global_batch_size
-    if 5 * job.census.all.count + sum(job.memory.values()) > job.machine.memory:
+    if 5 * job.stats.all.count + sum(job.memory.values()) > job.machine.memory:
         return Finding(
             None, "The whole model does not fit one rank in fp32, so stock transformers cannot load it here."
         )
     trained = trials.whole.steps[2]["loss"] or np.inf
     rows = _rows(trials, 2 * batch, batch)
-    stock = stock_loss(trials.whole.checkpoint(2).path, job.architecture, rows, trials.world.device)
+    stock = stock_loss(trials.whole.checkpoint(2).path, job.spec, rows, trials.world.device)
     return Finding(
         abs(stock - trained) <= _tolerance(trials) * abs(stock),
         f"Exported after step 2 and run in stock libraries, each document alone, the model gives step 3's rows a loss "

@@ -11,13 +11,13 @@ from torch.nn import functional as F
 from distrain.data.row import Row
 from distrain.models.export import export
 from distrain.models.source import locate
-from distrain.models.spec import Architecture
+from distrain.models.spec import ModelSpec
 
 
 @torch.no_grad()
-def stock_loss(checkpoint: Path, architecture: Architecture, rows: Sequence[Row], device: torch.device) -> float:
+def stock_loss(checkpoint: Path, spec: ModelSpec, rows: Sequence[Row], device: torch.device) -> float:
     """The mean loss of `rows`."""
-    model = _stock_model(checkpoint, architecture).to(device).eval()
+    model = _stock_model(checkpoint, spec).to(device).eval()
     total = 0.0
     for row in rows:
         cuts = row.starts[1:]
@@ -27,18 +27,18 @@ def stock_loss(checkpoint: Path, architecture: Architecture, rows: Sequence[Row]
     return total / sum(row.learned for row in rows)
 
 
-def _stock_model(checkpoint: Path, architecture: Architecture) -> Any:
+def _stock_model(checkpoint: Path, spec: ModelSpec) -> Any:
     """An adapter goes through PEFT, unless its base is quantized or is not a stock folder."""
-    origin, folder = locate(str(checkpoint)), checkpoint.parent / "exported"
-    load = architecture.model_class.from_pretrained  # type: ignore[attr-defined]
-    base = origin.base() if origin.is_adapter else None
-    if base is None or base.checkpoint or base.base() or origin.notes["quantize"]:
-        export(origin, architecture, folder, merge=True, precision="fp32")
+    source, folder = locate(str(checkpoint)), checkpoint.parent / "exported"
+    load = spec.model_class.from_pretrained  # type: ignore[attr-defined]
+    base = source.base() if source.is_adapter else None
+    if base is None or base.checkpoint or base.base() or source.notes["quantize"]:
+        export(source, spec, folder, merge=True, precision="fp32")
         return load(folder, dtype=torch.float32)
     from peft import PeftModel
 
-    export(origin, architecture, folder, precision="fp32")
-    config = architecture.config_at(base, architecture.recipe.config_overrides)
+    export(source, spec, folder, precision="fp32")
+    config = spec.config_at(base, spec.recipe.config_overrides)
     model = load(base.folder, revision=base.revision, dtype=torch.float32, config=config)
-    model.resize_token_embeddings(origin.notes["vocab_size"], mean_resizing=False)
+    model.resize_token_embeddings(source.notes["vocab_size"], mean_resizing=False)
     return PeftModel.from_pretrained(model, str(folder))

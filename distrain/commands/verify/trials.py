@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from distrain.checkpoint.format import Checkpoint
-from distrain.models.spec import Architecture
+from distrain.models.spec import ModelSpec
 from distrain.objectives.causal_lm import Divisors
 from distrain.recipe import Recipe, load_recipe
 from distrain.runtime import console
@@ -56,7 +56,7 @@ class Trials:
         self._speak()
 
     def _speak(self, *, silent: bool = False) -> None:
-        console.speak_to(sys.stderr, silent=silent or self.world.rank > 0)
+        console.log_to(sys.stderr, silent=silent or self.world.rank > 0)
 
     def _run(self, name: str, *overrides: str, stop: StopRequest | None = None) -> Outcome:
         folder = self.scratch / name
@@ -67,23 +67,23 @@ class Trials:
 
     def _poison_lands(self) -> bool:
         """Takes a step whose gradient is NaN on the last rank alone."""
-        engine, feeder = self.job.start_engine(self.world)
+        engine, loader = self.job.start_engine(self.world)
         rows = self.job.corpus.train
-        share = feeder.share(rows, rows.pick(0, self.recipe.train.global_batch_size))
+        share = loader.share(rows, rows.pick(0, self.recipe.train.global_batch_size))
 
         def weights() -> list[float]:
-            return [piece.values.sum(dtype=torch.float64).item() for piece in engine.trained_pieces(saving=True)]
+            return [shard.values.sum(dtype=torch.float64).item() for shard in engine.trained_shards(saving=True)]
 
         before, poison = weights(), math.nan if self.world.rank == self.world.size - 1 else 1
         divisors = Divisors(share.targets * poison, share.tokens)
-        for index, batch in enumerate(feeder.batches(share)):
+        for index, batch in enumerate(loader.batches(share)):
             engine.accumulate(batch, divisors, 1.0, last=index == len(share.groups) - 1)
         return math.isfinite(engine.update(1.0, 1.0)) or weights() != before
 
 
 def _shortened(recipe: Recipe, ranks: int) -> Recipe:
     """A few small steps at the full rate. Dropout is off, since its masks rightly differ with the split."""
-    config = Architecture(recipe.model).config.to_dict()
+    config = ModelSpec(recipe.model).config.to_dict()
     rates = [key for key, value in config.items() if isinstance(value, float) and value]
     dropouts = [key for key in rates if re.search("dropout|pdrop|jitter", key)]
     overrides = [

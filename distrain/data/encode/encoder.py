@@ -16,14 +16,14 @@ from distrain.data.encode.text import TextEncoder
 from distrain.data.encode.values import Values, as_text
 from distrain.data.read.fields import FieldNames
 from distrain.data.read.records import DataFile, Passage, Record, RowError
-from distrain.data.row import NOT_LEARNED
+from distrain.data.row import IGNORE_INDEX
 from distrain.recipe import DataConfig
 
 Located = tuple[int, DataFile, Record]  # the first is the file's place in its part
 
 
 @dataclass
-class Piece:
+class TokenizedExample:
     """One example; or, without labels, some running text."""
 
     ids: np.ndarray
@@ -33,7 +33,7 @@ class Piece:
 
 @dataclass
 class Encoded:
-    pieces: list[tuple[int, int, Piece]] = field(default_factory=list)  # with their file and line
+    pieces: list[tuple[int, int, TokenizedExample]] = field(default_factory=list)  # with their file and line
     counts: Counter[str] = field(default_factory=Counter)  # of things worth saying
     styles: Counter[str] = field(default_factory=Counter)  # rows by the way that their prompt was made
     stops: Counter[str] = field(default_factory=Counter)  # rows by the token that closes their answers
@@ -73,7 +73,9 @@ class RecordEncoder:
             out.counts["unknown"] += sum(int((piece.ids == self.unknown).sum()) for _, _, piece in out.pieces)
         return out
 
-    def _draft(self, content: dict[str, Any] | Passage, names: FieldNames, out: Encoded) -> list[Piece] | RenderedChat:
+    def _draft(
+        self, content: dict[str, Any] | Passage, names: FieldNames, out: Encoded
+    ) -> list[TokenizedExample] | RenderedChat:
         if isinstance(content, Passage):
             self._need_tokenizer()
             return self._document(content, out, split_at_eos=True)
@@ -102,7 +104,7 @@ class RecordEncoder:
             )
         return self.eos
 
-    def _document(self, passage: Passage, out: Encoded, *, split_at_eos: bool) -> list[Piece]:
+    def _document(self, passage: Passage, out: Encoded, *, split_at_eos: bool) -> list[TokenizedExample]:
         if not passage.text and not passage.before:
             out.counts["empty"] += 1
             return []
@@ -117,7 +119,7 @@ class RecordEncoder:
         if split_at_eos and self.eos_text and self.eos_text in passage.text:
             opening = 0 if passage.before else len(self.text.opening)
             ends = (np.flatnonzero(array[opening:] == self.eos) + opening + 1).tolist()
-        return [Piece(array, document_ends=ends)]
+        return [TokenizedExample(array, document_ends=ends)]
 
     def _as_chat(self, values: Values, names: FieldNames) -> messages.Chat | None:
         if values.shape == "chat":
@@ -152,7 +154,7 @@ class RecordEncoder:
             "Fill it in, or add a format without it to data.prompt_format"
         )
 
-    def _completion(self, prompt: str, completion: str, out: Encoded) -> Piece:
+    def _completion(self, prompt: str, completion: str, out: Encoded) -> TokenizedExample:
         asked = self.text.opened(self.text.encode(prompt))
         answer = self.text.encode(completion, prompt)
         if answer[-1:] != [self._end_token()]:
@@ -175,28 +177,28 @@ class RecordEncoder:
         )
         return rendered
 
-    def _spans(self, spans: list[Span]) -> Piece:
+    def _spans(self, spans: list[Span]) -> TokenizedExample:
         spans = [span for span in spans if span.text]
         encoded = self.text.encode_in_turn([span.text for span in spans])
         return _example([(ids, span.learned) for ids, span in zip(encoded, spans, strict=True)])
 
 
-def _learnable(examples: Iterable[Piece], out: Encoded) -> list[Piece]:
+def _learnable(examples: Iterable[TokenizedExample], out: Encoded) -> list[TokenizedExample]:
     """Those of one record's examples that have a target."""
-    kept = [piece for piece in examples if piece.labels is not None and (piece.labels != NOT_LEARNED).any()]
+    kept = [piece for piece in examples if piece.labels is not None and (piece.labels != IGNORE_INDEX).any()]
     out.counts["nothing to learn"] += not kept
     return kept
 
 
-def _example(parts: list[tuple[list[int], bool]]) -> Piece:
+def _example(parts: list[tuple[list[int], bool]]) -> TokenizedExample:
     ids = np.fromiter(itertools.chain.from_iterable(tokens for tokens, _ in parts), np.int32)
     labels, start = ids.copy(), 0
     for tokens, learned in parts:
         if not learned:
-            labels[start : start + len(tokens)] = NOT_LEARNED
+            labels[start : start + len(tokens)] = IGNORE_INDEX
         start += len(tokens)
-    labels[:1] = NOT_LEARNED
-    return Piece(ids, labels)
+    labels[:1] = IGNORE_INDEX
+    return TokenizedExample(ids, labels)
 
 
 def _format_value(values: Values, name: str) -> str:
@@ -206,7 +208,7 @@ def _format_value(values: Values, name: str) -> str:
     return str(value) if is_own_number else as_text(value, values.theirs[name])
 
 
-def _ready_made(values: Values) -> Piece:
+def _ready_made(values: Values) -> TokenizedExample:
     ids = values.integers("input_ids")
     given = {name: values.integers(name) for name in ("labels", "attention_mask") if name in values.values}
     for name, array in given.items():
@@ -221,7 +223,7 @@ def _ready_made(values: Values) -> Piece:
     ids, labels = ids[mask == 1], labels[mask == 1]
     if (ids < 0).any():
         raise RowError(f"field {values.theirs['input_ids']!r} has the id {ids.min()}, but ids start at 0. Correct it")
-    if len(wrong := labels[(labels < 0) & (labels != NOT_LEARNED)]):
+    if len(wrong := labels[(labels < 0) & (labels != IGNORE_INDEX)]):
         raise RowError(f"field {values.theirs['labels']!r} has {wrong[0]}. Use -100 for a token that is not learned")
-    labels[:1] = NOT_LEARNED
-    return Piece(ids, labels)
+    labels[:1] = IGNORE_INDEX
+    return TokenizedExample(ids, labels)

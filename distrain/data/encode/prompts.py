@@ -20,14 +20,14 @@ PLAIN_FORMATS = (
 class PromptFormat:
     def __init__(self, text: str) -> None:
         self.text = text
-        mend = "Name fields as {instruction}, and write a brace itself twice: {{"
+        fix = "Name fields as {instruction}, and write a brace itself twice: {{"
         try:
             self._pieces = list(string.Formatter().parse(text))
         except ValueError as error:
-            raise UserError(f"data.prompt_format {text!r} is not a format string: {error}. {mend}.") from None
+            raise UserError(f"data.prompt_format {text!r} is not a format string: {error}. {fix}.") from None
         self.fields = list(dict.fromkeys(fold(name) for _, name, _, _ in self._pieces if name is not None))
         if not self.fields or "" in self.fields or any(spec or conversion for _, _, spec, conversion in self._pieces):
-            raise UserError(f"data.prompt_format {text!r} needs fields, each a plain name. {mend}.")
+            raise UserError(f"data.prompt_format {text!r} needs fields, each a plain name. {fix}.")
         for answer in {"output", "completion"}.intersection(self.fields):
             raise UserError(
                 f"data.prompt_format has {{{answer}}}, but the answer follows the prompt by itself. Remove it."

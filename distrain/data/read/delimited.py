@@ -40,8 +40,8 @@ def read_delimited(file: DataFile, text: TextIO, same_text: TextIO, names: Field
                 yield _record(file, line, header, cells)
             line = header.line + reader.line_num + 1
     except csv.Error as error:
-        mend = "Close the cell's quotes, and double each quote within it"
-        cause = TOO_LARGE if "field limit" in str(error) else f"a quoted cell is broken ({error}). {mend}"
+        fix = "Close the cell's quotes, and double each quote within it"
+        cause = TOO_LARGE if "field limit" in str(error) else f"a quoted cell is broken ({error}). {fix}"
         raise file.error(line, cause) from None
 
 

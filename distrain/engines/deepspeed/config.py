@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from distrain.errors import UserError
-from distrain.models.stats import Census
+from distrain.models.stats import ModelStats
 from distrain.recipe import Recipe
 from distrain.recipe.formats import read_keys
 from distrain.runtime.bundled import bundled
@@ -120,14 +120,14 @@ def _switched_on_in_vain(config: dict[str, Any], stage: int) -> list[str]:
     return [key for key in keys if config["zero_optimization"].get(key) is True]
 
 
-def resolve(path: Path, stage: int, recipe: Recipe, weights: str, census: Census) -> dict[str, Any]:
+def resolve(path: Path, stage: int, recipe: Recipe, weights: str, stats: ModelStats) -> dict[str, Any]:
     """What `deepspeed.initialize` gets. The optimizer, its rate, accumulation and the loss scale are ours."""
-    given, hidden = _read(path), census.hidden
+    given, hidden = _read(path), stats.hidden
     sizes = {
         "stage": stage,
         "reduce_bucket_size": max(hidden * hidden * 16, 1 << 20),
         "stage3_prefetch_bucket_size": hidden * hidden * 16,
-        "stage3_max_live_parameters": census.outside_layers.count + 2 * census.largest_layer.count,
+        "stage3_max_live_parameters": stats.outside_layers.count + 2 * stats.largest_layer.count,
         "stage3_param_persistence_threshold": 10 * hidden,
     }
     zero = {

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from distrain.checkpoint.format import WEIGHTS, Checkpoint, Piece, optimizer_key
-from distrain.data.micro_batch import Batch
-from distrain.engines.base import Engine, Workpiece
+from distrain.checkpoint.format import WEIGHTS, Checkpoint, TensorShard, optimizer_key
+from distrain.data.micro_batch import MicroBatch
+from distrain.engines.base import Engine, EngineContext
 from distrain.engines.deepspeed import config as deepspeed_config
 from distrain.engines.deepspeed.library import cpu_adam, import_deepspeed
 from distrain.engines.memory import working_precision
@@ -36,24 +36,26 @@ class _Watched(dict[str, Any]):
 
 
 class ZeroEngine(Engine):
-    def __init__(self, work: Workpiece) -> None:
-        super().__init__(work)
+    def __init__(self, context: EngineContext) -> None:
+        super().__init__(context)
         self.deepspeed = import_deepspeed(self.world)
-        layout = work.layout
-        self.weights = working_precision(layout, work.precision, self.world.device.type)
+        layout = context.layout
+        self.weights = working_precision(layout, context.precision, self.world.device.type)
         path = Path(layout.deepspeed or deepspeed_config.built_in(layout.engine, layout.offload))
-        self.config = deepspeed_config.resolve(path, int(layout.engine[-1]), work.recipe, self.weights, work.census)
+        self.config = deepspeed_config.resolve(
+            path, int(layout.engine[-1]), context.recipe, self.weights, context.stats
+        )
         self._let_deepspeed_check(path)
         self.notes += deepspeed_config.set_aside(path, int(layout.engine[-1]))
-        self.trainable = self.blueprint.trainable
+        self.trainable = self.lazy_model.trainable
         self._fill()
         self.optimizer = self._make_optimizer()
         self.engine, self.zero, *_ = self.deepspeed.initialize(
-            model=work.objective, optimizer=self.optimizer, config=self.config
+            model=context.objective, optimizer=self.optimizer, config=self.config
         )
         self.module = self.engine
         self.engine.data_parallel_group.set_timeout(self.timeout)
-        anchor_if_needed(work)  # after DeepSpeed's own hooks, which gather a layer
+        anchor_if_needed(context)  # after DeepSpeed's own hooks, which gather a layer
 
     def _let_deepspeed_check(self, path: Path) -> None:
         config = _Watched(self.config)
@@ -64,34 +66,37 @@ class ZeroEngine(Engine):
         self.notes += [f"{path}: {key} has no effect: DeepSpeed does not read it" for key in sorted(config.unread)]
 
     def _fill(self) -> None:
-        self.blueprint.fill(
-            self.blueprint.model.parameters(), self.world.device, self.work.dtype, trained=hardware.DTYPES[self.weights]
+        self.lazy_model.fill(
+            self.lazy_model.model.parameters(),
+            self.world.device,
+            self.context.dtype,
+            trained=hardware.DTYPES[self.weights],
         )
 
     def _make_optimizer(self) -> torch.optim.Optimizer:
-        optim = self.work.recipe.optim
-        groups = parameter_groups(optim, self.trainable, self.blueprint.shapes)
+        optim = self.context.recipe.optim
+        groups = parameter_groups(optim, self.trainable, self.lazy_model.shapes)
         offloaded = self.config["zero_optimization"].get("offload_optimizer", {}).get("device") in ("cpu", "nvme")
         # Beside a GPU, DeepSpeed's own Adam overlaps its work with the copies. On CPU ranks it is not worth its build.
         own = offloaded and optim.name == "adamw" and self.world.device.type == "cuda" and cpu_adam(optim, groups)
         return own or build_optimizer(optim, groups)
 
-    def start(self, checkpoint: Checkpoint | None, rehearsal: Batch) -> None:
+    def start(self, checkpoint: Checkpoint | None, rehearsal: MicroBatch) -> None:
         super().start(checkpoint, rehearsal)
         if not checkpoint and self.weights != "fp32":  # DeepSpeed has made its masters from the rounded weights
-            for piece in self.trained_pieces(saving=False):
-                if piece.key.startswith(WEIGHTS):
-                    value = self.blueprint.value(piece.key.removeprefix(WEIGHTS))
-                    piece.values.copy_(value.flatten()[piece.start : piece.stop])
+            for shard in self.trained_shards(saving=False):
+                if shard.key.startswith(WEIGHTS):
+                    value = self.lazy_model.value(shard.key.removeprefix(WEIGHTS))
+                    shard.values.copy_(value.flatten()[shard.start : shard.stop])
 
-    def accumulate(self, batch: Batch, divisors: Divisors, loss_scale: float, *, last: bool) -> None:
+    def accumulate(self, batch: MicroBatch, divisors: Divisors, loss_scale: float, *, last: bool) -> None:
         self.zero.loss_scale = loss_scale
         loss = self.engine(batch, divisors, loss_scale * self.world.size)
         self.engine.backward(loss * self.world.size, scale_wrt_gas=False)  # it takes the mean over the ranks
 
-    def update(self, rate: float, loss_scale: float) -> float:
+    def update(self, lr: float, loss_scale: float) -> float:
         for group in self.optimizer.param_groups:
-            group["lr"] = rate
+            group["lr"] = lr
         self.engine.step()
         return float(self.engine.get_global_grad_norm()) if self.engine.was_step_applied() else math.nan
 
@@ -102,11 +107,11 @@ class ZeroEngine(Engine):
             for moment in ("exp_avg", "exp_avg_sq"):
                 yield optimizer_key(moment, name), moment
 
-    def trained_pieces(self, *, saving: bool) -> Iterator[Piece]:
+    def trained_shards(self, *, saving: bool) -> Iterator[TensorShard]:
         for name, parameter in self.trainable.items():
             fragment: Any = parameter._hp_mapping  # type: ignore[attr-defined]
             if fragment is not None:
-                shape, start = tuple(self.blueprint.shapes[name]), fragment.lp_fragment_address.start
+                shape, start = tuple(self.lazy_model.shapes[name]), fragment.lp_fragment_address.start
                 # Not through the fragment's own view of the moments, which only the first group of parameters gets.
                 masters, place = (
                     self.zero.single_partition_of_fp32_groups[fragment.param_group_index],
@@ -114,7 +119,7 @@ class ZeroEngine(Engine):
                 )
                 for key, state in self.keys_of(name):
                     flat = self.optimizer.state[masters][state] if state else masters
-                    yield Piece(key, shape, start, flat.detach().narrow(0, place.start, place.numel))
+                    yield TensorShard(key, shape, start, flat.detach().narrow(0, place.start, place.numel))
 
     def describe(self) -> dict[str, str]:
         kind = type(self.optimizer).__name__

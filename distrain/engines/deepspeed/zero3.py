@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from distrain.checkpoint.format import Piece
-from distrain.data.micro_batch import Batch
+from distrain.checkpoint.format import TensorShard
+from distrain.data.micro_batch import MicroBatch
 from distrain.engines.deepspeed.zero import ZeroEngine
 from distrain.modules.layers import decoder_layers, parameters_outside_layers
 from distrain.objectives.causal_lm import Divisors
@@ -16,7 +16,7 @@ from distrain.runtime import hardware
 
 class Zero3Engine(ZeroEngine):
     def _fill(self) -> None:
-        model, dtype = self.blueprint.model, hardware.DTYPES[self.weights]
+        model, dtype = self.lazy_model.model, hardware.DTYPES[self.weights]
         outside = parameters_outside_layers(model)
         self._fill_as(outside, dtype)
         self.deepspeed.zero.Init(
@@ -28,23 +28,23 @@ class Zero3Engine(ZeroEngine):
             # One gather for the layer, whichever of its parts a rank's tokens then use.
             self.deepspeed.utils.set_z3_leaf_module(layer, True)
         for parameter in outside:  # the chunked head reads its weight outside the head's own forward
-            self.deepspeed.zero.register_external_parameter(self.work.objective, parameter)
+            self.deepspeed.zero.register_external_parameter(self.context.objective, parameter)
         # DeepSpeed lets go of a layer when its input's gradient is ready, and too early if that input needs none.
         model.get_input_embeddings().register_forward_hook(lambda _, __, embedded: embedded.requires_grad_())
 
     def _fill_as(self, parameters: list[nn.Parameter], dtype: torch.dtype) -> None:
-        self.blueprint.fill(parameters, self.world.device, dtype)
+        self.lazy_model.fill(parameters, self.world.device, dtype)
         for parameter in parameters:
             parameter.data = parameter.data.to(dtype)
 
-    def accumulate(self, batch: Batch, divisors: Divisors, loss_scale: float, *, last: bool) -> None:
+    def accumulate(self, batch: MicroBatch, divisors: Divisors, loss_scale: float, *, last: bool) -> None:
         with torch.autograd.graph.saved_tensors_hooks(_forget_gathered, _find_gathered):
             super().accumulate(batch, divisors, loss_scale, last=last)
 
-    def trained_pieces(self, *, saving: bool) -> Iterator[Piece]:
+    def trained_shards(self, *, saving: bool) -> Iterator[TensorShard]:
         utils = self.deepspeed.utils
         for name, parameter in self.trainable.items():
-            shape = self.blueprint.shapes[name]
+            shape = self.lazy_model.shapes[name]
             for key, state in self.keys_of(name):
                 part = (
                     utils.safe_get_local_optimizer_state(parameter, state)
@@ -54,7 +54,7 @@ class Zero3Engine(ZeroEngine):
                 part = part.detach().to("cpu", copy=True)  # what came from NVMe lies in a buffer that is used again
                 start = self.world.rank * len(part)
                 if start < shape.numel():  # the last shards end in padding
-                    yield Piece(key, tuple(shape), start, part[: shape.numel() - start])
+                    yield TensorShard(key, tuple(shape), start, part[: shape.numel() - start])
                 if not saving and state:
                     utils.safe_set_local_optimizer_state(parameter, part, state)
                 elif not saving:

@@ -13,7 +13,7 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 
 from distrain.checkpoint import store
-from distrain.checkpoint.format import MANIFEST, MODEL_FOLDER, Piece, Progress, file_digest, manifest_of
+from distrain.checkpoint.format import MANIFEST, MODEL_FOLDER, Progress, TensorShard, file_digest, manifest_of
 from distrain.errors import RunError
 from distrain.recipe import CheckpointConfig
 from distrain.runtime.files import flush_to_disk
@@ -31,7 +31,7 @@ class _Written:
     failure: str | None = None
 
 
-class Saver:
+class CheckpointWriter:
     def __init__(
         self,
         folder: Path,
@@ -46,7 +46,7 @@ class Saver:
         self._thread = ThreadPoolExecutor(1, "distrain-saver")
         self._saving: Future[None] | None = None
 
-    def save(self, pieces: Iterable[Piece], progress: Progress, *, background: bool) -> None:
+    def save(self, pieces: Iterable[TensorShard], progress: Progress, *, background: bool) -> None:
         """In the background, a copy in host memory is written while training goes on."""
         self.wait()
         held = [replace(piece, values=piece.values.to("cpu", copy=background)) for piece in pieces]
@@ -63,13 +63,13 @@ class Saver:
     def failed(self) -> bool:
         return bool(self._saving and self._saving.done() and self._saving.exception())
 
-    def _write(self, pieces: list[Piece], progress: Progress) -> None:
+    def _write(self, pieces: list[TensorShard], progress: Progress) -> None:
         unfinished = self.folder / f"{store.UNFINISHED}step-{progress.step}"
         written = self.world.gather(self._write_share(unfinished, pieces), self.world.saving_group)
         pieces.clear()
-        self.world.on_first(lambda: self._commit(unfinished, written, progress), self.world.saving_group)
+        self.world.on_rank0(lambda: self._commit(unfinished, written, progress), self.world.saving_group)
 
-    def _write_share(self, unfinished: Path, pieces: list[Piece]) -> _Written:
+    def _write_share(self, unfinished: Path, pieces: list[TensorShard]) -> _Written:
         shard = unfinished / f"shard-{self.world.rank:05}.safetensors"
         written = _Written()
         try:

@@ -1,0 +1,112 @@
+"""The recipe's `data` keys. The docstrings are the text of docs/reference.md."""
+
+import os
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, field_validator, model_validator
+
+from distrain.recipe.section import (
+    Count,
+    Fraction,
+    OneOrMany,
+    PathText,
+    PositiveAmount,
+    PositiveCount,
+    Section,
+    Texts,
+)
+
+
+class Source(Section):
+    path: Any
+    """A file, folder, glob, `save_to_disk` folder, hub name or `Dataset`. It may stand alone for the source."""
+    name: str | None = None
+    """Evaluation reports `eval_loss/NAME` for a named source."""
+    weight: PositiveAmount | None = None
+    """The source's share of the rows. Give every source one, or none (which joins them)."""
+    columns: dict[str, str] = Field(default_factory=dict)
+    """Our field names to the file's: `{"prompt": "question", "completion": "answer"}`."""
+    split: str | None = None
+    """The split of a hub data set or `save_to_disk` folder."""
+    subset: str | None = None
+    """The configuration of a hub data set."""
+    limit: PositiveCount | None = None
+    """Use only this many records, from the start."""
+    encoding: str | None = None
+    """The encoding of text, CSV and JSON files. Null: UTF-8."""
+    dtype: Literal["uint16", "uint32"] | None = None
+    """Read the files in place as flat token ids of this type."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _bare_path(cls, value: Any) -> Any:
+        is_dataset_dict = isinstance(value, dict) and hasattr(value, "column_names")
+        return value if isinstance(value, dict | Source) and not is_dataset_dict else {"path": value}
+
+    @field_validator("path")
+    @classmethod
+    def _text_or_dataset(cls, value: Any) -> Any:
+        if isinstance(value, str | os.PathLike) and value:
+            return os.fspath(value)
+        if hasattr(value, "column_names"):
+            return value
+        raise ValueError("needs a file, folder, glob, hub name or Dataset")
+
+
+Sources = Annotated[tuple[Source, ...], OneOrMany, Field(min_length=1)]
+
+
+class DataConfig(Section):
+    alternatives = (("eval", "eval_rows", "eval_fraction"),)
+
+    train: Sources
+    """A source or a list of them."""
+    eval: Sources | None = None
+    """Sources to evaluate on, with the same keys as in `data.train`."""
+    eval_rows: Count | None = None
+    """Hold this many rows out of `data.train` for evaluation."""
+    eval_fraction: Annotated[Fraction, Field(lt=1)] | None = None
+    """Hold this share of the rows out of `data.train` for evaluation."""
+    max_length: Annotated[PositiveCount, Field(ge=2)] | None = None
+    """Tokens in a row at most. Null: 2,048, or the model's positions if it has fewer."""
+    overlong: Literal["truncate", "drop", "error"] = "truncate"
+    """What happens to a longer example."""
+    prompt_format: Texts | None = None
+    """A format string over the row's fields, or a list: the first whose fields are all non-empty is used."""
+    chat_template: PathText | None = None
+    """`chatml`, `firefly` or a `.jinja` file. Null: the tokenizer's."""
+    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+    """Extra variables for the template, such as `enable_thinking`. A flag given as text (`False`, `no`) is refused."""
+    learn: Literal["answers", "last_answer", "all"] = "answers"
+    """Which tokens of an example are targets."""
+    shuffle: bool = True
+    """False takes the rows in file order."""
+    cache_dir: PathText | None = None
+    """The token cache; all nodes must see it. Null: `distrain/` under `$XDG_CACHE_HOME` or `~/.cache`."""
+    workers: PositiveCount | None = None
+    """Tokenising processes. Null: one a core."""
+
+    @field_validator("train")
+    @classmethod
+    def _all_weighted_or_none(cls, sources: tuple[Source, ...]) -> tuple[Source, ...]:
+        unweighted = [str(index) for index, source in enumerate(sources) if source.weight is None]
+        if 0 < len(unweighted) < len(sources):
+            raise ValueError(f"source {', '.join(unweighted)} has no weight; give every source a weight, or none")
+        return sources
+
+    @field_validator("eval")
+    @classmethod
+    def _unweighted(cls, sources: tuple[Source, ...] | None) -> tuple[Source, ...] | None:
+        if any(source.weight is not None for source in sources or ()):
+            raise ValueError("evaluation reads every row once; remove the weights")
+        return sources
+
+    @field_validator("chat_template_kwargs")
+    @classmethod
+    def _flags_are_not_text(cls, variables: dict[str, Any]) -> dict[str, Any]:
+        """An override's `False` and YAML's `no` are read as text, which a template takes as true."""
+        for name, value in variables.items():
+            flags = ("true", "false", "yes", "no", *(("on", "off") if name.startswith("enable_") else ()))
+            if isinstance(value, str) and value.lower() in flags:
+                raise ValueError(f"{name} is the text {value!r}; write true or false, in lower case and without quotes")
+        return variables

@@ -1,0 +1,103 @@
+"""The recipe's `model` keys. The docstrings are the text of docs/reference.md."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, field_serializer, field_validator, model_validator
+
+from distrain.recipe.classes import class_reference
+from distrain.recipe.section import (
+    Fraction,
+    PathText,
+    PositiveAmount,
+    PositiveCount,
+    Section,
+    Texts,
+)
+
+
+class LoraConfig(Section):
+    rank: PositiveCount = 16
+    """The adapters' rank."""
+    alpha: PositiveAmount = 32
+    """An adapter's output is scaled by `alpha / rank`."""
+    dropout: Annotated[Fraction, Field(lt=1)] = 0.0
+    """Dropout on the adapters' input."""
+    targets: Annotated[Texts, Field(min_length=1)] | None = None
+    """Names of the linear layers to adapt, such as `q_proj`. Null: all but the head and the routers."""
+    experts: bool = False
+    """Adapt the routed experts too."""
+    also_train: Texts = ()
+    """Modules to train in full beside the adapters, such as `embed_tokens` and `lm_head`."""
+    rslora: bool = False
+    """Scale by `alpha / sqrt(rank)`."""
+    dora: bool = False
+    """Learn each weight's magnitude apart from its direction."""
+
+
+class TrainedTokenizer(Section):
+    vocab_size: Annotated[PositiveCount, Field(gt=256)]
+    """Train a byte-level BPE of this size on the training data."""
+
+
+class SpecialTokens(Section):
+    eos: str | None = None
+    """The token that ends a document or an answer. It is added if the tokenizer lacks it."""
+    bos: str | None = None
+    """The token that begins a row."""
+    pad: str | None = None
+    """The padding token of the saved tokenizer. Training itself never goes by it."""
+
+
+class ModelConfig(Section):
+    alternatives = (("path", "config"),)
+
+    path: PathText | None = None
+    """Start from these weights: a hub name, a folder, or an earlier run or checkpoint."""
+    config: dict[str, Any] | PathText | None = None
+    """Train from scratch: a dict with `model_type`, a folder or a hub name. Unless the dict or `config_overrides`
+    gives `vocab_size`, it is the tokenizer's, rounded up to 64."""
+    revision: str | None = None
+    """The hub branch, tag or commit."""
+    config_overrides: dict[str, Any] = Field(default_factory=dict)
+    """Values to change in the model's transformers config."""
+    trust_remote_code: bool = False
+    """Allow the model's own code to run. A class in transformers is still preferred."""
+    model_class: Any = None
+    """Your own `PreTrainedModel`: the class, `"module:Class"` or `"file.py:Class"`."""
+    tokenizer: TrainedTokenizer | PathText | None = None
+    """A hub name or folder, or `{"vocab_size": N}`. Null: the model's own."""
+    special_tokens: SpecialTokens = SpecialTokens()
+    new_tokens: Texts = ()
+    """Tokens to add to the tokenizer and the model."""
+    quantize: Literal["nf4", "fp4", "int8"] | None = None
+    """Hold frozen weights in 4 or 8 bits. Without `lora`, only the unquantized weights train."""
+    lora: LoraConfig | None = None
+    """Freeze the model and train adapters. Setting any key below turns it on."""
+
+    @field_validator("config", mode="before")
+    @classmethod
+    def _config_object_as_dict(cls, value: Any) -> Any:
+        return value.to_dict() if hasattr(value, "to_dict") else value
+
+    @field_validator("model_class")
+    @classmethod
+    def _class_or_reference(cls, value: Any) -> Any:
+        if value is None or isinstance(value, type) or (isinstance(value, str) and ":" in value):
+            return value
+        raise ValueError('needs a class, or text such as "my_models:MyModel"')
+
+    @field_serializer("model_class", when_used="json")
+    def _class_as_text(self, value: Any) -> str | None:
+        return class_reference(value) if isinstance(value, type) else value
+
+    @model_validator(mode="after")
+    def _has_a_start(self) -> Self:
+        if self.path is None and self.config is None:
+            raise ValueError("set path (to tune a model) or config (to train one from scratch)")
+        if self.path is None and (self.lora or self.quantize):
+            raise ValueError("lora and quantize freeze the weights, so they need trained ones: set path, not config")
+        if self.path is not None and isinstance(self.tokenizer, TrainedTokenizer):
+            raise ValueError("a new tokenizer would not match the weights of path; leave tokenizer out")
+        if isinstance(self.config, dict) and self.tokenizer is None:
+            raise ValueError('a model from a config dict needs tokenizer: a hub name, a folder or {"vocab_size": N}')
+        return self
