@@ -1,24 +1,16 @@
 """A run's `checkpoints/` folder: which checkpoint to resume from, and which to keep."""
 
 import logging
-import re
 import shutil
 from pathlib import Path
 
 from distrain.checkpoint.format import Checkpoint, DamagedCheckpoint
 from distrain.errors import UserError
+from distrain.runtime.files import UNFINISHED, remove_atomically
+from distrain.runtime.run_folder import RunFolder
 from distrain.runtime.world import World
 
 log = logging.getLogger(__name__)
-
-FOLDER = "checkpoints"
-UNFINISHED = ".unfinished-"  # prefixes a folder that is being written or removed
-
-
-def saved_steps(folder: Path) -> dict[int, Path]:
-    """The checkpoints by step, oldest first."""
-    found = {int(path.name[5:]): path for path in folder.glob("step-*") if re.fullmatch(r"step-\d+", path.name)}
-    return dict(sorted(found.items()))
 
 
 def open_verified(path: Path, world: World) -> Checkpoint:
@@ -30,8 +22,8 @@ def open_verified(path: Path, world: World) -> Checkpoint:
     return checkpoint
 
 
-def newest_whole(folder: Path, world: World) -> Checkpoint | None:
-    paths = world.on_rank0(lambda: list(saved_steps(folder).values()))
+def newest_whole(folder: RunFolder, world: World) -> Checkpoint | None:
+    paths = world.on_rank0(lambda: list(folder.saved_steps().values()))
     for path in reversed(paths):
         try:
             return open_verified(path, world)
@@ -42,23 +34,23 @@ def newest_whole(folder: Path, world: World) -> Checkpoint | None:
     return None
 
 
-def clear_after(folder: Path, step: int) -> None:
+def clear_after(folder: RunFolder, step: int) -> None:
     """Remove what a kill left half done, and set aside the damaged checkpoints that were passed over."""
-    for path in folder.glob(f"{UNFINISHED}*"):
+    for path in folder.checkpoints.glob(f"{UNFINISHED}*"):
         shutil.rmtree(path)
-    for later, path in saved_steps(folder).items():
+    for later, path in folder.saved_steps().items():
         if later > step:
             aside = path.with_name(f"damaged-{path.name}")
             shutil.rmtree(aside, ignore_errors=True)
             path.rename(aside)
 
 
-def prune(folder: Path, keep: int, keep_every: int | None) -> None:
-    for step, path in list(saved_steps(folder).items())[:-keep]:
+def prune(folder: RunFolder, keep: int, keep_every: int | None) -> None:
+    for step, path in list(folder.saved_steps().items())[:-keep]:
         if keep_every and step % keep_every == 0:
             continue
         if not _was_saved_for_good(path, step):
-            remove(path)
+            remove_atomically(path)
 
 
 def _was_saved_for_good(path: Path, step: int) -> bool:
@@ -68,10 +60,3 @@ def _was_saved_for_good(path: Path, step: int) -> bool:
     except DamagedCheckpoint:
         return False
     return bool(keep_every) and step % keep_every == 0
-
-
-def remove(path: Path) -> None:
-    """Renames first, so that a kill never leaves half a folder under the name of a whole one."""
-    doomed = path.with_name(f"{UNFINISHED}old-{path.name}")
-    shutil.rmtree(doomed, ignore_errors=True)
-    shutil.rmtree(path.rename(doomed))

@@ -16,7 +16,8 @@ from distrain.checkpoint import store
 from distrain.checkpoint.format import MANIFEST, MODEL_FOLDER, Progress, TensorShard, file_digest, manifest_of
 from distrain.errors import RunError
 from distrain.recipe import CheckpointConfig
-from distrain.runtime.files import flush_to_disk
+from distrain.runtime.files import UNFINISHED, flush_to_disk
+from distrain.runtime.run_folder import RunFolder
 from distrain.runtime.world import World
 
 log = logging.getLogger(__name__)
@@ -34,7 +35,7 @@ class _Written:
 class CheckpointWriter:
     def __init__(
         self,
-        folder: Path,
+        folder: RunFolder,
         config: CheckpointConfig,
         world: World,
         identity: dict[str, Any],
@@ -64,7 +65,7 @@ class CheckpointWriter:
         return bool(self._saving and self._saving.done() and self._saving.exception())
 
     def _write(self, pieces: list[TensorShard], progress: Progress) -> None:
-        unfinished = self.folder / f"{store.UNFINISHED}step-{progress.step}"
+        unfinished = self.folder.checkpoints / (UNFINISHED + self.folder.checkpoint(progress.step).name)
         written = self.world.gather(self._write_share(unfinished, pieces), self.world.saving_group)
         pieces.clear()
         self.world.on_rank0(lambda: self._commit(unfinished, written, progress), self.world.saving_group)
@@ -94,7 +95,7 @@ class CheckpointWriter:
         return written
 
     def _commit(self, unfinished: Path, written: list[_Written], progress: Progress) -> None:
-        path = self.folder / f"step-{progress.step}"
+        path = self.folder.checkpoint(progress.step)
         failure = next((share.failure for share in written if share.failure), None)
         if not failure:
             manifest = manifest_of(progress, **self.identity, **_index(written))
@@ -103,7 +104,7 @@ class CheckpointWriter:
                 for entry in (unfinished / MANIFEST, unfinished / MODEL_FOLDER, unfinished):
                     flush_to_disk(entry)
                 unfinished.rename(path)
-                flush_to_disk(self.folder)
+                flush_to_disk(self.folder.checkpoints)
             except OSError as error:
                 failure = str(error)
         if failure:
@@ -113,8 +114,8 @@ class CheckpointWriter:
         log.info("saved %s", path)
 
     def _explain(self, path: Path, failure: str) -> str:
-        earlier = list(store.saved_steps(self.folder).values())
-        state = f"The previous checkpoint, {earlier[-1]}, is whole" if earlier else "There is no earlier checkpoint"
+        earlier = self.folder.newest_checkpoint()
+        state = f"The previous checkpoint, {earlier}, is whole" if earlier else "There is no earlier checkpoint"
         return (
             f"Could not save {path}: {failure}. {state}. "
             "If the disk is full, free some space; then run the same command."

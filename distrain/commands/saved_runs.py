@@ -3,26 +3,25 @@
 from pathlib import Path
 from typing import Any
 
-from distrain.checkpoint import store
 from distrain.checkpoint.format import MANIFEST, Checkpoint
 from distrain.models.source import ModelSource, locate
 from distrain.models.spec import ModelSpec
 from distrain.recipe import ModelConfig
 from distrain.runtime.files import read_json
+from distrain.runtime.run_folder import RunFolder
 
 
 def saved_recipe(path: Path) -> dict[str, Any] | None:
     """The recipe of a run, of a checkpoint, or of the run that a `final/` lies in."""
     if (path / MANIFEST).is_file():
         return Checkpoint(path).recipe
-    run = path.parent if path.name == "final" else path
-    return read_json(run / "recipe.json") if (run / "status.json").is_file() else None
+    run = RunFolder(path.parent if path == RunFolder(path.parent).final else path)
+    return read_json(run.recipe_file) if run.is_run else None
 
 
 def newest_weights(path: str) -> str:
     """For a run, its newest checkpoint: unlike `final/`, it has the fp32 masters and a quantized run's own form."""
-    checkpoints = store.saved_steps(Path(path) / store.FOLDER)
-    return str(checkpoints[max(checkpoints)]) if checkpoints else path
+    return str(RunFolder(path).newest_checkpoint() or path)
 
 
 def own_code(recipe: dict[str, Any] | None) -> dict[str, Any]:

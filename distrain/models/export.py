@@ -11,7 +11,6 @@ from safetensors.torch import save_file
 from torch import nn
 from transformers.core_model_loading import revert_weight_conversion
 
-from distrain.checkpoint.store import UNFINISHED
 from distrain.errors import RunError
 from distrain.models import loading
 from distrain.models.lazy_model import LazyModel
@@ -19,7 +18,7 @@ from distrain.models.metadata import write_config
 from distrain.models.source import ADAPTER_CONFIG, NOTES, ModelSource
 from distrain.models.spec import ModelSpec
 from distrain.runtime import hardware
-from distrain.runtime.files import flush_to_disk, write_json
+from distrain.runtime.files import UNFINISHED, flush_to_disk, write_json
 
 SHARD_BYTES = 2 * 10**9
 _WEIGHTS_AND_HIDDEN = shutil.ignore_patterns("*.safetensors*", "*.bin", "*.bin.index.json", ".*")

@@ -8,6 +8,7 @@ from distrain.checkpoint import store
 from distrain.checkpoint.format import MANIFEST, MODEL_FOLDER, DamagedCheckpoint
 from distrain.errors import UserError
 from distrain.runtime.files import read_json
+from distrain.runtime.run_folder import RunFolder
 from distrain.runtime.world import World
 
 NOTES = "distrain.json"  # what stock formats have no place for; see docs/checkpoints.md
@@ -59,17 +60,17 @@ def locate(path: str, revision: str | None = None, key: str = "model.path") -> M
         return ModelSource(path, revision)
     if revision:
         raise UserError(f"model.revision picks a version on the hub, but {path} is a local folder. Remove it.")
-    if (place / "status.json").is_file():
-        place = _result_of_run(place, key)
+    if RunFolder(place).is_run:
+        place = _result_of_run(RunFolder(place), key)
     checkpoint = place if (place / MANIFEST).is_file() and (place / MODEL_FOLDER).is_dir() else None
     folder = place / MODEL_FOLDER if checkpoint else place
     return ModelSource(str(folder), None, checkpoint, read_json(folder / NOTES) if (folder / NOTES).is_file() else {})
 
 
-def _result_of_run(run: Path, key: str) -> Path:
+def _result_of_run(run: RunFolder, key: str) -> Path:
     """`final/`, which lasts and which stock libraries load, or else the newest checkpoint."""
-    if (run / "final").is_dir():
-        return run / "final"
-    if checkpoints := store.saved_steps(run / store.FOLDER):
-        return checkpoints[max(checkpoints)]
-    raise UserError(f"{key}: the run {run} has no checkpoint yet. Let it save one first.")
+    if run.final.is_dir():
+        return run.final
+    if checkpoint := run.newest_checkpoint():
+        return checkpoint
+    raise UserError(f"{key}: the run {run.path} has no checkpoint yet. Let it save one first.")

@@ -15,6 +15,7 @@ from distrain.recipe.formats import PARSERS, read_keys
 from distrain.recipe.overrides import apply_override
 from distrain.recipe.schema import Recipe
 from distrain.recipe.section import Section
+from distrain.runtime.run_folder import RunFolder
 
 
 def load_recipe(source: Recipe | dict[str, Any] | str | PathLike[str], overrides: Sequence[str] = ()) -> Recipe:
@@ -39,7 +40,7 @@ def _plain(value: Any) -> Any:
 
 def _read(path: Path) -> Recipe | dict[str, Any]:
     if not path.is_file():
-        hint = f"To run it again, pass {path / 'recipe.json'}." if (path / "recipe.json").is_file() else ""
+        hint = f"To run it again, pass {saved}." if (saved := RunFolder(path).recipe_file).is_file() else ""
         raise UserError(f"There is no recipe file {path}. {hint or '`distrain init` lists the bundled recipes.'}")
     if path.suffix.lower() in PARSERS:
         return read_keys(path)

@@ -1,10 +1,13 @@
-"""Writing a file so that a reader, or a kill, meets either all of it or none."""
+"""Atomic writes and removals: a reader, or a restart after a kill, finds all of a file or folder, or none of it."""
 
 import json
 import os
+import shutil
 import uuid
 from pathlib import Path
 from typing import Any
+
+UNFINISHED = ".unfinished-"  # prefixes a folder that is being written or removed
 
 
 def write_atomically(path: Path, text: str) -> None:
@@ -23,6 +26,13 @@ def write_json(path: Path, content: Any) -> None:
 
 def read_json(path: Path) -> Any:
     return json.loads(path.read_bytes())
+
+
+def remove_atomically(folder: Path) -> None:
+    """Renames first, so that a kill never leaves half a folder under the name of a whole one."""
+    doomed = folder.with_name(f"{UNFINISHED}old-{folder.name}")
+    shutil.rmtree(doomed, ignore_errors=True)
+    shutil.rmtree(folder.rename(doomed))
 
 
 def flush_to_disk(path: Path) -> None:

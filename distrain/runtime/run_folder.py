@@ -1,32 +1,54 @@
-"""A run's `output_dir`: who holds it, `recipe.json`, `status.json` and `metrics.jsonl`."""
+"""A run's `output_dir`. This is the only place that knows the names of its files."""
 
 import json
 import math
+import re
 import shutil
 from contextlib import suppress
+from os import PathLike
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
 
-from distrain.checkpoint import store
 from distrain.errors import RunError, UserError
-from distrain.runtime.files import read_json, write_atomically, write_json
+from distrain.runtime.files import read_json, remove_atomically, write_atomically, write_json
 
-_RESULTS = ("final", store.FOLDER, "metrics.jsonl")
 _LOCK_WAIT_SECONDS = 3  # for the ranks of a run that was just killed to be gone
 
 
 class RunFolder:
-    """Only rank 0 writes, but for `mark_failed`."""
+    """The files of one run: their names, the lock, the status and the metrics.
 
-    def __init__(self, output_dir: str) -> None:
+    Only rank 0 writes, except in `mark_failed`.
+    """
+
+    def __init__(self, output_dir: str | PathLike[str]) -> None:
         self.path = Path(output_dir).expanduser()
-        self.checkpoints, self.final = self.path / store.FOLDER, self.path / "final"
+        self.checkpoints, self.final = self.path / "checkpoints", self.path / "final"
         self.recipe_file, self.status_file = self.path / "recipe.json", self.path / "status.json"
-        self.metrics_file = self.path / "metrics.jsonl"
-        self._lock = FileLock(self.path / ".lock")
+        self.metrics_file, self.lock_file = self.path / "metrics.jsonl", self.path / ".lock"
+        self.wandb, self.tensorboard, self.slurm = (self.path / name for name in ("wandb", "tensorboard", "slurm"))
+        self._lock = FileLock(self.lock_file)
         self._is_new = False
+
+    def checkpoint(self, step: int) -> Path:
+        return self.checkpoints / f"step-{step}"
+
+    def trace_file(self, step: int) -> Path:
+        return self.path / f"trace-step-{step}.json"
+
+    def saved_steps(self) -> dict[int, Path]:
+        """The checkpoints by step, oldest first."""
+        found = [path for path in self.checkpoints.glob("step-*") if re.fullmatch(r"step-\d+", path.name)]
+        return dict(sorted((int(path.name.removeprefix("step-")), path) for path in found))
+
+    def newest_checkpoint(self) -> Path | None:
+        return next(reversed(self.saved_steps().values()), None)
+
+    @property
+    def is_run(self) -> bool:
+        return self.status_file.is_file()
 
     def claim(self) -> None:
         """The lock is the operating system's, so it ends with its holder, however that ends."""
@@ -38,24 +60,24 @@ class RunFolder:
             raise UserError(f"Another run is using {self.path}. Stop it, or choose another output_dir.") from None
         except OSError as error:
             raise UserError(f"Cannot write to {self.path}: {error.strerror}. Choose another output_dir.") from error
-        foreign = [name for name in _RESULTS if (self.path / name).exists()]
+        foreign = [path.name for path in (self.final, self.checkpoints, self.metrics_file) if path.exists()]
         if foreign and not self.status_file.exists() and not self.recipe_file.exists():
             raise UserError(f"{self.path} holds {foreign[0]}, which no distrain run wrote. Choose another output_dir.")
 
     def release(self) -> None:
         if not self._lock.is_locked:
             return
-        unused = self._is_new and [entry.name for entry in self.path.iterdir()] == [".lock"]
+        unused = self._is_new and list(self.path.iterdir()) == [self.lock_file]
         self._lock.release()
         if unused:
             shutil.rmtree(self.path, ignore_errors=True)
 
     def clear(self) -> None:
         """Remove what a run wrote, and nothing else."""
-        for checkpoint in [*store.saved_steps(self.checkpoints).values(), *self.checkpoints.glob("damaged-step-*")]:
-            store.remove(checkpoint)
+        for checkpoint in [*self.saved_steps().values(), *self.checkpoints.glob("damaged-step-*")]:
+            remove_atomically(checkpoint)
         if self.final.is_dir():
-            store.remove(self.final)
+            remove_atomically(self.final)
         written = ("wandb/*run-*", "tensorboard/events.out.tfevents.*", "trace-step-*.json", "metrics.jsonl")
         for entry in [entry for pattern in written for entry in self.path.glob(pattern)]:
             if entry.is_dir() and not entry.is_symlink():

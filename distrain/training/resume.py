@@ -36,12 +36,11 @@ def find_start(recipe: Recipe, folder: RunFolder, world: World, *, overwrite: bo
     else:
         is_finished = world.on_rank0(lambda: folder.status().get("status") == "finished" and folder.final.is_dir())
         if is_finished:
-            steps = store.saved_steps(folder.checkpoints)
-            last = Checkpoint(steps[max(steps)]) if steps else None
+            last = Checkpoint(newest) if (newest := folder.newest_checkpoint()) else None
             before = last.recipe if last else read_json(folder.recipe_file)
             refuse_changes(changes(before, saved_form(recipe)), folder.path)
             return Start(last, is_finished=True)
-        if checkpoint := store.newest_whole(folder.checkpoints, world):
+        if checkpoint := store.newest_whole(folder, world):
             refuse_changes(changes(checkpoint.recipe, saved_form(recipe)), folder.path)
             return Start(checkpoint)
     if recipe.checkpoint.resume_from:
@@ -71,7 +70,7 @@ def _branch_point(recipe: Recipe, world: World) -> Checkpoint:
     if (place / MANIFEST).is_file():
         checkpoint: Checkpoint | None = store.open_verified(place, world)
     else:
-        checkpoint = store.newest_whole(place / store.FOLDER, world)
+        checkpoint = store.newest_whole(RunFolder(place), world)
     if checkpoint is None:
         raise UserError(f"checkpoint.resume_from: {place} holds no checkpoint. Name a run, or its checkpoints/step-N.")
     # The tokenizer is compared by its content, once it is loaded.

@@ -22,7 +22,7 @@ from distrain.models.source import locate
 from distrain.recipe import Recipe
 from distrain.recipe.saved import saved_form
 from distrain.runtime import console, failures, hardware
-from distrain.runtime.files import write_json
+from distrain.runtime.files import remove_atomically, write_json
 from distrain.runtime.run_folder import RunFolder
 from distrain.runtime.secrets import redact
 from distrain.runtime.signals import StopRequest
@@ -85,7 +85,7 @@ def _train_in(folder: RunFolder, recipe: Recipe, world: World, overwrite: bool, 
     if isinstance(recipe.model.tokenizer, str) and not recipe.model.trust_remote_code:
         job.notes += world.on_rank0(description.tokenizer_notes)
     identity = {"recipe": saved_form(recipe), "fingerprints": fingerprints}
-    saver = CheckpointWriter(folder.checkpoints, recipe.checkpoint, world, identity, description.write)
+    saver = CheckpointWriter(folder, recipe.checkpoint, world, identity, description.write)
     with stop:  # until here a signal ends the process, and nothing is lost
         Run(job, world, folder, saver, start, overwrite=overwrite).go(stop)
 
@@ -119,7 +119,7 @@ class Run:
         """Nothing is removed or written until now, when all the input has proved good."""
         if overwrite:
             self.folder.clear()
-        store.clear_after(self.folder.checkpoints, self.progress.step)
+        store.clear_after(self.folder, self.progress.step)
         write_json(self.folder.recipe_file, saved_form(self.recipe))
         self.reporter = Reporter(self.recipe, self.folder, setup, self.progress.step, self.job.length.steps)
 
@@ -188,7 +188,7 @@ class Run:
             return
         with torch.profiler.profile(record_shapes=True) as profile:
             yield
-        trace = self.folder.path / f"trace-step-{step}.json"
+        trace = self.folder.trace_file(step)
         profile.export_chrome_trace(str(trace))
         log.info("wrote the profiler's trace to %s", trace)
 
@@ -223,10 +223,10 @@ class Run:
     def _export(self) -> None:
         """From the last checkpoint, so that no engine has to gather its shards."""
         if self.folder.final.exists():
-            store.remove(self.folder.final)
+            remove_atomically(self.folder.final)
         saving = self.recipe.checkpoint
-        store.prune(self.folder.checkpoints, saving.keep, saving.keep_every)  # a kill may have cut the last one short
-        last = locate(str(self.folder.checkpoints / f"step-{self.progress.step}"))
+        store.prune(self.folder, saving.keep, saving.keep_every)  # a kill may have cut the last one short
+        last = locate(str(self.folder.checkpoint(self.progress.step)))
         export(replace(last, is_verified=True), self.job.spec, self.folder.final)  # just written, or resumed
         log.info("Finished. The result is in %s", self.folder.final)
 
