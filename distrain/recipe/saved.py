@@ -8,7 +8,7 @@ from typing import Any
 
 from distrain.errors import UserError
 from distrain.recipe.schema import Recipe
-from distrain.runtime.secrets import redact_all
+from distrain.runtime.secrets import could_be, redact_address, redact_all, redact_shell
 
 FREE_TO_CHANGE = (
     "output_dir",  # a run's folder may be moved
@@ -21,17 +21,28 @@ FREE_TO_CHANGE = (
     "data.workers",
     "data.cache_dir",
 )
+SHELL_KEYS = ("setup", "args")  # of the `slurm` section
 _LISTED_CHANGES = 20
 
 
 def saved_form(recipe: Recipe) -> dict[str, Any]:
-    """Every key as JSON values. Secrets are hidden in the keys that hold shell text or addresses.
+    """Every key as JSON values, for recipe.json. Secrets are hidden in the keys that hold shell lines or addresses.
 
     A `Dataset` has no such form: `store_datasets` comes first.
     """
     keys = recipe.model_dump(mode="json")
-    for holder, key in [(keys, "slurm"), (keys["data"], "train"), (keys["data"], "eval"), (keys["model"], "path")]:
-        holder[key] = redact_all(holder[key])
+    for key in SHELL_KEYS:
+        keys["slurm"][key] = redact_all(keys["slurm"][key], redact_shell)
+    for holder, key in [(keys["data"], "train"), (keys["data"], "eval"), (keys["model"], "path")]:
+        holder[key] = redact_all(holder[key], redact_address)
+    return keys
+
+
+def shareable_form(recipe: Recipe) -> dict[str, Any]:
+    """The saved form without its shell lines, for what leaves the run folder: trackers, checkpoints and results."""
+    keys = saved_form(recipe)
+    for key in SHELL_KEYS:
+        del keys["slurm"][key]
     return keys
 
 
@@ -60,6 +71,8 @@ def _without_cache_dir(value: Any) -> Any:
 def _differences(before: Any, now: Any, key: str) -> Iterator[str]:
     if key in FREE_TO_CHANGE or _without_cache_dir(before) == _without_cache_dir(now):
         return
+    if isinstance(before, str) and isinstance(now, str) and could_be(before, now):
+        return  # an older release hid more, such as the `DATE_KEY=2024/` of a path
     if isinstance(before, list) and isinstance(now, list) and len(before) == len(now):
         before, now = dict(enumerate(before)), dict(enumerate(now))
     if isinstance(before, dict) and isinstance(now, dict):
