@@ -10,6 +10,7 @@ corpus             puts these together
 
 from distrain.data.corpus import Corpus, prepare_corpus, prepare_eval, tokenise_shard
 from distrain.data.encode.prompts import encode_prompt
+from distrain.data.fingerprints import changed_content, changed_files
 from distrain.data.limits import ModelLimits
 from distrain.data.read.in_memory import store_datasets
 from distrain.data.splits import EvalSet, TrainRows
@@ -19,6 +20,8 @@ __all__ = [
     "EvalSet",
     "ModelLimits",
     "TrainRows",
+    "changed_content",
+    "changed_files",
     "encode_prompt",
     "prepare_corpus",
     "prepare_eval",

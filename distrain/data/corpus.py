@@ -2,6 +2,7 @@
 
 import logging
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from distrain.data.bpe import trained_tokenizer
 from distrain.data.cache import Cache
 from distrain.data.encode.prompts import PLAIN_FORMATS
 from distrain.data.encode.tokenizer import adapt_tokenizer, added_tokens, load_tokenizer, template_with_bos
+from distrain.data.fingerprints import source_fingerprints
 from distrain.data.limits import ModelLimits
 from distrain.data.read.sources import FoundSource, find_sources
 from distrain.data.source_rows import RowRules, SourceRows, check_vocabulary
@@ -38,8 +40,13 @@ class Corpus:
     fingerprints: dict[str, str]  # a hash of the content of each file or source, the tokenizer and the template
 
 
-def prepare_corpus(recipe: Recipe, limits: ModelLimits, *, rank: int = 0, ranks: int = 1) -> Corpus:
-    """All ranks call this at once, and share the work through the cache. Every data mistake is raised here."""
+def prepare_corpus(
+    recipe: Recipe, limits: ModelLimits, *, rank: int = 0, ranks: int = 1, resumed: Mapping[str, str] | None = None
+) -> Corpus:
+    """All ranks call this at once, and share the work through the cache. Every data mistake is raised here.
+
+    `resumed` is the data fingerprints of the checkpoint that a run resumes from.
+    """
     data = recipe.data
     setup = _Setup(recipe, limits, ["train", "eval"])
     loaded, fingerprints = setup.load(rank, ranks)
@@ -121,12 +128,8 @@ class _Setup:
         stored = self.tokenising.run(rank, ranks)
         loaded = [SourceRows(*pair, self.rules, self.cache) for pair in zip(self.sources, stored, strict=True)]
         self._settle_template(used=any(source.styles["chat"] for source in loaded))
-        fingerprints = dict(self.tokenising.fingerprints)
-        for source in loaded:
-            for label, digest in source.fingerprints.items():
-                is_taken = fingerprints.get(label, digest) != digest  # as by two splits of one data set
-                fingerprints[f"{label} ({len(fingerprints)})" if is_taken else label] = digest
-        return loaded, fingerprints
+        files = source_fingerprints((found, rows.digests) for found, rows in zip(self.sources, loaded, strict=True))
+        return loaded, self.tokenising.fingerprints | files
 
     def _settle_template(self, used: bool) -> None:
         if not self.given_template or self.given_template == self.tokenizer.chat_template:

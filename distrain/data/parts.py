@@ -1,7 +1,7 @@
 """A part is what is tokenised and cached as one: a file, or a bundle of small ones."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -39,17 +39,21 @@ class Part:
 
 
 def parts_of(source: FoundSource, names: FieldNames) -> list[Part]:
+    return [Part(tuple(bundle), names) for bundle in bundles_of(source.files)]
+
+
+def bundles_of(files: Sequence[DataFile]) -> list[list[DataFile]]:
     bundles: list[list[DataFile]] = []
     is_open = False
-    for file in source.files:
-        is_small = len(source.files) > _MANY_FILES and file.path.stat().st_size < _SMALL_BYTES
+    for file in files:
+        is_small = len(files) > _MANY_FILES and file.path.stat().st_size < _SMALL_BYTES
         if is_open and is_small:
             bundles[-1].append(file)
         else:
             bundles.append([file])
         # A name, not a count, ends a bundle: so a new file changes only its own.
         is_open = is_small and xxhash.xxh3_64_intdigest(os.fsencode(file.path.name)) % _MEAN_BUNDLE > 0
-    return [Part(tuple(bundle), names) for bundle in bundles]
+    return bundles
 
 
 class PartReader:

@@ -4,7 +4,7 @@ import logging
 from collections import Counter
 from dataclasses import dataclass
 
-from distrain.data.cache import Cache, key_of
+from distrain.data.cache import Cache
 from distrain.data.examples import Examples
 from distrain.data.limits import past_the_vocabulary
 from distrain.data.read.fields import fold
@@ -16,7 +16,6 @@ from distrain.errors import UserError
 
 log = logging.getLogger(__name__)
 
-_FILES_NAMED_SINGLY = 16
 _SHAPE_NAMES = {
     "text": "running text",
     "completion": "prompt and completion",
@@ -59,13 +58,12 @@ class SourceRows:
         if source.spec.dtype:
             files = [FlatFile(file.path, source.spec.dtype, rules.vocabulary) for file in source.files]
             self.rows = _flat_windows(files, rules)
-            digests = [file.digest for file in files]
+            self.digests = [file.digest for file in files]
         else:
             self.rows = _cached_rows([part for part in parts if part.summary.tokens], rules, cache)
-            digests = [digest for part in parts for digest in part.digests]
+            self.digests = [digest for part in parts for digest in part.digests]
         if isinstance(self.rows, Examples):
             self.counts += self.rows.counts
-        self.fingerprints = _fingerprints(source, digests)
         self._report(rules.max_length)
         for ours, theirs in source.spec.columns.items():  # an optional field may be missing from some rows, not all
             if not self.counts[f"column {fold(ours)}"]:
@@ -121,10 +119,3 @@ def _cached_rows(parts: list[StoredPart], rules: RowRules, cache: Cache) -> Wind
     if parts and parts[0].summary.kind == "examples":
         return Examples(parts, rules.max_length, rules.overlong, cache)
     return Windows([CachedText(part) for part in parts], rules.max_length)
-
-
-def _fingerprints(source: FoundSource, digests: list[str]) -> dict[str, str]:
-    """By file where there are few, and where their paths are the user's own."""
-    if len(source.files) > _FILES_NAMED_SINGLY or any(file.format == "arrow" for file in source.files):
-        return {source.label: key_of(digests)}
-    return {str(file.path): digest for file, digest in zip(source.files, digests, strict=False)}

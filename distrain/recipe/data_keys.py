@@ -30,6 +30,8 @@ class Source(Section):
     """The split of a hub data set or `save_to_disk` folder."""
     subset: str | None = None
     """The configuration of a hub data set."""
+    revision: str | None = None
+    """The branch, tag or commit of a hub data set."""
     limit: PositiveCount | None = None
     """Use only this many records, from the start."""
     encoding: str | None = None

@@ -102,13 +102,13 @@ def test_a_hub_name_goes_through_datasets(bench, monkeypatch):
         bench.write(f"mirror/{split}.jsonl", pairs(f"{split} 1", f"{split} 2"))
     load = datasets.load_dataset
 
-    def stand_in_hub(name, subset, split):
-        if (name, subset) != ("org/set", "main"):
+    def stand_in_hub(name, subset, split, revision):
+        if (name, subset, revision) != ("org/set", "main", "v2"):
             raise FileNotFoundError("no such data set")
         return load(str(Path("mirror").absolute()), split=split, cache_dir=str(bench.folder / "hub"))
 
     monkeypatch.setattr(datasets, "load_dataset", stand_in_hub)
-    source = {"path": "org/set", "subset": "main"}
+    source = {"path": "org/set", "subset": "main", "revision": "v2"}
     assert bench.texts(source) == shown("train 1", "train 2")
     assert bench.texts(source | {"split": "test[1:]"}) == shown("test 2")
     with pytest.raises(UserError, match=r"no file or folder org/other.*no such data set"):

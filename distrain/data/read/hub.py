@@ -35,11 +35,11 @@ def _load(source: Source) -> Any:
     import datasets
 
     try:
-        return datasets.load_dataset(source.path, source.subset, split=source.split)
+        return datasets.load_dataset(source.path, source.subset, split=source.split, revision=source.revision)
     except Exception as error:
         raise UserError(
             f"There is no file or folder {source.path} in {Path.cwd()}, and it does not load as a hub data set "
-            f"({_gist(error)}). Correct the path, or the name, subset and split."
+            f"({_gist(error)}). Correct the path, or the name, subset, split and revision."
         ) from None
 
 

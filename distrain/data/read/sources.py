@@ -5,7 +5,7 @@ import glob
 import logging
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from distrain.data.cache import Cache
@@ -30,6 +30,7 @@ class FoundSource:
     spec: Source
     files: tuple[DataFile, ...]
     label: str
+    key: str  # its place in the recipe, such as data.train.0
 
     @property
     def is_flat(self) -> bool:
@@ -39,18 +40,25 @@ class FoundSource:
 def find_sources(specs: tuple[Source, ...], role: str, cache: Cache) -> list[FoundSource]:
     """`role` is "train" or "eval"."""
     found: list[FoundSource] = []
-    for index, given in enumerate(specs):
-        spec = stored_source(given, role, cache)
-        is_stored = Path(spec.path).parent == cache.root / "datasets"  # its label must not depend on the cache's place
-        label = spec.name or (f"the Dataset of data.{role}.{index}" if is_stored else redact(spec.path))
-        if any(label == earlier.label for earlier in found):
+    for index, spec in enumerate(specs):
+        source = find_source(spec, role, index, cache)
+        if any(source.label == earlier.label for earlier in found):
             if spec.name:
-                raise UserError(f"Two sources of data.{role} have the name {label!r}. Rename one of them.")
-            label += f" (data.{role}.{index})"
-        files = _flat_files(spec) if spec.dtype else _data_files(spec, role, cache)
-        _check_keys_apply(spec, files)
-        found.append(FoundSource(spec, tuple(files), label))
+                raise UserError(f"Two sources of data.{role} have the name {spec.name!r}. Rename one of them.")
+            source = replace(source, label=f"{source.label} ({source.key})")
+        found.append(source)
     return found
+
+
+def find_source(given: Source, role: str, index: int, cache: Cache) -> FoundSource:
+    spec, key = stored_source(given, role, cache), f"data.{role}.{index}"
+    is_stored = Path(spec.path).parent == cache.root / "datasets"  # its label must not depend on the cache's place
+    label = spec.name or (f"the Dataset of {key}" if is_stored else redact(spec.path))
+    if spec.dtype or not is_hub_name(spec.path):
+        _refuse_keys(spec, ["revision"], "data that is not on the hub")
+    files = _flat_files(spec) if spec.dtype else _data_files(spec, role, cache)
+    _check_keys_apply(spec, files)
+    return FoundSource(spec, tuple(files), label, key)
 
 
 def _data_files(spec: Source, role: str, cache: Cache) -> list[DataFile]:
@@ -64,7 +72,7 @@ def _data_files(spec: Source, role: str, cache: Cache) -> list[DataFile]:
         return _saved_files(path)
     if path.is_dir() and (spec.split or spec.subset):
         return [_named_file(file, spec) for file in hub.repository_files(spec, role)]
-    if _is_hub_name(spec.path):
+    if is_hub_name(spec.path):
         got = hub.download(spec, role, cache)
         return _saved_files(got) if isinstance(got, Path) else [DataFile(file, "arrow") for file in got]
     matches = _matches(spec.path)
@@ -99,7 +107,7 @@ def _matches(pattern: str) -> list[Path]:
     raise UserError(f"{what} {pattern}. Correct the path; a relative one starts at {Path.cwd()}.")
 
 
-def _is_hub_name(text: str) -> bool:
+def is_hub_name(text: str) -> bool:
     path = Path(text)
     is_file_name = recognise(path) is not None or path.suffix in _TOKEN_SUFFIXES
     return bool(_HUB_NAME.fullmatch(text)) and not is_file_name and not Path(path.parts[0]).exists()

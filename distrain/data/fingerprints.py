@@ -1,0 +1,94 @@
+"""Hashes of the content that a run trains on, and what differs between two sets of them.
+
+A checkpoint stores one for the tokenizer, the chat template, each file (or each source of many files) and each
+source's place in the recipe, such as `data.train.0`. Files are compared by content and order, so they may move.
+"""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Mapping
+
+from distrain.data.cache import Cache, key_of
+from distrain.data.parts import bundles_of
+from distrain.data.read.flat import FlatFile
+from distrain.data.read.sources import FoundSource, find_source, is_hub_name
+from distrain.errors import UserError
+from distrain.recipe import DataConfig
+
+_FILES_NAMED_SINGLY = 16
+_SETTINGS = ("tokenizer", "template")
+_SOURCE = re.compile(r"data\.(train|eval)\.\d+")
+
+
+def source_fingerprints(sources: Iterable[tuple[FoundSource, list[str]]]) -> dict[str, str]:
+    """The fingerprints of sources, given the digests of the files that were read of each."""
+    fingerprints: dict[str, str] = {}
+    for source, digests in sources:
+        if len(source.files) > _FILES_NAMED_SINGLY or any(file.format == "arrow" for file in source.files):
+            entries = {source.label: key_of(digests)}  # Arrow files lie in a cache, whose paths tell the user nothing
+        else:
+            entries = {str(file.path): digest for file, digest in zip(source.files, digests, strict=False)}
+        for label, digest in entries.items():
+            is_taken = label in _SETTINGS or fingerprints.get(label, digest) != digest  # two splits of one data set
+            fingerprints[f"{label} ({source.key})" if is_taken else label] = digest
+    return fingerprints
+
+
+def changed_content(before: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
+    """A line for each difference that changes the rows. A file that only moved gives none."""
+    lines = [f"{label}: its content has changed" for label in _SETTINGS if before.get(label) != now.get(label)]
+    return lines + _changed_sources(before, now)
+
+
+def changed_files(before: Mapping[str, str], data: DataConfig) -> list[str]:
+    """As `changed_content`, but with no tokenizer and no download. Data that is no longer there is passed over."""
+    cache = Cache(data.cache_dir)
+    specs = [(role, index, spec) for role in ("train", "eval") for index, spec in enumerate(getattr(data, role) or ())]
+    found = []
+    for role, index, spec in specs:
+        try:
+            if not (isinstance(spec.path, str) and is_hub_name(spec.path)):
+                source = find_source(spec, role, index, cache)
+                if not spec.limit or len(source.files) == 1:  # else only tokenising tells which files are read
+                    found.append((source, _digests(source, cache)))
+        except UserError:
+            continue
+    now = source_fingerprints(found)
+    if len(found) == len(specs):
+        return _changed_sources(before, now)
+    return _changed_sources(*({label: side[label] for label in now if label in before} for side in (before, now)))
+
+
+def _digests(source: FoundSource, cache: Cache) -> list[str]:
+    if source.spec.dtype:
+        return [FlatFile(file.path, source.spec.dtype, None).digest for file in source.files]
+    return [digest for bundle in bundles_of(source.files) for digest in cache.digests([file.path for file in bundle])]
+
+
+def _changed_sources(before: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
+    old, new = _files(before), _files(now)
+    if any(map(_SOURCE.fullmatch, before)):
+        changed = [key for key in {**before, **now} if _SOURCE.fullmatch(key) and before.get(key) != now.get(key)]
+    else:  # the first release stored only the files, in order
+        changed = [] if list(old.values()) == list(new.values()) else ["data"]
+    if not changed:
+        return []
+    return _changed_entries(old, new) or [f"{key}: it has other files, or the same in another order" for key in changed]
+
+
+def _files(fingerprints: Mapping[str, str]) -> dict[str, str]:
+    return {key: digest for key, digest in fingerprints.items() if key not in _SETTINGS and not _SOURCE.fullmatch(key)}
+
+
+def _changed_entries(old: dict[str, str], new: dict[str, str]) -> list[str]:
+    gained = Counter(new.values())
+    gained.subtract(old.values())
+    lines = []
+    for label in old | new:
+        if label in old and label in new:
+            lines += [f"{label}: its content has changed"] * (old[label] != new[label])
+        elif label in old and gained[old[label]] < 0:
+            lines.append(f"{label}: it is gone")
+        elif label in new and gained[new[label]] > 0:
+            lines.append(f"{label}: it is new")
+    return lines

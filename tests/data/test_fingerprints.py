@@ -1,0 +1,64 @@
+"""Data is identified by its content, so that moving it strands no run."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from distrain import UserError
+from distrain.data import changed_content, changed_files
+
+
+def of_first_release(fingerprints):
+    return {key: digest for key, digest in fingerprints.items() if not key.startswith(("data.", "reading"))}
+
+
+@pytest.fixture(params=[dict, of_first_release])
+def stored(request, bench):
+    for name in "abc":
+        bench.write(f"d/{name}.jsonl", [{"text": name * 3}])
+    return lambda train, **keys: request.param(bench.corpus(train, **keys).fingerprints)
+
+
+def differences(bench, before, train, **keys):
+    lines = changed_content(before, bench.corpus(train, **keys).fingerprints)
+    assert changed_files(before, bench.recipe(train, **keys).data) == lines
+    return lines
+
+
+def test_moved_renamed_or_respelled_data_is_the_same(bench, stored):
+    for number in range(20):
+        bench.write(f"many/{number}.txt", f"File {number}")
+    flat = {"path": bench.write("t.bin", np.arange(3, 40, dtype="uint16").tobytes()), "dtype": "uint16"}
+    before = stored(["d", "many", flat], eval="d/a.jsonl")
+    shutil.move("d", "e")
+    shutil.move("many", "more")
+    Path("e/b.jsonl").rename("e/b2.jsonl")
+    moved = flat | {"path": str(Path("t.bin").absolute())}
+    assert differences(bench, before, ["./e", "more/*.txt", moved], eval="./e/a.jsonl") == []
+
+
+def test_edited_swapped_added_and_removed_files_are_named(bench, stored):
+    before = stored(["d/a.jsonl", "d/b.jsonl"])
+    assert "another order" in differences(bench, before, ["d/b.jsonl", "d/a.jsonl"])[0]
+    assert differences(bench, before, "d") == ["d/c.jsonl: it is new"]
+    assert differences(bench, before, "d/a.jsonl") == ["d/b.jsonl: it is gone"]
+    bench.write("d/b.jsonl", [{"text": "other"}])
+    assert differences(bench, before, ["d/a.jsonl", "d/b.jsonl"]) == ["d/b.jsonl: its content has changed"]
+    now = bench.corpus(["d/a.jsonl", "d/b.jsonl"], chat_template="firefly").fingerprints
+    assert changed_content(before, now)[0] == "template: its content has changed"
+
+
+def test_a_finished_run_needs_only_the_files_that_are_left(bench, stored):
+    sources = ["d/a.jsonl", "d/b.jsonl"]
+    before, data = stored(sources), bench.recipe(sources).data
+    Path("d/a.jsonl").unlink()
+    assert changed_files(before, data) == []
+    bench.write("d/b.jsonl", [{"text": "other"}])
+    assert changed_files(before, data) == ["d/b.jsonl: its content has changed"]
+
+
+def test_a_revision_is_only_for_the_hub(bench):
+    with pytest.raises(UserError, match="revision means nothing"):
+        bench.corpus({"path": bench.write("a.txt", "Text"), "revision": "main"})
