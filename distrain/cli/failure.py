@@ -1,4 +1,4 @@
-"""Says once why a command failed, and sees that every rank ends."""
+"""Reports once why a command failed, and makes sure that every rank exits."""
 
 import os
 import sys
@@ -25,7 +25,7 @@ def report(error: BaseException) -> int:
         text = failures.one_line(error) if is_explained else "\n" + "".join(traceback.format_exception(error)).rstrip()
         print(redact(f"error{rank}: {text}"), file=sys.stderr, flush=True)
     else:
-        time.sleep(1)  # a launcher kills the other ranks when one exits; let the one that speaks finish
+        time.sleep(1)  # a launcher kills the other ranks when one exits; let the one that reports finish
     if store:
         sys.stdout.flush()
         os._exit(status)

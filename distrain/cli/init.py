@@ -67,7 +67,7 @@ def _copy_recipe(name: str) -> None:
 def _convert(source: Path, recipe: Path, ranks: int) -> None:
     converted = convert(source, ranks)
     _write_new({recipe: converted.source.encode()})
-    print(*converted.account, sep="\n")
+    print(*converted.report, sep="\n")
     _say_how_to_train(recipe)
 
 

@@ -20,12 +20,13 @@ import yaml
 
 from distrain.errors import RunError, UserError
 from distrain.runtime.failures import one_line
-from distrain.runtime.signals import STOP_SIGNALS, SUPERVISED, launcher_is_gone
+from distrain.runtime.run_folder import RunFolder
+from distrain.runtime.signals import SUPERVISED, launcher_is_gone, stop_signals
 
 _SECONDS_TO_FOLLOW_A_FAILURE = 30
 _HINTS: dict[int, str] = {
     signal.SIGKILL: " If memory ran out, lower layout.micro_tokens or set layout.recompute=true.",
-    signal.SIGABRT: " NCCL ends a rank so when another has stalled for longer than layout.timeout_minutes.",
+    signal.SIGABRT: " NCCL aborts a rank when another has stalled for longer than layout.timeout_minutes.",
 }
 
 
@@ -37,7 +38,7 @@ def supervise(arguments: list[str], ranks: int, output_dir: str) -> int:
     processes = [subprocess.Popen(command, env=shared | {"RANK": str(n), "LOCAL_RANK": str(n)}) for n in range(ranks)]
     interrupted = False
 
-    def pass_on(number: int, _: FrameType | None = None) -> None:
+    def forward(number: int, _: FrameType | None = None) -> None:
         nonlocal interrupted
         if number == signal.SIGINT and interrupted:
             raise KeyboardInterrupt
@@ -45,12 +46,12 @@ def supervise(arguments: list[str], ranks: int, output_dir: str) -> int:
         for process in processes:
             process.send_signal(number)
 
-    for number in STOP_SIGNALS:
-        signal.signal(number, pass_on)
+    for number in stop_signals():
+        signal.signal(number, forward)
     try:
         while all(process.poll() in (None, 0) for process in processes) and any(p.poll() is None for p in processes):
             if launcher_is_gone():
-                pass_on(signal.SIGTERM)
+                forward(signal.SIGTERM)
             time.sleep(0.05)
         return _outcome(processes)
     except (KeyboardInterrupt, RunError) as error:
@@ -69,8 +70,6 @@ def _kill(processes: list[subprocess.Popen[bytes]]) -> None:
 
 def _mark_failed(output_dir: str, reason: str) -> None:
     """Ranks that were killed cannot say so themselves."""
-    from distrain.runtime.run_folder import RunFolder
-
     folder = RunFolder(output_dir)
     if folder.status().get("status") == "running":
         with suppress(UserError):  # then the status is another run's

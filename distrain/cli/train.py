@@ -13,7 +13,7 @@ from distrain.runtime.rendezvous import rank_environment
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("words", nargs="*", metavar="[RECIPE] key=value", help="a recipe file, overrides, or both")
-    parser.add_argument("--ranks", type=positive_int, metavar="N", help="default: one a GPU, or one on a CPU")
+    parser.add_argument("--ranks", type=positive_int, metavar="N", help="default: one per GPU, or one on a CPU")
     parser.add_argument("--overwrite", action="store_true", help="remove what an earlier run wrote to output_dir")
 
 

@@ -1,4 +1,4 @@
-"""Turns pydantic's findings into a line for each wrong key, with the mend."""
+"""Turns pydantic's findings into a line for each wrong key, with the fix."""
 
 import difflib
 import re
@@ -22,7 +22,7 @@ def explain(error: ValidationError) -> str:
     # A wrong item also makes its list too short, and a wrong branch of a union fails the others: the deepest tells.
     deepest = {key: found for key, found in by_key.items() if not any(other.startswith(f"{key}.") for other in by_key)}
     lines = [_line(key, findings) for key, findings in deepest.items()]
-    return lines[0] if len(lines) == 1 else "The recipe has these faults:\n  " + "\n  ".join(lines)
+    return lines[0] if len(lines) == 1 else "The recipe has these errors:\n  " + "\n  ".join(lines)
 
 
 def _path_of_section(title: str, section: type[Section] = Recipe) -> list[str]:

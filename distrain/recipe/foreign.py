@@ -23,7 +23,7 @@ _OURS_FOR_THEIRS = {
     "data.cache_dir": "dataset_prepared_path",
     "data.workers": "dataset_num_proc dataset_processes preprocessing_num_workers dataloader_num_workers",
     "train.global_batch_size": "batch_size train_batch_size",
-    "train.global_batch_size (rows in an update, over all ranks) and layout.micro_tokens (tokens in a pass)": (
+    "train.global_batch_size (rows per step, over all GPUs) and layout.micro_tokens (tokens per micro-batch)": (
         "per_device_train_batch_size per_device_eval_batch_size micro_batch_size gradient_accumulation_steps"
     ),
     "train.steps": "max_steps num_steps",
@@ -50,7 +50,7 @@ _OURS_FOR_THEIRS = {
     "log.to": "report_to use_wandb use_tensorboard",
     "log.project": "wandb_project",
     "log.name": "run_name wandb_name",
-    "no key: rows are always packed, without padding": "packing sample_packing padding_free group_by_length",
+    "no key: sequence packing is always on, without padding": "packing sample_packing padding_free group_by_length",
     "no key: the attention kernel is chosen and checked at start": "flash_attention attn_implementation",
     "no key: set HF_TOKEN in the environment": "hub_token hf_token token",
 }

@@ -4,11 +4,7 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator
 
-from distrain.recipe.section import (
-    Count,
-    Section,
-    Texts,
-)
+from distrain.recipe.section import Count, Section, Texts
 
 
 def _minutes_as_text(value: Any) -> Any:
@@ -16,8 +12,10 @@ def _minutes_as_text(value: Any) -> Any:
 
 
 class SlurmConfig(Section):
+    """The Slurm job that `distrain submit` asks for."""
+
     gpus_per_node: Count = 8
-    """GPUs to ask for on each node, a rank each. 0 runs one CPU rank a node."""
+    """GPUs to request per node, with one rank each. 0 runs one CPU rank per node."""
     partition: str | None = None
     """The partition."""
     account: str | None = None
@@ -25,6 +23,6 @@ class SlurmConfig(Section):
     time: Annotated[str, BeforeValidator(_minutes_as_text)] | None = None
     """The time limit, as sbatch reads it. The job saves before it and requeues itself."""
     setup: Texts = ()
-    """Shell lines to run first, such as `module load cuda`."""
+    """Shell lines to run first, such as `module load cuda`. They never reach a tracker or a checkpoint."""
     args: Texts = ()
-    """More sbatch options, as they are."""
+    """More sbatch options. They win over the keys above, and over distrain's own options."""

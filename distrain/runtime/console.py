@@ -23,7 +23,7 @@ class _Lines(logging.Handler):
 
 
 def log_to(stream: TextIO, *, silent: bool = False) -> None:
-    """Send distrain's lines to `stream`. Ranks other than the first are `silent`, so that all is said once."""
+    """Send distrain's lines to `stream`. Ranks other than the first are `silent`, so that each line appears once."""
     logger = logging.getLogger("distrain")
     logger.handlers = [handler for handler in logger.handlers if not isinstance(handler, _Lines)]
     logger.addHandler(_Lines(stream))

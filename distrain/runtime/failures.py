@@ -1,4 +1,4 @@
-"""Says in a user's words why a run failed, where the cause is a known one."""
+"""Turns known failures (out of memory, a full disk, a lost rank) into messages that name the fix."""
 
 import errno
 import re
@@ -12,19 +12,19 @@ _COLLECTIVE = re.compile(r"gloo|nccl|c10d|TCPStore|clients joined", re.IGNORECAS
 
 
 def explained(error: BaseException) -> BaseException:
-    """A `RunError` with cause and mend, or else the error itself."""
+    """A `RunError` with the cause and the fix, or else the error itself."""
     text = str(error)
     if isinstance(error, UserError | RunError):
         return error
     if isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and _OUT_OF_MEMORY.search(text)):
         return RunError(
             f"Out of memory: {text.partition('. ')[0] or 'no more could be allocated'}. Lower layout.micro_tokens, set "
-            "layout.recompute=true, shard with layout.engine=fsdp or zero3, or set layout.offload. None of them "
-            "changes what is learned, and `distrain plan` shows what fits."
+            "layout.recompute=true for activation checkpointing, shard with layout.engine=fsdp or zero3, or set "
+            "layout.offload. None of them changes what is learned, and `distrain plan` shows what fits."
         )
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
         return RunError(
-            f"The disk is full: {error}. The checkpoints are whole; free some space and run the same command."
+            f"The disk is full: {error}. The checkpoints are intact; free some space and run the same command."
         )
     if isinstance(error, RuntimeError) and _COLLECTIVE.search(text + type(error).__name__):
         if "connectFullMesh" in text:
@@ -35,7 +35,7 @@ def explained(error: BaseException) -> BaseException:
         if _TIMED_OUT.search(text):
             return RunError(
                 "Timed out waiting for another rank, which has stalled. The same command resumes from the newest "
-                "checkpoint. If a step can rightly take this long, raise layout.timeout_minutes."
+                "checkpoint. If a step can really take this long, raise layout.timeout_minutes."
             )
         if _PEER_GONE.search(text):
             return RunError(

@@ -6,9 +6,14 @@ import threading
 from types import FrameType
 from typing import Any, Self
 
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
 SUPERVISED = "DISTRAIN_SUPERVISED"  # set for the ranks that `distrain train` starts
 _FIRST_PARENT = os.getppid()
+
+
+def stop_signals() -> list[int]:
+    """The signals that make a run save and stop. SIGHUP, from a closed terminal, is one unless `nohup` ignores it."""
+    is_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    return [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, *([] if is_nohup else [signal.SIGHUP])]
 
 
 def has_launcher() -> bool:
@@ -21,6 +26,8 @@ def launcher_is_gone() -> bool:
 
 
 class StopRequest:
+    """A context that records stop signals in place of dying of them."""
+
     def __init__(self, ranks: int) -> None:
         # Launchers pass a signal on to ranks that the terminal has already given it to, so theirs come twice.
         self._second_interrupt_ends = ranks == 1 and not has_launcher()
@@ -29,7 +36,7 @@ class StopRequest:
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
-            self._previous = {number: signal.signal(number, self._note) for number in STOP_SIGNALS}
+            self._previous = {number: signal.signal(number, self._note) for number in stop_signals()}
         return self
 
     def __exit__(self, *_: object) -> None:

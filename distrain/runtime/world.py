@@ -1,4 +1,4 @@
-"""This rank and its peers: joining them, and the few ways in which they agree on things."""
+"""Starts the process group, and offers the few collectives that the ranks use outside an engine."""
 
 import functools
 import os
@@ -22,12 +22,14 @@ from distrain.runtime.signals import has_launcher
 
 T = TypeVar("T")
 
-# For waits on a disk, which can rightly take long. A peer that dies still ends such a wait at once.
-_PATIENCE = timedelta(hours=12)
+# For waits on a disk, which can take long. A peer that dies still ends such a wait at once.
+_LONG_TIMEOUT = timedelta(hours=12)
 
 
 @dataclass(frozen=True)
 class World:
+    """This rank's place among all ranks: its device, its number, and the process groups for small host messages."""
+
     device: torch.device
     rank: int = 0
     size: int = 1
@@ -38,7 +40,7 @@ class World:
     saving_group: Any = None
 
     def exchange(self, numbers: Sequence[int]) -> np.ndarray:
-        """Every rank's numbers, a row a rank."""
+        """Every rank's numbers, one row per rank."""
         table = torch.zeros(self.size, len(numbers), dtype=torch.int64)
         table[self.rank] = torch.tensor(numbers)
         if self.size > 1:
@@ -46,7 +48,7 @@ class World:
         return table.numpy()
 
     def sum(self, tensor: torch.Tensor) -> torch.Tensor:
-        """Adds a tensor on the device up over the ranks, in place."""
+        """All-reduces a tensor on the device, in place."""
         if self.size > 1:
             dist.all_reduce(tensor)
         return tensor
@@ -83,7 +85,7 @@ def join(timeout_minutes: float) -> World:
     size = dist.get_world_size() if dist.is_initialized() else 1
     if size < started:
         raise RunError(f"{started} ranks were started but only {size} joined. Check MASTER_ADDR and LOCAL_RANK.")
-    _share_out_cores(local_size)
+    _set_cpu_threads(local_size)
     device = hardware.default_device()
     if device.type == "cuda":
         device = torch.device("cuda", torch.cuda.current_device())
@@ -128,10 +130,10 @@ def _refuse_shared_gpus() -> None:
 
 @functools.cache
 def _side_groups(timeout: timedelta) -> tuple[Any, ...]:
-    return tuple(dist.new_group(backend="gloo", timeout=wait) for wait in (timeout, _PATIENCE, _PATIENCE))
+    return tuple(dist.new_group(backend="gloo", timeout=wait) for wait in (timeout, _LONG_TIMEOUT, _LONG_TIMEOUT))
 
 
-def _share_out_cores(local_size: int) -> None:
+def _set_cpu_threads(local_size: int) -> None:
     """Launchers set OMP_NUM_THREADS=1, which starves CPU ranks and an offloaded optimizer."""
     threads = os.environ.get("OMP_NUM_THREADS")
     if (has_launcher() and threads == "1") or (local_size > 1 and threads is None):

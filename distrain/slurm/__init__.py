@@ -1,1 +1,1 @@
-"""Running under Slurm: ranks finding each other, and batch scripts that save and requeue themselves."""
+"""Slurm batch scripts that save a checkpoint before the time limit and requeue themselves."""

@@ -2,10 +2,10 @@
 
 import sys
 from contextlib import redirect_stdout
-from pathlib import Path
 
 from distrain.errors import UserError
 from distrain.recipe import load_recipe
+from distrain.runtime.run_folder import RunFolder
 
 
 def main(words: list[str]) -> int:
@@ -17,7 +17,7 @@ def main(words: list[str]) -> int:
     except UserError as error:
         print(f"error: {error}", file=sys.stderr)
         return 2
-    print(Path(recipe.output_dir).expanduser())
+    print(RunFolder(recipe.output_dir).path)
     return 0
 
 

@@ -9,18 +9,21 @@ from typing import Any
 from distrain.errors import UserError
 from distrain.recipe import Recipe, SlurmConfig
 from distrain.recipe.saved import saved_form
+from distrain.runtime.run_folder import RunFolder
 from distrain.slurm import directives
 
 _SUPERVISE = Path(__file__).with_name("supervise.sh")
+_IN_SCRIPT = RunFolder("$output_dir")
+_PATHS = f"status_file={_IN_SCRIPT.status_file}\nslurm_dir={_IN_SCRIPT.slurm}"
 
 
 def job_script(recipe: Recipe, nodes: int) -> str:
     """The script holds the recipe, so editing the recipe's file changes neither a waiting job nor a requeued one."""
-    output_dir = log_folder(recipe).parent
+    folder = job_folder(recipe)
     place = {
-        "job-name": recipe.log.name or output_dir.name,
+        "job-name": recipe.log.name or folder.path.name,
         "chdir": str(Path.cwd()),
-        "output": directives.log_pattern(log_folder(recipe)),
+        "output": directives.log_pattern(folder.slurm),
     }
     return _script(
         usage="# Written by `distrain submit`.",
@@ -28,17 +31,18 @@ def job_script(recipe: Recipe, nodes: int) -> str:
         python=sys.executable,
         setup="\n".join(recipe.slurm.setup),
         find_recipe=f"""\
-output_dir={shlex.quote(str(output_dir))}
-set -- "$output_dir/slurm/$SLURM_JOB_ID.json"
-mkdir -p "$output_dir/slurm"
+output_dir={shlex.quote(str(folder.path))}
+{_PATHS}
+set -- "$slurm_dir/$SLURM_JOB_ID.json"
+mkdir -p "$slurm_dir"
 cat >"$1" <<'RECIPE'
 {json.dumps(_frozen(recipe), indent=2)}
 RECIPE""",
     )
 
 
-def log_folder(recipe: Recipe) -> Path:
-    return Path(recipe.output_dir).expanduser().absolute() / "slurm"
+def job_folder(recipe: Recipe) -> RunFolder:
+    return RunFolder(Path(recipe.output_dir).expanduser().absolute())
 
 
 def editable_scripts() -> dict[str, str]:
@@ -58,7 +62,9 @@ def _editable(name: str, nodes: int) -> str:
         setup="# module load cuda\n# source .venv/bin/activate",
         find_recipe="""\
 output_dir=$(srun --export=ALL --nodes=1 --ntasks=1 --ntasks-per-node=1 "${srun_options[@]}" \\
-    "${python[@]}" -m distrain.slurm "$@")""",
+    "${python[@]}" -m distrain.slurm "$@")
+"""
+        + _PATHS,
     )
 
 
@@ -78,6 +84,6 @@ def _frozen(recipe: Recipe) -> dict[str, Any]:
         if saved[section][key] != whole[section][key]:
             raise UserError(
                 f"{section}.{key} holds a password or token, and a job's recipe is saved without secrets. Put it in "
-                "the environment (HF_TOKEN, for the hub), which sbatch hands on to the job."
+                "the environment (HF_TOKEN, for the hub), which sbatch passes to the job."
             )
     return saved

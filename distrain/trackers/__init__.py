@@ -1,4 +1,4 @@
-"""Sends a run's metrics to Weights & Biases and TensorBoard. Whatever goes wrong there, training goes on."""
+"""Sends a run's metrics to Weights & Biases and TensorBoard. Whatever goes wrong there, training continues."""
 
 import logging
 from collections.abc import Callable, Iterator
@@ -15,13 +15,15 @@ logger = logging.getLogger(__name__)
 
 
 class Tracker(Protocol):
+    """A service or file format that receives a run's metrics."""
+
     def log(self, line: dict[str, Any]) -> None: ...
 
     def close(self, summary: dict[str, Any]) -> None: ...
 
 
 class Trackers:
-    """The trackers that work. One that fails is named once and left out from then on."""
+    """The run's open trackers. One that fails is reported once and then left out."""
 
     def __init__(self) -> None:
         self._working: dict[str, Tracker] = {}
@@ -53,7 +55,7 @@ class Trackers:
         except Exception as error:
             self._working.pop(name, None)
             cause = redact(f"{type(error).__name__}: {error}")
-            logger.warning("%s failed (%s). The run goes on without it; metrics.jsonl has every step.", name, cause)
+            logger.warning("%s failed (%s). The run continues without it; metrics.jsonl has every step.", name, cause)
 
 
 def open_trackers(recipe: Recipe, run_id: str, first_step: int) -> Trackers:
@@ -66,5 +68,5 @@ def open_trackers(recipe: Recipe, run_id: str, first_step: int) -> Trackers:
     elif "wandb" in (recipe.log.to or ()):
         logger.warning("log.to names wandb, but WANDB_MODE=disabled turns it off.")
     if "tensorboard" in wanted:
-        trackers.add("tensorboard", lambda: TensorBoard(recipe, first_step))
+        trackers.add("tensorboard", lambda: TensorBoard(recipe, run_id, first_step))
     return trackers

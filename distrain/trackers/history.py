@@ -20,10 +20,10 @@ def read_lines(path: Path) -> Iterator[dict[str, Any]]:
                     return  # the run is in the middle of this line, or was killed there
                 line = None
             if not isinstance(line, dict) or type(line.get("step")) is not int:
-                raise UserError(f"{path}, line {number}, is not a JSON object with an integer step. Mend or remove it.")
+                raise UserError(f"{path}, line {number}, is not a JSON object with an integer step. Fix or remove it.")
             yield line
 
 
-def figures_of(line: dict[str, Any]) -> dict[str, float]:
+def scalars_of(line: dict[str, Any]) -> dict[str, float]:
     """The line's numbers, without its step. A skipped step has no loss."""
     return {key: value for key, value in line.items() if key != "step" and isinstance(value, int | float)}

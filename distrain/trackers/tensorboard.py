@@ -2,28 +2,34 @@
 
 import json
 import textwrap
-from pathlib import Path
 from typing import Any
 
 from distrain.recipe import Recipe
-from distrain.recipe.saved import saved_form
+from distrain.recipe.saved import shareable_form
+from distrain.runtime.run_folder import RunFolder
 from distrain.runtime.secrets import redact_all
-from distrain.trackers.history import figures_of
+from distrain.trackers.history import scalars_of
 
 
 class TensorBoard:
-    def __init__(self, recipe: Recipe, first_step: int) -> None:
+    """The TensorBoard tracker. Its files end in the run id, so that `--overwrite` can tell them from another run's."""
+
+    def __init__(self, recipe: Recipe, run_id: str, first_step: int) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
-        folder = Path(recipe.output_dir, "tensorboard").expanduser()
-        # The default queue of 10 events would make a step wait for a slow disk.
-        self._writer = SummaryWriter(str(folder), purge_step=first_step, max_queue=10_000, flush_secs=10)
+        self._writer = SummaryWriter(
+            str(RunFolder(recipe.output_dir).tensorboard),
+            filename_suffix=f".{run_id}",
+            purge_step=first_step,
+            max_queue=10_000,  # the default of 10 events would make a step wait for a slow disk
+            flush_secs=10,
+        )
         self._step = first_step
-        self._add_json("recipe", redact_all(saved_form(recipe)))
+        self._add_json("recipe", redact_all(shareable_form(recipe)))
 
     def log(self, line: dict[str, Any]) -> None:
         self._step = line["step"]
-        for name, value in figures_of(line).items():
+        for name, value in scalars_of(line).items():
             self._writer.add_scalar(name, value, self._step)
         for layer, load in enumerate(line.get("expert_load") or []):
             self._add_load(f"expert_load/layer_{layer}", load)

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import shlex
 import sys
 from collections import deque
@@ -11,42 +12,45 @@ from pathlib import Path
 from typing import Any
 
 from distrain.recipe import Recipe
-from distrain.recipe.saved import saved_form
+from distrain.recipe.saved import shareable_form
 from distrain.runtime.environment import variables_set
+from distrain.runtime.run_folder import RunFolder
 from distrain.runtime.secrets import redact, redact_all
 from distrain.trackers import wandb_account
-from distrain.trackers.history import figures_of, read_lines
+from distrain.trackers.history import read_lines, scalars_of
 
 logger = logging.getLogger(__name__)
 
-_PATIENCE_SECONDS = 30  # for the server, at the start and at the end: the other ranks wait meanwhile
+_TIMEOUT_SECONDS = 30  # for the server, at the start and at the end: the other ranks wait meanwhile
 _UNSENT_SECONDS = 60  # wandb flushes every 15 s
 
 
 class WeightsAndBiases:
+    """The W&B tracker. It logs offline where it cannot log online."""
+
     def __init__(self, recipe: Recipe, run_id: str, first_step: int) -> None:
-        folder = Path(recipe.output_dir).expanduser()
+        folder = RunFolder(recipe.output_dir)
         self._run = _start_online_if_possible(recipe, run_id)
         # wandb drops a step lower than its last, and a resume repeats the steps since the checkpoint.
         self._run.define_metric("step")
         self._run.define_metric("*", step_metric="step")
         if self._run.offline:
-            logger.info("wandb logs offline. To upload: wandb sync %s/offline-run-*", shlex.quote(f"{folder}/wandb"))
+            logger.info("wandb logs offline. To upload: wandb sync %s/offline-run-*", shlex.quote(str(folder.wandb)))
         else:
             logger.info("wandb: %s", self._run.url)
 
         # A kill loses what wandb has not flushed. Slurm's SIGTERM ends its service too, a step before the run stops.
-        self._not_closed = folder / "wandb" / "not-closed"
+        self._not_closed = folder.wandb / "not-closed"
         if self._not_closed.exists():
-            for line in _last_lines(folder / "metrics.jsonl", first_step):
+            for line in _last_lines(folder.metrics_file, first_step):
                 self.log(line)
         self._not_closed.touch()
 
     def log(self, line: dict[str, Any]) -> None:
-        figures = {name: float(value) for name, value in figures_of(line).items()}
+        scalars = {name: float(value) for name, value in scalars_of(line).items()}
         loads = {f"expert_load/layer_{i}": _histogram(load) for i, load in enumerate(line.get("expert_load") or [])}
         with _let_go_of_a_dead_service():
-            self._run.log({"step": line["step"], **figures, **loads})
+            self._run.log({"step": line["step"], **scalars, **loads})
 
     def close(self, summary: dict[str, Any]) -> None:
         with _let_go_of_a_dead_service():
@@ -105,10 +109,10 @@ def _start_online_if_possible(recipe: Recipe, run_id: str) -> Any:
 
 
 def _start(recipe: Recipe, run_id: str, offline: bool) -> Any:
-    folder = Path(recipe.output_dir).expanduser().resolve()
-    (folder / "wandb").mkdir(parents=True, exist_ok=True)  # else wandb would take a temporary folder
+    folder = RunFolder(Path(recipe.output_dir).expanduser().resolve())
+    folder.wandb.mkdir(parents=True, exist_ok=True)  # else wandb would take a temporary folder
     defaults = {
-        "WANDB_CACHE_DIR": str(folder / "wandb"),  # its service logs there
+        "WANDB_CACHE_DIR": str(folder.wandb),  # its service logs there
         "WANDB_ERROR_REPORTING": "false",
         "WANDB_LOGIN_TIMEOUT": "1",  # ends the prompt, should wandb not find the key that we found
     }
@@ -117,10 +121,10 @@ def _start(recipe: Recipe, run_id: str, offline: bool) -> Any:
 
         return wandb.init(
             id=run_id,
-            dir=folder,
+            dir=folder.path,
             project=recipe.log.project or os.environ.get("WANDB_PROJECT") or "distrain",
-            name=recipe.log.name or os.environ.get("WANDB_NAME") or folder.name,
-            config=redact_all(saved_form(recipe)),
+            name=recipe.log.name or os.environ.get("WANDB_NAME") or folder.path.name,
+            config=redact_all(shareable_form(recipe)),
             allow_val_change=True,  # the layout may differ at a resume
             mode="offline" if offline else None,
             resume=None if offline else "allow",
@@ -129,8 +133,10 @@ def _start(recipe: Recipe, run_id: str, offline: bool) -> Any:
                 console="off",
                 silent=True,
                 use_dot_wandb=False,
-                init_timeout=_PATIENCE_SECONDS,
-                finish_timeout=_PATIENCE_SECONDS,
-                x_disable_meta=redact_all(sys.argv) != sys.argv,  # the metadata holds the command line
+                init_timeout=_TIMEOUT_SECONDS,
+                finish_timeout=_TIMEOUT_SECONDS,
+                # The metadata holds the command line, and saved code the recipe file's git diff.
+                x_disable_meta=any(re.match(r"-*slurm[.=]", word) or redact(word) != word for word in sys.argv),
+                save_code=False if recipe.slurm.setup or recipe.slurm.args else None,
             ),
         )

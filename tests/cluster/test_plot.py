@@ -26,7 +26,7 @@ def test_the_picture_has_every_panel_with_the_runs_values(workdir):
     runs = read_runs([write_run("moe/run"), write_run("dense/run", [{"step": 1, "loss": 4.0}])])
     figure = draw(runs)
     panels = {panel.get_title("left") or panel.get_title(): panel for panel in figure.axes}
-    assert {"Evaluation loss", "Learning rate", "Gradient norm", "Tokens a second"} < set(panels)
+    assert {"Evaluation loss", "Learning rate", "Gradient norm", "Tokens per second"} < set(panels)
     assert [line.get_xydata().tolist() for line in panels["Training loss"].lines] == [[[1, 3], [3, 2]], [[1, 4]]]
     assert panels["Expert load: moe/run"].images[0].get_array().tolist() == [[0.5, 1.5], [1, 1]]
     assert [text.get_text() for text in figure.legends[0].get_texts()] == ["moe/run", "dense/run"]

@@ -57,6 +57,8 @@ def test_the_warning_leaves_time_to_train(submit, time, seconds):
         ("slurm.partition=gpu\ntouch oops", "line break"),
         ("output_dir=a\\b", "backslash"),
         ("data.train=https://me:hunter2@example.invalid/d", "data.train holds a password"),
+        ("slurm.setup=docker login -p <hidden>", "slurm.setup is from a saved recipe"),
+        ("slurm.args=--export=ALL,HF_TOKEN=<hidden>", "slurm.args is from a saved recipe"),
         ("seed=1", "no sbatch on this machine"),
     ],
 )

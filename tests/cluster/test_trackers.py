@@ -36,15 +36,17 @@ def test_one_that_fails_is_left_out_and_the_other_goes_on():
 
 
 @pytest.mark.slow
-def test_tensorboard_shows_each_step_once_after_a_resume():
+def test_tensorboard_shows_each_step_once_after_a_resume_and_no_shell_line(workdir):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
     for steps, loss in [(range(1, 8), 1.0), (range(6, 10), 2.0)]:
-        trackers = open_trackers(recipe("log.to=tensorboard"), "id", steps[0])
+        trackers = open_trackers(recipe("log.to=tensorboard", "slurm.setup=unlock hunter2"), "id", steps[0])
         for step in steps:
             trackers.log({"step": step, "loss": loss, "grad_norm": None, "expert_load": [[0.5, 1.5]]})
         trackers.close({"status": "finished"})
 
+    files = list((workdir / "run/tensorboard").iterdir())
+    assert [file.suffix for file in files] == [".id"] * 2 and not any(b"hunter2" in file.read_bytes() for file in files)
     events = EventAccumulator("run/tensorboard").Reload()
     assert [(event.step, event.value) for event in events.Scalars("loss")] == [(n, 1 + (n > 5)) for n in range(1, 10)]
     assert events.Tags()["scalars"] == ["loss"]

@@ -21,7 +21,7 @@ from distrain.runtime import console
 from distrain import load_recipe
 from distrain.trackers import open_trackers
 
-console.speak_to(sys.stderr)
+console.log_to(sys.stderr)
 keys = dict(output_dir="run", model=dict(path="m"), data=dict(train="https://me:{SECRET}@example.invalid/d"))
 recipe = load_recipe(keys, sys.argv[1:])
 
@@ -59,7 +59,8 @@ trackers.close(dict(status="finished", setup=dict(ranks=2)))
 """,
         "log.to=wandb",
         "optim.lr=0.25",
-        f"slurm.setup=export HF_TOKEN={SECRET}",
+        f"slurm.setup=unlock {SECRET}",  # in a form that no pattern knows
+        f"slurm.args=--comment={SECRET}",
     )
     assert "no API key" in said and "wandb sync run/wandb/" in said
 

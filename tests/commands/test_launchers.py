@@ -1,5 +1,6 @@
 """Each way of starting a run, with the real launcher."""
 
+import io
 import os
 import signal
 import subprocess
@@ -11,9 +12,10 @@ import psutil
 import pytest
 
 import distrain
+from distrain.cli import main
 from tests.support import oracle
 from tests.support.own_models import FAULT_TOKEN
-from tests.support.ranks import DEADLINE, free_port
+from tests.support.ranks import DEADLINE, Ranks, free_port
 from tests.support.runs import EPS, RATE, Trial
 
 BIN = Path(sys.executable).parent
@@ -47,7 +49,7 @@ def wait_for(condition, log):
 @pytest.mark.parametrize(
     ("command", "number", "ranks", "engine"),
     [
-        ("distrain train --ranks 2", signal.SIGUSR1, 2, "ddp"),
+        ("distrain train --ranks 2", signal.SIGHUP, 2, "ddp"),
         ("torchrun --nproc_per_node 2 --master_port {port} -m distrain", signal.SIGTERM, 2, "ddp"),
         ("accelerate launch -m distrain", signal.SIGTERM, 1, "ddp"),
         ("accelerate launch --num_processes 2 -m distrain", signal.SIGINT, 2, "ddp"),
@@ -76,6 +78,31 @@ def test_a_launcher_trains_and_a_signal_to_it_stops_the_run(tmp_path, model_of, 
     expected = oracle.train(oracle.load(trial.model), trial.batches(steps=2), [RATE] * 2, eps=EPS)
     assert [line["loss"] for line in trial.steps()[:2]] == pytest.approx([step["loss"] for step in expected], rel=1e-4)
     assert log.read_text().count("step 1/") == 1 and "\r" not in log.read_text()
+
+
+def train_on_a_terminal(words, hangup):
+    """Trains as from a terminal, which is closed on SIGUSR2. The kernel then sends SIGHUP, and writing fails."""
+    signal.signal(signal.SIGHUP, hangup)
+    window, terminal = os.openpty()
+    os.login_tty(terminal)
+    signal.signal(signal.SIGUSR2, lambda *_: os.close(window))
+    status = main(words)
+    sys.stdout = sys.stderr = io.StringIO()  # for the harness, which flushes
+    return status
+
+
+@pytest.mark.parametrize(("hangup", "stopped_by"), [(signal.SIG_DFL, "SIGHUP"), (signal.SIG_IGN, "SIGUSR1")])
+def test_closing_the_terminal_saves_and_stops_unless_under_nohup(tmp_path, model_of, hangup, stopped_by):
+    trial = Trial(tmp_path, model_of("llama"), train__steps=100_000)
+    ranks = Ranks(1, train_on_a_terminal, trial.words(), hangup)
+    ranks.wait_until(trial.steps)
+    ranks.signal(signal.SIGUSR2)
+    if hangup == signal.SIG_IGN:
+        closed_at = len(trial.steps())
+        ranks.wait_until(lambda: len(trial.steps()) > closed_at + 12)
+        ranks.signal(signal.SIGUSR1)
+    assert ranks.wait() == [0]
+    assert trial.status()["stopped_by"] == stopped_by and trial.checkpoints() == [trial.steps()[-1]["step"]]
 
 
 @pytest.mark.slow

@@ -1,4 +1,4 @@
-"""A TrainingArguments file, with a record of what became of each of its keys."""
+"""Reads a TrainingArguments file."""
 
 from pathlib import Path
 from typing import Any
@@ -35,6 +35,8 @@ _ADVICE = {
 
 
 class Arguments:
+    """The keys of a TrainingArguments file, with a record of which were converted and why the others were not."""
+
     def __init__(self, path: Path) -> None:
         if not path.is_file():
             raise UserError(f"There is no file {path}. --from takes what TrainingArguments.to_json_string() gives.")

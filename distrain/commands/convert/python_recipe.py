@@ -1,4 +1,4 @@
-"""Writes a converted recipe as Python, with an account of what did not carry over."""
+"""Writes a converted recipe as Python, with a report of what did not carry over."""
 
 import json
 import textwrap
@@ -18,8 +18,10 @@ _WIDTH = 118
 
 @dataclass(frozen=True)
 class Converted:
+    """A converted recipe: its Python source, and the lines that report what did not carry over."""
+
     source: str
-    account: list[str]
+    report: list[str]
 
 
 def convert(path: Path, ranks: int) -> Converted:
@@ -31,19 +33,19 @@ def convert(path: Path, ranks: int) -> Converted:
         load_recipe(keys)
     except UserError as error:
         raise UserError(f"{path} does not make a valid recipe. {error}") from None
-    account = _account(theirs)
+    report = _report(theirs)
     classes: set[str] = set()
     call = _call(Recipe, keys, classes)
     parts = [
         '"""Converted from TrainingArguments. What did not carry over is listed at the end."""',
         f"from distrain import {', '.join(sorted(classes))}",
         f"recipe = {call}",
-        "".join(f"# {line}\n" for line in account),
+        "".join(f"# {line}\n" for line in report),
     ]
-    return Converted("\n\n".join(parts), account)
+    return Converted("\n\n".join(parts), report)
 
 
-def _account(theirs: Arguments) -> list[str]:
+def _report(theirs: Arguments) -> list[str]:
     """Names keys but never their values, which may be secrets."""
     lines = list(theirs.notes)
     if lost := theirs.lost():

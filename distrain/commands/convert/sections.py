@@ -128,7 +128,9 @@ def _global_batch(theirs: Arguments, ranks: int) -> int:
     accumulation = theirs.take("gradient_accumulation_steps", PositiveCount, 1)
     rows = per_device * accumulation * ranks
     on = f"{ranks} ranks" if ranks > 1 else "1 rank (if Trainer ran on more GPUs, pass --ranks)"
-    theirs.notes.append(f"global_batch_size {rows} = {per_device} a device x {accumulation} accumulation steps x {on}.")
+    theirs.notes.append(
+        f"global_batch_size {rows} = {per_device} per device x {accumulation} accumulation steps x {on}."
+    )
     return rows
 
 
@@ -141,13 +143,13 @@ def _length(theirs: Arguments) -> Keys:
 
 
 def _interval(theirs: Arguments, name: str, length: Keys, default: int) -> int:
-    """Trainer reads a value below 1 as a share of the run."""
+    """Trainer reads a value below 1 as a fraction of the run."""
     value = theirs.take(name, Amount) or default
     if value >= 1:
         return int(value)
     if "steps" in length:
         return math.ceil(value * length["steps"])
-    theirs.leave(name, f"a share of the run needs max_steps; it is {default} steps here")
+    theirs.leave(name, f"a fraction of the run needs max_steps; it is {default} steps here")
     return default
 
 
@@ -193,9 +195,9 @@ def _schedule(theirs: Arguments, lr: float) -> Keys:
     if asked not in _SCHEDULES:
         theirs.leave("lr_scheduler_type", f"distrain has no such schedule; the recipe has {schedule}")
     if asked == "constant":
-        theirs.leave("warmup_steps warmup_ratio", "Trainer's constant schedule has no warm-up")
+        theirs.leave("warmup_steps warmup_ratio", "Trainer's constant schedule has no warmup")
         return {"schedule": schedule}
-    return {"schedule": schedule, **_warmup(theirs), **_fall(theirs, schedule, lr)}
+    return {"schedule": schedule, **_warmup(theirs), **_decay(theirs, schedule, lr)}
 
 
 def _warmup(theirs: Arguments) -> Keys:
@@ -206,14 +208,14 @@ def _warmup(theirs: Arguments) -> Keys:
     return {"warmup_steps": int(steps)} if steps >= 1 else {"warmup_ratio": steps}
 
 
-def _fall(theirs: Arguments, schedule: str, lr: float) -> Keys:
+def _decay(theirs: Arguments, schedule: str, lr: float) -> Keys:
     options = dict(theirs.take("lr_scheduler_kwargs", dict[str, float | str | None], {}))
     floor = options.pop("min_lr_rate", None) or options.pop("min_lr_ratio", None)
     if isinstance(options.get("min_lr"), float) and lr:
         floor = options.pop("min_lr") / lr
     decay_steps = options.pop("num_decay_steps", None) if schedule == "wsd" else None
     if schedule == "wsd" and options.pop("decay_type", "cosine") != "linear":
-        theirs.notes.append("The wsd schedule falls in a line here, whatever its decay_type was.")
+        theirs.notes.append("The wsd schedule decays linearly here, whatever its decay_type was.")
     if left := [name for name, value in options.items() if value is not None]:
         theirs.leave("lr_scheduler_kwargs", f"the schedule has no {', '.join(left)}")
     return _given(decay_steps=decay_steps, min_lr_ratio=floor)

@@ -1,4 +1,4 @@
-"""What is drawn of a run: its figures by step, and its latest expert load."""
+"""What is drawn of a run: its metrics by step, and its latest expert load."""
 
 import math
 import os
@@ -9,13 +9,16 @@ from pathlib import Path
 from typing import Any
 
 from distrain.errors import UserError
-from distrain.trackers.history import figures_of, read_lines
+from distrain.runtime.run_folder import RunFolder
+from distrain.trackers.history import read_lines, scalars_of
 
 _LOADS_AVERAGED = 10  # one step's routing is noisy
 
 
 @dataclass(frozen=True)
 class ExpertLoad:
+    """Each expert's share of the tokens, by MoE layer, averaged over some steps. An even share is 1."""
+
     first_step: int
     last_step: int
     by_layer: list[list[float]]
@@ -23,25 +26,27 @@ class ExpertLoad:
 
 @dataclass(frozen=True)
 class Curves:
+    """One run's metrics, as read from its metrics file."""
+
     name: str
     by_step: dict[int, dict[str, float]]
     expert_load: ExpertLoad | None
 
     def series(self, key: str) -> tuple[list[int], list[float]]:
-        steps = [step for step, figures in self.by_step.items() if math.isfinite(figures.get(key, math.nan))]
+        steps = [step for step, scalars in self.by_step.items() if math.isfinite(scalars.get(key, math.nan))]
         return steps, [self.by_step[step][key] for step in steps]
 
 
 def read_runs(places: Sequence[Path]) -> list[Curves]:
     """Each place is a run's folder or its metrics file. Runs are named by the part of their path that differs."""
     files = list(dict.fromkeys(_metrics_file(place).resolve() for place in places))
-    runs = [file.parent if file.name == "metrics.jsonl" else file for file in files]
+    runs = [file.parent if file == RunFolder(file.parent).metrics_file else file for file in files]
     shared = os.path.commonpath([run.parent for run in runs])
     return [_read(file, str(run.relative_to(shared))) for file, run in zip(files, runs, strict=True)]
 
 
 def _metrics_file(place: Path) -> Path:
-    file = place / "metrics.jsonl" if place.is_dir() else place
+    file = RunFolder(place).metrics_file if place.is_dir() else place
     if not file.is_file():
         raise UserError(f"There is no {file}. Name the output_dir of a run that has made a step.")
     return file
@@ -53,7 +58,7 @@ def _read(file: Path, name: str) -> Curves:
     for line in read_lines(file):
         if in_quotes := [key for key in ("loss", "eval_loss") if isinstance(line.get(key), str)]:
             raise UserError(f"{file}: at step {line['step']}, {in_quotes[0]} is text. Write it as a number.")
-        by_step.setdefault(line["step"], {}).update(figures_of(line))
+        by_step.setdefault(line["step"], {}).update(scalars_of(line))
         if line.get("expert_load"):
             loaded.append(line)
     if not by_step:
@@ -66,7 +71,5 @@ def _mean_load(file: Path, lines: Sequence[dict[str, Any]]) -> ExpertLoad:
         layers = zip(*(line["expert_load"] for line in lines), strict=True)
         by_layer = [[sum(shares) / len(shares) for shares in zip(*layer, strict=True)] for layer in layers]
     except (TypeError, ValueError) as error:
-        raise UserError(
-            f"{file}: expert_load must hold a list of numbers for each layer. Mend or remove it."
-        ) from error
+        raise UserError(f"{file}: expert_load must hold a list of numbers for each layer. Fix or remove it.") from error
     return ExpertLoad(lines[0]["step"], lines[-1]["step"], by_layer)

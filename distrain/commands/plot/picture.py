@@ -1,4 +1,4 @@
-"""The curves as a picture: a panel for each figure, and a map of expert load for each MoE run."""
+"""The curves as a picture: a panel for each metric, and a heat map of expert load for each MoE run."""
 
 import io
 import itertools
@@ -20,7 +20,7 @@ PANELS = {
     "eval_loss": "Evaluation loss",
     "lr": "Learning rate",
     "grad_norm": "Gradient norm",
-    "tokens_per_s": "Tokens a second",
+    "tokens_per_s": "Tokens per second",
 }
 _NOISY = {"loss", "grad_norm", "tokens_per_s"}
 _STYLE = {
@@ -49,7 +49,7 @@ def draw(runs: Sequence[Curves]) -> Figure:
     figure = Figure(figsize=(4 * columns, 2.9 * rows + 0.3), layout="constrained")
     panels = (figure.add_subplot(rows, columns, position + 1) for position in range(count))
     for key in keys:
-        _draw_figure(next(panels), key, runs)
+        _draw_metric(next(panels), key, runs)
     for name, load in loads:
         _draw_load(next(panels), load, "Expert load" if len(runs) == 1 else f"Expert load: {name}")
     lines = [Line2D([], [], color=_colour(index)) for index in range(len(runs))]
@@ -62,7 +62,7 @@ def _colour(index: int) -> tuple[float, float, float, float]:
     return matplotlib.colormaps["tab20"]((2 * index + index // 10) % 20)
 
 
-def _draw_figure(panel: Axes, key: str, runs: Sequence[Curves]) -> None:
+def _draw_metric(panel: Axes, key: str, runs: Sequence[Curves]) -> None:
     for index, run in enumerate(runs):
         steps, values = run.series(key)
         window = len(steps) // 50 if key in _NOISY else 0
@@ -104,7 +104,7 @@ def _draw_load(panel: Axes, load: ExpertLoad, title: str) -> None:
     shares = np.array(list(itertools.zip_longest(*load.by_layer, fillvalue=np.nan))).T
     scale = TwoSlopeNorm(vmin=0, vcenter=1, vmax=max(2, float(np.nanmax(shares))))
     image = panel.imshow(shares, cmap="RdBu_r", norm=scale, aspect="auto", interpolation="nearest")
-    panel.figure.colorbar(image, ax=panel, label="share over the even share")
+    panel.figure.colorbar(image, ax=panel, label="share of tokens (1 is even)")
     first, last = load.first_step, load.last_step
     steps = f"steps {first}-{last}" if first < last else f"step {last}"
     panel.set(title=title, xlabel=f"expert ({steps})", ylabel="MoE layer")

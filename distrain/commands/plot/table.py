@@ -8,14 +8,14 @@ from distrain.commands.plot.curves import Curves
 
 
 def table(runs: Sequence[Curves]) -> bytes:
-    found = {key for run in runs for figures in run.by_step.values() for key in figures}
+    found = {key for run in runs for scalars in run.by_step.values() for key in scalars}
     keys = sorted(found, key=lambda key: (key != "loss", key))
     text = io.StringIO()
     writer = csv.writer(text)
     writer.writerow(["run", "step", *map(_as_text, keys)])
     for run in runs:
         name = _as_text(run.name)
-        writer.writerows([name, step, *map(figures.get, keys)] for step, figures in run.by_step.items())
+        writer.writerows([name, step, *map(scalars.get, keys)] for step, scalars in run.by_step.items())
     return text.getvalue().encode()
 
 
