@@ -7,8 +7,11 @@ live tensors and sets them beside `distrain plan`'s estimate. Routing is taken t
 """
 
 import argparse
+import json
+import tempfile
 import time
 import weakref
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -22,23 +25,17 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from distrain import load_recipe
-from distrain.data.micro_batch import collate
 from distrain.data.packing import balance_across_ranks
 from distrain.data.row import Row
 from distrain.engines import expert_parallel, memory
-from distrain.engines.base import EngineContext
 from distrain.engines.fsdp import FsdpEngine
-from distrain.engines.planner import Machine, Workload, choose_layout, estimate
+from distrain.engines.planner import Machine
 from distrain.kernels import attention, linear_cross_entropy
-from distrain.kernels.compilation import wrap_layers
-from distrain.models import loading
 from distrain.models.lazy_model import LazyModel
-from distrain.models.spec import ModelSpec
-from distrain.models.stats import ModelStats
-from distrain.objectives.causal_lm import Divisors, Objective
-from distrain.objectives.moe_balance import Balancing
 from distrain.runtime.hardware import GIB
+from distrain.runtime.parallel import ParallelDims
 from distrain.runtime.world import World
+from distrain.training.setup import Job, Plan, build, plan_with, prepare
 from tests.support import fake
 
 QWEN3_30B = {
@@ -70,36 +67,42 @@ class LiveBytes(TorchDispatchMode):
 
 
 def simulate(ranks: int, layers: int, overrides: list[str]) -> dict[str, object]:
-    model = {"config": QWEN3_30B | {"num_hidden_layers": layers}, "tokenizer": "unused"}
-    keys = {"model": model, "data": {"train": "unused"}, "train": {"global_batch_size": ROWS_A_STEP}}
-    recipe = load_recipe(keys, ["layout.compile=false", *overrides])
-    lazy_model = loading.draft(ModelSpec(recipe.model), seed=0)
-    stats, paths, machine = ModelStats(lazy_model), fake.gpu_paths(True), Machine("cuda", ranks, 8, 80 * GIB)
-    workload = Workload(recipe, stats, paths, "bf16", 10_000, ROW, ROW, False)
-    layout = choose_layout(workload, machine)
-    planned = estimate(workload, layout, machine)
-    objective = Objective(lazy_model.model, paths, Balancing("loss", 0.01), torch.bfloat16, ROW).train()
-    wrap_layers(lazy_model.model, recompute=layout.recompute, compile=False)
-    work = EngineContext(recipe, layout, "bf16", lazy_model, stats, objective, World(torch.device("cpu"), 0, ranks, 8))
+    world, machine = World(torch.device("cpu"), 0, ranks, 8), Machine("cuda", ranks, 8, 80 * GIB, "bf16")
+    with tempfile.TemporaryDirectory() as folder:
+        recipe = load_recipe(_recipe(Path(folder), layers), ["layout.compile=false", *overrides])
+        job = prepare(recipe, World(world.device), machine=machine)
+    plan = plan_with(job, fake.gpu_kernels(has_experts=True))
     return {
-        "layout": layout,
-        "planned": (sum(planned.values()) - planned["runtime"]) / GIB,
-        "counted": peak_of_a_step(work) / GIB,
-        "sent": memory.bytes_sent(layout, stats, "bf16", ranks, ROWS_A_STEP * ROW / ranks) / GIB,
+        "layout": plan.layout,
+        "planned": (sum(plan.memory.values()) - plan.memory["runtime"]) / GIB,
+        "counted": peak_of_a_step(job, plan, world) / GIB,
+        "sent": memory.bytes_sent(plan.layout, job.stats, "bf16", ranks, ROWS_A_STEP * ROW / ranks) / GIB,
     }
 
 
-def peak_of_a_step(work: EngineContext) -> int:
-    """An update without a pass creates the optimizer's state. The step then has two, so that gradients add up."""
-    rows = [Row(np.ones(ROW, dtype=int), np.ones(ROW, dtype=int))] * max(1, work.layout.micro_tokens // ROW)
-    even = [len(rows) * ROW * 8 // (work.layout.expert_parallel or 1)] * (work.layout.expert_parallel or 1)
-    dist.init_process_group("fake", rank=0, world_size=work.world.size, store=FakeStore())
-    work.lazy_model.base = fake.ValuelessWeights(work.lazy_model.shapes)
+def _recipe(folder: Path, layers: int) -> dict[str, Any]:
+    (folder / "config.json").write_text(json.dumps(QWEN3_30B | {"num_hidden_layers": layers}))
+    (folder / "row.jsonl").write_text(json.dumps({"input_ids": [1] * ROW}))
+    return {
+        "model": {"config": folder},
+        "data": {"train": folder / "row.jsonl", "max_length": ROW, "cache_dir": folder / "cache"},
+        "train": {"global_batch_size": ROWS_A_STEP, "steps": 10_000},
+    }
+
+
+def peak_of_a_step(job: Job, plan: Plan, world: World) -> int:
+    """A first update creates the optimizer state. The step then has two micro-batches, so that gradients accumulate."""
+    rows = [Row(np.ones(ROW, dtype=int), np.ones(ROW, dtype=int))] * max(1, plan.layout.micro_tokens // ROW)
+    expert_ranks = plan.layout.expert_parallel or 1
+    even = [len(rows) * ROW * job.stats.experts_chosen // expert_ranks] * expert_ranks
+    dist.init_process_group("fake", rank=0, world_size=world.size, store=FakeStore())
+    job.lazy_model.base = fake.ValuelessWeights(job.lazy_model.shapes)
     with (
         mock.patch.object(attention, "_window_of", fake.window_on_the_host),
         mock.patch.object(expert_parallel, "message_sizes", lambda *_: [even, even]),
         mock.patch.object(LazyModel, "fill_buffers", lambda self, _: fake.make_buffers_fake(self.model)),
-        mock.patch.object(FsdpEngine, "_mesh", fake.on_the_host(FsdpEngine._mesh)),
+        mock.patch.object(ParallelDims, "mesh", fake.on_the_host(ParallelDims.mesh)),
+        mock.patch.object(FsdpEngine, "start"),  # its dummy step reads the gradient norm
         mock.patch.object(dist.ProcessGroup, "set_timeout"),
         mock.patch("torch.utils.weakref", getweakrefs=lambda _: []),  # a fake tensor's own would forbid `set_value`
         mock.patch.dict(linear_cross_entropy.CHUNK_LOGITS, cpu=linear_cross_entropy.CHUNK_LOGITS["cuda"]),
@@ -107,10 +110,11 @@ def peak_of_a_step(work: EngineContext) -> int:
         FakeTensorMode(allow_non_fake_inputs=True),
         LiveBytes() as live,
     ):
-        engine, batch = FsdpEngine(work), collate(rows, flat=True, device=work.world.device)
-        for passes in (0, 2):
-            for index in range(passes):
-                engine.accumulate(batch, Divisors(), 1.0, last=index == passes - 1)
+        engine, loader = build(job, plan, world)
+        batch = loader.collate(rows)
+        for micro_batches in (0, 2):
+            for index in range(micro_batches):
+                engine.accumulate(batch, None, 1.0, last=index == micro_batches - 1)
             engine.gradient_norm()
             engine.optimizer.step()
             engine.clear_gradients()
@@ -118,8 +122,8 @@ def peak_of_a_step(work: EngineContext) -> int:
     return live.peak
 
 
-def dealing(ranks: int) -> tuple[float, float]:
-    """Seconds to deal a step of chats, and the busiest rank's work over the mean."""
+def balancing(ranks: int) -> tuple[float, float]:
+    """Seconds to balance a step of chats across the ranks, and the busiest rank's work over the mean."""
     lengths = np.clip(np.random.default_rng(0).lognormal(6.5, 1, ROWS_A_STEP), 20, ROW).astype(int)
     attention_cost, times = 6.5e-5, []
     for _ in range(9):
@@ -137,14 +141,14 @@ def main() -> None:
     parser.add_argument("--layers", type=int, default=48)
     args = parser.parse_args()
     for ranks in args.ranks:
-        found, (seconds, busiest) = simulate(ranks, args.layers, args.overrides), dealing(ranks)
+        found, (seconds, busiest) = simulate(ranks, args.layers, args.overrides), balancing(ranks)
         print(f"{ranks} ranks: {found['layout']}")
         print(
             f"  tensors at the peak: {found['counted']:.1f} GiB counted, {found['planned']:.1f} planned; "
             f"{found['sent']:.0f} GiB sent a step"
         )
         print(
-            f"  dealing {ROWS_A_STEP:,} rows: {seconds * 1000:.1f} ms; the busiest rank has {busiest:.4f} "
+            f"  balancing {ROWS_A_STEP:,} rows: {seconds * 1000:.1f} ms; the busiest rank has {busiest:.4f} "
             "of the mean work"
         )
 

@@ -27,18 +27,28 @@ def run(args: argparse.Namespace) -> None:
     print(json.dumps(plan) if args.json else "\n".join(_lines(plan)))
 
 
+def _verdict(plan: dict[str, Any]) -> str:
+    limit, total = plan["memory_limit_gib"], plan["memory_gib"]
+    needs = f"Needs {plan['estimated_memory_gib']:,.1f} GiB per {'GPU' if plan['device'] == 'cuda' else 'rank'}."
+    fix = (
+        "it fits."
+        if plan["fits"]
+        else "it does not fit. Add ranks, or set layout.offload, model.lora or model.quantize."
+    )
+    return f"{needs} The limit is {limit:,.1f} ({limit / total:.0%} of {total:,.4g}), so {fix}"
+
+
 def _lines(plan: dict[str, Any]) -> list[str]:
-    verdict = "fits" if plan["fits"] else "DOES NOT FIT: add ranks, or set layout.offload, model.lora or model.quantize"
     chosen = {key: json.dumps(value).strip('"') for key, value in plan["layout"].items() if value is not None}
     facts = {
         "for": f"{plan['ranks']} rank(s) on {plan['device']} (--device), {plan['precision']}",
         "parameters": ", ".join(f"{count:,} {kind.replace('_', ' ')}" for kind, count in plan["parameters"].items()),
         "length": f"{plan['steps']:,} steps, about {plan['tokens']:,} tokens",
-        "passes": ", ".join(f"{passes:,.2f} over {source}" for source, passes in plan["passes"].items()),
+        "epochs": ", ".join(f"{epochs:,.2f} over {source}" for source, epochs in plan["passes"].items()),
         "checkpoint": f"{plan['checkpoint_gib']:,.2f} GiB each",
         "layout": " ".join(f"layout.{key}={value}" for key, value in chosen.items()),
         "traffic": f"{plan['sent_gib_per_step']:,.2f} GiB sent by each rank in a step",
-        "memory": f"{plan['estimated_memory_gib']:,.2f} of {plan['memory_gib']:,.1f} GiB a rank: {verdict}",
+        "memory": _verdict(plan),
     }
     lines = [f"{name:11} {fact}" for name, fact in facts.items()]
     return lines + [f"  {part:16}{size:8.2f}" for part, size in plan["memory_by_part_gib"].items()]

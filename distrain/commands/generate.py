@@ -18,9 +18,9 @@ from distrain.runtime import hardware
 log = logging.getLogger(__name__)
 
 
-def answer(source: str, prompt: str, max_new_tokens: int, temperature: float) -> str:
+def answer(path: str, prompt: str, max_new_tokens: int, temperature: float) -> str:
     transformers.logging.set_verbosity_error()
-    source, spec = open_result(source)
+    source, spec = open_result(path)
     tokenizer, positions = _tokenizer(spec), spec.limits().max_positions
     style = source.notes.get("prompt_style") or {"kind": "chat" if tokenizer.chat_template else "plain"}
     ids = encode_prompt(tokenizer, style, prompt)

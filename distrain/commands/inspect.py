@@ -1,4 +1,4 @@
-"""Loads a recipe's model in one process and takes one trial pass, to show what is held and what learns."""
+"""Loads a recipe's model in one process and runs forward and backward once, to show what trains."""
 
 import re
 from collections import Counter
@@ -10,11 +10,10 @@ import torch
 from distrain.commands.autograd_graph import write_graph
 from distrain.engines.layout import for_one_process
 from distrain.models.lazy_model import LazyModel
-from distrain.objectives.causal_lm import Divisors
 from distrain.recipe import Recipe
 from distrain.runtime import hardware
 from distrain.runtime.world import World
-from distrain.training.setup import prepare_job
+from distrain.training.setup import build, plan, prepare
 from distrain.training.summary import opening_lines, setup_of
 
 _TRIAL_ROWS = 4
@@ -22,17 +21,18 @@ _TRIAL_ROWS = 4
 
 def inspect_recipe(recipe: Recipe, graph: Path | None) -> list[str]:
     world = World(hardware.default_device())
-    job = prepare_job(for_one_process(recipe), world)
-    engine, loader = job.start_engine(world)
+    job = prepare(for_one_process(recipe), world)
+    planned = plan(job, world)
+    engine, loader = build(job, planned, world)
     lazy_model, rows = job.lazy_model, job.corpus.train
-    share = loader.share(rows, rows.pick(0, min(_TRIAL_ROWS, recipe.train.global_batch_size)))
-    for index, batch in enumerate(loader.batches(share)):
-        loss = engine.context.objective(batch, Divisors(share.targets, share.tokens))
+    batch = loader.load(rows, rows.pick(0, min(_TRIAL_ROWS, recipe.train.global_batch_size)))
+    for index, micro_batch in enumerate(loader.micro_batches(batch)):
+        loss = engine.objective(micro_batch, batch.counts)
         if graph and index == 0:
             write_graph(loss, lazy_model.trainable, graph)
         loss.backward()
     return [
-        *opening_lines(job, setup_of(job, engine)),
+        *opening_lines(job, planned, setup_of(job, planned, engine)),
         "",
         *_by_dtype(lazy_model),
         f"{job.stats.all.trainable / job.stats.all.count:.2%} of the parameters are trainable",
@@ -69,9 +69,7 @@ def _gradient_lines(trainable: Mapping[str, torch.Tensor]) -> list[str]:
     lines += [f"  no gradient: {name}" for name in _folded(missing)]
     lines += [f"  a gradient of zero: {name}" for name in _folded(name for name in zero if name not in waiting)]
     if waiting:
-        lines.append(
-            f"  That of {len(waiting)} lora_A tensors is zero, as it must be until lora_B has taken its first step."
-        )
+        lines.append(f"  {len(waiting)} lora_A tensors have a zero gradient, which is expected while lora_B is zero.")
     return lines
 
 

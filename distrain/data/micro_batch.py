@@ -1,7 +1,7 @@
-"""A micro-batch: rows as tensors, flat or padded.
+"""A micro-batch: rows as tensors, packed or padded.
 
-Shape suffixes, here and in `models/`: B lines of the batch, L a line's length, T all tokens (B times L), N learned
-tokens, R rows, D hidden width, V vocabulary, H heads, E experts, K experts chosen, S choices (T times K).
+Shape suffixes, used throughout the package: B the batch dimension, L the sequence length, T all tokens (B times L),
+N learned tokens, R rows, D hidden size, V vocabulary, H heads, E experts, K experts chosen, S choices (T times K).
 """
 
 from collections.abc import Sequence
@@ -15,36 +15,46 @@ from distrain.data.row import IGNORE_INDEX, Row
 
 @dataclass(frozen=True)
 class MicroBatch:
-    """All that needs a look at the tokens is worked out here, on the host, so that the pass never waits for a GPU."""
+    """The tensors of one forward pass. They are computed on the host, so that forward needs no host sync."""
 
     input_ids_BL: torch.Tensor
     position_ids_BL: torch.Tensor
     row_BL: torch.Tensor  # which row a token belongs to; `rows` for padding
     cu_seqlens: torch.Tensor  # int32: where each document starts, then where the last one ends, without padding
-    predictor_N: torch.Tensor  # the flat positions whose next token is learned
+    predictor_N: torch.Tensor  # the positions, in the flattened batch, whose next token is learned
     target_N: torch.Tensor
     document_lengths: tuple[int, ...]
     rows: int
-    # 0 for the stand-in that a rank without rows runs, because sharded engines need every rank in every pass.
+    # 0 for a dummy batch. A rank without rows runs one, as sharded engines need every rank in every forward pass.
     weight: int
 
     @property
     def mask_BL(self) -> torch.Tensor:
         return self.row_BL < self.rows
 
+    @property
+    def labels_BL(self) -> torch.Tensor:
+        """As transformers takes them: unshifted, and `IGNORE_INDEX` where nothing is learned."""
+        labels_T = torch.full_like(self.input_ids_BL, IGNORE_INDEX).flatten()
+        return labels_T.index_copy_(0, self.predictor_N + 1, self.target_N).view_as(self.input_ids_BL)
+
+    def learned(self, values_BLX: torch.Tensor) -> torch.Tensor:
+        """The hidden states or logits of the positions whose next token is learned."""
+        return values_BLX.flatten(0, -2).index_select(0, self.predictor_N)
+
 
 def document_lengths(row: Row) -> list[int]:
     return np.diff(row.starts, append=len(row)).tolist()
 
 
-def collate(rows: Sequence[Row], *, flat: bool, device: torch.device) -> MicroBatch:
-    """Flat: one line without padding. Padded: a line a document, padded on the right. No rows: a weightless batch."""
+def collate(rows: Sequence[Row], *, packed: bool, device: torch.device) -> MicroBatch:
+    """Packs the rows into one sequence, or else pads each document on the right. No rows give a dummy batch."""
     weight = 1 if rows else 0
     rows = rows or [Row(np.zeros(2, dtype=np.int64), np.array([IGNORE_INDEX, 0]))]
     lengths = np.concatenate([document_lengths(row) for row in rows])
     cu_seqlens = np.concatenate([[0], np.cumsum(lengths)])
     positions = np.arange(cu_seqlens[-1]) - np.repeat(cu_seqlens[:-1], lengths)
-    is_token = np.ones((1, cu_seqlens[-1]), dtype=bool) if flat else np.arange(lengths.max()) < lengths[:, None]
+    is_token = np.ones((1, cu_seqlens[-1]), dtype=bool) if packed else np.arange(lengths.max()) < lengths[:, None]
 
     def lay_out(values: np.ndarray, padding: int) -> np.ndarray:
         lines = np.full(is_token.shape, padding, dtype=np.int64)

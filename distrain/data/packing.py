@@ -1,4 +1,4 @@
-"""Splits a step's rows among ranks, and a rank's rows into micro-batches. Pure functions of the rows' lengths."""
+"""Balances a step's rows across ranks, and packs a rank's rows into micro-batches. Pure functions of the lengths."""
 
 import heapq
 import math
@@ -8,7 +8,7 @@ import numpy as np
 
 
 def balance_across_ranks(lengths: np.ndarray, ranks: int, attention_cost: float) -> list[list[int]]:
-    """Each rank's rows, as positions in `lengths`: the dearest row first, always to the rank with least work.
+    """Each rank's rows, as positions in `lengths`: the costliest row first, always to the rank with least work.
 
     `attention_cost` is what a token pays for each token in its row, relative to all else that it costs.
     """

@@ -15,19 +15,21 @@ from distrain.errors import RunError, UserError
 from distrain.models.lazy_model import LazyModel
 from distrain.models.spec import is_native
 from distrain.models.stats import ModelStats
-from distrain.objectives.causal_lm import Divisors, Objective
+from distrain.objectives.base import Counts, Objective
 from distrain.optim.build import set_update_count
 from distrain.recipe import Recipe
 from distrain.runtime import hardware
+from distrain.runtime.parallel import ParallelDims
 from distrain.runtime.world import World
 
 
 @dataclass(frozen=True)
 class EngineContext:
-    """What an engine is made from. The blueprint's model is still a skeleton: the engine fills it as it shards it."""
+    """What an engine is built from. The model is still on the meta device: the engine loads it as it shards it."""
 
     recipe: Recipe
     layout: Layout
+    dims: ParallelDims
     precision: str
     lazy_model: LazyModel
     stats: ModelStats
@@ -40,18 +42,21 @@ class EngineContext:
 
 
 class Engine(ABC):
+    """One kind of data parallelism: it holds the weights and the optimizer, and runs backward and the update."""
+
     module: nn.Module  # the objective, as the engine has wrapped it
     optimizer: torch.optim.Optimizer
 
     def __init__(self, context: EngineContext) -> None:
         self.context, self.world, self.lazy_model = context, context.world, context.lazy_model
-        self.timeout = timedelta(minutes=context.recipe.layout.timeout_minutes)  # new groups would get torch's default
+        self.objective, self.dims = context.objective, context.dims
+        self.timeout = timedelta(minutes=context.recipe.layout.timeout_minutes)
         self.notes: list[str] = []  # for the start-up summary
         self.lazy_model.fill_buffers(self.world.device)
 
     @abstractmethod
-    def accumulate(self, batch: MicroBatch, divisors: Divisors, loss_scale: float, *, last: bool) -> None:
-        """Forward and backward. Every rank calls it equally often in a step."""
+    def accumulate(self, batch: MicroBatch, counts: Counts | None, loss_scale: float, *, last: bool) -> None:
+        """Forward and backward of one micro-batch, accumulating gradients. All ranks call it equally often."""
 
     @abstractmethod
     def update(self, lr: float, loss_scale: float) -> float:
@@ -61,12 +66,12 @@ class Engine(ABC):
     def trained_shards(self, *, saving: bool) -> Iterator[TensorShard]:
         """This rank's fp32 master weights and optimizer state.
 
-        When `saving`, a piece that several ranks hold comes from one of them. Otherwise all come, to be written to.
+        When `saving`, a shard that several ranks hold comes from one of them. Otherwise all come, to be written to.
         """
 
     @torch.no_grad()
     def evaluate(self, batch: MicroBatch) -> None:
-        self.module(batch, Divisors())
+        self.module(batch)
 
     def state_to_save(self) -> Iterator[TensorShard]:
         yield from self.trained_shards(saving=True)
@@ -74,25 +79,25 @@ class Engine(ABC):
             for name, buffer in self.lazy_model.buffers.items():
                 yield TensorShard(WEIGHTS + name, tuple(buffer.shape), 0, buffer.detach().flatten())
 
-    def start(self, checkpoint: Checkpoint | None, rehearsal: MicroBatch) -> None:
-        """Get ready for the next step. The blueprint has already given the weights their values."""
-        is_warm = self._warm_up(rehearsal)
-        if checkpoint and checkpoint.progress.updates and not is_warm:
+    def start(self, checkpoint: Checkpoint | None, dummy_batch: MicroBatch) -> None:
+        """Get ready for the next step. The weights are already loaded."""
+        is_finite = self._dummy_step(dummy_batch)
+        if checkpoint and checkpoint.progress.updates and not is_finite:
             raise RunError(f"The model in {checkpoint.path} gives non-finite gradients. Resume from an earlier step.")
         if checkpoint:
             self._restore(checkpoint)
         set_update_count(self.optimizer, checkpoint.progress.updates if checkpoint else 0)
 
-    def _warm_up(self, rehearsal: MicroBatch) -> bool:
-        """A weightless step at rate 0. Returns whether it landed.
+    def _dummy_step(self, dummy_batch: MicroBatch) -> bool:
+        """One step on a dummy batch with lr=0. Returns whether its gradients were finite.
 
         It creates the optimizer's state, and lets DDP and ZeRO-3 settle the order of their reductions, which would
         otherwise make the first step after a resume round differently.
         """
-        objective = self.context.objective
-        objective.train(is_native(self.lazy_model.model_class))  # own code may keep statistics of its training passes
-        self.accumulate(replace(rehearsal, weight=0), Divisors(), 1.0, last=True)
-        objective.take_totals(self.world)
+        objective = self.objective
+        objective.train(is_native(self.lazy_model.model_class))  # own code may keep statistics in training mode
+        self.accumulate(replace(dummy_batch, weight=0), None, 1.0, last=True)
+        objective.take_sums(self.world)
         objective.train()
         return self.update(0.0, 1.0) == 0
 

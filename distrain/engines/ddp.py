@@ -1,4 +1,4 @@
-"""Every rank holds the whole model, in fp32 masters that autocast multiplies in the run's precision."""
+"""PyTorch's DistributedDataParallel, and training in a single process."""
 
 from collections.abc import Iterable
 from contextlib import nullcontext
@@ -14,12 +14,14 @@ from distrain.data.packing import balance_across_ranks
 from distrain.engines.base import EngineContext
 from distrain.engines.torch_optimizer import TorchOptimizerEngine, squared_norm
 from distrain.engines.unused_parameters import with_hooks_fired
-from distrain.objectives.causal_lm import Divisors
+from distrain.objectives.base import Counts
 
 _SYNC_BUFFERS = "forward_sync_buffers" if torch.__version__ >= "2.13" else "broadcast_buffers"
 
 
 class DdpEngine(TorchOptimizerEngine):
+    """Every rank holds the whole model in fp32, and autocast runs the matmuls in the compute dtype."""
+
     def __init__(self, context: EngineContext) -> None:
         super().__init__(context)
         self.lazy_model.fill(self.lazy_model.model.parameters(), self.world.device, context.dtype)
@@ -42,11 +44,11 @@ class DdpEngine(TorchOptimizerEngine):
         self._saved_here = {names[position] for position in assignment[self.world.rank]}
 
     def _add_vocabulary_gradients_in_place(self) -> list[torch.Tensor]:
-        """Returns the weights concerned. Autograd would make two more tensors of their size in every pass.
+        """Returns the weights concerned. Autograd would make two more tensors of their size in every micro-batch.
 
         Call it once DDP is set up, which would otherwise expect the embedding's gradient to stay sparse.
         """
-        model, chunked, weights = self.lazy_model.model, self.context.objective.head, []
+        model, chunked, weights = self.lazy_model.model, self.objective.language_model.chunked_head, []
         head, embedding = model.get_output_embeddings(), model.get_input_embeddings()
         if chunked and type(head) is nn.Linear and head.weight.requires_grad:
             chunked.adds_in_place = True
@@ -57,15 +59,15 @@ class DdpEngine(TorchOptimizerEngine):
             weights.append(embedding.weight)
         return weights
 
-    def start(self, checkpoint: Checkpoint | None, rehearsal: MicroBatch) -> None:
-        if checkpoint or self.ddp:  # a lone, fresh run has nothing to settle or to restore
-            super().start(checkpoint, rehearsal)
+    def start(self, checkpoint: Checkpoint | None, dummy_batch: MicroBatch) -> None:
+        if checkpoint or self.ddp:  # a new single-process run has no reduction order to fix, and no state to load
+            super().start(checkpoint, dummy_batch)
 
-    def accumulate(self, batch: MicroBatch, divisors: Divisors, loss_scale: float, *, last: bool) -> None:
-        factor = loss_scale * self.world.size  # DDP takes the mean over the ranks
+    def accumulate(self, batch: MicroBatch, counts: Counts | None, loss_scale: float, *, last: bool) -> None:
+        factor = loss_scale * self.dims.data_ranks  # DDP takes the mean over the ranks
         _give_gradients(self._added_to)
         with self.ddp.no_sync() if self.ddp and not last else nullcontext():
-            loss = (self.ddp or self.module)(batch, divisors, factor)
+            loss = (self.ddp or self.module)(batch, counts, factor)
             if self.ddp and last and self.context.recipe.layout.find_unused_parameters == "auto":
                 loss = with_hooks_fired(loss, list(self.masters.values()))
             (loss * factor).backward()

@@ -1,4 +1,4 @@
-"""A layer's experts shared out among ranks: tokens travel to their experts and back by all-to-all. None is dropped."""
+"""Expert parallelism: a layer's experts are divided among ranks, and tokens travel to their experts by all-to-all."""
 
 from typing import Any
 
@@ -7,16 +7,15 @@ import torch.distributed as dist
 from torch.distributed._functional_collectives import all_to_all_single_autograd, wait_tensor
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
-from distrain.kernels.base import KernelConfig
 from distrain.kernels.experts import MATMULS, TokenPermutation, compute_dtype, run_experts
 
-_SHARED_OUT = "distrain_shared_out"
+_EXPERT_PARALLEL = "distrain_expert_parallel"
 
 
-def share_out(experts: Any, group: Any, paths: KernelConfig) -> None:
-    """`experts` already holds only this rank's part of the weights."""
-    experts.peers, experts.matmul = group, MATMULS[paths.experts or ""]
-    experts.config._experts_implementation = _SHARED_OUT
+def parallelize(experts: Any, group: Any, implementation: str) -> None:
+    """`experts` already holds only this rank's part of the weights. No token is ever dropped."""
+    experts.peers, experts.matmul = group, MATMULS[implementation]
+    experts.config._experts_implementation = _EXPERT_PARALLEL
 
 
 @torch.compiler.disable  # the sizes of the messages depend on the routing
@@ -41,7 +40,7 @@ def _forward(
 
 
 def message_sizes(sent_E: torch.Tensor, received_E: torch.Tensor, ranks: int) -> list[list[int]]:
-    """Tokens to and from each rank. This is the layer's one wait for the device."""
+    """Tokens to and from each rank. This is the layer's one host sync."""
     return torch.stack([sent_E, received_E]).view(2, ranks, -1).sum(2).tolist()
 
 
@@ -52,7 +51,7 @@ def _exchange(values: torch.Tensor, receiving: list[int], sending: list[int], pe
 def _run_own_experts(
     experts: Any, inputs_SD: torch.Tensor, weights_S: torch.Tensor, counts_E: torch.Tensor
 ) -> torch.Tensor:
-    """One row of zeros is added, so that a rank that got no token still runs every product and its backward."""
+    """One row of zeros is added, so that a rank that got no token still runs every matmul and its backward."""
     own = len(counts_E) // experts.peers.size()
     ids_E = torch.arange(len(counts_E), device=counts_E.device) % own
     expert_S = torch.cat([ids_E.repeat_interleave(counts_E, output_size=len(inputs_SD)), ids_E[:1]])
@@ -65,4 +64,4 @@ def _run_own_experts(
     return permutation.unpermute(outputs_SD)[:-1]
 
 
-ALL_EXPERTS_FUNCTIONS.register(_SHARED_OUT, _forward)
+ALL_EXPERTS_FUNCTIONS.register(_EXPERT_PARALLEL, _forward)

@@ -9,10 +9,13 @@ from typing import Any
 from distrain.engines.deepspeed import config as deepspeed_config
 from distrain.errors import UserError
 from distrain.recipe import LayoutConfig, Recipe
+from distrain.runtime.parallel import ParallelDims
 
 
 @dataclass(frozen=True)
 class Layout:
+    """How a run uses its hardware: the `layout` keys, with `auto` resolved. None changes what is learned."""
+
     engine: str = "ddp"
     offload: str = "none"
     micro_tokens: int = 1
@@ -21,6 +24,10 @@ class Layout:
     shard_ranks: int | None = None
     expert_parallel: int | None = None
     deepspeed: str | None = None
+
+    def parallel_dims(self, ranks: int, rank: int = 0) -> ParallelDims:
+        shard = 1 if self.engine == "ddp" else self.shard_ranks or ranks
+        return ParallelDims(ranks // shard, shard, self.expert_parallel or 1, rank)
 
     @property
     def suits_compilation(self) -> bool:
@@ -69,12 +76,6 @@ def candidates(recipe: Recipe, ranks: int) -> list[Layout]:
     raise UserError(f"The {engine} engine cannot run with {key}={value}. The nearest choice that works is {fix}.")
 
 
-def for_evaluation(recipe: Recipe, *, sharded: bool) -> Layout:
-    """With no optimizer to shard, all that matters is whether the weights fit one rank."""
-    given = recipe.layout.micro_tokens
-    return Layout("fsdp" if sharded else "ddp", micro_tokens=given if isinstance(given, int) else 4096)
-
-
 def for_one_process(recipe: Recipe) -> Recipe:
     """The recipe on the plainest layout, which changes nothing that is learned."""
     wanted = recipe.layout
@@ -83,7 +84,7 @@ def for_one_process(recipe: Recipe) -> Recipe:
 
 
 def shard_choices(layout: Layout, ranks: int, ranks_per_node: int) -> list[Layout]:
-    """A layout with each size of shard group that is open to it: whole nodes, the fewest first."""
+    """A layout with each HSDP shard group size that is open to it: whole nodes, the fewest first."""
     if not layout.has_groups or layout.shard_ranks:
         return [layout]
     step = math.lcm(ranks_per_node, layout.expert_parallel or 1)
@@ -120,7 +121,7 @@ def _check_groups(recipe: Recipe, ranks: int) -> None:
         raise UserError(f"layout.expert_parallel={expert_parallel} must divide {whole}, which is {shard_ranks}.")
     if expert_parallel > 1 and (recipe.model.quantize or (recipe.model.lora and recipe.model.lora.experts)):
         raise UserError(
-            "layout.expert_parallel cannot share out quantized or adapted experts. "
+            "layout.expert_parallel does not work with quantized or adapted experts. "
             "The nearest choice that works is layout.engine=fsdp without it."
         )
 

@@ -1,4 +1,4 @@
-"""What each engine holds on one rank, and what it sends."""
+"""How much memory each engine needs for weights, gradients and optimizer state, and how much it communicates."""
 
 import math
 from dataclasses import dataclass
@@ -7,10 +7,14 @@ from distrain.engines.layout import Layout
 from distrain.models.stats import ModelStats
 from distrain.optim.build import STATE_BYTES
 
+FP32_BYTES, HALF_BYTES = 4, 2
+_GATHERED_LAYERS = 2  # under FSDP and ZeRO-3: the one in use, and the next one on its way
+_ALL_TO_ALLS_PER_FORWARD = 2  # with expert parallelism, in each MoE layer: to the experts and back
+
 
 @dataclass(frozen=True)
 class StateMemory:
-    """Bytes on the rank's device."""
+    """The bytes of training state on one rank's device."""
 
     weights: float
     gradients: float
@@ -19,8 +23,12 @@ class StateMemory:
     unreduced_last: float = 0  # the embeddings' and the head's, when the activations are gone
 
 
+def itemsize(precision: str) -> int:
+    return FP32_BYTES if precision == "fp32" else HALF_BYTES
+
+
 def working_precision(layout: Layout, precision: str, device: str) -> str:
-    """The precision of the weights that a pass reads. Where it is fp32, autocast rounds them for each product."""
+    """The precision of the weights that forward reads. Where it is fp32, autocast rounds them for each matmul."""
     # In bf16, DeepSpeed's stage 1 cannot both add gradients in fp32 and skip a non-finite step. On CPUs it has no fp16.
     if layout.engine in ("ddp", "zero1") or (layout.engine != "fsdp" and precision == "fp16" and device == "cpu"):
         return "fp32"
@@ -31,35 +39,34 @@ def shards_weights(layout: Layout) -> bool:
     return layout.engine in ("fsdp", "zero3")
 
 
-def held(layout: Layout, stats: ModelStats, optimizer: str, precision: str, device: str, ranks: int) -> StateMemory:
-    compute = 4 if precision == "fp32" else 2
-    working = 4 if working_precision(layout, precision, device) == "fp32" else 2
-    trained, state = stats.all.trainable, STATE_BYTES[optimizer] * stats.all.trainable
-    if optimizer == "muon":
-        state += 4 * stats.outside_layers.trainable
+def state_memory(
+    layout: Layout, stats: ModelStats, optimizer: str, precision: str, device: str, ranks: int
+) -> StateMemory:
+    compute, working = itemsize(precision), itemsize(working_precision(layout, precision, device))
+    masters = gradients = FP32_BYTES * stats.all.trainable
+    state = STATE_BYTES[optimizer] * stats.all.trainable
+    if optimizer == "muon":  # the embeddings and the head have AdamW's second moment too
+        state += FP32_BYTES * stats.outside_layers.trainable
     whole = stats.all.stored_bytes(working, compute)
     if layout.engine == "ddp":
-        return StateMemory(whole, 4 * trained, state)
-    on_device = layout.offload == "none" or device == "cpu"
-    shards = layout.shard_ranks or ranks
-    if not shards_weights(layout):
-        masters = 4 * trained
-        gradients = 4 * trained * (1 + 1 / ranks if layout.engine == "zero1" else 2 / ranks * on_device)
-        return StateMemory(whole, gradients, (masters + state) / ranks * on_device)
-    padding = _expert_padding(stats, shards) if layout.engine == "fsdp" else 1
-    layer_share = 1 + _routed_share(stats) * (padding / (layout.expert_parallel or 1) - 1)
-    # In use at once: the embeddings and the head, one layer, and the next one on its way.
+        return StateMemory(whole, gradients, state)
+    dims = layout.parallel_dims(ranks)
+    own_part = (layout.offload == "none" or device == "cpu") / dims.shard  # of what may be offloaded
+    if not shards_weights(layout):  # from stage 2 on, DeepSpeed has a rank's gradients twice: summing, and summed
+        copies = 1 + 1 / dims.shard if layout.engine == "zero1" else 2 * own_part
+        return StateMemory(whole, gradients * copies, (masters + state) * own_part)
+    padding = _expert_padding(stats, dims.shard) if layout.engine == "fsdp" else 1
+    of_layer = 1 + _routed_fraction(stats) * (padding / dims.expert - 1)
     gathered = stats.outside_layers.stored_bytes(compute, compute)
-    gathered += 2 * layer_share * stats.largest_layer.stored_bytes(compute, compute)
-    unreduced = [
-        (compute + 4) * n for n in (layer_share * stats.largest_layer.trainable, stats.outside_layers.trainable)
-    ]
+    gathered += _GATHERED_LAYERS * of_layer * stats.largest_layer.stored_bytes(compute, compute)
+    trained_together = (of_layer * stats.largest_layer.trainable, stats.outside_layers.trainable)
+    unreduced = [(compute + FP32_BYTES) * count for count in trained_together]
     if layout.engine == "fsdp":
-        share = (1 + (padding - 1) * stats.routed.count / stats.all.count) / shards * on_device
-        own = stats.all.stored_bytes(4, compute) * share
-        return StateMemory(own + gathered, 4 * trained * share, state * share, *unreduced)
-    own, share = whole / ranks * (layout.offload != "all" or device == "cpu"), on_device / ranks
-    return StateMemory(own + gathered, 8 * trained * share, (4 * trained + state) * share, *unreduced)
+        own_part *= 1 + (padding - 1) * stats.routed.count / stats.all.count
+        own = stats.all.stored_bytes(FP32_BYTES, compute) * own_part
+        return StateMemory(own + gathered, gradients * own_part, state * own_part, *unreduced)
+    own = whole / dims.shard * (layout.offload != "all" or device == "cpu")
+    return StateMemory(own + gathered, 2 * gradients * own_part, (masters + state) * own_part, *unreduced)
 
 
 def _expert_padding(stats: ModelStats, shards: int) -> float:
@@ -73,33 +80,41 @@ def head_bytes_per_weight(layout: Layout, stats: ModelStats, precision: str, dev
     """What the chunked head holds for each of its weights, beside the engine's own."""
     if not stats.head_trains:
         return 0
-    own_gradient = 0 if layout.engine == "ddp" else 4
+    own_gradient = 0 if layout.engine == "ddp" else FP32_BYTES
     if precision == "fp32":
         return own_gradient
-    return own_gradient + 2 + 2 * (working_precision(layout, precision, device) == "fp32")  # a chunk's part; a cast
+    cast_weight = HALF_BYTES if working_precision(layout, precision, device) == "fp32" else 0
+    return own_gradient + cast_weight + HALF_BYTES  # the last is one chunk's gradient
 
 
-def _routed_share(stats: ModelStats) -> float:
+def _routed_fraction(stats: ModelStats) -> float:
     """Of an MoE layer's parameters."""
     return stats.routed.count / stats.moe_layers / stats.largest_layer.count if stats.moe_layers else 0
 
 
 def bytes_sent(layout: Layout, stats: ModelStats, precision: str, ranks: int, tokens: float) -> float:
     """What one rank sends in a step in which it has `tokens` tokens, with ring collectives and fp32 gradients."""
-    compute = 4 if precision == "fp32" else 2
-    passes = max(1, -(-tokens // layout.micro_tokens))
-    weights, gradients = stats.all.stored_bytes(compute, compute), 4 * stats.all.trainable
-
-    def ring(size: int) -> float:
-        return (size - 1) / size
-
+    compute, dims = itemsize(precision), layout.parallel_dims(ranks)
+    micro_batches = max(1, -(-tokens // layout.micro_tokens))
+    weights, gradients = stats.all.stored_bytes(compute, compute), FP32_BYTES * stats.all.trainable
     if layout.engine == "ddp":
-        return 2 * ring(ranks) * gradients
+        return _all_reduce(ranks) * gradients
     if not shards_weights(layout):
-        reductions = passes if layout.engine == "zero2" else 1
-        return ring(ranks) * (reductions * 2 * gradients + compute * stats.all.trainable)
-    shards, holders = layout.shard_ranks or ranks, layout.expert_parallel or 1
-    experts = 2 * stats.routed.stored_bytes(compute, compute) + 4 * stats.routed.trainable
-    within = ring(shards) * (2 * weights + gradients - experts) + ring(shards // holders) * experts / holders
-    exchanges = (6 if layout.recompute else 4) * stats.moe_layers * stats.experts_chosen * stats.hidden * compute
-    return passes * within + 2 * ring(ranks // shards) * gradients / shards + ring(holders) * exchanges * tokens
+        reductions = micro_batches if layout.engine == "zero2" else 1
+        return reductions * _all_reduce(ranks) * gradients + _ring(ranks) * compute * stats.all.trainable
+    # Weights are gathered for forward and again for backward.
+    experts = 2 * stats.routed.stored_bytes(compute, compute) + FP32_BYTES * stats.routed.trainable
+    within_group = _ring(dims.shard) * (2 * weights + gradients - experts)
+    within_group += _ring(dims.shard // dims.expert) * experts / dims.expert
+    all_to_alls = _ALL_TO_ALLS_PER_FORWARD * (2 + layout.recompute) * stats.moe_layers
+    dispatched = _ring(dims.expert) * all_to_alls * tokens * stats.experts_chosen * stats.hidden * compute
+    return micro_batches * within_group + _all_reduce(dims.replicate) * gradients / dims.shard + dispatched
+
+
+def _ring(ranks: int) -> float:
+    """What a rank sends in an all-gather, a reduce-scatter or an all-to-all, for each byte of the whole."""
+    return (ranks - 1) / ranks
+
+
+def _all_reduce(ranks: int) -> float:
+    return 2 * _ring(ranks)

@@ -1,4 +1,4 @@
-"""The update that DDP and FSDP share: a torch optimizer on the plain tensors that this rank holds."""
+"""The optimizer step that DDP and FSDP share."""
 
 import math
 from abc import abstractmethod
@@ -14,6 +14,8 @@ from distrain.optim.build import build_optimizer, is_decayed, parameter_groups, 
 
 
 class TorchOptimizerEngine(Engine):
+    """An engine that clips and steps with a torch optimizer, on the fp32 master weights that this rank holds."""
+
     masters: dict[str, torch.Tensor]
 
     def hidden_matrices(self) -> list[str]:

@@ -1,4 +1,4 @@
-"""Parameters that a pass leaves out, such as an idle expert's. Under every engine their gradient is zero."""
+"""Parameters that a forward pass leaves out, such as an idle expert's. Under every engine their gradient is zero."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -34,7 +34,7 @@ def anchor_if_needed(context: EngineContext) -> None:
     """For sharded engines, whose ranks must reduce the same gradients in the same order.
 
     Anchored at its layer's input, each parameter has a gradient, and all of a layer's are ready together. That costs
-    a pass over them, which stock architectures are spared unless their experts are separate modules.
+    a sweep over them, which stock architectures are spared unless their experts are separate modules.
     """
     wanted, stats = context.recipe.layout.find_unused_parameters, context.stats
     may_idle = not is_native(context.lazy_model.model_class) or (stats.moe_layers and not stats.fused_experts)

@@ -1,4 +1,4 @@
-"""Attention over a flat batch, in which documents do not see each other.
+"""Attention over packed sequences, which do not attend to each other.
 
 It goes in through the attention and mask registries of transformers. What reaches a layer as its mask is a
 `PackedSequences`, so each layer gets the window that the architecture itself would have masked it with.
@@ -16,21 +16,20 @@ from torch.nn import functional as F
 from torch.nn.attention.varlen import varlen_attn
 from transformers import AttentionInterface, AttentionMaskInterface
 
+from distrain.kernels.base import Unsupported
 from distrain.kernels.experts import compute_dtype
 
-FLAT = "distrain_flat"
+PACKED = "distrain_packed"
 _KERNEL_TAKES_GROUPED_HEADS = "enable_gqa" in inspect.signature(varlen_attn).parameters
 
 # Keywords that layers hand to attention, but that change nothing beside the mask.
 _INERT = {"position_ids", "sliding_window", "use_cache", "cache_position", "position_embeddings", "is_causal"}
 
 
-class Unsupported(Exception):
-    """The architecture needs something that the fast path lacks."""
-
-
 @dataclass(frozen=True)
 class PackedSequences:
+    """The boundaries of the sequences in a packed micro-batch. It takes the place of an attention mask."""
+
     cu_seqlens: torch.Tensor
     lengths: tuple[int, ...]
     max_seqlen: int  # a bound that is the same for all batches, so that compiled layers stay as they are
@@ -39,20 +38,20 @@ class PackedSequences:
     calls: set[tuple[Any, ...]] | None = None  # collects the shapes of the calls, for the kernel's check
 
 
-_documents: ContextVar[PackedSequences] = ContextVar("documents")
+_sequences: ContextVar[PackedSequences] = ContextVar("sequences")
 
 
 @contextmanager
 def attending_within(sequences: PackedSequences) -> Iterator[None]:
-    token = _documents.set(sequences)
+    token = _sequences.set(sequences)
     try:
         yield
     finally:
-        _documents.reset(token)
+        _sequences.reset(token)
 
 
 def _describe_mask(*, mask_function: Callable[..., torch.Tensor], **_: Any) -> PackedSequences:
-    sequences = _documents.get()
+    sequences = _sequences.get()
     return replace(sequences, window=_window_of(mask_function, sequences.max_seqlen))
 
 
@@ -108,13 +107,13 @@ def attend(
         t if t.shape[-1] == width else F.pad(t, (0, width - t.shape[-1])) for t in (query_THd, key_THd, value_THd)
     ]
     if sequences.use_kernel and not dropout:
-        output_THd = _all_at_once(*padded, sequences=sequences, scale=scale)
+        output_THd = _varlen(*padded, sequences=sequences, scale=scale)
     else:
-        output_THd = _one_by_one(*padded, sequences=sequences, scale=scale, dropout=dropout)
+        output_THd = _sdpa_per_sequence(*padded, sequences=sequences, scale=scale, dropout=dropout)
     return output_THd if value_width == width else output_THd[..., :value_width].contiguous()
 
 
-def _all_at_once(*inputs_THd: torch.Tensor, sequences: PackedSequences, scale: float) -> torch.Tensor:
+def _varlen(*inputs_THd: torch.Tensor, sequences: PackedSequences, scale: float) -> torch.Tensor:
     query, key, value = inputs_THd
     options: dict[str, Any] = {"scale": scale, "window_size": (sequences.window - 1 if sequences.window else -1, 0)}
     if _KERNEL_TAKES_GROUPED_HEADS:
@@ -126,7 +125,9 @@ def _all_at_once(*inputs_THd: torch.Tensor, sequences: PackedSequences, scale: f
 
 
 @torch.compiler.disable  # or it would be compiled anew for each set of lengths
-def _one_by_one(*inputs_THd: torch.Tensor, sequences: PackedSequences, scale: float, dropout: float) -> torch.Tensor:
+def _sdpa_per_sequence(
+    *inputs_THd: torch.Tensor, sequences: PackedSequences, scale: float, dropout: float
+) -> torch.Tensor:
     lengths = sequences.lengths
     if len(set(lengths)) == 1:
         groups: Any = [[tensor.unflatten(0, (len(lengths), lengths[0])) for tensor in inputs_THd]]
@@ -149,5 +150,5 @@ def _causal(*inputs_BLHd: torch.Tensor, window: int | None, scale: float, dropou
     return output_BHLd.transpose(1, 2).flatten(0, 1)
 
 
-AttentionInterface.register(FLAT, _attend)
-AttentionMaskInterface.register(FLAT, _describe_mask)
+AttentionInterface.register(PACKED, _attend)
+AttentionMaskInterface.register(PACKED, _describe_mask)

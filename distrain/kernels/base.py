@@ -1,57 +1,72 @@
-"""Which of the fast paths a run takes, and calling a model along them."""
+"""What a kernel is, and which kernels a run uses."""
 
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, Self
 
-import torch
-from transformers import PreTrainedModel
-
-from distrain.data.micro_batch import MicroBatch
-from distrain.kernels import attention, experts
-from distrain.kernels.linear_cross_entropy import LogitTransform
+Part = Literal["batches", "attention", "experts", "head", "compile"]
 
 
-@dataclass
+class Unsupported(Exception):
+    """Raised by a kernel's check: the model needs something that the kernel lacks, or the results differ."""
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """A faster way to run one part of a model. `registry.KERNELS` lists them all."""
+
+    name: str  # as in "running without NAME"
+    part: Part
+    label: str  # for `setup.kernels` in status.json
+    is_available: Callable[[Any, "KernelConfig"], object]  # given a `KernelTrial` and the kernels chosen so far
+    check: Callable[[Any, "KernelConfig"], Any]  # given the same; raises, or returns the setting for `apply`
+    apply: Callable[[Any, Any], None]  # given a `ModelForward` and that setting
+
+
+@dataclass(frozen=True)
 class KernelConfig:
-    flat: bool = False
-    attention_kernel: bool = False
-    experts: str | None = None  # a name in the experts registry; None for the architecture's own loop
-    head: LogitTransform | None = None  # None for the model's own logits
-    one_row_a_pass: bool = False
-    compile: bool = False
-    notes: list[str] = field(default_factory=list)  # why a fast path is not taken
+    """The kernels that a run uses, and why it does without the others. Empty, it means the stock model."""
+
+    enabled: Mapping[Kernel, Any] = field(default_factory=dict)  # with their settings; a part's last one wins
+    refused: Mapping[str, str] = field(default_factory=dict)  # reasons, by name
+    one_row_per_micro_batch: bool = False
+
+    def with_kernel(self, kernel: Kernel, setting: Any = None) -> Self:
+        return replace(self, enabled={**self.enabled, kernel: setting})
+
+    def without(self, name: str, reason: str) -> Self:
+        return replace(self, refused={**self.refused, name: reason})
+
+    def has(self, part: Part) -> bool:
+        return any(kernel.part == part for kernel in self.enabled)
+
+    def setting(self, part: Part) -> Any:
+        return {kernel.part: setting for kernel, setting in self.enabled.items()}.get(part)
+
+    @property
+    def packed(self) -> bool:
+        """Whether micro-batches use sequence packing, or else padding."""
+        return self.has("batches")
+
+    @property
+    def notes(self) -> list[str]:
+        return [f"running without {name}: {reason}" for name, reason in self.refused.items()]
 
     def describe(self, has_experts: bool) -> dict[str, str]:
-        flat_attention = "variable-length flash kernel" if self.attention_kernel else "SDPA, a document at a time"
-        expert_products = {experts.GROUPED: "grouped kernel", experts.LOOPED: "grouped, a product an expert"}
-        return {
-            "batches": "flat" if self.flat else "padded",
-            "attention": flat_attention if self.flat else "stock",
-            **({"experts": expert_products.get(self.experts or "", "stock")} if has_experts else {}),
-            "head": "chunked, learned tokens only" if self.head else "stock",
-        }
+        attention = "SDPA, a document at a time" if self.packed else "stock"
+        stock = {"batches": "padded", "attention": attention, "experts": "stock", "head": "stock"}
+        labels = {str(kernel.part): kernel.label for kernel in self.enabled}
+        return {part: labels.get(part, label) for part, label in stock.items() if has_experts or part != "experts"}
 
-
-def configure(model: Any, paths: KernelConfig) -> None:
-    """Point the model at the attention and the experts that `paths` names."""
-    for config in {id(m.config): m.config for m in model.modules() if isinstance(m, PreTrainedModel)}.values():
-        stock = config.__dict__.setdefault("_stock_attention", config._attn_implementation)
-        if getattr(config, "attn_logit_softcapping", None):
-            stock = "eager"  # SDPA has no soft-cap, and some releases of transformers leave it out in silence
-        config._attn_implementation = attention.FLAT if paths.flat else stock
-        config._experts_implementation = paths.experts or "eager"
-        config.use_cache = False
-
-
-def call(model: Any, batch: MicroBatch, paths: KernelConfig, max_length: int, calls: Any = None, **extras: Any) -> Any:
-    """The model's output for a batch that was collated for `paths`."""
-    if not paths.flat:
-        return model(input_ids=batch.input_ids_BL, attention_mask=batch.mask_BL.long(), **extras)
-    max_seqlen = max(max_length, *batch.document_lengths)
-    sequences = attention.PackedSequences(
-        batch.cu_seqlens, batch.document_lengths, max_seqlen, paths.attention_kernel, calls=calls
-    )
-    with attention.attending_within(sequences):
-        # Given no mask, transformers would search the positions for documents, and wait for the GPU to do so.
-        mask_BL = torch.ones_like(batch.input_ids_BL, dtype=torch.bool)
-        return model(input_ids=batch.input_ids_BL, position_ids=batch.position_ids_BL, attention_mask=mask_BL, **extras)
+    def common_to_all(self, gather: Callable[[Any], Sequence[Any]]) -> Self:
+        """The kernels that passed on every rank. `gather` returns every rank's value."""
+        own = ({kernel.name for kernel in self.enabled}, dict(self.refused), self.one_row_per_micro_batch)
+        names, refused, one_row = zip(*gather(own), strict=True)
+        common = set.intersection(*names)
+        reasons = dict.fromkeys(sorted(set.union(*names) - common), "another rank cannot use it")
+        return replace(
+            self,
+            enabled={kernel: setting for kernel, setting in self.enabled.items() if kernel.name in common},
+            refused=reasons | {name: reason for of_rank in refused for name, reason in of_rank.items()},
+            one_row_per_micro_batch=any(one_row),
+        )

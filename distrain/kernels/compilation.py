@@ -1,18 +1,15 @@
-"""Recomputation and compilation, a decoder layer at a time."""
+"""`torch.compile`, one decoder layer at a time."""
 
 import functools
 from collections.abc import Callable
-from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import nn
 from torch.fx.experimental import _config as shape_config
-from torch.utils.checkpoint import checkpoint
 
 from distrain.modules.in_place import extend
 from distrain.modules.layers import decoder_layers
-from distrain.modules.router import discarding_routing
 
 
 def compiled(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
@@ -23,15 +20,12 @@ def compiled(function: Callable[..., Any], **options: Any) -> Callable[..., Any]
     return torch.compile(function, dynamic=True, **options)
 
 
-def wrap_layers(model: nn.Module, *, recompute: bool, compile: bool) -> None:
-    """Both go inside a layer's `forward`, so that the hooks that gather sharded weights stay outside them."""
+def compile_layers(model: nn.Module) -> None:
+    """It goes inside a layer's `forward`, so that the hooks that gather sharded weights stay outside it."""
     layers: list[Any] = list(decoder_layers(model).values())
     for layer in layers:
-        if compile:
-            layer.compiled_forward = _compiled_forward(layer.__class__)
-            extend(layer, _Compiled)
-        if recompute:
-            extend(layer, _Checkpointed)
+        layer.compiled_forward = _compiled_forward(layer.__class__)
+        extend(layer, _Compiled)
 
 
 @functools.cache
@@ -49,12 +43,3 @@ class _Compiled:
         if torch.is_grad_enabled():
             return self.compiled_forward(self, *args, **kwargs)
         return super().forward(*args, **kwargs)  # type: ignore[misc]  # evaluation would not repay a second compilation
-
-
-class _Checkpointed:
-    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        forward = functools.partial(super().forward, **kwargs)  # type: ignore[misc]
-        if not torch.is_grad_enabled():
-            return forward(*args)
-        contexts = nullcontext(), discarding_routing(self)  # for the first time, and for the second
-        return checkpoint(forward, *args, use_reentrant=False, context_fn=lambda: contexts)

@@ -1,4 +1,4 @@
-"""Routed experts as grouped products: sort the choices by expert, multiply each run once, and sum back by token.
+"""Routed experts as grouped matmuls: permute the tokens by expert, run one matmul for each, and unpermute.
 
 It goes in through the experts registry of transformers. Unlike the stock grouped path it multiplies in the run's
 precision whatever the weights' dtype, and its backward adds in a fixed order.
@@ -33,7 +33,7 @@ MATMULS: dict[str, GroupedMatmul] = {LOOPED: looped_matmul, GROUPED: grouped_mat
 
 
 class _Loop(torch.autograd.Function):
-    """Writes each product straight into its place, where autograd would join the pieces with a copy."""
+    """Writes each matmul's result straight into its place, where autograd would join the pieces with a copy."""
 
     @staticmethod
     def forward(ctx: Any, inputs_SD: torch.Tensor, weight_EDF: torch.Tensor, counts: list[int]) -> torch.Tensor:
@@ -61,7 +61,7 @@ def _multiply_runs(inputs_SD: torch.Tensor, weight_EDF: torch.Tensor, counts: li
 
 
 class TokenPermutation:
-    """The choices of all tokens, sorted by expert."""
+    """The order that sorts all tokens' expert choices by expert, and the way back."""
 
     def __init__(self, chosen_TK: torch.Tensor) -> None:
         self.expert_S, self.order_S = chosen_TK.flatten().sort(stable=True)
@@ -82,7 +82,7 @@ class TokenPermutation:
 
 def _sum_by_token(values_SD: torch.Tensor, place_TK: torch.Tensor) -> torch.Tensor:
     if values_SD.device.type == "cpu" and not torch.compiler.is_compiling():
-        return F.embedding_bag(place_TK, values_SD.detach(), mode="sum")  # one pass, with no copy in between
+        return F.embedding_bag(place_TK, values_SD.detach(), mode="sum")  # one sweep, with no copy in between
     return values_SD[place_TK].sum(1, dtype=values_SD.dtype)
 
 

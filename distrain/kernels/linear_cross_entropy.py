@@ -1,4 +1,4 @@
-"""The head and its cross-entropy in one, a chunk of learned tokens at a time, so that all logits never exist."""
+"""The LM head fused with its cross-entropy, a chunk of learned tokens at a time, so that all logits never exist."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
 # Logits in one chunk. Each chunk also passes over the whole weight gradient, so much smaller ones are slower.
 CHUNK_LOGITS = {"cpu": 3 << 24, "cuda": 1 << 28}
@@ -14,7 +16,7 @@ CHUNK_LOGITS = {"cpu": 3 << 24, "cuda": 1 << 28}
 
 @dataclass(frozen=True)
 class LogitTransform:
-    """What a model does to its head's output: `cap * tanh(scale * logits / cap)`."""
+    """The scale and soft-cap that a model applies to its head's output: `cap * tanh(scale * logits / cap)`."""
 
     scale: float = 1.0
     cap: float | None = None
@@ -76,6 +78,8 @@ def _cross_entropy_in_place(logits_CV: torch.Tensor, target_C1: torch.Tensor) ->
 
 @dataclass
 class LinearCrossEntropy:
+    """The "chunked head": cross-entropy or log-probabilities straight from hidden states and the head's weight."""
+
     transform: LogitTransform
     dtype: torch.dtype
     kernel: Callable[..., tuple[torch.Tensor, torch.Tensor | None]] = loss_and_gradient
@@ -85,14 +89,29 @@ class LinearCrossEntropy:
         self, hidden_ND: torch.Tensor, head: Any, target_N: torch.Tensor, expected_gradient: float
     ) -> torch.Tensor:
         """The summed cross-entropy. `expected_gradient` is what backward will bring to it."""
-        bias = head.token_adapter.base_layer.bias if hasattr(head, "token_adapter") else head.bias
         with torch.autocast(hidden_ND.device.type, enabled=False):
             rest = (target_N, self, expected_gradient, torch.is_grad_enabled())
-            return _HeadLoss.apply(hidden_ND, head.weight, bias, *rest)
+            return _HeadLoss.apply(hidden_ND, head.weight, _bias_of(head), *rest)
+
+    def log_probs(self, hidden_ND: torch.Tensor, head: Any, target_N: torch.Tensor) -> torch.Tensor:
+        """Each target's log-probability. Backward computes each chunk's logits again, so any gradient may come."""
+        weight_VD, bias_V = head.weight, _bias_of(head)
+        chunks = _chunks(len(hidden_ND), len(weight_VD), hidden_ND.device) or [slice(0)]
+        inputs = [(hidden_ND[chunk], weight_VD, bias_V, target_N[chunk]) for chunk in chunks]
+        return torch.cat([checkpoint(self._log_probs_of_chunk, *each, use_reentrant=False) for each in inputs])
+
+    def _log_probs_of_chunk(self, *inputs: Any) -> torch.Tensor:
+        *factors, target_C = inputs
+        logits_CV = F.linear(*(None if tensor is None else tensor.to(self.dtype) for tensor in factors))  # type: ignore[arg-type]
+        return -F.cross_entropy(self.transform.apply(logits_CV.float()), target_C, reduction="none")
+
+
+def _bias_of(head: Any) -> torch.Tensor | None:
+    return head.token_adapter.base_layer.bias if hasattr(head, "token_adapter") else head.bias
 
 
 class _HeadLoss(torch.autograd.Function):
-    """Works out the gradients in forward, while a chunk's logits are at hand; backward only scales them."""
+    """Computes the gradients in forward, while a chunk's logits are at hand; backward only scales them."""
 
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> torch.Tensor:
@@ -104,7 +123,7 @@ class _HeadLoss(torch.autograd.Function):
             tensor.new_zeros(tensor.shape, dtype=torch.float32) if is_own else None
             for tensor, is_own in zip(inputs, (needed[0], needed[1] and not in_place, needed[2]), strict=False)
         ]
-        sums = _Gradients(*ctx.gradients)
+        sums, ctx.assumed = _Gradients(*ctx.gradients), expected if in_place else None
         if in_place:
             sums.by_weight, sums.weight_factor = weight_VD.grad, expected / ctx.gain
         hidden_ND, weight_VD = hidden_ND.to(head.dtype), weight_VD.to(head.dtype)
@@ -121,6 +140,9 @@ class _HeadLoss(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         gradients, ctx.gradients = ctx.gradients, None
+        if ctx.assumed is not None:  # asynchronous, so that it costs no host sync; a NaN passes, to skip the step
+            is_off = (upstream - ctx.assumed).abs() > 1e-3 * abs(ctx.assumed)
+            torch._assert_async(~is_off, "the cross-entropy was scaled after the head had added its weight's gradient")
         return *(None if g is None else g.mul_(upstream / ctx.gain) for g in gradients), None, None, None, None
 
 
@@ -146,7 +168,7 @@ def _logits_by_chunk(
 def _gap(vocabulary: int, device: torch.device) -> int:
     """Columns after each row of logits. They hold -inf, which changes no probability.
 
-    A GPU's fast products want aligned rows. On a CPU, rows a power of two apart evict each other from the cache.
+    A GPU's fast matmuls want aligned rows. On a CPU, rows a power of two apart evict each other from the cache.
     """
     return 48 if device.type == "cpu" else -vocabulary % 64
 

@@ -24,9 +24,11 @@ Value = Callable[[torch.Tensor], torch.Tensor]  # gives the values that belong t
 
 
 class _FusedLinear:
-    """Scales the narrow activations and adds inside the product: two passes fewer over the wide output."""
+    """Scales the narrow activations and adds inside the matmul: two sweeps fewer over the wide output."""
 
     def forward(self: Any, x: torch.Tensor) -> torch.Tensor:
+        if self.disable_adapters or self.merged:
+            return super().forward(x)  # type: ignore[misc]
         result = self.base_layer(x.reshape(-1, x.shape[-1]))
         narrow = self.lora_A[ADAPTER](self.lora_dropout[ADAPTER](x)) * self.scaling[ADAPTER]
         up = self.lora_B[ADAPTER].weight.to(result.dtype)
@@ -34,14 +36,14 @@ class _FusedLinear:
 
 
 class _LowRankExperts:
-    """Hands the factors to the grouped products.
+    """Hands the factors to the grouped matmuls.
 
     PEFT would add each expert's full-size update to its weight, and on a quantized weight never take it off again.
     """
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
         experts = self.get_base_layer()
-        if experts.config._experts_implementation not in MATMULS:
+        if experts.config._experts_implementation not in MATMULS or self.disable_adapters:
             return super().forward(*args, **kwargs)  # type: ignore[misc]
         down_EDr = self.lora_A[ADAPTER].weight.unflatten(0, (self.num_experts, -1)).mT * self.scaling[ADAPTER]
         up_ErF = self.lora_B[ADAPTER].weight.unflatten(1, (-1, self.num_experts)).permute(2, 1, 0)

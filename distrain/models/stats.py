@@ -1,4 +1,4 @@
-"""A model's sizes, counted on its skeleton: for the start-up summary, the memory estimate and the FLOP count."""
+"""A model's sizes, counted on the meta device: for the start-up summary, the memory estimate and the FLOP count."""
 
 import math
 import re
@@ -14,10 +14,14 @@ from distrain.models.quantize import BYTES_PER_WEIGHT
 from distrain.modules.layers import decoder_layers, parameters_outside_layers
 from distrain.modules.moe import MoeBlock, expert_matrices, experts_chosen, is_fused, moe_blocks
 
+# Values saved for backward, for each token, in multiples of the hidden size.
+_NORM_ACTIVATIONS = {False: 4.0, True: 6.0}  # two norms' inputs and outputs; if they train, the value in between
+_TYPICAL_ACTIVATIONS = 16  # for a model without a list of layers
+
 
 @dataclass(frozen=True)
 class ParameterCounts:
-    """Some of a model's parameters."""
+    """How many of some parameters are trainable, frozen and quantized."""
 
     trainable: int = 0
     frozen: int = 0  # and not quantized
@@ -33,7 +37,10 @@ class ParameterCounts:
 
 
 class ModelStats:
-    """Take it before the blueprint is filled: sharding and quantization change the live shapes."""
+    """A model's parameter counts, FLOPs and activation sizes.
+
+    Create it before the weights are loaded: sharding and quantization change the live shapes.
+    """
 
     def __init__(self, lazy_model: LazyModel) -> None:
         self._lazy_model = lazy_model
@@ -64,7 +71,9 @@ class ModelStats:
         heads = getattr(text, "num_attention_heads", None) or 0
         head_width = getattr(text, "qk_head_dim", None) or getattr(text, "head_dim", None)
         self.attention_width = heads * head_width if isinstance(heads, int) and head_width else self.hidden
-        self.kept_by_layer = [self._kept_for_backward(layer) for layer in layers] or [16 * self.hidden]
+        self.activations_by_layer = [self._activations_of(layer) for layer in layers] or [
+            _TYPICAL_ACTIVATIONS * self.hidden
+        ]
 
     def _count(self, parameters: Iterable[torch.Tensor]) -> ParameterCounts:
         counts = [0, 0, 0]
@@ -74,19 +83,19 @@ class ModelStats:
         return ParameterCounts(*counts, counts[2] * BYTES_PER_WEIGHT.get(self._lazy_model.quantization or "", 0))  # type: ignore[call-arg]
 
     @property
-    def _idle_share(self) -> float:
+    def _idle_fraction(self) -> float:
         return 1 - self.experts_chosen / self.experts if self.experts else 0
 
     @property
     def active(self) -> int:
         """The parameters that one token passes through."""
-        return self.all.count - round(self.routed.count * self._idle_share)
+        return self.all.count - round(self.routed.count * self._idle_fraction)
 
     @property
     def flops_per_token(self) -> float:
-        """Of the layers' products, forward and backward. A frozen weight needs no gradient of its own."""
+        """Of the layers' matmuls, forward and backward. A frozen weight needs no gradient of its own."""
         multiplied = self.active - self.outside_layers.count
-        trained = self.all.trainable - self.outside_layers.trainable - self.routed.trainable * self._idle_share
+        trained = self.all.trainable - self.outside_layers.trainable - self.routed.trainable * self._idle_fraction
         return 4 * multiplied + 2 * trained
 
     @property
@@ -98,6 +107,11 @@ class ModelStats:
     def flops_per_target(self) -> float:
         return (6 if self.head_trains else 4) * self.vocabulary * self.hidden
 
+    @property
+    def relative_attention_cost(self) -> float:
+        """What a token pays for each token in its row, relative to all else that it costs."""
+        return self.flops_per_token_pair / (self.flops_per_token + self.flops_per_target)
+
     def flops(self, tokens: int, targets: int, squared_lengths: int) -> float:
         return (
             tokens * self.flops_per_token
@@ -105,10 +119,10 @@ class ModelStats:
             + squared_lengths * self.flops_per_token_pair
         )
 
-    def _kept_for_backward(self, layer: nn.Module) -> float:
-        """How many numbers a token leaves in one layer until backward."""
+    def _activations_of(self, layer: nn.Module) -> float:
+        """How many values one layer saves for backward, for each token."""
         trains_in_full = self._lazy_model.adapter is None and not self._lazy_model.quantized
-        kept = (6.0 if trains_in_full else 4.0) * self.hidden  # two norms: input, output and, for the weight, between
+        kept = _NORM_ACTIVATIONS[trains_in_full] * self.hidden
         for name, module in layer.named_modules():
             if is_fused(module) and not hasattr(module, "base_layer"):
                 up, down = (math.prod(getattr(module, m).shape[1:]) / self.hidden for m in expert_matrices(module))
@@ -118,7 +132,7 @@ class ModelStats:
             elif isinstance(module, nn.Linear | Conv1D) and "lora_" not in name:
                 outputs, inputs = module.weight.shape[:: -1 if isinstance(module, Conv1D) else 1]
                 ends_mlp = outputs == self.hidden and re.search("mlp|ffn|feed_forward|fc2|expert", name)
-                share = 1 - self._idle_share if re.search(r"\bexperts\.\d", name) else 1
+                share = 1 - self._idle_fraction if re.search(r"\bexperts\.\d", name) else 1
                 kept += share * (2 * inputs if ends_mlp else outputs)
         return kept
 

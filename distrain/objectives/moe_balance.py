@@ -1,4 +1,7 @@
-"""Keeps experts evenly used. Each term is a sum over tokens, so how a step is split changes nothing."""
+"""MoE load balancing: the auxiliary loss, the router z-loss and router biases.
+
+Each term is a sum over tokens, so how a step is split changes nothing.
+"""
 
 from dataclasses import dataclass
 
@@ -13,10 +16,31 @@ from distrain.recipe import Recipe
 
 @dataclass(frozen=True)
 class Balancing:
+    """How a run keeps its experts evenly used: the `moe` keys, with `auto` resolved."""
+
     method: str = "none"
     loss_weight: float = 0.0
     bias_rate: float = 0.0
     z_loss_weight: float = 0.0
+
+    def add_losses(
+        self, loss: torch.Tensor, routings: list[Routing], batch: MicroBatch, tokens: float
+    ) -> tuple[torch.Tensor, torch.Tensor, list[torch.Tensor]]:
+        """`loss` with the balancing terms, the summed balance loss, and each layer's counts. `tokens` is the step's."""
+        balances, z_losses, counts = zip(*(_routing_sums(routing, batch) for routing in routings), strict=True)
+        balance = torch.stack(balances).mean()
+        if self.method == "loss":
+            loss = loss + balance * (self.loss_weight / tokens)
+        if self.z_loss_weight:
+            loss = loss + torch.stack(z_losses).mean() * (self.z_loss_weight / tokens)
+        return loss, balance, list(counts)
+
+    @torch.no_grad()
+    def update_router_biases(self, recorders: list[RouterRecorder], counts: list[torch.Tensor]) -> None:
+        """Towards even load, by the whole step's counts: down for the busier experts, up for the idler."""
+        for recorder, counts_E in zip(recorders, counts, strict=True) if self.bias_rate else ():
+            direction_E = torch.sign(counts_E.sum() - counts_E * len(counts_E))
+            recorder.bias.add_(direction_E.to(recorder.bias).view_as(recorder.bias), alpha=self.bias_rate)
 
 
 def choose_balancing(recipe: Recipe, stats: ModelStats) -> Balancing:
@@ -38,7 +62,7 @@ def choose_balancing(recipe: Recipe, stats: ModelStats) -> Balancing:
     )
 
 
-def routing_sums(routing: Routing, batch: MicroBatch) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+def _routing_sums(routing: Routing, batch: MicroBatch) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     """One layer's balance loss and z-loss, each summed over the batch's tokens, and each expert's count of choices.
 
     A row's balance loss, E * sum_e(f_e * P_e), times its tokens is the sum over them of E * sum_e(f_e * p_e).
@@ -54,11 +78,3 @@ def routing_sums(routing: Routing, batch: MicroBatch) -> tuple[torch.Tensor, tor
     balance = experts * (routing.probabilities_TE * shares_RE[row_T]).sum()
     z_loss = (routing.logits_TE.logsumexp(1).square() * is_token_T).sum()
     return balance, z_loss, counts_RE.sum(0)
-
-
-@torch.no_grad()
-def update_router_biases(recorders: list[RouterRecorder], counts: list[torch.Tensor], rate: float) -> None:
-    """Towards even load, by the whole step's counts: down for the busier experts, up for the idler."""
-    for recorder, counts_E in zip(recorders, counts, strict=True):
-        direction_E = torch.sign(counts_E.sum() - counts_E * len(counts_E))
-        recorder.bias.add_(direction_E.to(recorder.bias).view_as(recorder.bias), alpha=rate)

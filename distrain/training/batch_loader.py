@@ -1,7 +1,7 @@
-"""From the ids of a step's rows to this rank's micro-batches."""
+"""Turns the ids of a step's rows into this rank's micro-batches."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -12,10 +12,13 @@ from distrain.data.packing import balance_across_ranks, group_padded, pack_seque
 from distrain.data.row import Row
 from distrain.kernels.base import KernelConfig
 from distrain.models.stats import ModelStats
+from distrain.runtime.parallel import ParallelDims
 from distrain.runtime.world import World
 
 
-class Rows(Protocol):
+class RowSource(Protocol):
+    """Training or evaluation rows, by id."""
+
     def lengths(self, ids: np.ndarray, /) -> np.ndarray: ...
 
     def row(self, id: int, /) -> Row: ...
@@ -23,40 +26,50 @@ class Rows(Protocol):
 
 @dataclass(frozen=True)
 class RankBatch:
-    """One rank's part of some rows, and the counts over all ranks."""
+    """One rank's part of a global batch, with the counts of the whole."""
 
-    groups: list[list[Row]]  # as many on every rank; an empty one runs as a weightless batch
-    tokens: int
-    targets: int
+    groups: list[list[Row]]  # one for each micro-batch, as many on every rank; an empty one runs as a dummy batch
+    counts: dict[str, int]  # `tokens`, and the objective's
     flops: float
 
 
+@dataclass(frozen=True)
 class BatchLoader:
-    def __init__(self, world: World, paths: KernelConfig, micro_tokens: int, stats: ModelStats) -> None:
-        self.world, self.paths, self.stats = world, paths, stats
-        self.micro_tokens = 1 if paths.one_row_a_pass else micro_tokens
+    """Balances a global batch across the ranks, and splits this rank's rows into micro-batches."""
 
-    def share(self, source: Rows, ids: np.ndarray) -> RankBatch:
-        """Every rank works out the same deal from the lengths, and reads only its own rows."""
-        stats, lengths = self.stats, source.lengths(ids)
-        assignment = balance_across_ranks(
-            lengths, self.world.size, stats.flops_per_token_pair / (stats.flops_per_token + stats.flops_per_target)
-        )
-        rows = [source.row(int(ids[position])) for position in assignment[self.world.rank]]
-        passes = math.ceil(max(lengths[assigned].sum() for assigned in assignment) / self.micro_tokens)
+    world: World
+    dims: ParallelDims
+    kernels: KernelConfig
+    micro_tokens: int
+    stats: ModelStats
+    count: Callable[[Sequence[Row]], dict[str, int]]  # the objective's
+
+    def load(self, source: RowSource, ids: np.ndarray) -> RankBatch:
+        """Every rank works out the same assignment from the lengths, and reads only its own rows."""
+        lengths = source.lengths(ids)
+        assignment = balance_across_ranks(lengths, self.dims.data_ranks, self.stats.relative_attention_cost)
+        rows = [source.row(int(ids[position])) for position in assignment[self.dims.data_rank]]
         documents = [document_lengths(row) for row in rows]
-        groups = [[rows[position] for position in group] for group in self._pack(documents, passes)]
-        pairs = sum(length * length for row in documents for length in row)
-        table = self.world.exchange([len(groups), sum(row.learned for row in rows), pairs])
-        tokens, (_, targets, pairs) = int(lengths.sum()), table.sum(0).tolist()
-        flops = stats.flops(tokens, targets, pairs)
-        return RankBatch(groups + [[] for _ in range(table[:, 0].max() - len(groups))], tokens, targets, flops)
+        busiest = max(lengths[assigned].sum() for assigned in assignment)
+        groups = [[rows[position] for position in group] for group in self._group(documents, busiest)]
+        counts, squared_lengths = self.count(rows), sum(length * length for row in documents for length in row)
+        table = self.world.exchange([len(groups), sum(row.learned for row in rows), squared_lengths, *counts.values()])
+        tokens, (_, targets, squared_lengths, *totals) = int(lengths.sum()), table.sum(0).tolist()
+        return RankBatch(
+            groups=groups + [[] for _ in range(table[:, 0].max() - len(groups))],
+            counts={"tokens": tokens, **dict(zip(counts, totals, strict=True))},
+            flops=self.stats.flops(tokens, targets, squared_lengths),
+        )
 
-    def _pack(self, documents: list[list[int]], passes: int) -> list[list[int]]:
-        if self.paths.flat:
-            return pack_sequences([sum(row) for row in documents], self.micro_tokens, passes)
-        return group_padded([(len(row), max(row)) for row in documents], self.micro_tokens)
+    def _group(self, documents: list[list[int]], tokens_of_busiest_rank: int) -> list[list[int]]:
+        limit = 1 if self.kernels.one_row_per_micro_batch else self.micro_tokens
+        if self.kernels.packed:
+            return pack_sequences([sum(row) for row in documents], limit, math.ceil(tokens_of_busiest_rank / limit))
+        return group_padded([(len(row), max(row)) for row in documents], limit)
 
-    def batches(self, share: RankBatch) -> Iterator[MicroBatch]:
-        """One at a time, so that the host makes the next while a GPU works on this one."""
-        return (collate(group, flat=self.paths.flat, device=self.world.device) for group in share.groups)
+    def micro_batches(self, batch: RankBatch) -> Iterator[MicroBatch]:
+        """One at a time, so that the host collates the next while a GPU works on this one."""
+        return map(self.collate, batch.groups)
+
+    def collate(self, rows: Sequence[Row]) -> MicroBatch:
+        return collate(rows, packed=self.kernels.packed, device=self.world.device)

@@ -1,7 +1,7 @@
-"""The training loop, which yields a report a step, and evaluation."""
+"""The training loop, which yields a report for each step, and the evaluation loop."""
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,42 +9,44 @@ from typing import Any
 import numpy as np
 
 from distrain.checkpoint.format import Progress
-from distrain.data import EvalSet, TrainRows
+from distrain.data import EvalSet
 from distrain.engines.base import Engine
-from distrain.objectives.causal_lm import Divisors, Totals
-from distrain.objectives.moe_balance import update_router_biases
+from distrain.objectives.base import Sums
 from distrain.optim import loss_scale
-from distrain.optim.schedule import RunLength, Schedule
 from distrain.runtime.seeds import derive, seed_device
 from distrain.training.batch_loader import BatchLoader, RankBatch
+from distrain.training.setup import Job
 
-_EVAL_ROWS_A_RANK = 256  # dealt at a time
+_EVAL_ROWS_PER_RANK = 256  # loaded at a time
 
 
 @dataclass(frozen=True)
 class StepReport:
+    """What one optimizer step did."""
+
     step: int
     lr: float
     grad_norm: float
-    share: RankBatch
-    totals: Totals
+    tokens: int
+    flops: float
+    metrics: dict[str, Any]  # the objective's
 
     @property
     def skipped(self) -> bool:
         return not math.isfinite(self.grad_norm)
 
 
-def training_steps(
-    engine: Engine, loader: BatchLoader, rows: TrainRows, length: RunLength, schedule: Schedule, progress: Progress
-) -> Iterator[StepReport]:
+def training_steps(job: Job, engine: Engine, loader: BatchLoader, progress: Progress) -> Iterator[StepReport]:
     """Advances `progress`. Between two reports, it and the engine's tensors are the run's whole state."""
-    objective, batch_size = engine.context.objective, engine.context.recipe.train.global_batch_size
-    while progress.step < length.steps:
-        step, count = progress.step + 1, min(batch_size, length.rows - progress.cursor)
-        share = loader.share(rows, rows.pick(progress.cursor, count))
-        report = _take_step(engine, loader, share, step, schedule.lr(step), progress)
-        if objective.balancing.bias_rate and not report.skipped:
-            update_router_biases(objective.recorders, report.totals.expert_counts, objective.balancing.bias_rate)
+    rows, objective = job.corpus.train, engine.objective
+    while progress.step < job.length.steps:
+        step, count = progress.step + 1, min(job.recipe.train.global_batch_size, job.length.rows - progress.cursor)
+        batch, lr = loader.load(rows, rows.pick(progress.cursor, count)), job.schedule.lr(step)
+        grad_norm, sums = _take_step(engine, loader, batch, lr, progress)
+        metrics = objective.metrics(sums, batch.counts)
+        report = StepReport(step, lr, grad_norm, batch.counts["tokens"], batch.flops, metrics)
+        if not report.skipped:
+            objective.after_update(sums)
         progress.step, progress.cursor = step, progress.cursor + count
         progress.updates += not report.skipped
         progress.skipped_in_a_row = progress.skipped_in_a_row + 1 if report.skipped else 0
@@ -52,38 +54,38 @@ def training_steps(
 
 
 def _take_step(
-    engine: Engine, loader: BatchLoader, share: RankBatch, step: int, lr: float, progress: Progress
-) -> StepReport:
+    engine: Engine, loader: BatchLoader, batch: RankBatch, lr: float, progress: Progress
+) -> tuple[float, Sums]:
+    """Gradient accumulation, then the update. After an fp16 overflow both run again at a lower loss scale."""
     world, context = engine.world, engine.context
-    divisors = Divisors(max(share.targets, 1), share.tokens)
     for scale in loss_scale.scales_to_try(progress, context.precision):
-        for index, batch in enumerate(loader.batches(share)):
-            seed_device(world.device, derive(context.recipe.seed, "dropout", step, world.rank, index))
-            engine.accumulate(batch, divisors, scale, last=index == len(share.groups) - 1)
-        totals = context.objective.take_totals(world)
-        report = StepReport(step, lr, engine.update(lr, scale), share, totals)
-        if not report.skipped:
+        for index, micro_batch in enumerate(loader.micro_batches(batch)):
+            seed_device(world.device, derive(context.recipe.seed, "dropout", progress.step + 1, world.rank, index))
+            engine.accumulate(micro_batch, batch.counts, scale, last=index == len(batch.groups) - 1)
+        sums = engine.objective.take_sums(world)
+        grad_norm = engine.update(lr, scale)
+        if math.isfinite(grad_norm):
             loss_scale.note_success(progress, context.precision, scale)
-        if not report.skipped or not math.isfinite(totals.cross_entropy):  # no lower scale mends a forward pass
+        if math.isfinite(grad_norm) or not sums.are_finite:  # no lower scale fixes a forward pass
             break
-    return report
+    return grad_norm, sums
 
 
 def evaluate(engine: Engine, loader: BatchLoader, sets: Sequence[EvalSet]) -> dict[str, Any]:
-    """The fields of an evaluation line."""
-    objective = engine.context.objective
-    losses: dict[str | None, float] = Counter()  # type: ignore[assignment]
-    targets: Counter[str | None] = Counter()
+    """The fields of an evaluation's line in metrics.jsonl."""
+    objective, at_a_time = engine.objective, _EVAL_ROWS_PER_RANK * loader.dims.data_ranks
+    sums: dict[str | None, Counter[str]] = defaultdict(Counter)  # by source name, and under None for all
+    counts: dict[str | None, Counter[str]] = defaultdict(Counter)
     objective.eval()
     for rows in sets:
-        at_a_time = _EVAL_ROWS_A_RANK * engine.world.size
         for first in range(0, len(rows), at_a_time):
-            share = loader.share(rows, np.arange(first, min(first + at_a_time, len(rows))))
-            for batch in loader.batches(share):
-                engine.evaluate(batch)
-            losses[rows.name] += objective.take_totals(engine.world).cross_entropy
-            targets[rows.name] += share.targets
+            batch = loader.load(rows, np.arange(first, min(first + at_a_time, len(rows))))
+            for micro_batch in loader.micro_batches(batch):
+                engine.evaluate(micro_batch)
+            values = objective.take_sums(engine.world).values
+            for name in {None, rows.name}:
+                sums[name].update(values)
+                counts[name].update(batch.counts)
     objective.train()
-    loss = sum(losses.values()) / max(targets.total(), 1)
-    by_name = {f"eval_loss/{name}": losses[name] / count for name, count in targets.items() if name and count}
-    return {"eval_loss": loss, "perplexity": math.exp(min(loss, 700)), "eval_tokens": targets.total(), **by_name}
+    metrics = {name: objective.eval_metrics(sums[name], counts[name]) for name in sums}
+    return metrics.pop(None) | {f"eval_loss/{name}": of_source["eval_loss"] for name, of_source in metrics.items()}

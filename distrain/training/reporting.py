@@ -1,4 +1,4 @@
-"""Tells of a run as it goes: `metrics.jsonl`, `status.json`, the console and the trackers. Only rank 0 has one."""
+"""Reports a run's progress: `metrics.jsonl`, `status.json`, the console and the trackers."""
 
 import logging
 import sys
@@ -17,33 +17,31 @@ from distrain.training.loop import StepReport
 log = logging.getLogger(__name__)
 
 _SECONDS_BETWEEN_STATUS_WRITES = 2
+_IN_STATUS = ("loss", "tokens_per_s", "peak_memory_gib")
+_OF_EVERY_RUN = (*_IN_STATUS, "step", "grad_norm", "lr", "skipped", "tokens", "step_time", "mfu")
 
 
 def step_line(report: StepReport, seconds: float, peak_memory: int, peak_flops: float | None) -> dict[str, Any]:
     """`peak_flops` is that of all ranks together."""
-    share, totals = report.share, report.totals
     line: dict[str, Any] = {
         "step": report.step,
-        "loss": totals.cross_entropy / max(share.targets, 1),
+        "loss": report.metrics["loss"],
         "grad_norm": report.grad_norm,
         "lr": report.lr,
         "skipped": report.skipped,
-        "tokens": share.tokens,
+        "tokens": report.tokens,
         "step_time": seconds,
-        "tokens_per_s": share.tokens / seconds,
+        "tokens_per_s": report.tokens / seconds,
         "peak_memory_gib": peak_memory / hardware.GIB,
     }
     if peak_flops:
-        line["mfu"] = share.flops / seconds / peak_flops
-    if totals.expert_counts:
-        load = [counts * len(counts) / counts.double().sum() for counts in totals.expert_counts]
-        line["balance_loss"] = totals.balance / share.tokens
-        line["expert_load_max"] = max(layer.max().item() for layer in load)
-        line["expert_load"] = load
-    return line
+        line["mfu"] = report.flops / seconds / peak_flops
+    return line | report.metrics
 
 
 class Reporter:
+    """Writes each step and evaluation to the run folder, the console and the trackers. Only rank 0 has one."""
+
     def __init__(self, recipe: Recipe, folder: RunFolder, setup: dict[str, Any], step: int, steps: int) -> None:
         self.folder, self.every, self.first_step, self.steps = folder, recipe.log.every, step + 1, steps
         run_id = folder.status().get("run_id") or uuid.uuid4().hex[:12]
@@ -96,8 +94,7 @@ class Reporter:
         self.trackers.log(written)
 
     def _note_figures(self, line: dict[str, Any]) -> None:
-        closing = ("loss", "eval_loss", "perplexity", "tokens_per_s", "peak_memory_gib", "expert_load_max")
-        self.status |= {key: value for key, value in line.items() if key.partition("/")[0] in closing}
+        self.status |= {key: value for key, value in line.items() if key in _IN_STATUS or _is_extra_metric(key, value)}
 
     def _write_status(self) -> None:
         self.folder.write_status(self.status)
@@ -112,12 +109,17 @@ class Reporter:
         words += f"  {line['tokens_per_s']:,.0f} tokens/s"
         if "mfu" in line:
             words += f"  mfu {line['mfu']:.0%}"
-        if "balance_loss" in line:
-            words += f"  balance_loss {line['balance_loss']:.3f}  expert_load_max {line['expert_load_max']:.2f}"
+        words += "".join(f"  {key} {value:.3f}" for key, value in line.items() if _is_extra_metric(key, value))
         return f"{words}  ETA {tqdm.format_interval(left)}"
 
 
+def _is_extra_metric(key: str, value: Any) -> bool:
+    """One of the objective's single numbers, other than `loss`."""
+    return key not in _OF_EVERY_RUN and not isinstance(value, list)
+
+
 def evaluation_words(line: dict[str, Any]) -> str:
-    by_source = "".join(f"  {key} {value:.4f}" for key, value in line.items() if key.startswith("eval_loss/"))
-    loss = f"eval_loss {line['eval_loss']:.4f}  perplexity {line['perplexity']:.2f}"
-    return f"{loss}  eval_tokens {line['eval_tokens']:,}{by_source}"
+    def number(key: str, value: float) -> str:
+        return f"{value:,}" if isinstance(value, int) else f"{value:.4f}" if "loss" in key else f"{value:.2f}"
+
+    return "  ".join(f"{key} {number(key, value)}" for key, value in line.items() if key != "step")

@@ -1,13 +1,15 @@
 """What a run really got: as data for `status.json`, and as the lines that it starts with."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
 from distrain.engines.base import Engine
+from distrain.engines.layout import Layout
 from distrain.modules.moe import moe_blocks
 from distrain.runtime import hardware
-from distrain.training.setup import Job
+from distrain.training.setup import Job, Plan
 
 
 def parameter_counts(job: Job) -> dict[str, int]:
@@ -20,13 +22,13 @@ def parameter_counts(job: Job) -> dict[str, int]:
     return counts
 
 
-def setup_of(job: Job, engine: Engine) -> dict[str, Any]:
+def setup_of(job: Job, plan: Plan, engine: Engine, notes: Sequence[str] = ()) -> dict[str, Any]:
     world, stats = engine.world, job.stats
     return {
         "ranks": world.size,
         "device": hardware.device_name(world.device),
-        **asdict(job.layout),
-        "precision": job.precision,
+        **asdict(plan.layout),
+        "precision": job.machine.precision,
         **engine.describe(),
         "model": job.lazy_model.model_class.__name__,
         "parameters": parameter_counts(job),
@@ -34,17 +36,18 @@ def setup_of(job: Job, engine: Engine) -> dict[str, Any]:
         "quantized_share": stats.all.quantized / stats.stock,
         "trainable_share": stats.all.trainable / stats.all.count,
         "balance": job.balancing.method,
-        "kernels": job.paths.describe(stats.moe_layers > 0),
+        "kernels": plan.kernels.describe(stats.moe_layers > 0),
         "max_length": job.corpus.max_length,
-        "estimated_memory_gib": sum(job.memory.values()) / hardware.GIB,
-        "notes": job.notes + job.paths.notes + engine.notes + _notes(job),
+        "estimated_memory_gib": sum(plan.memory.values()) / hardware.GIB,
+        "notes": [*job.spec.notes, *notes, *plan.kernels.notes, *engine.notes, *_notes(job, plan)],
     }
 
 
-def opening_lines(job: Job, setup: dict[str, Any]) -> list[str]:
+def opening_lines(job: Job, plan: Plan, setup: dict[str, Any]) -> list[str]:
     recipe = job.recipe
     counts = ", ".join(f"{count:,} {kind.replace('_', ' ')}" for kind, count in setup["parameters"].items())
-    engine = [f"{setup['ranks']} rank{'s' * (setup['ranks'] > 1)} on {setup['device']}", *layout_words(job)]
+    engine = [f"{setup['ranks']} rank{'s' * (setup['ranks'] > 1)} on {setup['device']}", *_layout_words(plan.layout)]
+    kernels = setup["kernels"] | {"batches": "sequence packing" if plan.kernels.packed else "padded"}
     facts = {
         "model": f"{setup['model']}, {f'from {recipe.model.path}' if recipe.model.path else 'from scratch'}",
         "parameters": counts,
@@ -52,33 +55,32 @@ def opening_lines(job: Job, setup: dict[str, Any]) -> list[str]:
         "experts": job.stats.moe_layers and _experts_fact(job),
         "layout": ", ".join(engine),
         "deepspeed": setup.get("deepspeed"),
-        "precision": job.precision + ("" if job.precision == "fp32" else " products, fp32 master weights"),
-        "kernels": "; ".join(f"{part}: {kernel}" for part, kernel in setup["kernels"].items()),
+        "precision": job.machine.precision
+        + ("" if job.machine.precision == "fp32" else " compute, fp32 master weights"),
+        "kernels": "; ".join(f"{part}: {kernel}" for part, kernel in kernels.items()),
         "optimizer": (
-            f"{setup['optimizer']}, peak rate {recipe.optim.lr:g}, {recipe.optim.schedule}, "
-            f"warm-up {job.schedule.warmup}"
+            f"{setup['optimizer']}, peak lr {recipe.optim.lr:g}, {recipe.optim.schedule}, warm-up {job.schedule.warmup}"
         ),
         "length": (
             f"{job.length.steps:,} steps of {recipe.train.global_batch_size:,} rows, "
-            f"{job.corpus.max_length:,} tokens a row at most"
+            f"{job.corpus.max_length:,} tokens per row at most"
         ),
-        "memory": f"about {setup['estimated_memory_gib']:.1f} of {job.machine.memory / hardware.GIB:.1f} GiB a rank",
+        "memory": f"about {setup['estimated_memory_gib']:.1f} of {job.machine.memory / hardware.GIB:.1f} GiB per rank",
     }
     return [f"{name:11} {fact}" for name, fact in facts.items() if fact] + [
         f"{'note':11} {note}" for note in setup["notes"]
     ]
 
 
-def layout_words(job: Job) -> list[str]:
-    layout = job.layout
+def _layout_words(layout: Layout) -> list[str]:
     words = {
         f"engine {layout.engine}": True,
         f"offload {layout.offload}": layout.offload != "none",
-        f"shard groups of {layout.shard_ranks}": layout.shard_ranks,
-        f"experts shared out among {layout.expert_parallel}": layout.expert_parallel,
-        f"{layout.micro_tokens:,} tokens a pass": True,
-        "recomputed layers": layout.recompute,
-        "compiled layers": layout.compile,
+        f"HSDP in groups of {layout.shard_ranks}": layout.shard_ranks,
+        f"expert parallelism over {layout.expert_parallel} ranks": layout.expert_parallel,
+        f"micro-batches of up to {layout.micro_tokens:,} tokens": True,
+        "activation checkpointing": layout.recompute,
+        "torch.compile": layout.compile,
     }
     return [word for word, applies in words.items() if applies]
 
@@ -138,12 +140,14 @@ def _keys_without_effect(job: Job) -> list[str]:
     return notes
 
 
-def _notes(job: Job) -> list[str]:
+def _notes(job: Job, plan: Plan) -> list[str]:
     notes = _keys_without_effect(job)
-    if not job.fits:
+    if not plan.fits:
         notes.append("no layout is expected to fit; this one needs least. See `distrain plan`")
-    if (flag := os.environ.get("ACCELERATE_MIXED_PRECISION", "no")) not in ("no", job.precision):
-        notes.append(f"the launcher's mixed precision ({flag}) gives way to train.precision, which is {job.precision}")
+    if (flag := os.environ.get("ACCELERATE_MIXED_PRECISION", "no")) not in ("no", job.machine.precision):
+        notes.append(
+            f"the launcher's mixed precision ({flag}) gives way to train.precision, which is {job.machine.precision}"
+        )
     if job.recipe.optim.name.startswith("paged") and job.machine.device == "cpu":
         notes.append("on a CPU there is nothing to page to, so the optimizer is plain 32-bit AdamW")
     return notes

@@ -1,4 +1,4 @@
-"""Puts the parts together: starts or resumes a run, then logs, evaluates and saves it, in plain order."""
+"""The trainer: starts or resumes a run, then logs, evaluates and saves it."""
 
 import logging
 import signal
@@ -31,7 +31,7 @@ from distrain.training import summary
 from distrain.training.loop import StepReport, evaluate, training_steps
 from distrain.training.reporting import Reporter, step_line
 from distrain.training.resume import Start, find_start, refuse_other_content
-from distrain.training.setup import Job, prepare_job
+from distrain.training.setup import Job, build, plan, prepare
 
 log = logging.getLogger(__name__)
 
@@ -66,9 +66,9 @@ def train_on(
 def _train_in(folder: RunFolder, recipe: Recipe, world: World, overwrite: bool, stop: StopRequest) -> None:
     start = find_start(recipe, folder, world, overwrite=overwrite)
     needs_base = not start.checkpoint or bool(recipe.model.lora or recipe.model.quantize)
-    job = prepare_job(recipe, world, with_weights=needs_base, start=start.progress)
-    description = ModelMetadata(job.spec, job.lazy_model, job.corpus, job.precision)
-    fingerprints = job.corpus.fingerprints | description.base_fingerprint
+    job = prepare(recipe, world, with_weights=needs_base, start=start.progress)
+    metadata = ModelMetadata(job.spec, job.lazy_model, job.corpus, job.machine.precision)
+    fingerprints = job.corpus.fingerprints | metadata.base_fingerprint
     refuse_other_content(start, fingerprints, folder)
     if start.is_finished:
         log.info(
@@ -82,33 +82,40 @@ def _train_in(folder: RunFolder, recipe: Recipe, world: World, overwrite: bool, 
             f"checkpoint.resume_from is at step {start.progress.step}, where this run would already be over. "
             "Make it longer."
         )
-    if isinstance(recipe.model.tokenizer, str) and not recipe.model.trust_remote_code:
-        job.notes += world.on_rank0(description.tokenizer_notes)
+    checks_tokenizer = isinstance(recipe.model.tokenizer, str) and not recipe.model.trust_remote_code
+    notes = world.on_rank0(metadata.tokenizer_notes) if checks_tokenizer else []
     identity = {"recipe": saved_form(recipe), "fingerprints": fingerprints}
-    saver = CheckpointWriter(folder, recipe.checkpoint, world, identity, description.write)
+    writer = CheckpointWriter(folder, recipe.checkpoint, world, identity, metadata.write)
     with stop:  # until here a signal ends the process, and nothing is lost
-        Run(job, world, folder, saver, start, overwrite=overwrite).go(stop)
+        Trainer(job, world, folder, writer, start, notes, overwrite=overwrite).fit(stop)
 
 
-class Run:
+class Trainer:
     def __init__(
-        self, job: Job, world: World, folder: RunFolder, saver: CheckpointWriter, start: Start, *, overwrite: bool
+        self,
+        job: Job,
+        world: World,
+        folder: RunFolder,
+        writer: CheckpointWriter,
+        start: Start,
+        notes: list[str],
+        *,
+        overwrite: bool,
     ) -> None:
-        self.job, self.recipe, self.world, self.folder, self.saver = job, job.recipe, world, folder, saver
+        self.job, self.recipe, self.world, self.folder, self.writer = job, job.recipe, world, folder, writer
         self.progress = start.progress or Progress()
         if start.is_branch:
             self.progress.skipped_in_a_row = 0
         self.saved_step = None if start.is_branch else self.progress.step
-        # Some ranks may have waited long for a download, and the collectives that follow are less patient.
-        world.gather(None)
         try:
-            self.engine, self.loader = job.start_engine(world, start.checkpoint)
+            planned = plan(job, world)
+            self.engine, self.loader = build(job, planned, world, start.checkpoint)
         except Exception as error:
             if not isinstance(error, UserError):
                 folder.mark_failed(_reason(error))
             raise
-        setup = summary.setup_of(job, self.engine)
-        for line in summary.opening_lines(job, setup):
+        setup = summary.setup_of(job, planned, self.engine, notes)
+        for line in summary.opening_lines(job, planned, setup):
             log.info(line)
         if start.checkpoint:
             log.info("%s %s", "branching from" if start.is_branch else "resuming from", start.checkpoint.path)
@@ -123,7 +130,7 @@ class Run:
         write_json(self.folder.recipe_file, saved_form(self.recipe))
         self.reporter = Reporter(self.recipe, self.folder, setup, self.progress.step, self.job.length.steps)
 
-    def go(self, stop: StopRequest) -> None:
+    def fit(self, stop: StopRequest) -> None:
         try:
             stopped_by = self._train(stop)
             self._save(background=False)
@@ -135,7 +142,7 @@ class Run:
         except BaseException as error:
             self.folder.mark_failed(_reason(error))
             with suppress(Exception):
-                self.saver.wait(seconds=20)  # a save that is under way may still land
+                self.writer.wait(seconds=20)  # a save that is under way may still land
             if self.reporter:
                 self.reporter.close_as_failed(_reason(error))
             raise
@@ -150,7 +157,7 @@ class Run:
         last = job.length.steps
         if progress.step < last and progress.step >= (settings.stop_at_step or last):
             return "train.stop_at_step"
-        peak_flops = hardware.peak_flops(self.world.device, job.precision)
+        peak_flops = hardware.peak_flops(self.world.device, job.machine.precision)
         self._saved_at = ended = time.perf_counter()
         for report in self._reports():
             signal_number, minutes_are_up, save_failed, peak_memory = self._agree(stop)
@@ -161,7 +168,7 @@ class Run:
                 )
             ended = now
             if save_failed:
-                self.saver.wait()
+                self.writer.wait()
             self._refuse_a_streak_of_skips()
             if job.corpus.eval and (report.step == last or _is_multiple(report.step, settings.eval_every)):
                 line = {"step": report.step, **evaluate(self.engine, self.loader, job.corpus.eval)}
@@ -175,7 +182,7 @@ class Run:
 
     def _reports(self) -> Iterator[StepReport]:
         job = self.job
-        steps = training_steps(self.engine, self.loader, job.corpus.train, job.length, job.schedule, self.progress)
+        steps = training_steps(job, self.engine, self.loader, self.progress)
         while self.progress.step < job.length.steps:
             with self._traced(self.progress.step + 1):
                 report = next(steps)
@@ -196,7 +203,7 @@ class Run:
         """What any one rank knows of a signal, the clock, a failed save and the peak of memory, all act on."""
         minutes = self.recipe.checkpoint.every_minutes
         minutes_are_up = bool(minutes and time.perf_counter() - self._saved_at >= 60 * minutes)
-        own = [stop.signal_number, minutes_are_up, self.saver.failed, hardware.peak_memory(self.world.device)]
+        own = [stop.signal_number, minutes_are_up, self.writer.failed, hardware.peak_memory(self.world.device)]
         return self.world.exchange(own).max(0).tolist()
 
     def _refuse_a_streak_of_skips(self) -> None:
@@ -217,7 +224,7 @@ class Run:
 
     def _save(self, *, background: bool) -> None:
         if self.saved_step != self.progress.step:
-            self.saver.save(self.engine.state_to_save(), self.progress, background=background)
+            self.writer.save(self.engine.state_to_save(), self.progress, background=background)
             self.saved_step, self._saved_at = self.progress.step, time.perf_counter()
 
     def _export(self) -> None:

@@ -10,7 +10,7 @@ from distrain.checkpoint.format import Checkpoint
 from distrain.cli import main
 from distrain.engines.torch_optimizer import TorchOptimizerEngine
 from distrain.models.lazy_model import LazyModel
-from distrain.objectives.causal_lm import Objective
+from distrain.objectives.causal_lm import CausalLM
 from distrain.training import trainer
 from tests.support import oracle, tiny
 from tests.support.ranks import Ranks
@@ -209,13 +209,11 @@ def test_verify_takes_json_rows_that_span_lines(tmp_path, capsys):
 
 def plant(monkeypatch, fault):
     if fault == "a mean of means":
-        forward = Objective.forward
+        loss = CausalLM.loss
         monkeypatch.setattr(
-            Objective,
-            "forward",
-            lambda self, batch, divisors, *rest: forward(
-                self, batch, type(divisors)(len(batch.target_N) + 0 * divisors.targets), *rest
-            ),
+            CausalLM,
+            "loss",
+            lambda self, batch, counts: loss(self, batch, {"targets": len(batch.target_N) + 0 * counts["targets"]}),
         )
     elif fault == "moments lost on resume":
         read = Checkpoint.read_range

@@ -10,12 +10,13 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.nn import functional as F
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from distrain.kernels import attention, compilation, device_checks, experts
-from distrain.kernels.trial import Probe
+from distrain.kernels import attention, compilation, device_checks, experts, registry
+from distrain.kernels.activation_checkpointing import checkpoint_layers
+from distrain.kernels.base import Unsupported
+from distrain.kernels.trial import KernelTrial
 from distrain.models.dummy import build_dummy_model
-from distrain.objectives.causal_lm import Divisors
 from tests.support import fake, oracle, tiny
-from tests.support.passes import batch_of, objective_of
+from tests.support.micro_batches import batch_of, objective_of
 from tests.support.runs import EPS, RATE, Trial, assert_like_oracle
 
 KINDS = ["llama", "mistral", "qwen2_moe", "deepseek_v3"]
@@ -58,12 +59,12 @@ def test_what_the_kernels_are_given_is_within_their_limits_and_means_the_same(mo
 
     def gradients():
         objective.zero_grad()
-        objective(batch, Divisors()).backward()
+        objective(batch).backward()
         return torch.cat([parameter.grad.flatten() for parameter in objective.parameters()])
 
     with_kernels = gradients()
-    objective.paths.attention_kernel = False
-    objective.model.config._experts_implementation = experts.LOOPED
+    objective.language_model.model_forward.varlen = False
+    objective.language_model.model_forward.use_experts(experts.LOOPED)
     assert (with_kernels - gradients()).norm() < 0.05 * with_kernels.norm()
 
 
@@ -74,10 +75,12 @@ def test_the_start_up_check_tells_a_faulty_kernel_from_a_sound_one(monkeypatch, 
 
     monkeypatch.setattr(attention, "varlen_attn", kernel)
     config = AutoConfig.for_model(**tiny.config_keys("mixtral", sliding_window=6))
-    probe = Probe(build_dummy_model(AutoModelForCausalLM._model_mapping[type(config)], config, CPU), 64, CPU)
-    probe.find_paths(own_code=False)
-    assert probe.passes("experts", lambda: device_checks._check_experts(probe, torch.bfloat16))
-    assert probe.passes("attention", lambda: device_checks._check_attention(probe, torch.bfloat16)) != is_faulty
+    dummy = build_dummy_model(AutoModelForCausalLM._model_mapping[type(config)], config, CPU)
+    trial = KernelTrial(dummy, CPU, torch.bfloat16, 64)
+    chosen = registry.select_kernels(trial)
+    registry.GROUPED_MM.check(trial, chosen)
+    with pytest.raises(Unsupported) if is_faulty else contextlib.nullcontext():
+        registry.VARLEN_ATTENTION.check(trial, chosen)
 
 
 @pytest.mark.parametrize(("kind", "lora"), [*((kind, None) for kind in KINDS), *WITH_LORA])
@@ -85,8 +88,8 @@ def test_no_pass_reads_a_value_from_the_device(monkeypatch, kind, lora):
     """Reading a fake tensor's value raises, so a host sync anywhere in forward or backward fails this."""
     monkeypatch.setattr(attention, "_window_of", fake.window_on_the_host)
     with on_fake_tensors(kind, lora) as objective:
-        compilation.wrap_layers(objective.model, recompute=True, compile=False)
-        objective(batch_of([19, 3, 30]), Divisors()).backward()
+        checkpoint_layers(objective.language_model.model)
+        objective(batch_of([19, 3, 30])).backward()
     trained = [p for name, p in objective.named_parameters() if lora is None or "lora_" in name]
     assert trained and all(p.grad.shape == p.shape and p.grad.dtype == torch.float32 for p in trained)
 
@@ -111,10 +114,10 @@ def test_a_layer_compiles_to_one_graph_once_for_all_lengths(monkeypatch, kind, l
     torch.compiler.reset()
     compilation._compiled_forward.cache_clear()
     with on_fake_tensors(kind, lora) as objective:
-        compilation.wrap_layers(objective.model, recompute=False, compile=True)
+        compilation.compile_layers(objective.language_model.model)
         compilations = []
         for lengths in ([19, 3, 31], [100], [7] * 9):
-            objective(batch_of(lengths), Divisors()).backward()
+            objective(batch_of(lengths)).backward()
             compilations.append(counter.frame_count)
     compilation._compiled_forward.cache_clear()
     assert compilations[0] == compilations[-1] > 0

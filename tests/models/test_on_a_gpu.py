@@ -3,9 +3,8 @@
 import pytest
 import torch
 
-from distrain.objectives.causal_lm import Divisors
 from tests.support import oracle
-from tests.support.passes import batch_of, objective_of
+from tests.support.micro_batches import batch_of, objective_of
 from tests.support.runs import EPS, RATE, Trial, assert_like_oracle, assert_same_run
 
 pytestmark = pytest.mark.gpu
@@ -84,7 +83,7 @@ def test_no_pass_waits_for_the_device(kind):
     objective, batch = objective_of(kind, "cuda"), batch_of([19, 3, 30], "cuda")
     torch.cuda.set_sync_debug_mode("error")
     try:
-        loss = objective(batch, Divisors())
+        loss = objective(batch)
         loss.backward()
     finally:
         torch.cuda.set_sync_debug_mode("default")

@@ -4,23 +4,20 @@ import torch
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 
 from distrain.kernels import attention
-from distrain.kernels.base import KernelConfig
-from distrain.kernels.experts import GROUPED
-from distrain.kernels.linear_cross_entropy import LogitTransform
+from distrain.kernels.registry import GROUPED_MM, VARLEN_ATTENTION, usual_kernels
 
 
-def gpu_paths(has_experts):
-    return KernelConfig(
-        flat=True, attention_kernel=True, experts=GROUPED if has_experts else None, head=LogitTransform()
-    )
+def gpu_kernels(has_experts):
+    kernels = usual_kernels(is_own_code=False, has_fused_experts=has_experts).with_kernel(VARLEN_ATTENTION)
+    return kernels.with_kernel(GROUPED_MM) if has_experts else kernels
 
 
 def on_the_host(function):
     """For code that works on the host's tensors, which have values beside a real GPU too."""
 
-    def with_values(*arguments):
+    def with_values(*arguments, **options):
         with unset_fake_temporarily():
-            return function(*arguments)
+            return function(*arguments, **options)
 
     return with_values
 

@@ -12,10 +12,9 @@ from distrain import load_recipe
 from distrain.engines.deepspeed.library import cpu_adam, import_deepspeed
 from distrain.engines.layout import candidates
 from distrain.modules.layers import decoder_layers
-from distrain.objectives.causal_lm import Divisors
 from distrain.runtime.bundled import bundled
 from distrain.runtime.world import join
-from distrain.training.setup import prepare_job
+from distrain.training.setup import build, plan, prepare
 from tests.support import oracle, tiny
 from tests.support.ranks import Ranks
 from tests.support.runs import EPS, RATE, Trial, assert_like_oracle
@@ -39,8 +38,8 @@ def live_bytes():
 def holdings(words):
     """What this rank holds at rest, and how many gathered layers are still in memory when a forward pass ends."""
     world = join(1)
-    job = prepare_job(load_recipe(words[0], words[1:]), world)
-    engine, loader = job.start_engine(world)
+    job = prepare(load_recipe(words[0], words[1:]), world)
+    engine, loader = build(job, plan(job, world), world)
     model, gathered = job.lazy_model.model, []
     for layer in decoder_layers(model).values():
         projection = layer.self_attn.q_proj
@@ -54,8 +53,8 @@ def holdings(words):
         kept.append(sum(storage is not None and storage.nbytes() > 0 for storage in storages))
 
     model.model.norm.register_forward_hook(count_kept)
-    (batch,) = loader.batches(loader.share(job.corpus.train, job.corpus.train.pick(0, 4)))
-    engine.accumulate(batch, Divisors(), 1.0, last=True)
+    (batch,) = loader.micro_batches(loader.load(job.corpus.train, job.corpus.train.pick(0, 4)))
+    engine.accumulate(batch, None, 1.0, last=True)
     engine.update(RATE, 1.0)
     moments = [state["exp_avg"] for state in engine.optimizer.state.values()]
     zero = getattr(engine, "zero", None)
@@ -119,19 +118,19 @@ def test_each_rank_holds_only_its_experts(tmp_path, model_of, layout, own_expert
 def test_recomputation_leaves_no_activation_behind(tmp_path, model_of):
     words = Trial(tmp_path, model_of("qwen3_moe")).words(layout__recompute=True)
     world, inputs = join(1), []
-    job = prepare_job(load_recipe(words[0], words[1:]), world)
-    engine, loader = job.start_engine(world)
+    job = prepare(load_recipe(words[0], words[1:]), world)
+    engine, loader = build(job, plan(job, world), world)
     for layer in decoder_layers(job.lazy_model.model).values():
         layer.mlp.register_forward_pre_hook(lambda _, args: inputs.append(weakref.ref(args[0].untyped_storage())))
-    (batch,) = loader.batches(loader.share(job.corpus.train, job.corpus.train.pick(0, 4)))
-    engine.accumulate(batch, Divisors(), 1.0, last=True)
+    (batch,) = loader.micro_batches(loader.load(job.corpus.train, job.corpus.train.pick(0, 4)))
+    engine.accumulate(batch, None, 1.0, last=True)
     assert [reference() for reference in inputs] == [None] * 4  # two layers, twice
 
 
 def reductions_by_pass(words):
     world, reductions = join(1), []
-    job = prepare_job(load_recipe(words[0], words[1:]), world)
-    engine, loader = job.start_engine(world)
+    job = prepare(load_recipe(words[0], words[1:]), world)
+    engine, loader = build(job, plan(job, world), world)
 
     def count(_, bucket):
         reductions[-1] += 1
@@ -141,7 +140,7 @@ def reductions_by_pass(words):
     share = loader.share(job.corpus.train, job.corpus.train.pick(0, 6))
     for index, batch in enumerate(loader.batches(share)):
         reductions.append(0)
-        engine.accumulate(batch, Divisors(), 1.0, last=index == len(share.groups) - 1)
+        engine.accumulate(batch, None, 1.0, last=index == len(share.groups) - 1)
     return reductions
 
 

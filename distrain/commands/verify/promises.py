@@ -26,7 +26,7 @@ class Finding:
 
 
 def _tolerance(trials: Trials) -> float:
-    return 1e-3 if trials.job.precision == "fp32" else 3e-2
+    return 1e-3 if trials.job.machine.precision == "fp32" else 3e-2
 
 
 def _largest_difference(found: list[dict[str, Any]], expected: list[dict[str, Any]]) -> float:
@@ -46,9 +46,9 @@ def splitting(trials: Trials) -> Finding:
     difference = _largest_difference(trials.split.steps, trials.whole.steps)
     return Finding(
         difference <= _tolerance(trials),
-        f"With one row a pass, the loss and gradient norm of two steps differ by {difference:.1e} at most from those "
-        f"with {trials.job.layout.micro_tokens:,} tokens a pass ({_tolerance(trials):g} is allowed in "
-        f"{trials.job.precision}).",
+        f"With one row per micro-batch, the loss and gradient norm of two steps differ by {difference:.1e} at most "
+        f"from those with {trials.plan.layout.micro_tokens:,} tokens per micro-batch "
+        f"({_tolerance(trials):g} is allowed in {trials.job.machine.precision}).",
     )
 
 
@@ -115,7 +115,7 @@ def updates(trials: Trials) -> Finding:
 
 def saving(trials: Trials) -> Finding:
     job, batch = trials.job, trials.recipe.train.global_batch_size
-    if 5 * job.stats.all.count + sum(job.memory.values()) > job.machine.memory:
+    if 5 * job.stats.all.count + sum(trials.plan.memory.values()) > job.machine.memory:
         return Finding(
             None, "The whole model does not fit one rank in fp32, so stock transformers cannot load it here."
         )

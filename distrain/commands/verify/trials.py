@@ -14,13 +14,12 @@ import torch
 
 from distrain.checkpoint.format import Checkpoint
 from distrain.models.spec import ModelSpec
-from distrain.objectives.causal_lm import Divisors
 from distrain.recipe import Recipe, load_recipe
 from distrain.runtime import console
 from distrain.runtime.signals import StopRequest
 from distrain.runtime.world import World
 from distrain.training import trainer
-from distrain.training.setup import prepare_job
+from distrain.training.setup import build, plan, prepare
 
 STEPS = 3
 
@@ -43,7 +42,8 @@ class Trials:
         self.world, self.scratch = world, scratch
         self._speak()
         self.recipe = _shortened(recipe, world.size)
-        self.job = prepare_job(self.recipe, world)
+        self.job = prepare(self.recipe, world)
+        self.plan = plan(self.job, world)
         self._speak(silent=True)
         self.whole = self._run("whole", "checkpoint.every=2")
         self.split = self._run("split", "layout.micro_tokens=1", "train.stop_at_step=2")
@@ -67,22 +67,22 @@ class Trials:
 
     def _poison_lands(self) -> bool:
         """Takes a step whose gradient is NaN on the last rank alone."""
-        engine, loader = self.job.start_engine(self.world)
+        engine, loader = build(self.job, self.plan, self.world)
         rows = self.job.corpus.train
-        share = loader.share(rows, rows.pick(0, self.recipe.train.global_batch_size))
+        batch = loader.load(rows, rows.pick(0, self.recipe.train.global_batch_size))
 
         def weights() -> list[float]:
             return [shard.values.sum(dtype=torch.float64).item() for shard in engine.trained_shards(saving=True)]
 
         before, poison = weights(), math.nan if self.world.rank == self.world.size - 1 else 1
-        divisors = Divisors(share.targets * poison, share.tokens)
-        for index, batch in enumerate(loader.batches(share)):
-            engine.accumulate(batch, divisors, 1.0, last=index == len(share.groups) - 1)
+        counts = {name: count * poison for name, count in batch.counts.items()}
+        for index, micro_batch in enumerate(loader.micro_batches(batch)):
+            engine.accumulate(micro_batch, counts, 1.0, last=index == len(batch.groups) - 1)
         return math.isfinite(engine.update(1.0, 1.0)) or weights() != before
 
 
 def _shortened(recipe: Recipe, ranks: int) -> Recipe:
-    """A few small steps at the full rate. Dropout is off, since its masks rightly differ with the split."""
+    """A few small steps at the full learning rate. Dropout is off, since its masks rightly differ with the split."""
     config = ModelSpec(recipe.model).config.to_dict()
     rates = [key for key, value in config.items() if isinstance(value, float) and value]
     dropouts = [key for key in rates if re.search("dropout|pdrop|jitter", key)]

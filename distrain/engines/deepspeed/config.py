@@ -109,19 +109,21 @@ def set_aside(path: Path, stage: int) -> list[str]:
     config = _read(path)
     notes = [f"{path}: {key} is turned off; it does not work here" for key in _switched_on_in_vain(config, stage)]
     if _given_batch_factors(config):
-        notes.append(f"{path}: its batch sizes agree with the recipe, but passes are cut by layout.micro_tokens")
+        notes.append(
+            f"{path}: its batch sizes agree with the recipe, but layout.micro_tokens sets the micro-batch size"
+        )
     return notes
 
 
 def _switched_on_in_vain(config: dict[str, Any], stage: int) -> list[str]:
     # With the first, DeepSpeed's map from parameters to their shards is wrong. It refuses the second when the number
-    # of passes in a step is not its own to choose.
+    # of micro-batches in a step is not its own to choose.
     keys = ["round_robin_gradients", *(["overlap_comm"] if stage == 1 else [])]
     return [key for key in keys if config["zero_optimization"].get(key) is True]
 
 
 def resolve(path: Path, stage: int, recipe: Recipe, weights: str, stats: ModelStats) -> dict[str, Any]:
-    """What `deepspeed.initialize` gets. The optimizer, its rate, accumulation and the loss scale are ours."""
+    """What `deepspeed.initialize` gets. The optimizer, learning rate, gradient accumulation and loss scale are ours."""
     given, hidden = _read(path), stats.hidden
     sizes = {
         "stage": stage,

@@ -1,4 +1,4 @@
-"""DeepSpeed ZeRO. Stages 1 and 2 shard the fp32 masters and the optimizer's state; stage 2 the gradients too."""
+"""DeepSpeed ZeRO, stages 1 and 2."""
 
 import math
 from collections.abc import Iterator
@@ -15,7 +15,7 @@ from distrain.engines.deepspeed.library import cpu_adam, import_deepspeed
 from distrain.engines.memory import working_precision
 from distrain.engines.unused_parameters import anchor_if_needed
 from distrain.errors import UserError
-from distrain.objectives.causal_lm import Divisors
+from distrain.objectives.base import Counts
 from distrain.optim.build import build_optimizer, parameter_groups
 from distrain.runtime import hardware
 
@@ -36,6 +36,8 @@ class _Watched(dict[str, Any]):
 
 
 class ZeroEngine(Engine):
+    """Shards the fp32 master weights and the optimizer state; at stage 2 the gradients too."""
+
     def __init__(self, context: EngineContext) -> None:
         super().__init__(context)
         self.deepspeed = import_deepspeed(self.world)
@@ -81,18 +83,18 @@ class ZeroEngine(Engine):
         own = offloaded and optim.name == "adamw" and self.world.device.type == "cuda" and cpu_adam(optim, groups)
         return own or build_optimizer(optim, groups)
 
-    def start(self, checkpoint: Checkpoint | None, rehearsal: MicroBatch) -> None:
-        super().start(checkpoint, rehearsal)
+    def start(self, checkpoint: Checkpoint | None, dummy_batch: MicroBatch) -> None:
+        super().start(checkpoint, dummy_batch)
         if not checkpoint and self.weights != "fp32":  # DeepSpeed has made its masters from the rounded weights
             for shard in self.trained_shards(saving=False):
                 if shard.key.startswith(WEIGHTS):
                     value = self.lazy_model.value(shard.key.removeprefix(WEIGHTS))
                     shard.values.copy_(value.flatten()[shard.start : shard.stop])
 
-    def accumulate(self, batch: MicroBatch, divisors: Divisors, loss_scale: float, *, last: bool) -> None:
+    def accumulate(self, batch: MicroBatch, counts: Counts | None, loss_scale: float, *, last: bool) -> None:
         self.zero.loss_scale = loss_scale
-        loss = self.engine(batch, divisors, loss_scale * self.world.size)
-        self.engine.backward(loss * self.world.size, scale_wrt_gas=False)  # it takes the mean over the ranks
+        loss = self.engine(batch, counts, loss_scale * self.dims.data_ranks)
+        self.engine.backward(loss * self.dims.data_ranks, scale_wrt_gas=False)  # it takes the mean over the ranks
 
     def update(self, lr: float, loss_scale: float) -> float:
         for group in self.optimizer.param_groups:

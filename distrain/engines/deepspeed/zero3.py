@@ -1,4 +1,4 @@
-"""ZeRO stage 3, which shards the working weights too, and gathers them a layer at a time."""
+"""DeepSpeed ZeRO, stage 3."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -10,11 +10,13 @@ from distrain.checkpoint.format import TensorShard
 from distrain.data.micro_batch import MicroBatch
 from distrain.engines.deepspeed.zero import ZeroEngine
 from distrain.modules.layers import decoder_layers, parameters_outside_layers
-from distrain.objectives.causal_lm import Divisors
+from distrain.objectives.base import Counts
 from distrain.runtime import hardware
 
 
 class Zero3Engine(ZeroEngine):
+    """Shards the working weights too, and gathers them one layer at a time."""
+
     def _fill(self) -> None:
         model, dtype = self.lazy_model.model, hardware.DTYPES[self.weights]
         outside = parameters_outside_layers(model)
@@ -28,7 +30,7 @@ class Zero3Engine(ZeroEngine):
             # One gather for the layer, whichever of its parts a rank's tokens then use.
             self.deepspeed.utils.set_z3_leaf_module(layer, True)
         for parameter in outside:  # the chunked head reads its weight outside the head's own forward
-            self.deepspeed.zero.register_external_parameter(self.context.objective, parameter)
+            self.deepspeed.zero.register_external_parameter(self.objective, parameter)
         # DeepSpeed lets go of a layer when its input's gradient is ready, and too early if that input needs none.
         model.get_input_embeddings().register_forward_hook(lambda _, __, embedded: embedded.requires_grad_())
 
@@ -37,9 +39,9 @@ class Zero3Engine(ZeroEngine):
         for parameter in parameters:
             parameter.data = parameter.data.to(dtype)
 
-    def accumulate(self, batch: MicroBatch, divisors: Divisors, loss_scale: float, *, last: bool) -> None:
+    def accumulate(self, batch: MicroBatch, counts: Counts | None, loss_scale: float, *, last: bool) -> None:
         with torch.autograd.graph.saved_tensors_hooks(_forget_gathered, _find_gathered):
-            super().accumulate(batch, divisors, loss_scale, last=last)
+            super().accumulate(batch, counts, loss_scale, last=last)
 
     def trained_shards(self, *, saving: bool) -> Iterator[TensorShard]:
         utils = self.deepspeed.utils

@@ -1,4 +1,4 @@
-"""Single passes along the GPU's paths, without an engine."""
+"""Single micro-batches through the GPU's kernels, without an engine."""
 
 import numpy as np
 import torch
@@ -6,16 +6,17 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from distrain.data.micro_batch import collate
 from distrain.data.row import Row
+from distrain.models.language_model import LanguageModel
 from distrain.models.lora import Adapter
 from distrain.models.lora_targets import peft_settings
-from distrain.objectives.causal_lm import Objective
+from distrain.objectives.causal_lm import CausalLM
 from distrain.objectives.moe_balance import Balancing
 from distrain.recipe import LoraConfig
 from tests.support import fake, tiny
 
 
 def batch_of(lengths, device="cpu"):
-    return collate([Row(np.full(n, 5), np.full(n, 5)) for n in lengths], flat=True, device=torch.device(device))
+    return collate([Row(np.full(n, 5), np.full(n, 5)) for n in lengths], packed=True, device=torch.device(device))
 
 
 def objective_of(kind, device="cpu", lora=None):
@@ -23,5 +24,5 @@ def objective_of(kind, device="cpu", lora=None):
         model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**tiny.config_keys(kind)))
     if lora is not None:
         Adapter(model, peft_settings(model, LoraConfig(**lora), []))
-    balancing = Balancing("loss", 0.01, 0.0, 0.001)
-    return Objective(model, fake.gpu_paths("moe" in kind or "deepseek" in kind), balancing, torch.bfloat16, 256).train()
+    kernels = fake.gpu_kernels("moe" in kind or "deepseek" in kind)
+    return CausalLM(LanguageModel(model, kernels, torch.bfloat16, 256), Balancing("loss", 0.01, 0.0, 0.001)).train()

@@ -1,0 +1,71 @@
+"""Checks that a kernel suits an architecture: in fp32 it must give the stock model's logits.
+
+No architecture is named here. Each check raises, or returns the kernel's setting.
+"""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from distrain.kernels.base import KernelConfig, Unsupported
+from distrain.kernels.linear_cross_entropy import LogitTransform, intercepted
+from distrain.kernels.trial import KernelTrial
+
+
+def check_logits(trial: KernelTrial, kernels: KernelConfig) -> None:
+    trial.require_stock_logits(trial.logits(trial.rows[:1], kernels), rows=1)
+
+
+def check_padding(trial: KernelTrial, kernels: KernelConfig) -> None:
+    trial.require_stock_logits(trial.logits(trial.rows, kernels), rows=len(trial.rows))
+
+
+def check_packing(trial: KernelTrial, kernels: KernelConfig) -> None:
+    """The first of three rows is all NaN, which shows even the faintest leak into the other two."""
+    poisoned = len(trial.rows[0])
+
+    def poison(_: Any, __: Any, embedded: torch.Tensor) -> torch.Tensor:
+        return embedded.index_fill(1, torch.arange(poisoned, device=trial.device), torch.nan)
+
+    with trial.model.get_input_embeddings().register_forward_hook(poison):
+        logits = trial.logits([trial.rows[0], *trial.rows], kernels)[poisoned:]
+    if logits.isnan().any():
+        raise Unsupported("its layers carry state from one row into the next")
+    trial.require_stock_logits(logits, rows=len(trial.rows))
+
+
+def check_head(trial: KernelTrial, kernels: KernelConfig) -> LogitTransform:
+    layer = trial.model.get_output_embeddings()
+    if type(layer) is not nn.Linear:
+        raise Unsupported("its head is not a plain linear layer")
+    if trial.head_has_adapter:
+        raise Unsupported("the head has an adapter")
+    transform = _find_logit_transform(trial, kernels, layer)
+    with intercepted(layer) as taken:
+        trial.run(trial.rows[:1], kernels)
+    (hidden_BLD,) = taken
+    trial.require_stock_logits(transform.apply(layer(hidden_BLD))[0], rows=1)
+    return transform
+
+
+def _find_logit_transform(trial: KernelTrial, kernels: KernelConfig, layer: nn.Module) -> LogitTransform:
+    """Puts known logits in place of the head's. A tiny one shows the model's scale, and a huge one its soft-cap."""
+    known = torch.tensor([2.0**-10, 2.0**24, -40.0, -3.0, 0.5, 7.0, 90.0], device=trial.device)
+
+    def replace_logits(_: Any, __: Any, logits: torch.Tensor) -> torch.Tensor:
+        return known[torch.arange(logits.shape[-1], device=trial.device) % len(known)].expand_as(logits).clone()
+
+    with layer.register_forward_hook(replace_logits):
+        seen = trial.logits(trial.rows[:1], kernels)[0, : len(known)]
+    scale, huge = (seen[0] / known[0]).item(), seen[1].item()
+    transform = LogitTransform(1.0 if abs(scale - 1) < 1e-6 else scale, huge if huge < scale * 2.0**23 else None)
+    if not torch.allclose(transform.apply(known), seen, rtol=1e-4):
+        raise Unsupported("it does more to its logits than to scale and soft-cap them")
+    return transform
+
+
+def check_rope(trial: KernelTrial, _: KernelConfig) -> None:
+    rope = getattr(trial.model.config.get_text_config(), "rope_parameters", None) or {}
+    if rope.get("rope_type") == "longrope" and trial.max_length > rope.get("original_max_position_embeddings", 0):
+        raise Unsupported("LongRoPE picks its frequencies by the longest row")

@@ -1,0 +1,104 @@
+"""The interface between a loss and the rest of training. Engines, the loop and the reporter know no loss by name."""
+
+import math
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from distrain.data.micro_batch import MicroBatch
+from distrain.data.row import Row
+from distrain.models.language_model import LanguageModel
+from distrain.objectives.moe_balance import Balancing
+from distrain.runtime.world import World
+
+Counts = Mapping[str, float]  # of a whole step, over all ranks: `tokens`, and what `Objective.count` returns
+
+
+@dataclass(frozen=True)
+class Sums:
+    """An objective's named sums, added up over all micro-batches and ranks."""
+
+    values: dict[str, float]
+    expert_counts: list[torch.Tensor]  # how often each expert was chosen; a tensor for each MoE layer
+
+    @property
+    def are_finite(self) -> bool:
+        return all(map(math.isfinite, self.values.values()))
+
+
+class Objective(nn.Module, ABC):
+    """A training loss on a language model, plus the MoE balancing terms. This is the module that engines wrap.
+
+    A subclass says what it counts in rows, and returns a micro-batch's sum divided by the whole step's count. The
+    gradients of all micro-batches then add up to that of the step's mean, however the step is split.
+    """
+
+    def __init__(self, language_model: LanguageModel, balancing: Balancing) -> None:
+        super().__init__()
+        self.language_model, self.balancing = language_model, balancing
+        self._sums: torch.Tensor | None = None  # one tensor, so that a step needs one all-reduce and one host sync
+        self._names: list[str] = []
+        self._experts_by_layer: list[int] = []
+        if hasattr(config := language_model.model.config, "output_router_logits"):
+            config.output_router_logits = balancing.method == "model"
+
+    @abstractmethod
+    def count(self, rows: Sequence[Row]) -> dict[str, int]:
+        """What the loss is a mean over, such as learned tokens. The keys are the same for any rows, also for none."""
+
+    @abstractmethod
+    def loss(self, batch: MicroBatch, counts: Counts) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
+        """This micro-batch's part of the step's loss, and named sums for the metrics."""
+
+    @abstractmethod
+    def step_metrics(self, sums: Mapping[str, float], counts: Counts) -> dict[str, Any]:
+        """The fields of a step's line in metrics.jsonl, `loss` among them."""
+
+    @abstractmethod
+    def eval_metrics(self, sums: Mapping[str, float], counts: Counts) -> dict[str, Any]:
+        """The fields of an evaluation's line, `eval_loss` among them."""
+
+    def forward(self, batch: MicroBatch, counts: Counts | None = None, gradient_scale: float = 1.0) -> torch.Tensor:
+        """`gradient_scale` is what the engine will multiply the result by. Without `counts`, nothing is divided."""
+        counts = counts or defaultdict(lambda: 1)
+        self.language_model.gradient_scale = batch.weight * gradient_scale
+        loss, sums = self.loss(batch, counts)
+        expert_counts: list[torch.Tensor] = []
+        if (routings := self.language_model.take_routings()) and self.training:
+            loss, sums["balance"], expert_counts = self.balancing.add_losses(loss, routings, batch, counts["tokens"])
+        self._add_to_sums(sums, expert_counts, batch.weight)
+        # A non-finite loss makes the gradients non-finite too, so that one check, the engine's, covers both.
+        return loss * (batch.weight + 0 * loss.detach())
+
+    @torch.no_grad()
+    def _add_to_sums(self, named: dict[str, torch.Tensor], expert_counts: list[torch.Tensor], weight: int) -> None:
+        self._names, self._experts_by_layer = list(named), [len(counts_E) for counts_E in expert_counts]
+        sums = torch.cat([torch.stack(list(named.values())).double(), *expert_counts])
+        sums = sums if weight else torch.zeros_like(sums)
+        self._sums = sums if self._sums is None else self._sums + sums
+
+    def take_sums(self, world: World) -> Sums:
+        """All that was summed since the last call. It waits for the device and for the other ranks."""
+        assert self._sums is not None
+        sums, self._sums = world.sum(self._sums).cpu(), None
+        named, *expert_counts = sums.split([len(self._names), *self._experts_by_layer])
+        return Sums(dict(zip(self._names, named.tolist(), strict=True)), [counts.long() for counts in expert_counts])
+
+    def metrics(self, sums: Sums, counts: Counts) -> dict[str, Any]:
+        """`step_metrics`, and those of the routers."""
+        metrics = self.step_metrics(sums.values, counts)
+        if sums.expert_counts:
+            load = [counts_E * len(counts_E) / counts_E.double().sum() for counts_E in sums.expert_counts]
+            metrics["balance_loss"] = sums.values["balance"] / counts["tokens"]
+            metrics["expert_load_max"] = max(layer.max().item() for layer in load)
+            metrics["expert_load"] = load
+        return metrics
+
+    def after_update(self, sums: Sums) -> None:
+        """Called once a step, unless the step was skipped."""
+        self.balancing.update_router_biases(self.language_model.recorders, sums.expert_counts)
