@@ -5,9 +5,9 @@ import os
 import re
 import shlex
 import sys
-from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -21,12 +21,12 @@ from distrain.trackers.history import read_lines, scalars_of
 
 logger = logging.getLogger(__name__)
 
-_TIMEOUT_SECONDS = 30  # for the server, at the start and at the end: the other ranks wait meanwhile
-_UNSENT_SECONDS = 60  # wandb flushes every 15 s
+_START_SECONDS = _FINISH_SECONDS = 30  # to wait for the server; the other ranks wait meanwhile
+_UNFLUSHED_SECONDS = 60  # wandb flushes every 15 s
 
 
 class WeightsAndBiases:
-    """The W&B tracker. It logs offline where it cannot log online."""
+    """The W&B tracker. It logs offline where it cannot log online, and first sends what earlier starts could not."""
 
     def __init__(self, recipe: Recipe, run_id: str, first_step: int) -> None:
         folder = RunFolder(recipe.output_dir)
@@ -34,17 +34,32 @@ class WeightsAndBiases:
         # wandb drops a step lower than its last, and a resume repeats the steps since the checkpoint.
         self._run.define_metric("step")
         self._run.define_metric("*", step_metric="step")
-        if self._run.offline:
+        self._offline_files = list(folder.wandb.glob(f"offline-run-*/run-{run_id}.wandb"))
+        self._is_offline = self._run.offline
+        if self._is_offline:
             logger.info("wandb logs offline. To upload: wandb sync %s/offline-run-*", shlex.quote(str(folder.wandb)))
         else:
             logger.info("wandb: %s", self._run.url)
 
-        # A kill loses what wandb has not flushed. Slurm's SIGTERM ends its service too, a step before the run stops.
+        # It stays after a kill or an outage. After an online start, it holds the first step that may be missing.
         self._not_closed = folder.wandb / "not-closed"
-        if self._not_closed.exists():
-            for line in _last_lines(folder.metrics_file, first_step):
-                self.log(line)
+        first_missing = self._first_missing_step(folder.metrics_file, first_step)
         self._not_closed.touch()
+        if not self._is_offline:
+            self._not_closed.write_text(str(min(first_missing, first_step)))
+        if first_missing < first_step:
+            for line in _lines_before(folder.metrics_file, first_step):
+                if line["step"] >= first_missing:
+                    self.log(line)
+
+    def _first_missing_step(self, metrics: Path, first_step: int) -> int:
+        was_closed = not self._not_closed.exists()
+        if not self._is_offline:
+            last_sent = int(self._run.summary.get("step", 0))
+            return last_sent + 1 if was_closed else last_sent  # which may still lack its evaluation
+        if was_closed:
+            return first_step
+        return int(self._not_closed.read_text() or _start_of_last_minute(_lines_before(metrics, first_step)))
 
     def log(self, line: dict[str, Any]) -> None:
         scalars = {name: float(value) for name, value in scalars_of(line).items()}
@@ -53,24 +68,34 @@ class WeightsAndBiases:
             self._run.log({"step": line["step"], **scalars, **loads})
 
     def close(self, summary: dict[str, Any]) -> None:
-        with _let_go_of_a_dead_service():
-            self._run.summary.update(summary)
-            self._run.finish(exit_code=int(summary.get("status") == "failed"))
+        files = shlex.quote(self._run.settings.sync_dir)
+        try:
+            with _let_go_of_a_dead_service():
+                self._run.summary.update(summary)
+                self._run.finish(exit_code=int(summary.get("status") == "failed"))
+        except TimeoutError:
+            logger.warning(
+                "wandb could not send the last steps. A resume sends them, and so does: wandb sync --include-online %s",
+                files,
+            )
+            return
         self._not_closed.unlink(missing_ok=True)
+        for file in [] if self._is_offline else self._offline_files:  # their steps are sent: `wandb sync` may skip them
+            file.with_suffix(".wandb.synced").touch()
 
 
-def _last_lines(metrics: Path, first_step: int) -> list[dict[str, Any]]:
-    """The last step before `first_step`, and the minute of training before that."""
-    lines: deque[dict[str, Any]] = deque()
-    seconds = 0.0
-    for line in read_lines(metrics) if metrics.is_file() else ():
-        if line["step"] >= first_step:
-            break
-        while lines and seconds - lines[0].get("step_time", 0) > _UNSENT_SECONDS:
-            seconds -= lines.popleft().get("step_time", 0)
-        lines.append(line)
-        seconds += line.get("step_time", 0)
-    return list(lines)
+def _lines_before(metrics: Path, step: int) -> Iterator[dict[str, Any]]:
+    return takewhile(lambda line: line["step"] < step, read_lines(metrics) if metrics.is_file() else ())
+
+
+def _start_of_last_minute(lines: Iterator[dict[str, Any]]) -> int:
+    """The first step that a killed wandb may not have flushed. Slurm's SIGTERM ends it a step before the run stops."""
+    step, seconds = 0, 0.0
+    for step, step_time in reversed([(line["step"], line.get("step_time", 0)) for line in lines]):
+        if seconds > _UNFLUSHED_SECONDS:
+            return step
+        seconds += step_time
+    return step
 
 
 @contextmanager
@@ -127,14 +152,15 @@ def _start(recipe: Recipe, run_id: str, offline: bool) -> Any:
             config=redact_all(shareable_form(recipe)),
             allow_val_change=True,  # the layout may differ at a resume
             mode="offline" if offline else None,
-            resume=None if offline else "allow",
+            resume="allow",  # offline too: `wandb sync` then appends each start to the one before
             reinit="create_new",  # leaves a run of the caller's own alone
             settings=wandb.Settings(
                 console="off",
                 silent=True,
                 use_dot_wandb=False,
-                init_timeout=_TIMEOUT_SECONDS,
-                finish_timeout=_TIMEOUT_SECONDS,
+                init_timeout=_START_SECONDS,
+                finish_timeout=_FINISH_SECONDS,
+                finish_timeout_raises=True,
                 # The metadata holds the command line, and saved code the recipe file's git diff.
                 x_disable_meta=any(re.match(r"-*slurm[.=]", word) or redact(word) != word for word in sys.argv),
                 save_code=False if recipe.slurm.setup or recipe.slurm.args else None,

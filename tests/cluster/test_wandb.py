@@ -1,7 +1,8 @@
-"""The real client, offline. Each start is a process of its own, as wandb keeps state for a process's life."""
+"""The real client, offline and against a stand-in server. Each start is a new process, as in a real run."""
 
 import os
 import select
+import shlex
 import socket
 import subprocess
 import sys
@@ -10,6 +11,7 @@ import pytest
 
 from distrain.trackers import wandb_account
 from tests.cluster import wandb_files
+from tests.cluster.wandb_server import WandbServer
 
 pytestmark = pytest.mark.usefixtures("no_wandb_account")
 
@@ -103,6 +105,64 @@ trackers.close(dict(status="stopped"))
     assert {run.run_id for run in wandb_files.of_kind("run", "run")} == {"id1"}
     assert {row["step"]: row["loss"] for row in wandb_files.history("run")} == {n: 1 / n for n in range(1, 9)}
     assert not (workdir / "run/wandb/not-closed").exists()
+
+
+@pytest.fixture
+def server(workdir):
+    with WandbServer(workdir / "outage") as server:
+        yield server
+        server.shutdown()
+
+
+def train_through(server, steps, *, outage=False, **variables):
+    code = f"""
+import distrain.trackers.wandb
+distrain.trackers.wandb._FINISH_SECONDS = {1 if outage else 30}
+trackers = open_trackers(recipe, "id1", {steps[0]})
+if {outage}:
+    Path("outage").touch()
+train(trackers, {steps})
+trackers.close(dict(step={steps[-1]}))
+"""
+    said = start(code, **server.variables, **variables)
+    server.outage.unlink(missing_ok=True)
+    assert "wandb failed" not in said and "cannot log online" not in said
+    return said
+
+
+def run_the_sync_command_in(said, server):
+    command = f"{shlex.quote(sys.executable)} -m wandb sync {said.rpartition('wandb sync')[2].splitlines()[0]}"
+    subprocess.run(command, shell=True, env=os.environ | server.variables, check=True, timeout=120)
+
+
+def assert_one_run_with(server, steps):
+    assert server.names == {"id1"}
+    assert [(row["step"], row["loss"]) for row in server.history] == [(step, 1 / step) for step in steps]
+    assert [row["_step"] for row in server.history] == list(range(len(steps)))
+
+
+@pytest.mark.slow
+def test_offline_starts_sync_into_one_run_with_every_step(server):
+    train_through(server, range(1, 3), outage=True)
+    train_through(server, range(3, 5), WANDB_MODE="offline")
+    run_the_sync_command_in(train_through(server, range(5, 7), WANDB_MODE="offline"), server)
+    assert_one_run_with(server, range(1, 7))
+
+
+@pytest.mark.slow
+def test_an_online_start_sends_what_the_server_lacks(server):
+    offline = train_through(server, range(1, 3), WANDB_MODE="offline")
+    train_through(server, range(3, 5))
+    train_through(server, range(5, 7), outage=True)
+    train_through(server, range(7, 9))
+    run_the_sync_command_in(offline, server)
+    assert_one_run_with(server, [1, 2, 3, 4, 4, 5, 6, 7, 8])  # step 4's evaluation could have been lost
+
+
+@pytest.mark.slow
+def test_after_an_outage_at_the_very_end_the_warning_says_how_to_send_the_rest(server):
+    run_the_sync_command_in(train_through(server, range(1, 3), outage=True), server)
+    assert_one_run_with(server, range(1, 3))
 
 
 @pytest.mark.slow
