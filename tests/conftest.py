@@ -28,7 +28,7 @@ def model_of(tmp_path_factory):
 
 
 def pytest_addoption(parser):
-    parser.addoption("--gpu", action="store_true", help="skip a case once it starts more ranks than there are GPUs")
+    parser.addoption("--gpu", action="store_true", help="skip a case once it starts ranks without a GPU")
 
 
 def pytest_configure(config):

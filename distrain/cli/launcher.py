@@ -11,6 +11,7 @@ import socket
 import subprocess
 import sys
 import time
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from types import FrameType
@@ -20,6 +21,7 @@ import yaml
 
 from distrain.errors import RunError, UserError
 from distrain.runtime.failures import one_line
+from distrain.runtime.rendezvous import shared_gpu_environment
 from distrain.runtime.run_folder import RunFolder
 from distrain.runtime.signals import SUPERVISED, launcher_is_gone, stop_signals
 
@@ -30,12 +32,13 @@ _HINTS: dict[int, str] = {
 }
 
 
-def supervise(arguments: list[str], ranks: int, output_dir: str) -> int:
-    """Run `python -m distrain ARGUMENTS` as each rank. Returns the exit status."""
-    shared = os.environ | {SUPERVISED: "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(_free_port())}
-    shared |= {"WORLD_SIZE": str(ranks), "LOCAL_WORLD_SIZE": str(ranks)}
+def supervise(arguments: list[str], ranks: int, output_dir: str, shared_gpus: int = 0) -> int:
+    """Runs `python -m distrain ARGUMENTS` as each rank, and returns the exit status.
+
+    `shared_gpus` is the number of GPUs, if the ranks are to share them.
+    """
     command = [sys.executable, "-m", "distrain", *arguments]
-    processes = [subprocess.Popen(command, env=shared | {"RANK": str(n), "LOCAL_RANK": str(n)}) for n in range(ranks)]
+    processes = [subprocess.Popen(command, env=os.environ | own) for own in _rank_variables(ranks, shared_gpus)]
     interrupted = False
 
     def forward(number: int, _: FrameType | None = None) -> None:
@@ -60,6 +63,14 @@ def supervise(arguments: list[str], ranks: int, output_dir: str) -> int:
         raise
     finally:
         _kill(processes)
+
+
+def _rank_variables(ranks: int, shared_gpus: int) -> Iterator[dict[str, str]]:
+    common = {SUPERVISED: "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(_free_port())}
+    common |= {"WORLD_SIZE": str(ranks), "LOCAL_WORLD_SIZE": str(ranks)}
+    for rank in range(ranks):
+        sharing = shared_gpu_environment(rank, ranks, shared_gpus) if 0 < shared_gpus < ranks else {}
+        yield common | sharing | {"RANK": str(rank), "LOCAL_RANK": str(rank)}
 
 
 def _kill(processes: list[subprocess.Popen[bytes]]) -> None:

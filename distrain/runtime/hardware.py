@@ -11,6 +11,8 @@ import psutil
 import torch
 
 from distrain.errors import UserError
+from distrain.runtime.cuda_check import refuse_unusable_gpus
+from distrain.runtime.rendezvous import RANKS_PER_GPU
 
 GIB = 1 << 30
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
@@ -30,8 +32,15 @@ _PEAK_TFLOPS = {
 
 
 def default_device() -> torch.device:
-    wants_cpu = os.environ.get("ACCELERATE_USE_CPU", "").lower() == "true"
-    return torch.device("cuda" if torch.cuda.is_available() and not wants_cpu else "cpu")
+    if os.environ.get("ACCELERATE_USE_CPU", "").lower() == "true":
+        return torch.device("cpu")
+    refuse_unusable_gpus()
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def ranks_per_gpu() -> int:
+    """More than 1 under `distrain train --share-gpus`."""
+    return int(os.environ.get(RANKS_PER_GPU, "1"))
 
 
 def choose_precision(wanted: str, device: torch.device) -> str:
@@ -53,13 +62,13 @@ def peak_flops(device: torch.device, precision: str) -> float | None:
     if precision == "fp32":
         return None
     name = device_name(device)
-    return next((tflops * 1e12 for part, tflops in _PEAK_TFLOPS.items() if part in name), None)
+    return next((tflops * 1e12 / ranks_per_gpu() for part, tflops in _PEAK_TFLOPS.items() if part in name), None)
 
 
 def total_memory(device: torch.device, local_ranks: int) -> int:
     """One rank's share in bytes. Never free memory, which would make `auto` depend on the moment."""
     if device.type == "cuda":
-        return torch.cuda.get_device_properties(device).total_memory
+        return torch.cuda.get_device_properties(device).total_memory // ranks_per_gpu()
     cgroup = Path("/sys/fs/cgroup/memory.max")
     limit = cgroup.read_text().strip() if cgroup.is_file() else ""
     return min(psutil.virtual_memory().total, int(limit) if limit.isdecimal() else 1 << 62) // local_ranks
@@ -80,8 +89,8 @@ def forget_peak(device: torch.device) -> None:
         torch.cuda.reset_peak_memory_stats(device)
 
 
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+def allowed_cores() -> set[int]:
+    return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
 
 
 def keep_freed_memory() -> None:

@@ -5,6 +5,7 @@ import os
 import resource
 import socket
 import warnings
+from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -18,6 +19,7 @@ import torch.distributed as dist
 from distrain.errors import RunError, UserError
 from distrain.runtime import hardware
 from distrain.runtime.rendezvous import rank_environment
+from distrain.runtime.roll_call import wait_for_ranks
 from distrain.runtime.signals import has_launcher
 
 T = TypeVar("T")
@@ -85,13 +87,12 @@ def join(timeout_minutes: float) -> World:
     size = dist.get_world_size() if dist.is_initialized() else 1
     if size < started:
         raise RunError(f"{started} ranks were started but only {size} joined. Check MASTER_ADDR and LOCAL_RANK.")
-    _set_cpu_threads(local_size)
     device = hardware.default_device()
     if device.type == "cuda":
         device = torch.device("cuda", torch.cuda.current_device())
-    if size == 1:
-        return World(device)
-    return World(device, dist.get_rank(), size, local_size, *_side_groups(timeout))
+    world = World(device) if size == 1 else World(device, dist.get_rank(), size, local_size, *_side_groups(timeout))
+    _set_cpu_threads(world)
+    return world
 
 
 def ensure_process_group(world: World) -> None:
@@ -113,18 +114,26 @@ def _start_process_group(timeout: timedelta) -> None:
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError):  # gloo opens a socket for each peer in each group
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    store = None
+    if {"RANK", "MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys():
+        address = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+        store = wait_for_ranks(int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]), address, timeout)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "OMP_NUM_THREADS")
         PartialState(cpu=on_cpu, timeout=timeout)
+    del store  # the process group holds its server from here on
 
 
 def _refuse_shared_gpus() -> None:
-    gpus = torch.cuda.device_count()
-    bound_by_slurm = gpus == 1 and "SLURM_PROCID" in os.environ  # --gpus-per-task shows each task its own
-    if int(os.environ.get("LOCAL_RANK", "0")) >= gpus and not bound_by_slurm:
+    gpus, local_ranks = torch.cuda.device_count(), int(os.environ.get("LOCAL_RANK", "0")) + 1
+    if has_launcher():  # so that the first rank, which reports mistakes, meets this one too
+        local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", local_ranks))
+    elif gpus == 1 and "SLURM_PROCID" in os.environ:
+        return  # --gpus-per-task shows each task only its own
+    if local_ranks > gpus * hardware.ranks_per_gpu():
         raise UserError(
-            f"More ranks were started on {socket.gethostname()} than its {gpus} GPUs. Start {gpus} at most, "
-            'or set CUDA_VISIBLE_DEVICES="" to run on CPUs.'
+            f"More ranks were started on {socket.gethostname()} than its {gpus} GPUs. Start {gpus} at most, debug "
+            'with `distrain train --ranks N --share-gpus`, or set CUDA_VISIBLE_DEVICES="" to run on CPUs.'
         )
 
 
@@ -133,8 +142,13 @@ def _side_groups(timeout: timedelta) -> tuple[Any, ...]:
     return tuple(dist.new_group(backend="gloo", timeout=wait) for wait in (timeout, _LONG_TIMEOUT, _LONG_TIMEOUT))
 
 
-def _set_cpu_threads(local_size: int) -> None:
-    """Launchers set OMP_NUM_THREADS=1, which starves CPU ranks and an offloaded optimizer."""
+def _set_cpu_threads(world: World) -> None:
+    """Gives a rank its share of the cores that it may run on: all of them, if `srun` or `numactl` bound it to its own.
+
+    Launchers set OMP_NUM_THREADS=1, which starves CPU ranks and an offloaded optimizer.
+    """
+    host, own = socket.gethostname(), hardware.allowed_cores()
+    ranks_on = Counter(core for name, cores in world.gather((host, own)) if name == host for core in cores)
     threads = os.environ.get("OMP_NUM_THREADS")
-    if (has_launcher() and threads == "1") or (local_size > 1 and threads is None):
-        torch.set_num_threads(max(1, hardware.usable_cores() // local_size))
+    if (has_launcher() and threads == "1") or (world.size > 1 and threads is None):
+        torch.set_num_threads(max(1, len(own) // max(ranks_on[core] for core in own)))

@@ -1,4 +1,6 @@
-"""Real ranks: processes with real collectives, over gloo on CPUs and over NCCL where each can have a GPU.
+"""Real ranks: processes with real collectives, over NCCL where there is a GPU and over gloo elsewhere.
+
+Ranks share GPUs where there are too few, as under `distrain train --share-gpus`.
 
 They are forked from one server that has done the slow imports, so every case has fresh ranks at little cost.
 """
@@ -15,6 +17,8 @@ from pathlib import Path
 
 import pytest
 import torch
+
+from distrain.runtime.rendezvous import shared_gpu_environment
 
 DEADLINE = 120
 
@@ -48,19 +52,20 @@ class Ranks:
     only_on_gpus = False
 
     def __init__(self, count, function, *arguments, env=None):
-        if self.only_on_gpus and torch.cuda.device_count() < count:
-            pytest.skip(f"needs {count} GPUs")
+        gpus = torch.cuda.device_count()
+        if self.only_on_gpus and not gpus:
+            pytest.skip("needs a GPU")
         self._folder = tempfile.TemporaryDirectory()
         self.folder = Path(self._folder.name)
         (self.folder / "output").touch()
         shared = os.environ | {"OMP_NUM_THREADS": "1"} | (env or {})
-        if torch.cuda.device_count() < count:
-            shared["CUDA_VISIBLE_DEVICES"] = ""
         if count > 1:
             shared |= {"WORLD_SIZE": str(count), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
         self.processes = []
         for rank in range(count):
             own = shared | ({"RANK": str(rank), "LOCAL_RANK": str(rank)} if count > 1 else {})
+            if 0 < gpus < count:
+                own |= shared_gpu_environment(rank, count, gpus)
             call = ((function.__module__, function.__name__), arguments, own, self.folder, Path.cwd())
             self.processes.append(_context.Process(target=_rank_main, args=call))
             self.processes[-1].start()
