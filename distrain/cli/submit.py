@@ -2,17 +2,24 @@
 
 import argparse
 import logging
+import os
+import re
 import shlex
+from operator import attrgetter
+from pathlib import Path
 
 from distrain.cli.arguments import add_recipe, positive_int
 from distrain.errors import UserError
 from distrain.recipe import Recipe, SlurmConfig, load_recipe
 from distrain.recipe.saved import SHELL_KEYS, changes, refuse_changes, saved_form
 from distrain.runtime.secrets import HIDDEN
+from distrain.slurm.options import overruled_variables, parse
 from distrain.slurm.sbatch import submit
-from distrain.slurm.script import job_folder, job_script
+from distrain.slurm.script import job_folder, job_script, sbatch_options
 
 log = logging.getLogger(__name__)
+
+_LOCAL_PATH = re.compile(r"[./~].*|.*/.*/.*|.*\.(json|jinja)")  # what cannot be a Hub name
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,11 +35,18 @@ def run(args: argparse.Namespace) -> None:
 
     recipe = store_datasets(recipe)
     _refuse_another_run(recipe)
+    script = job_script(recipe, args.nodes)
+    for path, problem in _unreadable_inputs(recipe):
+        if not args.dry_run and not _may_come_later(path, recipe.slurm):
+            raise UserError(f"{problem}\nIf only the compute nodes have it, name it in slurm.setup: test -e PATH")
+        log.warning("%s", problem)
+    if overruled := overruled_variables(sbatch_options(recipe, args.nodes), os.environ):
+        log.warning("The recipe wins over %s, which `submit` does not pass to sbatch.", ", ".join(overruled))
     if args.dry_run:
         _show(recipe, args.nodes)
         return
     logs = job_folder(recipe).slurm
-    job = submit(job_script(recipe, args.nodes), logs)
+    job = submit(script, logs, unset=overruled)
     print(f"Submitted batch job {job}")
     log.info("Follow it:       tail -F %s", shlex.quote(str(logs / f"{job}.log")))
     log.info("Save and stop:   scancel --signal=USR1 %s", job)
@@ -45,6 +59,37 @@ def _refuse_hidden_secrets(slurm: SlurmConfig) -> None:
                 f"slurm.{key} is from a saved recipe, which leaves secrets out: {redacted[0]}\n"
                 f"Submit the original recipe, or replace {HIDDEN} by a $VARIABLE from your environment."
             )
+
+
+def _unreadable_inputs(recipe: Recipe) -> list[tuple[str, str]]:
+    """The local paths that the job would fail on, each with the reason. No data is read, and the Hub is not asked."""
+    from distrain.data.cache import Cache
+    from distrain.data.read.sources import find_source, is_hub_name
+
+    problems = []
+    for role, sources in [("train", recipe.data.train), ("eval", recipe.data.eval)]:
+        for index, source in enumerate(sources or ()):
+            if is_hub_name(source.path) and not source.dtype:
+                log.info("%s is not a local path, so the job will look for it on the Hub.", source.path)
+                continue
+            try:
+                find_source(source, role, index, Cache(recipe.data.cache_dir))
+            except UserError as error:
+                problems.append((source.path, str(error)))
+    for key in ("model.path", "model.tokenizer", "data.chat_template", "layout.deepspeed", "checkpoint.resume_from"):
+        path = attrgetter(key)(recipe)
+        if isinstance(path, str) and _LOCAL_PATH.fullmatch(path) and not Path(path).expanduser().exists():
+            problems.append((path, f"{key}: there is no {path}. A relative path starts at {Path.cwd()}."))
+    return problems
+
+
+def _may_come_later(path: str, slurm: SlurmConfig) -> bool:
+    """Whether an earlier job may write the path, or `slurm.setup` may copy, mount or `cd` to it."""
+    given = Path(path).expanduser()
+    missing = {part.name for part in [given, *given.parents] if not os.path.lexists(part)}
+    words = {word for line in slurm.setup for word in re.findall(r"[\w.-]+", line)}
+    names = {word for name in missing for word in re.findall(r"[\w.-]+", name)}
+    return "dependency" in parse(slurm.args) or bool(names & words) or ("cd" in words and not given.is_absolute())
 
 
 def _refuse_another_run(recipe: Recipe) -> None:

@@ -1,6 +1,7 @@
 """Hands a script to sbatch."""
 
 import logging
+import os
 import shutil
 import subprocess
 from pathlib import Path
@@ -11,7 +12,7 @@ from distrain.runtime.secrets import redact
 log = logging.getLogger(__name__)
 
 
-def submit(script: str, log_folder: Path) -> str:
+def submit(script: str, log_folder: Path, unset: list[str]) -> str:
     """Returns the job's id. The script goes through a pipe, so that secrets in `slurm.setup` reach no file of ours."""
     if not shutil.which("sbatch"):
         raise UserError(
@@ -22,7 +23,8 @@ def submit(script: str, log_folder: Path) -> str:
         log_folder.mkdir(parents=True, exist_ok=True)  # Slurm fails a job in silence if it is missing
     except OSError as error:
         raise UserError(f"Cannot make {log_folder}: {error.strerror}. Set another output_dir.") from error
-    answer = subprocess.run(["sbatch", "--parsable"], input=script, capture_output=True, text=True)
+    environ = {name: value for name, value in os.environ.items() if name not in unset}
+    answer = subprocess.run(["sbatch", "--parsable"], input=script, env=environ, capture_output=True, text=True)
     remarks = redact(answer.stderr.strip())
     if answer.returncode:
         raise UserError(

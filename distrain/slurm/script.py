@@ -11,6 +11,7 @@ from distrain.recipe import Recipe, SlurmConfig
 from distrain.recipe.saved import saved_form
 from distrain.runtime.run_folder import RunFolder
 from distrain.slurm import directives
+from distrain.slurm.options import job_options
 
 _SUPERVISE = Path(__file__).with_name("supervise.sh")
 _IN_SCRIPT = RunFolder("$output_dir")
@@ -20,14 +21,9 @@ _PATHS = f"status_file={_IN_SCRIPT.status_file}\nslurm_dir={_IN_SCRIPT.slurm}"
 def job_script(recipe: Recipe, nodes: int) -> str:
     """The script holds the recipe, so editing the recipe's file changes neither a waiting job nor a requeued one."""
     folder = job_folder(recipe)
-    place = {
-        "job-name": recipe.log.name or folder.path.name,
-        "chdir": str(Path.cwd()),
-        "output": directives.log_pattern(folder.slurm),
-    }
     return _script(
         usage="# Written by `distrain submit`.",
-        header=directives.header(recipe.slurm, nodes, place),
+        header=directives.header(sbatch_options(recipe, nodes)),
         python=sys.executable,
         setup="\n".join(recipe.slurm.setup),
         find_recipe=f"""\
@@ -41,6 +37,16 @@ RECIPE""",
     )
 
 
+def sbatch_options(recipe: Recipe, nodes: int) -> list[str]:
+    folder = job_folder(recipe)
+    place = {
+        "job-name": recipe.log.name or folder.path.name,
+        "chdir": str(Path.cwd()),
+        "output": directives.log_pattern(folder.slurm),
+    }
+    return job_options(recipe.slurm, nodes, place)
+
+
 def job_folder(recipe: Recipe) -> RunFolder:
     return RunFolder(Path(recipe.output_dir).expanduser().absolute())
 
@@ -51,13 +57,14 @@ def editable_scripts() -> dict[str, str]:
 
 
 def _editable(name: str, nodes: int) -> str:
+    place = {"job-name": "distrain", "output": "%x-%j.log"}
     return _script(
         usage=f"""\
 # sbatch [sbatch options] {name} RECIPE [key=value ...]
 #
 # One task for each GPU: keep --ntasks-per-node equal to --gpus-per-node. The recipe is read again at each requeue,
 # and its slurm keys are for `distrain submit` only.""",
-        header=directives.header(SlurmConfig(time="04:00:00"), nodes, {"job-name": "distrain", "output": "%x-%j.log"}),
+        header=directives.header(job_options(SlurmConfig(time="04:00:00"), nodes, place)),
         python="python",
         setup="# module load cuda\n# source .venv/bin/activate",
         find_recipe="""\

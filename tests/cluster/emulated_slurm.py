@@ -39,8 +39,8 @@ SchedulerParameters=sched_interval=1,batch_sched_delay=0
 PreemptType=preempt/partition_prio
 PreemptMode=REQUEUE
 GresTypes=gpu
-NodeName=n1 NodeHostname={host} NodeAddr=127.0.0.1 Port={ports[1]} CPUs=8 Gres=gpu:2
-NodeName=n2 NodeHostname={host} NodeAddr=127.0.0.1 Port={ports[2]} CPUs=8 Gres=gpu:2
+NodeName=n1 NodeHostname={host} NodeAddr=127.0.0.1 Port={ports[1]} CPUs=8 Gres=gpu:h100:2
+NodeName=n2 NodeHostname={host} NodeAddr=127.0.0.1 Port={ports[2]} CPUs=8 Gres=gpu:h100:2
 PartitionName=main Nodes=n1,n2 Default=YES PriorityTier=1 GraceTime=60
 PartitionName=urgent Nodes=n1,n2 PriorityTier=2 PreemptMode=OFF
 """
@@ -109,7 +109,7 @@ class EmulatedSlurm:
         config = CONFIG.format(host=host, user=getpass.getuser(), folder=self.folder, ports=_free_ports(3))
         (self.folder / "slurm.conf").write_text(config)
         # Slurm hands out a GPU only if it has a device file; no job opens these.
-        (self.folder / "gres.conf").write_text("Name=gpu File=/dev/null\nName=gpu File=/dev/zero\n")
+        (self.folder / "gres.conf").write_text("Name=gpu Type=h100 File=/dev/null\nName=gpu Type=h100 File=/dev/zero\n")
         (self.folder / "munge.key").write_bytes(secrets.token_bytes(128))
         (self.folder / "munge.key").chmod(0o600)
 

@@ -1,7 +1,9 @@
 """When a job goes back into the queue and when it ends, on a real Slurm."""
 
 import json
+import os
 import shlex
+import subprocess
 import sys
 from pathlib import Path
 
@@ -20,17 +22,22 @@ def write_recipe(turns, folder=Path()):
     recipe = {
         "output_dir": "run",
         "model": {"path": "model"},
-        "data": {"train": "turns"},
+        "data": {"train": "rows.jsonl"},
         "slurm": {"gpus_per_node": 0, "setup": [f"python=({STAND_IN})"]},
     }
     (folder / "recipe.json").write_text(json.dumps(recipe))
     (folder / "turns").write_text(turns)
+    (folder / "rows.jsonl").write_text('{"text": "a"}')
 
 
-def submit(slurm, turns, *overrides, folder=Path()):
+def submit(slurm, turns, *overrides, folder=Path(), **variables):
     write_recipe(turns, folder)
     command = [sys.executable, "-m", "distrain", "submit", "recipe.json", "--nodes", "2", *overrides]
-    return slurm.run(*command, cwd=folder).split()[-1]
+    return slurm.run(*command, cwd=folder, **variables).split()[-1]
+
+
+def with_setup(*lines):
+    return "slurm.setup=" + json.dumps([f"python=({STAND_IN})", *lines])
 
 
 def wait_for_start(number):
@@ -94,7 +101,7 @@ def test_a_run_that_gets_no_further_is_given_up(slurm, workdir):
     assert "no further than step 0" in Path(f"run/slurm/{job}.log").read_text()
 
 
-def test_a_pre_empted_job_saves_and_comes_back(slurm, workdir):
+def test_a_preempted_job_saves_and_comes_back(slurm, workdir):
     job = submit(slurm, "train finish_at_once")
     wait_for_start(0)
     slurm.run("sbatch", "--partition=urgent", "--nodes=2", "--exclusive", "--wrap=true")
@@ -102,6 +109,74 @@ def test_a_pre_empted_job_saves_and_comes_back(slurm, workdir):
     assert (end["JobState"], end["Restarts"]) == ("COMPLETED", "1")
     assert "Stopped at step 1" in Path(f"run/slurm/{job}.log").read_text()
     assert status()["status"] == "finished"
+
+
+def test_a_task_of_an_array_signals_and_requeues_only_itself(slurm, workdir):
+    own_folder = "mkdir -p $SLURM_ARRAY_TASK_ID/run; cp turns $SLURM_ARRAY_TASK_ID; cd $SLURM_ARRAY_TASK_ID"
+    array = submit(slurm, "train train", "slurm.args=--array=0-1", with_setup(own_folder))
+    wait_until(lambda: len(list(Path().glob("?/started-0-*"))) == 4, "both tasks run")
+    sibling, last = f"{array}_0", f"{array}_1"
+    assert slurm.job(last)["JobId"] == array  # the case in which $SLURM_JOB_ID means all tasks
+    warn(slurm, last)
+    wait_until(lambda: slurm.job(last)["Restarts"] == "1", "the warned task is requeued")
+    assert (slurm.job(sibling)["JobState"], slurm.job(sibling)["Restarts"]) == ("RUNNING", "0")
+    assert [path.parts[0] for path in Path().glob("?/run/status.json")] == ["1"]
+
+
+@pytest.mark.parametrize("failures", [2, 99])
+def test_a_squeue_that_times_out_is_retried_and_then_fails_the_job_aloud(slurm, workdir, failures):
+    Path("bin").mkdir()
+    Path("bin/squeue").write_text(
+        f"""#!/bin/bash
+        echo >>calls
+        (($(wc -l <calls) > {failures})) && PATH=${{PATH#*:}} exec squeue "$@"
+        echo "slurm_load_jobs error: Socket timed out on send/recv operation" >&2; exit 1"""
+    )
+    Path("bin/squeue").chmod(0o755)
+    job = submit(slurm, "train train", with_setup("PATH=$PWD/bin:$PATH", "sleep() { :; }"))
+    wait_for_start(0)
+    warn(slurm, job)
+    wait_until(lambda: slurm.job(job)["JobState"] not in ("RUNNING", "COMPLETING"), "the first start ends")
+    end, log = slurm.job(job), Path(f"run/slurm/{job}.log").read_text()
+    if failures == 2:
+        assert end["Restarts"] == "1" and "NOT requeued" not in log
+    else:
+        assert (end["JobState"], end["Restarts"]) == ("FAILED", "0") and "NOT requeued" in log
+
+
+@pytest.mark.parametrize(
+    ("args", "tasks", "cores"),
+    [
+        (["--gres=gpu:h100:2", "--cpus-per-gpu=3"], 4, 12),
+        (["-G", "h100:2", "-c3"], 2, 6),
+        (["--gpus-per-task=1", "--ntasks-per-node 2", "-N1"], 2, 8),
+    ],
+    ids=str,
+)
+def test_the_users_args_win_and_sbatch_variables_do_not(slurm, workdir, args, tasks, cores):
+    keys = [f"slurm.args={json.dumps(args)}", "slurm.gpus_per_node=8", "slurm.partition=main", "slurm.time=9"]
+    variables = {"SBATCH_PARTITION": "urgent", "SBATCH_TIMELIMIT": "3", "SBATCH_GRES": "gpu:1", "SBATCH_ACCOUNT": "lab"}
+    job = submit(slurm, "finish_at_once", *keys, **variables)
+    end = slurm.wait_for_end(job)
+    assert (end["JobState"], Path(f"run/slurm/{job}.log").read_text()) == ("COMPLETED", "")
+    assert (len(list(workdir.glob("started-0-*"))), int(end["NumCPUs"])) == (tasks, cores)
+    assert (end["Partition"], end["TimeLimit"], end["Account"]) == ("main", "00:09:00", "lab")
+
+
+@pytest.mark.parametrize(("shell", "world_sizes"), [(["bash", "--norc"], [None]), (["bash", "ask.sh"], ["4"] * 4)])
+def test_a_command_typed_in_an_interactive_step_waits_for_no_other_task(slurm, workdir, shell, world_sizes):
+    Path("ask.py").write_text(
+        "import json, os\nfrom distrain.runtime.rendezvous import rank_environment\n"
+        "open(os.environ['SLURM_PROCID'] + '.json', 'w').write(json.dumps(rank_environment(os.environ)))"
+    )
+    Path("ask.sh").write_text(f"{shlex.quote(sys.executable)} ask.py; exit\n")
+    keyboard, terminal = os.openpty()
+    os.write(keyboard, Path("ask.sh").read_bytes())
+    streams = dict.fromkeys(["stdin", "stdout", "stderr"], terminal)
+    subprocess.run(["srun", "-n4", "--pty", *shell], env=slurm.environment, timeout=60, check=True, **streams)
+    os.close(keyboard)
+    os.close(terminal)
+    assert [json.loads(file.read_text()).get("WORLD_SIZE") for file in workdir.glob("*.json")] == world_sizes
 
 
 def test_an_editable_script_finds_the_run_folder_in_the_recipe(slurm, workdir):
@@ -119,7 +194,7 @@ def test_an_editable_script_finds_the_run_folder_in_the_recipe(slurm, workdir):
 
 
 def test_a_failing_setup_line_starts_no_rank(slurm, workdir):
-    job = submit(slurm, "finish_at_once", "slurm.setup=" + json.dumps([f"python=({STAND_IN})", "false"]))
+    job = submit(slurm, "finish_at_once", with_setup("false"))
     assert slurm.wait_for_end(job)["JobState"] == "FAILED"
     assert not list(workdir.glob("started-*"))
 

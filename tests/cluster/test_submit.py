@@ -5,8 +5,9 @@ import subprocess
 
 import pytest
 
-from distrain import load_recipe
+from distrain import SlurmConfig, load_recipe
 from distrain.runtime.bundled import bundled
+from distrain.slurm.options import job_options, overruled_variables
 from distrain.slurm.script import editable_scripts, job_script
 
 KEYS = {"output_dir": "run", "model": {"path": "m"}, "data": {"train": "d"}}
@@ -59,6 +60,11 @@ def test_the_warning_leaves_time_to_train(submit, time, seconds):
         ("data.train=https://me:hunter2@example.invalid/d", "data.train holds a password"),
         ("slurm.setup=docker login -p <hidden>", "slurm.setup is from a saved recipe"),
         ("slurm.args=--export=ALL,HF_TOKEN=<hidden>", "slurm.args is from a saved recipe"),
+        ('slurm.args=["--gpus=3", "-N2"]', "3 GPUs, which 2 nodes cannot share evenly"),
+        ("data.train=rows.jsonl", "There is no file or folder rows.jsonl"),
+        ("data.eval=./held-out/*.parquet", "No file matches"),
+        ("model.path=./base", "model.path: there is no ./base"),
+        ("layout.deepspeed=zero.json", "layout.deepspeed: there is no zero.json"),
         ("seed=1", "no sbatch on this machine"),
     ],
 )
@@ -67,6 +73,60 @@ def test_refusals(submit, workdir, monkeypatch, override, message):
     refused = submit(override)
     assert refused.status == 2 and message in refused.err and "hunter2" not in refused.err
     assert [path.name for path in workdir.iterdir()] == ["recipe.json"]
+
+
+@pytest.mark.parametrize(
+    ("override", "is_queued"),
+    [
+        ("slurm.setup=cp -r /shared/corpus local", True),
+        ("slurm.setup=cd /shared", True),
+        ("slurm.args=--dependency=afterok:7", True),
+        ("slurm.setup=module load cuda", False),
+    ],
+)
+def test_missing_data_is_only_a_warning_if_it_may_be_there_in_time(submit, workdir, monkeypatch, override, is_queued):
+    monkeypatch.setenv("PATH", str(workdir))
+    said = submit("data.train=local/corpus/rows.jsonl", override).err
+    assert "no file or folder local/corpus/rows.jsonl" in said and ("no sbatch" in said) == is_queued
+
+
+@pytest.mark.parametrize(
+    ("args", "ours"),
+    [
+        ([], "nodes=2 ntasks-per-node=8 gpus-per-node=8 cpus-per-task=4"),
+        (["--gres=gpu:h100:4"], "nodes=2 ntasks-per-node=4 cpus-per-task=4"),
+        (["--gres", "nvme:100,gpu:2"], "nodes=2 ntasks-per-node=2 cpus-per-task=4"),
+        (["--gres gpu:1g.10gb"], "nodes=2 ntasks-per-node=1 cpus-per-task=4"),
+        (["--gres=gres/gpu:a100:1,gres/gpu:h100:2"], "nodes=2 ntasks-per-node=3 cpus-per-task=4"),
+        (
+            ["--gres=nvme:100", "--gres-flags=enforce-binding"],
+            "nodes=2 ntasks-per-node=8 gpus-per-node=8 cpus-per-task=4",
+        ),
+        (["--gpus-per-node=h100:4", "--cpus-per-gpu=12"], "nodes=2 ntasks-per-node=4"),
+        (["--gpus-per-n", "4", "--cpus-per-g 12"], "nodes=2 ntasks-per-node=4"),
+        (["-G h100:12", "-N", "3", "-c12"], "ntasks-per-node=4 gpus-per-node=h100:4"),
+        (["--gpus-per-task=1", "-n8"], "nodes=2 ntasks-per-node=4 cpus-per-task=4"),
+        (["--tres-per-task=cpu=8,gres/gpu=1"], "nodes=2 ntasks-per-node=8"),
+        (["--ntasks-per-gpu=1"], "nodes=2 gpus-per-node=8 cpus-per-task=4"),
+    ],
+    ids=str,
+)
+def test_our_options_give_way_to_the_users_in_every_spelling(args, ours):
+    rest = ["--signal=B:USR1@300", "--open-mode=append", "--requeue"]
+    assert job_options(SlurmConfig(args=args), 2, {}) == [*(f"--{option}" for option in ours.split()), *rest, *args]
+
+
+def test_the_warning_follows_a_time_limit_in_the_args(submit):
+    assert "--signal=B:USR1@120\n" in submit("--dry-run", "slurm.time=12:00:00", "slurm.args=-t 8").out
+
+
+def test_only_the_sbatch_variables_that_would_beat_the_recipe_are_dropped_and_named(submit, monkeypatch):
+    dropped = {"SBATCH_GPUS": "1", "SBATCH_MEM_PER_CPU": "1G", "SBATCH_QOS": "low", "SBATCH_NO_REQUEUE": "1"}
+    kept = {"SBATCH_GRES": "nvme:100", "SBATCH_PARTITION": "gpu", "SBATCH_MEM_BIND": "local", "QOS": "low"}
+    options = job_options(SlurmConfig(gpus_per_node=0, args=["--mem=0", "-q high"]), 1, {})
+    assert overruled_variables(options, dropped | kept) == list(dropped)
+    monkeypatch.setenv("SBATCH_TIMELIMIT", "5")
+    assert "warning: The recipe wins over SBATCH_TIMELIMIT" in submit("--dry-run", "slurm.time=60").err
 
 
 def test_a_changed_recipe_is_refused_before_it_waits_in_the_queue(submit, workdir):
