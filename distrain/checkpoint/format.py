@@ -26,7 +26,7 @@ def optimizer_key(state: str, name: str) -> str:
 
 @dataclass(frozen=True)
 class TensorShard:
-    """A run of one tensor's elements, in row-major order. Every engine's shards can be put this way."""
+    """A contiguous range of one flattened tensor. FSDP's, ZeRO's and expert-parallel shards are all of this form."""
 
     key: str
     shape: tuple[int, ...]  # of the whole tensor
@@ -40,7 +40,7 @@ class TensorShard:
 
 @dataclass
 class Progress:
-    """The few numbers that, with the tensors, are a run's whole state. None is a rank's own."""
+    """How far a run has come. With the tensors this is its whole state, and it is the same on every rank."""
 
     step: int = 0
     cursor: int = 0  # rows taken so far
@@ -51,6 +51,8 @@ class Progress:
 
 
 class DamagedCheckpoint(UserError):
+    """A checkpoint whose manifest or files are not as they were written."""
+
     def __init__(self, path: Path, what: str) -> None:
         super().__init__(f"The checkpoint {path} is damaged: {what}.")
 
@@ -74,10 +76,13 @@ def _checksum(manifest: dict[str, Any]) -> str:
 
 
 class Checkpoint:
+    """A checkpoint's folder, opened for reading. Any range of any tensor can be read, however it was sharded."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         manifest = self._read_manifest()
         self.progress = Progress(**manifest["progress"])
+        self.run_id: str | None = manifest.get("run_id")  # the first release wrote none
         self.recipe: dict[str, Any] = manifest["recipe"]
         self.fingerprints: dict[str, str] = manifest["fingerprints"]
         self.files: dict[str, str] = manifest["files"]
@@ -105,6 +110,11 @@ class Checkpoint:
             for name, digest in share
             if not (self.path / name).is_file() or file_digest(self.path / name) != digest
         ]
+
+    @property
+    def model_files(self) -> list[str]:
+        """The config, tokenizer and so on, by their names within the model's folder."""
+        return [name.removeprefix(f"{MODEL_FOLDER}/") for name in self.files if name.startswith(f"{MODEL_FOLDER}/")]
 
     def shape(self, key: str) -> tuple[int, ...]:
         return tuple(self.tensors[key]["shape"])

@@ -1,16 +1,28 @@
 """A run's `checkpoints/` folder: which checkpoint to resume from, and which to keep."""
 
+import functools
 import logging
-import shutil
+import re
 from pathlib import Path
 
-from distrain.checkpoint.format import Checkpoint, DamagedCheckpoint
+from distrain.checkpoint.format import MANIFEST, MODEL_FOLDER, Checkpoint, DamagedCheckpoint
 from distrain.errors import UserError
-from distrain.runtime.files import UNFINISHED, remove_atomically
+from distrain.runtime.files import UNFINISHED, files_in, remove, remove_atomically, set_aside
 from distrain.runtime.run_folder import RunFolder
 from distrain.runtime.world import World
 
 log = logging.getLogger(__name__)
+
+_OWN_FILE = re.compile(rf"{MANIFEST}|shard-\d{{5}}\.safetensors|{MODEL_FOLDER}/.*")
+_HALF_DONE = re.compile(rf"{re.escape(UNFINISHED)}(old-)?(damaged-)?step-[\d-]+")
+
+
+def try_to_open(path: Path) -> Checkpoint | None:
+    """None if the manifest is missing or damaged. The other files are not read."""
+    try:
+        return Checkpoint(path)
+    except DamagedCheckpoint:
+        return None
 
 
 def open_verified(path: Path, world: World) -> Checkpoint:
@@ -34,29 +46,48 @@ def newest_whole(folder: RunFolder, world: World) -> Checkpoint | None:
     return None
 
 
+def foreign_files(path: Path) -> list[str]:
+    """The files in a checkpoint's folder that distrain did not write."""
+    if not path.is_dir():
+        return [] if path.is_symlink() else [path.name]
+    if checkpoint := try_to_open(path):
+        return [name for name in files_in(path) if name != MANIFEST and name not in checkpoint.files]
+    return [name for name in files_in(path) if not _OWN_FILE.fullmatch(name)]
+
+
 def clear_after(folder: RunFolder, step: int) -> None:
-    """Remove what a kill left half done, and set aside the damaged checkpoints that were passed over."""
+    """Removes what a kill left half done, and sets aside the damaged checkpoints that were passed over."""
     for path in folder.checkpoints.glob(f"{UNFINISHED}*"):
-        shutil.rmtree(path)
+        if _HALF_DONE.fullmatch(path.name):
+            remove(path)
     for later, path in folder.saved_steps().items():
         if later > step:
-            aside = path.with_name(f"damaged-{path.name}")
-            shutil.rmtree(aside, ignore_errors=True)
-            path.rename(aside)
+            set_aside(path)
 
 
 def prune(folder: RunFolder, keep: int, keep_every: int | None) -> None:
     for step, path in list(folder.saved_steps().items())[:-keep]:
-        if keep_every and step % keep_every == 0:
+        if (keep_every and step % keep_every == 0) or is_kept_for_good(path):
             continue
-        if not _was_saved_for_good(path, step):
+        if not path.is_symlink() and (foreign := foreign_files(path)):
+            _say_kept(path, foreign[0])
+        else:
             remove_atomically(path)
 
 
-def _was_saved_for_good(path: Path, step: int) -> bool:
+@functools.cache
+def _say_kept(path: Path, foreign: str) -> None:
+    log.warning("%s is not pruned, because it holds %s, which distrain did not write.", path, foreign)
+
+
+def is_kept_for_good(path: Path) -> bool:
     """By its own recipe, since a resume may change `keep_every` or leave it out."""
-    try:
-        keep_every = Checkpoint(path).recipe["checkpoint"]["keep_every"]
-    except DamagedCheckpoint:
-        return False
-    return bool(keep_every) and step % keep_every == 0
+    checkpoint = try_to_open(path)
+    keep_every = checkpoint.recipe["checkpoint"]["keep_every"] if checkpoint else None
+    return bool(checkpoint and keep_every and checkpoint.progress.step % keep_every == 0)
+
+
+def may_be_pruned(path: Path) -> bool:
+    """Whether the checkpoint belongs to a run that may yet go on and remove it."""
+    run = RunFolder.around(path)
+    return bool(run and run.status().get("status") != "finished" and not is_kept_for_good(path))

@@ -1,4 +1,4 @@
-"""Writes checkpoints: every rank its pieces, then rank 0 the manifest, then one rename."""
+"""Writes checkpoints: every rank its shards, then rank 0 the manifest, then one rename."""
 
 import json
 import logging
@@ -33,6 +33,8 @@ class _Written:
 
 
 class CheckpointWriter:
+    """Saves a run's state in a background thread, and prunes the older checkpoints."""
+
     def __init__(
         self,
         folder: RunFolder,
@@ -41,7 +43,7 @@ class CheckpointWriter:
         identity: dict[str, Any],
         describe_model: Callable[[Path], None],
     ) -> None:
-        """`identity` is the recipe and fingerprints for the manifest; `describe_model` writes all but the weights."""
+        """`identity` goes into the manifest; `describe_model` writes all of the model but its weights."""
         self.folder, self.config, self.world = folder, config, world
         self.identity, self.describe_model = identity, describe_model
         self._thread = ThreadPoolExecutor(1, "distrain-saver")

@@ -9,6 +9,10 @@ def add_recipe(parser: argparse.ArgumentParser, metavar: str = "RECIPE") -> None
     parser.add_argument("overrides", nargs="*", metavar="key=value", help="change a key, such as optim.lr=2e-4")
 
 
+def add_base(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--base", metavar="PATH", help="where the run's base model is now, if it has moved")
+
+
 def positive_int(text: str) -> int:
     if not text.isdecimal() or int(text) == 0:
         raise argparse.ArgumentTypeError(f"needs a whole number from 1 up, not {text!r}")

@@ -4,7 +4,9 @@ import argparse
 import logging
 from pathlib import Path
 
+from distrain.cli.arguments import add_base
 from distrain.errors import UserError
+from distrain.runtime.files import is_vacant
 
 log = logging.getLogger(__name__)
 
@@ -16,21 +18,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "source", metavar="RUN_OR_CHECKPOINT", help="a run (its newest checkpoint), a checkpoint or final/"
     )
     parser.add_argument("out", metavar="OUT", type=Path, help="a new or empty folder")
-    parser.add_argument("--merge", action="store_true", help="fold the adapter into the weights it was trained beside")
+    parser.add_argument("--merge", action="store_true", help="merge the LoRA adapter into its base model")
     parser.add_argument("--dtype", choices=[*_PRECISIONS.values(), *_PRECISIONS], help="default: the run's precision")
+    add_base(parser)
 
 
 def run(args: argparse.Namespace) -> None:
     if not Path(args.source).is_dir():
         raise UserError(f"There is no folder {args.source}. Name a run's output_dir or one of its checkpoints.")
-    if args.out.exists() and (args.out.is_file() or any(args.out.iterdir())):
-        raise UserError(f"{args.out} is not empty, and export replaces nothing. Name a new folder.")
+    if not is_vacant(args.out):
+        raise UserError(f"{args.out} is not an empty folder, and export replaces nothing. Name a new folder.")
     from distrain.commands.saved_runs import open_result
     from distrain.models.export import export
 
-    source, spec = open_result(args.source)
+    source, spec = open_result(args.source, args.base)
     if args.merge and not source.is_adapter:
         log.warning("%s has no adapter, so there is nothing to merge; it is exported as it is.", args.source)
+    out = args.out.resolve()
     precision = _PRECISIONS.get(args.dtype, args.dtype)
-    export(source, spec, args.out.resolve(), merge=args.merge, precision=precision)
+    export(source, spec, out, merge=args.merge, precision=precision)
     log.info("Wrote %s from %s", args.out, source.path)

@@ -2,7 +2,7 @@
 
 import argparse
 
-from distrain.cli.arguments import positive_int
+from distrain.cli.arguments import add_base, positive_int
 from distrain.errors import UserError
 
 
@@ -11,6 +11,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("prompt", metavar="PROMPT")
     parser.add_argument("--max-new-tokens", type=positive_int, default=256, metavar="N", help="default: 256")
     parser.add_argument("--temperature", type=float, default=0.0, metavar="T", help="default: 0, the likeliest token")
+    add_base(parser)
 
 
 def run(args: argparse.Namespace) -> None:
@@ -18,4 +19,4 @@ def run(args: argparse.Namespace) -> None:
         raise UserError("--temperature must be 0 or more.")
     from distrain.commands.generate import answer
 
-    print(answer(args.source, args.prompt, args.max_new_tokens, args.temperature))
+    print(answer(args.source, args.prompt, args.max_new_tokens, args.temperature, args.base))

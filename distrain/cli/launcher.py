@@ -84,7 +84,7 @@ def _mark_failed(output_dir: str, reason: str) -> None:
     folder = RunFolder(output_dir)
     if folder.status().get("status") == "running":
         with suppress(UserError):  # then the status is another run's
-            folder.claim()
+            folder.lock()
             folder.mark_failed(reason)
 
 

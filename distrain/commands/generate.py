@@ -18,9 +18,13 @@ from distrain.runtime import hardware
 log = logging.getLogger(__name__)
 
 
-def answer(path: str, prompt: str, max_new_tokens: int, temperature: float) -> str:
+def answer(path: str, prompt: str, max_new_tokens: int, temperature: float, base: str | None = None) -> str:
     transformers.logging.set_verbosity_error()
-    source, spec = open_result(path)
+    source, spec = open_result(path, base)
+    if not spec.model_class.can_generate():  # type: ignore[attr-defined]
+        raise UserError(
+            f"{spec.model_class.__name__} has no generate method. Let it inherit from transformers.GenerationMixin too."
+        )
     tokenizer, positions = _tokenizer(spec), spec.limits().max_positions
     style = source.notes.get("prompt_style") or {"kind": "chat" if tokenizer.chat_template else "plain"}
     ids = encode_prompt(tokenizer, style, prompt)

@@ -1,22 +1,16 @@
-"""Opens what a run left, or any model folder, for `export`, `generate` and `eval`."""
+"""Opens a run, a checkpoint or any model folder, for `export`, `generate` and `eval`."""
 
+import logging
 from pathlib import Path
 from typing import Any
 
-from distrain.checkpoint.format import MANIFEST, Checkpoint
-from distrain.models.source import ModelSource, locate
+from distrain.checkpoint.format import Checkpoint
+from distrain.models.source import ModelSource, locate, other_base, saved_recipe
 from distrain.models.spec import ModelSpec
 from distrain.recipe import ModelConfig
-from distrain.runtime.files import read_json
 from distrain.runtime.run_folder import RunFolder
 
-
-def saved_recipe(path: Path) -> dict[str, Any] | None:
-    """The recipe of a run, of a checkpoint, or of the run that a `final/` lies in."""
-    if (path / MANIFEST).is_file():
-        return Checkpoint(path).recipe
-    run = RunFolder(path.parent if path == RunFolder(path.parent).final else path)
-    return read_json(run.recipe_file) if run.is_run else None
+log = logging.getLogger(__name__)
 
 
 def newest_weights(path: str) -> str:
@@ -29,7 +23,23 @@ def own_code(recipe: dict[str, Any] | None) -> dict[str, Any]:
     return {key: recipe["model"][key] for key in ("model_class", "trust_remote_code")} if recipe else {}
 
 
-def open_result(path: str) -> tuple[ModelSource, ModelSpec]:
+def open_result(path: str, base: str | None = None) -> tuple[ModelSource, ModelSpec]:
+    """`base` is where its base model has moved to."""
     weights = newest_weights(path)
-    source = locate(weights, key="the model")
-    return source, ModelSpec(ModelConfig(path=weights, **own_code(saved_recipe(Path(path)))))
+    locate(weights, key="the model")
+    spec = ModelSpec(ModelConfig(path=weights, **own_code(saved_recipe(Path(path)))), moved_base=base)
+    assert spec.source
+    check_moved_base(spec.source)
+    return spec.source, spec
+
+
+def check_moved_base(source: ModelSource) -> None:
+    """`--base` is never ignored in silence."""
+    if not source.moved_base:
+        return
+    named, bases = locate(source.moved_base, key="--base"), source.lineage()[1:]
+    if bases and named.path not in [base.path for base in bases]:
+        raise other_base(source.moved_base, source)
+    may_need_repair = source.checkpoint and not Checkpoint(source.checkpoint).run_id
+    if not bases and not may_need_repair:
+        log.warning("%s holds all of its weights, so --base is not needed.", source.path)

@@ -52,6 +52,9 @@ class Engine(ABC):
         self.objective, self.dims = context.objective, context.dims
         self.timeout = timedelta(minutes=context.recipe.layout.timeout_minutes)
         self.notes: list[str] = []  # for the start-up summary
+        saves = self.world.rank == 0 and context.stats.all.trainable
+        # Read now: they may come from a checkpoint that is pruned later.
+        self._frozen_to_save = self.lazy_model.frozen_without_base() if saves else {}
         self.lazy_model.fill_buffers(self.world.device)
 
     @abstractmethod
@@ -76,14 +79,14 @@ class Engine(ABC):
     def state_to_save(self) -> Iterator[TensorShard]:
         yield from self.trained_shards(saving=True)
         if self.world.rank == 0:
-            for name, buffer in self.lazy_model.buffers.items():
-                yield TensorShard(WEIGHTS + name, tuple(buffer.shape), 0, buffer.detach().flatten())
+            for name, whole in (self.lazy_model.buffers | self._frozen_to_save).items():
+                yield TensorShard(WEIGHTS + name, tuple(whole.shape), 0, whole.detach().flatten())
 
     def start(self, checkpoint: Checkpoint | None, dummy_batch: MicroBatch) -> None:
         """Get ready for the next step. The weights are already loaded."""
         is_finite = self._dummy_step(dummy_batch)
         if checkpoint and checkpoint.progress.updates and not is_finite:
-            raise RunError(f"The model in {checkpoint.path} gives non-finite gradients. Resume from an earlier step.")
+            raise RunError(f"The model in {checkpoint.path} gives non-finite gradients. Branch off an earlier step.")
         if checkpoint:
             self._restore(checkpoint)
         set_update_count(self.optimizer, checkpoint.progress.updates if checkpoint else 0)

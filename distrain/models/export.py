@@ -4,6 +4,7 @@ import itertools
 import shutil
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError
@@ -15,10 +16,11 @@ from distrain.errors import RunError
 from distrain.models import loading
 from distrain.models.lazy_model import LazyModel
 from distrain.models.metadata import write_config
-from distrain.models.source import ADAPTER_CONFIG, NOTES, ModelSource
+from distrain.models.result import write_notes
+from distrain.models.source import ADAPTER_CONFIG, ModelSource
 from distrain.models.spec import ModelSpec
 from distrain.runtime import hardware
-from distrain.runtime.files import UNFINISHED, flush_to_disk, write_json
+from distrain.runtime.files import building, write_json
 
 SHARD_BYTES = 2 * 10**9
 _WEIGHTS_AND_HIDDEN = shutil.ignore_patterns("*.safetensors*", "*.bin", "*.bin.index.json", ".*")
@@ -27,33 +29,43 @@ Tensors = dict[str, torch.Tensor]
 
 
 def export(
-    source: ModelSource, spec: ModelSpec, out: Path, *, merge: bool = False, precision: str | None = None
+    source: ModelSource,
+    spec: ModelSpec,
+    out: Path,
+    *,
+    merge: bool = False,
+    precision: str | None = None,
+    run_id: str | None = None,
 ) -> None:
     """`out` appears whole or not at all. An adapter stays one unless `merge` is set; all else is an ordinary model."""
     precision = precision or source.notes.get("precision", "fp32")
-    dtype, unfinished = hardware.DTYPES[precision], out.with_name(UNFINISHED + out.name)
-    shutil.rmtree(unfinished, ignore_errors=True)
+    dtype, lazy_model = hardware.DTYPES[precision], loading.reopen(source, spec)
+    notes = {"precision": precision, "prompt_style": source.notes.get("prompt_style"), "run_id": run_id}
     try:
-        shutil.copytree(source.folder, unfinished, ignore=_WEIGHTS_AND_HIDDEN)
-        notes = source.notes | {"precision": precision}
-        lazy_model = loading.reopen(source, spec)
-        if lazy_model.adapter and not merge:  # PEFT wants a tied tensor under each of its names
-            names = {saved: lazy_model.name_of(tensor) for saved, tensor in lazy_model.adapter.tensors.items()}
-            adapter = {saved: lazy_model.value(name).to(dtype) for saved, name in names.items()}
-            _save(adapter, unfinished / "adapter_model.safetensors")
-        else:
-            _write_model(lazy_model, unfinished, dtype)
-            notes = {key: notes[key] for key in ("precision", "prompt_style") if key in notes}
-        write_json(unfinished / NOTES, notes)
-        for path in [*unfinished.iterdir(), unfinished]:
-            flush_to_disk(path)
-        unfinished.rename(out)
+        with building(out) as folder:
+            shutil.copytree(source.folder, folder, ignore=_WEIGHTS_AND_HIDDEN, dirs_exist_ok=True)
+            if lazy_model.adapter and not merge:
+                notes = source.notes | _write_adapter(lazy_model, source, folder, dtype) | notes
+            else:
+                _write_model(lazy_model, folder, dtype)
+            write_notes(folder, {key: value for key, value in notes.items() if value is not None})
     except (OSError, SafetensorError) as error:
         raise RunError(
             f"Could not write {out}: {error}. If the disk is full, free some space; then run the same command."
         ) from error
-    finally:
-        shutil.rmtree(unfinished, ignore_errors=True)
+
+
+def _write_adapter(lazy_model: LazyModel, source: ModelSource, folder: Path, dtype: torch.dtype) -> dict[str, Any]:
+    """Returns the notes that say where its base model now is."""
+    adapter, base = lazy_model.adapter, source.base
+    assert adapter and base
+    # PEFT wants a tied tensor under each of its names.
+    names = {saved: lazy_model.name_of(tensor) for saved, tensor in adapter.tensors.items()}
+    _save(
+        {saved: lazy_model.value(name).to(dtype) for saved, name in names.items()}, folder / "adapter_model.safetensors"
+    )
+    adapter.save_config(folder, base.path, base.revision)
+    return {"base": {"path": base.path, "revision": base.revision, "fingerprint": base.fingerprint}}
 
 
 def _write_model(lazy_model: LazyModel, folder: Path, dtype: torch.dtype) -> None:

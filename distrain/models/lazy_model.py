@@ -1,4 +1,4 @@
-"""A skeleton together with where each of its tensors gets its value, so that it can be filled a layer at a time."""
+"""A model whose weights are loaded on demand, so that an engine can load and shard it one layer at a time."""
 
 import functools
 from collections.abc import Callable, Iterable
@@ -23,8 +23,9 @@ if TYPE_CHECKING:
 
 
 class LazyModel:
-    """Tensors go by their names in stock transformers, and an adapter's by their names in PEFT's files.
+    """A model on the meta device, and a source for the value of each of its tensors.
 
+    Tensors go by their names in stock transformers, and an adapter's by their names in PEFT's files.
     A value comes from `trained` if that has it, else from `base`, else from the seed.
     """
 
@@ -40,6 +41,7 @@ class LazyModel:
         self._name_of: dict[int, str] = {}
         self._add(self.model.state_dict(keep_vars=True))
         self.stock_names = list(self.tensors)
+        self.parameter_names = [name for name, tensor in self.tensors.items() if isinstance(tensor, nn.Parameter)]
         self.quantized = quantize.quantizable(self.model) if quantization else {}
         self._routers = {id(tensor) for block in moe_blocks(self.model) for tensor in block.router.parameters()}
         for name in self.quantized:
@@ -112,8 +114,30 @@ class LazyModel:
             value = self._stored(name) if name else torch.zeros(buffer.shape) if buffer.is_meta else buffer
             torch.utils.swap_tensors(buffer, value.detach().to(device, copy=True))
 
-    def missing_from_base(self) -> list[str]:
-        return [name for name in self.stock_names if self.base and not self._found(self.base, name)]
+    def missing(self) -> list[str]:
+        """The stock model's tensors that would be initialised from the seed."""
+        return [
+            name for name in self.stock_names if not self.is_in(self.trained, name) and not self.is_in(self.base, name)
+        ]
+
+    def is_in(self, weights: Weights | None, name: str) -> bool:
+        return bool(weights and self._found(weights, name))
+
+    @property
+    def needs_base(self) -> bool:
+        """Whether checkpoints leave weights out, which then have to come from the base model."""
+        return bool(self.adapter) or any(map(self._comes_from_base, self._frozen))
+
+    def frozen_without_base(self) -> dict[str, torch.Tensor]:
+        """The values of the frozen weights that the base model cannot give back. Checkpoints have to hold them."""
+        return {name: self._stored(name) for name in self._frozen if not self._comes_from_base(name)}
+
+    @property
+    def _frozen(self) -> list[str]:
+        return [name for name in self.parameter_names if not self.tensors[name].requires_grad]
+
+    def _comes_from_base(self, name: str) -> bool:
+        return self.is_in(self.base, name) and not self.is_in(self.trained, name)
 
     def _value_of(self, tensor: torch.Tensor) -> torch.Tensor:
         return self.value(self.name_of(tensor))

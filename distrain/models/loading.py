@@ -1,4 +1,4 @@
-"""Makes the blueprint for a recipe, or for something that an earlier run left."""
+"""Creates the `LazyModel` for a recipe, or for a result or checkpoint of an earlier run."""
 
 import logging
 from pathlib import Path
@@ -11,16 +11,16 @@ from distrain.data import Corpus
 from distrain.errors import UserError
 from distrain.models import lora_targets
 from distrain.models.lazy_model import LazyModel
-from distrain.models.source import ModelSource
+from distrain.models.source import ModelSource, other_base
 from distrain.models.spec import ModelSpec
-from distrain.models.weights import CheckpointWeights, ConvertedWeights, FileWeights, Weights, fingerprint
+from distrain.models.weights import CheckpointWeights, ConvertedWeights, FileWeights, Weights
 from distrain.runtime.world import World
 
 log = logging.getLogger(__name__)
 
 
-def draft(spec: ModelSpec, seed: int) -> LazyModel:
-    """The stock model's shapes, with no weight read or downloaded yet."""
+def new_model(spec: ModelSpec, seed: int) -> LazyModel:
+    """The stock model on the meta device, with no weight read or downloaded yet."""
     return LazyModel(spec.model_class, spec.config, seed, spec.recipe.quantize)
 
 
@@ -48,31 +48,79 @@ def attach_lora(lazy_model: LazyModel, spec: ModelSpec, corpus: Corpus) -> list[
 
 
 def reopen(source: ModelSource, spec: ModelSpec) -> LazyModel:
-    """The model that `source` holds, on top of its base if it holds only the trained part."""
-    base = source.base()
-    config = spec.config_at(source, {})
-    lazy_model = LazyModel(spec.class_for(config), config, source.notes.get("seed", 0), source.notes.get("quantize"))
-    if base is None:
-        lazy_model.base = _weights_at(source, spec, lazy_model.model)
-        return lazy_model
-    if (expected := source.notes.get("base", {}).get("fingerprint")) and fingerprint(base) != expected:
-        raise UserError(f"{source.path} was trained beside other weights than {base.path} now holds. Restore those.")
-    lazy_model.base = _weights_at(base, spec, lazy_model.model)
-    lazy_model.trained = _stored_at(source)
-    if source.is_adapter:
-        lazy_model.add_adapter(Path(source.folder))
-        _refuse_incomplete_adapter(lazy_model, source)
+    """The model that `source` holds, on top of its base if it holds only the trained weights.
+
+    Of a run's result or checkpoint, a parameter is initialised from the seed only if it was in training too.
+    """
+    lazy_model, unaccounted = _reopen(source, spec)
+    lost = [name for name in unaccounted if name in lazy_model.parameter_names]
+    if lost and source.notes:
+        raise UserError(
+            f"{source.path} has no {lost[0]}, and records no base model that has it. "
+            "If its model class has changed since it was trained, use the earlier one."
+        )
+    if unaccounted:
+        _report_missing(lazy_model, source)
     return lazy_model
 
 
+def _reopen(source: ModelSource, spec: ModelSpec) -> tuple[LazyModel, list[str]]:
+    """Also returns the names of the tensors whose value is recorded nowhere."""
+    config, notes, base = spec.config_at(source, {}), source.notes, source.base
+    lazy_model = LazyModel(spec.class_for(config), config, notes.get("seed", 0), notes.get("quantize"))
+    if base is None:
+        lazy_model.trained = ConvertedWeights(_stored_at(source), lazy_model.model)
+        is_repaired = _repair(lazy_model, source, spec)
+        return lazy_model, [name for name in lazy_model.missing() if not is_repaired or name in lazy_model.trainable]
+    if notes.get("base", {}).get("fingerprint") not in (None, base.fingerprint):
+        raise other_base(base.path, source)
+    lazy_model.base, lazy_model.trained = _weights_at(base, spec, lazy_model.model), _stored_at(source)
+    if source.is_adapter:
+        lazy_model.add_adapter(Path(source.folder))
+        if lacking := [name for name in lazy_model.trainable if not lazy_model.is_in(lazy_model.trained, name)]:
+            raise UserError(f"The adapter {source.path} lacks {lacking[0]}. Merge it with PEFT, and name the result.")
+    missing = lazy_model.missing()
+    seeded = notes.get("seeded", missing if "seed" in notes else [])  # the first release recorded only the seed
+    return lazy_model, [name for name in missing if name not in seeded]
+
+
+def _repair(lazy_model: LazyModel, source: ModelSource, spec: ModelSpec) -> bool:
+    """The first release left out what a model class froze, and recorded no base. The saved recipe names it."""
+    checkpoint = Checkpoint(source.checkpoint) if source.checkpoint else None
+    missing = lazy_model.missing()
+    if not missing or checkpoint is None or checkpoint.run_id:
+        return False
+    model = checkpoint.recipe["model"]
+    if not (model["model_class"] or model["trust_remote_code"]) and set(missing) & lazy_model.trainable.keys():
+        return False
+    lazy_model.seed = checkpoint.recipe["seed"]
+    if model["path"]:
+        try:
+            lazy_model.base = _weights_at(source.find_base(model["path"], model["revision"]), spec, lazy_model.model)
+        except UserError as error:
+            raise UserError(
+                f"{source.path} needs the frozen weights of {model['path']}, which cannot be read. "
+                "If that model has moved, say where with --base PATH."
+            ) from error
+    log.info("%s lacks %d frozen tensors; they come from %s.", source.path, len(missing), model["path"] or "its seed")
+    return True
+
+
 class _Merged:
-    def __init__(self, lazy_model: LazyModel) -> None:
-        self.names, self.read = lazy_model.stock_names, lazy_model.merged
+    """The weights of a reopened model, with its adapter merged."""
+
+    def __init__(self, lazy_model: LazyModel, unaccounted: list[str]) -> None:
+        found = [name for name in lazy_model.stock_names if name not in unaccounted]
+        self.names = {alias: name for name in found for alias in lazy_model.aliases[name]}
+        self._lazy_model = lazy_model
+
+    def read(self, name: str) -> torch.Tensor:
+        return self._lazy_model.merged(self.names[name])
 
 
 def _weights_at(source: ModelSource, spec: ModelSpec, model: Any) -> Weights:
-    if source.base():
-        return _Merged(reopen(source, spec))
+    if source.base or source.checkpoint:
+        return _Merged(*_reopen(source, spec))
     return ConvertedWeights(_stored_at(source), model)
 
 
@@ -83,17 +131,8 @@ def _stored_at(source: ModelSource) -> Weights:
     return CheckpointWeights(Checkpoint(source.checkpoint))
 
 
-def _refuse_incomplete_adapter(lazy_model: LazyModel, source: ModelSource) -> None:
-    assert lazy_model.trained
-    missing = [
-        name for name in lazy_model.trainable if not set(lazy_model.aliases[name]) & set(lazy_model.trained.names)
-    ]
-    if missing:
-        raise UserError(f"The adapter {source.path} lacks {missing[0]}. Merge it with PEFT, and name the result.")
-
-
 def _report_missing(lazy_model: LazyModel, source: ModelSource) -> None:
-    missing = lazy_model.missing_from_base()
+    missing = lazy_model.missing()
     if len(missing) * 2 > len(lazy_model.stock_names):
         raise UserError(
             f"{source.path} has no weights for most of {lazy_model.model_class.__name__}, such as {missing[0]}. "

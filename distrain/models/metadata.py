@@ -13,42 +13,42 @@ from distrain.data import Corpus
 from distrain.models.lazy_model import LazyModel
 from distrain.models.source import NOTES, ModelSource
 from distrain.models.spec import ModelSpec, is_native
-from distrain.models.weights import fingerprint
 from distrain.runtime.files import write_json
 
 _VARIED_TEXT = "In 2024 it's $1,234.50 (see self.x_1[0]):\n\n    naïve  cafe\u0301 你好!\n"
 
 
 class ModelMetadata:
+    """The `model/` folder of a run's checkpoints, from which its results get their config and tokenizer."""
+
     def __init__(self, spec: ModelSpec, lazy_model: LazyModel, corpus: Corpus, precision: str) -> None:
         self.lazy_model, self.tokenizer, recipe = lazy_model, corpus.tokenizer, spec.recipe
         self.source = spec.source if recipe.path else None
         self.generation = _generation_config(self.source, lazy_model, corpus)
         self.notes: dict[str, Any] = {"precision": precision, "prompt_style": corpus.prompt_style}
-        self.base_fingerprint: dict[str, str] = {}
-        if self.source and (recipe.lora or recipe.quantize):
-            self.base_fingerprint = {"base model": fingerprint(self.source)}
+        self.has_other_tokenizer = isinstance(recipe.tokenizer, str) and not recipe.trust_remote_code
+        if self.source and lazy_model.needs_base:
+            source = self.source
             self.notes |= {
-                "base": {
-                    "path": self.source.path,
-                    "revision": self.source.revision,
-                    "fingerprint": self.base_fingerprint["base model"],
-                },
+                "base": {"path": source.path, "revision": source.revision, "fingerprint": source.fingerprint},
                 "quantize": recipe.quantize,
                 "config_overrides": recipe.config_overrides,
                 "vocab_size": lazy_model.config.get_text_config().vocab_size,
                 "seed": lazy_model.seed,
+                "seeded": [name for name in lazy_model.stock_names if not lazy_model.is_in(lazy_model.base, name)],
             }
 
     def tokenizer_notes(self) -> list[str]:
         """Beside some configs, `AutoTokenizer` picks the architecture's own class whatever was saved."""
+        if not self.has_other_tokenizer:
+            return []
         with tempfile.TemporaryDirectory() as folder:
             self.write(Path(folder))
             reloaded = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         if reloaded.encode(_VARIED_TEXT) == self.tokenizer.encode(_VARIED_TEXT):
             return []
         return [
-            f"beside this config AutoTokenizer loads a {type(reloaded).__name__}, which splits text otherwise than "
+            f"beside this config AutoTokenizer loads a {type(reloaded).__name__}, which splits text differently from "
             "model.tokenizer; load the result's tokenizer with PreTrainedTokenizerFast"
         ]
 

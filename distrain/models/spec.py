@@ -2,12 +2,15 @@
 
 import difflib
 import inspect
+import json
 import logging
 import math
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import transformers
+import xxhash
 from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
 
 from distrain.data import ModelLimits
@@ -26,9 +29,9 @@ def model_limits(model: ModelConfig) -> ModelLimits:
 
 
 class ModelSpec:
-    """A recipe's model, as far as it is known before any weight or token is read."""
+    """A recipe's model before any weight is read: its config, its class and where it is stored."""
 
-    def __init__(self, model: ModelConfig) -> None:
+    def __init__(self, model: ModelConfig, moved_base: str | None = None) -> None:
         self.recipe = model
         self.own_class = _own_class(model.model_class)
         self.source: ModelSource | None = None
@@ -36,7 +39,8 @@ class ModelSpec:
             self.config = self._config_from_keys(model.config | model.config_overrides)
         else:
             key = "model.path" if model.path else "model.config"
-            self.source = locate(model.path or str(model.config), model.revision, key)
+            self.source = replace(locate(model.path or str(model.config), model.revision, key), moved_base=moved_base)
+            self.source.lineage()
             self.config = self.config_at(self.source, model.config_overrides)
         self.model_class = self.class_for(self.config)
         written = (model.config if isinstance(model.config, dict) else {}) | model.config_overrides
@@ -76,7 +80,7 @@ class ModelSpec:
                 setattr(text, f"{kind}_token_id", token_id)
 
     def config_at(self, source: ModelSource, overrides: dict[str, Any]) -> PreTrainedConfig:
-        base = source.base() if source.is_adapter else None
+        base = source.base if source.is_adapter else None
         if base:
             config = self.config_at(base, source.notes.get("config_overrides", {}) | overrides)
             config.get_text_config().vocab_size = source.notes.get("vocab_size", config.get_text_config().vocab_size)
@@ -101,6 +105,14 @@ class ModelSpec:
         if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
             return transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
         raise UserError(f"{config.model_type} is not a causal language model. Choose one that is, such as llama.")
+
+    @property
+    def config_fingerprint(self) -> str:
+        """Identifies the stored config by its content, less what a save changes."""
+        assert self.source
+        keys = _read_config(next(source for source in self.source.lineage() if not source.is_adapter))
+        lasting = {key: value for key, value in keys.items() if not key.startswith("_") and key not in _SET_BY_A_SAVE}
+        return xxhash.xxh3_64_hexdigest(json.dumps(lasting, sort_keys=True, default=str).encode())
 
     @property
     def notes(self) -> list[str]:
@@ -133,7 +145,7 @@ class ModelSpec:
     def _remote_class(self, reference: str, source: ModelSource, auto_class: str) -> type:
         from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
-        while source.is_adapter and (base := source.base()):
+        while source.is_adapter and (base := source.base):
             source = base
         if not self.recipe.trust_remote_code:
             raise UserError(f"{source.path} needs its own code to run. Read it, then set model.trust_remote_code=true.")
@@ -142,12 +154,13 @@ class ModelSpec:
         except ImportError as error:
             raise UserError(
                 f"The code of {source.path} does not run on transformers {transformers.__version__}: {error}. "
-                "Mend a copy of it, and name that in model.path or model.model_class."
+                "Fix a copy of it, and name that in model.path or model.model_class."
             ) from error
         found.register_for_auto_class(auto_class)  # so that the code is saved with the result
         return found
 
 
+_SET_BY_A_SAVE = ("dtype", "torch_dtype", "transformers_version")
 _POSITION_KEYS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
 
 
@@ -163,7 +176,7 @@ def _own_class(reference: Any) -> type | None:
 
 
 def _tokenizer_folder(source: ModelSource) -> str:
-    if source.is_adapter and not (Path(source.folder) / "tokenizer_config.json").is_file() and (base := source.base()):
+    if source.is_adapter and not (Path(source.folder) / "tokenizer_config.json").is_file() and (base := source.base):
         return _tokenizer_folder(base)
     return str(Path(source.folder).parent) if Path(source.folder).is_file() else source.folder
 

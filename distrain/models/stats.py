@@ -48,9 +48,7 @@ class ModelStats:
         layers, blocks = list(decoder_layers(model).values()), moe_blocks(model)
         embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
         self.all = self._count(model.parameters())
-        self.stock = sum(
-            t.numel() for name in lazy_model.stock_names if isinstance(t := lazy_model.tensors[name], nn.Parameter)
-        )
+        self.stock = sum(lazy_model.shapes[name].numel() for name in lazy_model.parameter_names)
         self.outside_layers = self._count(parameters_outside_layers(model))
         self.largest_layer = max(
             (self._count(layer.parameters()) for layer in layers), key=lambda w: w.count, default=ParameterCounts()

@@ -3,24 +3,21 @@
 import copy
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any, Protocol
 
 import torch
-import xxhash
 from safetensors import SafetensorError, safe_open
-from transformers.utils import cached_file
 
 from distrain.checkpoint.format import WEIGHTS, Checkpoint
 from distrain.errors import UserError
 from distrain.models.source import ModelSource
-from distrain.runtime.files import read_json
-
-_WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin", "adapter_model.safetensors", "adapter_model.bin")
 
 
 class Weights(Protocol):
+    """Named tensors that can be read one at a time."""
+
     @property
     def names(self) -> Collection[str]: ...
 
@@ -29,6 +26,8 @@ class Weights(Protocol):
 
 
 class CheckpointWeights:
+    """The model weights in a checkpoint."""
+
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.checkpoint = checkpoint
         self.names = {key.removeprefix(WEIGHTS) for key in checkpoint.tensors if key.startswith(WEIGHTS)}
@@ -41,7 +40,7 @@ class FileWeights:
     """The tensors of a transformers or PEFT folder, under the names that the files give them."""
 
     def __init__(self, source: ModelSource) -> None:
-        self._files = {name: file for file in weight_files(source) for name in _names_in(file)}
+        self._files = {name: file for file in source.weight_files() for name in _names_in(file)}
         self.names = self._files.keys()
 
     def read(self, name: str) -> torch.Tensor:
@@ -53,7 +52,7 @@ class FileWeights:
 
 
 class ConvertedWeights:
-    """Applies transformers' own renamings and conversions, such as fusing experts, to one tensor at a time."""
+    """Stored weights under the live model's names: transformers' renamings and conversions, one tensor at a time."""
 
     def __init__(self, stored: Weights, model: Any) -> None:
         from transformers.conversion_mapping import get_model_conversion_mapping
@@ -86,34 +85,6 @@ class ConvertedWeights:
             converter.add_tensor(first, key, pattern, functools.partial(self._stored.read, key))
         result = converter.convert(first, model=self._model, config=self._model.config)[name]
         return result[0] if isinstance(result, list) else result
-
-
-def weight_files(source: ModelSource) -> list[Path]:
-    """Downloads them if the origin is on the hub."""
-    fetch: Callable[..., str | None] = functools.partial(cached_file, source.folder, revision=source.revision)
-    try:
-        for name in _WEIGHT_FILES:
-            if file := fetch(name, _raise_exceptions_for_missing_entries=False):
-                return [Path(file)]
-            if index := fetch(f"{name}.index.json", _raise_exceptions_for_missing_entries=False):
-                return [Path(str(fetch(shard))) for shard in sorted(set(read_json(Path(index))["weight_map"].values()))]
-    except OSError as error:
-        raise UserError(f"Cannot get the weights of {source.folder}: {str(error).splitlines()[0]}") from error
-    raise UserError(f"{source.folder} holds no weights. To train its architecture from scratch, use model.config.")
-
-
-def fingerprint(source: ModelSource) -> str:
-    """Tells one set of weights from another by sizes and sampled blocks, without reading them all."""
-    if source.checkpoint:
-        return xxhash.xxh3_64_hexdigest(repr(sorted(Checkpoint(source.checkpoint).files.items())).encode())
-    digest = xxhash.xxh3_64()
-    for path in weight_files(source):
-        size = path.stat().st_size
-        with path.open("rb") as file:
-            for sample in range(64):
-                file.seek(size * sample // 64)
-                digest.update(file.read(1 << 14))
-    return digest.hexdigest()
 
 
 def _names_in(file: Path) -> list[str]:

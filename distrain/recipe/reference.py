@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from pydantic.fields import FieldInfo
 
-from distrain.recipe.saved import FREE_TO_CHANGE
+from distrain.recipe.saved import FREE_TO_CHANGE, KNOWN_BY_CONTENT
 from distrain.recipe.schema import Recipe
 from distrain.recipe.section import Section
 
@@ -24,6 +24,7 @@ Of the keys that say the same thing in different ways (`model.path` and `.config
 overriding it clears the others.
 
 These may change between a stop and a resume: {", ".join(f"`{key}`" for key in FREE_TO_CHANGE)}.
+These may name another path, if the content is the same: {", ".join(f"`{key}`" for key in KNOWN_BY_CONTENT)}.
 """
 _TABLE = "\n| key | default | meaning |\n| --- | --- | --- |"
 

@@ -21,6 +21,11 @@ FREE_TO_CHANGE = (
     "data.workers",
     "data.cache_dir",
 )
+# These may name another path at a resume, if the content there is the same.
+KNOWN_BY_CONTENT = (
+    *("model.path", "model.config", "model.tokenizer"),
+    *("data.train.N.path", "data.eval.N.path", "data.chat_template"),
+)
 SHELL_KEYS = ("setup", "args")  # of the `slurm` section
 _LISTED_CHANGES = 20
 
@@ -48,8 +53,38 @@ def shareable_form(recipe: Recipe) -> dict[str, Any]:
 
 def changes(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
     """A line for each key that differs between two saved forms and that changes what is learned."""
+    return [_line(*difference) for difference in _all_differences(before, now) if not _is_a_move(*difference)]
+
+
+def moves(before: dict[str, Any], now: dict[str, Any]) -> dict[str, str]:
+    """A line for each key that names another path than it did, by key. These are compared by content instead."""
+    return {
+        difference[0]: _line(*difference) for difference in _all_differences(before, now) if _is_a_move(*difference)
+    }
+
+
+def _all_differences(before: dict[str, Any], now: dict[str, Any]) -> Iterator[tuple[str, Any, Any]]:
     current = saved_form(Recipe.model_validate(before))  # fills in the keys that an older release did not have
-    return list(_differences(current, now, ""))
+    return _differences(current, now, "")
+
+
+def _is_a_move(key: str, before: Any, now: Any) -> bool:
+    are_texts = isinstance(before, str) and isinstance(now, str)
+    if key == "model.model_class" and are_texts:
+        return _is_same_class(before, now)
+    return key == "model.revision" or (are_texts and re.sub(r"\.\d+\.", ".N.", key) in KNOWN_BY_CONTENT)
+
+
+def _is_same_class(before: str, now: str) -> bool:
+    """Whether the `file.py` of `file.py:Class` has only moved."""
+    (old, _, old_name), (new, _, new_name) = before.rpartition(":"), now.rpartition(":")
+    if old_name != new_name or not (old.endswith(".py") and Path(new).is_file()):
+        return False
+    return not Path(old).is_file() or Path(old).read_bytes() == Path(new).read_bytes()
+
+
+def _line(key: str, before: Any, now: Any) -> str:
+    return f"{key}: was {json.dumps(before, ensure_ascii=False)}, is {json.dumps(now, ensure_ascii=False)}"
 
 
 def refuse_changes(lines: list[str], run: Path) -> None:
@@ -57,26 +92,19 @@ def refuse_changes(lines: list[str], run: Path) -> None:
         listed = "".join(f"\n  {line}" for line in lines[:_LISTED_CHANGES])
         more = f"\n  and {len(lines) - _LISTED_CHANGES:,} more" if len(lines) > _LISTED_CHANGES else ""
         raise UserError(
-            f"{run} holds a run that was started otherwise:{listed}{more}\n"
-            f"Undo this to go on. To branch off instead, choose a new output_dir and set checkpoint.resume_from={run}; "
-            "to start again, train with --overwrite."
+            f"{run} already holds a run with different settings:{listed}{more}\n"
+            f"Change them back to go on. To branch off instead, choose a new output_dir and set "
+            f"checkpoint.resume_from={run}; to start again, train with --overwrite."
         )
 
 
-def _without_cache_dir(value: Any) -> Any:
-    """An in-memory data set is stored in the cache under its hash, and the cache may move."""
-    return re.sub(r".*/(datasets/[0-9a-f]{32})$", r"\1", value) if isinstance(value, str) else value
-
-
-def _differences(before: Any, now: Any, key: str) -> Iterator[str]:
-    if key in FREE_TO_CHANGE or _without_cache_dir(before) == _without_cache_dir(now):
+def _differences(before: Any, now: Any, key: str) -> Iterator[tuple[str, Any, Any]]:
+    if re.sub(r"\.\d+\.", ".N.", key) in FREE_TO_CHANGE or before == now:
         return
-    if isinstance(before, str) and isinstance(now, str) and could_be(before, now):
-        return  # an older release hid more, such as the `DATE_KEY=2024/` of a path
     if isinstance(before, list) and isinstance(now, list) and len(before) == len(now):
         before, now = dict(enumerate(before)), dict(enumerate(now))
     if isinstance(before, dict) and isinstance(now, dict):
         for inner in before | now:
             yield from _differences(before.get(inner), now.get(inner), f"{key}.{inner}".lstrip("."))
-    else:
-        yield f"{key}: was {json.dumps(before, ensure_ascii=False)}, is {json.dumps(now, ensure_ascii=False)}"
+    elif not (isinstance(before, str) and isinstance(now, str) and could_be(before, now)):
+        yield key, before, now  # an older release hid more, such as the `DATE_KEY=2024/` of a path

@@ -1,13 +1,20 @@
 """Atomic writes and removals: a reader, or a restart after a kill, finds all of a file or folder, or none of it."""
 
+import itertools
 import json
 import os
 import shutil
 import uuid
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import xxhash
+
 UNFINISHED = ".unfinished-"  # prefixes a folder that is being written or removed
+_LEFT_BY_THE_SYSTEM = {"lost+found", ".DS_Store", "__pycache__"}
+_SAMPLES, _SAMPLE_BYTES = 64, 1 << 14
 
 
 def write_atomically(path: Path, text: str) -> None:
@@ -20,19 +27,95 @@ def write_atomically(path: Path, text: str) -> None:
         partial.unlink(missing_ok=True)
 
 
+def json_text(content: Any) -> str:
+    return json.dumps(content, indent=2, ensure_ascii=False) + "\n"
+
+
 def write_json(path: Path, content: Any) -> None:
-    write_atomically(path, json.dumps(content, indent=2, ensure_ascii=False) + "\n")
+    write_atomically(path, json_text(content))
 
 
 def read_json(path: Path) -> Any:
     return json.loads(path.read_bytes())
 
 
+def json_object_in(path: Path) -> dict[str, Any]:
+    """Empty if the file is missing, damaged or holds anything else."""
+    try:
+        content = read_json(path)
+    except (OSError, ValueError, RecursionError):
+        return {}
+    return content if isinstance(content, dict) else {}
+
+
+def sampled_digest(paths: Iterable[Path]) -> str:
+    """A hash of evenly spaced blocks of each file, which is quick at any size. It covers all of a file up to 1 MiB."""
+    digest = xxhash.xxh3_64()
+    for path in paths:
+        size = path.stat().st_size
+        with path.open("rb") as file:
+            for sample in range(_SAMPLES):
+                file.seek(size * sample // _SAMPLES)
+                digest.update(file.read(_SAMPLE_BYTES))
+    return digest.hexdigest()
+
+
+def files_in(folder: Path) -> list[str]:
+    """The relative names of all files at any depth."""
+    names = (path.relative_to(folder) for path in folder.rglob("*") if path.is_symlink() or not path.is_dir())
+    return sorted(str(name) for name in names if not _LEFT_BY_THE_SYSTEM & set(name.parts))
+
+
+def is_vacant(path: Path) -> bool:
+    """Whether nothing is there, or only an empty folder such as a fresh mount point."""
+    if not path.is_dir():
+        return not os.path.lexists(path)
+    return all(entry.name in _LEFT_BY_THE_SYSTEM or entry.name.startswith(UNFINISHED) for entry in path.iterdir())
+
+
+def unused_name(path: Path, may_replace: Callable[[Path], bool] = lambda _: False) -> Path:
+    """`path`, or else the first of `NAME-2`, `NAME-3` ... at which nothing has to be kept."""
+    numbered = (path.with_stem(f"{path.stem}-{number}") for number in itertools.count(2))
+    return next(name for name in itertools.chain([path], numbered) if not os.path.lexists(name) or may_replace(name))
+
+
+def set_aside(damaged: Path) -> Path:
+    return damaged.rename(unused_name(damaged.with_name(f"damaged-{damaged.name}")))
+
+
+@contextmanager
+def building(folder: Path) -> Iterator[Path]:
+    """A new folder whose content becomes that of the vacant `folder` if the block ends well."""
+    in_place = folder.is_dir()  # it may be a mount point, a link or the working directory, which no rename replaces
+    unfinished = (folder if in_place else folder.parent) / (UNFINISHED + folder.name)
+    remove(unfinished)
+    try:
+        unfinished.mkdir(parents=True)
+        yield unfinished
+        for path in [*unfinished.rglob("*"), unfinished]:
+            flush_to_disk(path)
+        if in_place:  # configs go last, as nothing loads without them
+            for entry in sorted(unfinished.iterdir(), key=lambda entry: entry.name.endswith("config.json")):
+                entry.rename(folder / entry.name)
+        else:
+            unfinished.rename(folder)
+    finally:
+        shutil.rmtree(unfinished, ignore_errors=True)
+
+
+def remove(path: Path) -> None:
+    """Removes a file or folder if it is there. Of a link, only the link goes."""
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
 def remove_atomically(folder: Path) -> None:
     """Renames first, so that a kill never leaves half a folder under the name of a whole one."""
     doomed = folder.with_name(f"{UNFINISHED}old-{folder.name}")
-    shutil.rmtree(doomed, ignore_errors=True)
-    shutil.rmtree(folder.rename(doomed))
+    remove(doomed)
+    remove(folder.rename(doomed))
 
 
 def flush_to_disk(path: Path) -> None:

@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import re
 import shutil
 from contextlib import suppress
@@ -12,9 +13,11 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from distrain.errors import RunError, UserError
-from distrain.runtime.files import read_json, remove_atomically, write_atomically, write_json
+from distrain.runtime.files import json_object_in, write_atomically, write_json
 
 _LOCK_WAIT_SECONDS = 3  # for the ranks of a run that was just killed to be gone
+_STATUS_OF_A_RUN = {"status", "step", "steps", "run_id", "setup"}
+_STATUS_OF_A_FAILED_START = {"status", "step", "error"}
 
 
 class RunFolder:
@@ -26,7 +29,8 @@ class RunFolder:
     def __init__(self, output_dir: str | PathLike[str]) -> None:
         self.path = Path(output_dir).expanduser()
         self.checkpoints, self.final = self.path / "checkpoints", self.path / "final"
-        self.recipe_file, self.status_file = self.path / "recipe.json", self.path / "status.json"
+        self.status_file, self.default_recipe_file = self.path / "status.json", self.path / "recipe.json"
+        self.resolved_recipe_file = self.path / "recipe.resolved.json"  # if recipe.json is the user's own
         self.metrics_file, self.lock_file = self.path / "metrics.jsonl", self.path / ".lock"
         self.wandb, self.tensorboard, self.slurm = (self.path / name for name in ("wandb", "tensorboard", "slurm"))
         self._lock = FileLock(self.lock_file)
@@ -46,13 +50,32 @@ class RunFolder:
     def newest_checkpoint(self) -> Path | None:
         return next(reversed(self.saved_steps().values()), None)
 
+    def trace_files(self) -> list[Path]:
+        return list(self.path.glob("trace-step-*.json"))
+
+    @property
+    def recipe_file(self) -> Path:
+        """Where the run saved its recipe."""
+        return self.path / Path(self.status().get("recipe", {}).get("file", self.default_recipe_file)).name
+
     @property
     def is_run(self) -> bool:
-        return self.status_file.is_file()
+        return bool(self.status()) or any(self.checkpoints.glob("step-*/manifest.json"))
 
-    def claim(self) -> None:
+    @classmethod
+    def around(cls, path: Path) -> "RunFolder | None":
+        """The run whose `final/` or checkpoint `path` is."""
+        path = path.absolute()
+        for run in map(cls, path.parents[:2]):
+            if (path == run.final or path.parent == run.checkpoints) and run.is_run:
+                return run
+        return None
+
+    def lock(self) -> None:
         """The lock is the operating system's, so it ends with its holder, however that ends."""
         self._is_new = not self.path.exists()
+        if self.lock_file.is_file() and self.lock_file.stat().st_size:  # locking would empty it
+            raise UserError(f"{self.path} holds a .lock file of another program. Choose another output_dir.")
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             self._lock.acquire(timeout=_LOCK_WAIT_SECONDS)
@@ -60,11 +83,10 @@ class RunFolder:
             raise UserError(f"Another run is using {self.path}. Stop it, or choose another output_dir.") from None
         except OSError as error:
             raise UserError(f"Cannot write to {self.path}: {error.strerror}. Choose another output_dir.") from error
-        foreign = [path.name for path in (self.final, self.checkpoints, self.metrics_file) if path.exists()]
-        if foreign and not self.status_file.exists() and not self.recipe_file.exists():
-            raise UserError(f"{self.path} holds {foreign[0]}, which no distrain run wrote. Choose another output_dir.")
+        if os.path.lexists(self.checkpoints) and not self.checkpoints.is_dir():
+            raise UserError(f"{self.checkpoints} is a file, or a link to nothing. Mount its disk, or move it away.")
 
-    def release(self) -> None:
+    def unlock(self) -> None:
         if not self._lock.is_locked:
             return
         unused = self._is_new and list(self.path.iterdir()) == [self.lock_file]
@@ -72,25 +94,11 @@ class RunFolder:
         if unused:
             shutil.rmtree(self.path, ignore_errors=True)
 
-    def clear(self) -> None:
-        """Remove what a run wrote, and nothing else."""
-        for checkpoint in [*self.saved_steps().values(), *self.checkpoints.glob("damaged-step-*")]:
-            remove_atomically(checkpoint)
-        if self.final.is_dir():
-            remove_atomically(self.final)
-        written = ("wandb/*run-*", "tensorboard/events.out.tfevents.*", "trace-step-*.json", "metrics.jsonl")
-        for entry in [entry for pattern in written for entry in self.path.glob(pattern)]:
-            if entry.is_dir() and not entry.is_symlink():
-                shutil.rmtree(entry)
-            else:
-                entry.unlink()
-        self.status_file.unlink(missing_ok=True)
-
     def status(self) -> dict[str, Any]:
-        try:
-            return read_json(self.status_file)
-        except (OSError, ValueError):
-            return {}
+        """Empty if status.json is missing, damaged or another program's."""
+        status = json_object_in(self.status_file)
+        is_ours = status.keys() >= _STATUS_OF_A_RUN or status.keys() == _STATUS_OF_A_FAILED_START
+        return status if is_ours else {}
 
     def write_status(self, status: dict[str, Any]) -> None:
         write_json(self.status_file, _as_json(status))

@@ -3,7 +3,6 @@
 import logging
 import sys
 import time
-import uuid
 from typing import Any
 
 from tqdm import tqdm
@@ -42,15 +41,14 @@ def step_line(report: StepReport, seconds: float, peak_memory: int, peak_flops: 
 class Reporter:
     """Writes each step and evaluation to the run folder, the console and the trackers. Only rank 0 has one."""
 
-    def __init__(self, recipe: Recipe, folder: RunFolder, setup: dict[str, Any], step: int, steps: int) -> None:
+    def __init__(self, recipe: Recipe, folder: RunFolder, status: dict[str, Any], step: int, steps: int) -> None:
         self.folder, self.every, self.first_step, self.steps = folder, recipe.log.every, step + 1, steps
-        run_id = folder.status().get("run_id") or uuid.uuid4().hex[:12]
-        self.status = {"status": "running", "step": step, "steps": steps, "run_id": run_id, "setup": setup}
+        self.status = {"status": "running", "step": step, "steps": steps, **status}
         self._write_status()
         for line in folder.rewind_metrics(step):
             self._note_figures(line)
-        self.trackers = open_trackers(recipe, run_id, self.first_step)
-        setup["trackers"] = self.trackers.names
+        self.trackers = open_trackers(recipe, status["run_id"], self.first_step)
+        status["setup"]["trackers"] = self.trackers.names
         self.bar = tqdm(
             total=steps, initial=step, unit="step", file=sys.stderr, dynamic_ncols=True, disable=None, leave=False
         )

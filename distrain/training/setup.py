@@ -7,7 +7,6 @@ build     both        ->  an engine with the weights loaded, and a batch loader
 
 import logging
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -43,6 +42,8 @@ from distrain.runtime import hardware
 from distrain.runtime.world import World
 from distrain.training.batch_loader import BatchLoader
 
+BASE_MODEL, MODEL_CONFIG = "base model", "model config"  # among a checkpoint's fingerprints; the rest are the data's
+
 
 @dataclass(frozen=True)
 class Job:
@@ -53,12 +54,16 @@ class Job:
     spec: ModelSpec
     corpus: Corpus
     lazy_model: LazyModel
+    checkpoint: Checkpoint | None  # the one that it resumes or branches from
     stats: ModelStats
     balancing: Balancing
     length: RunLength
     schedule: Schedule
     trained_tokens: list[int]  # those whose embedding rows train beside LoRA adapters
-    trains: bool  # False for `distrain eval`
+
+    @property
+    def trains(self) -> bool:
+        return self.stats.all.trainable > 0
 
     @property
     def runs_own_code(self) -> bool:
@@ -80,36 +85,49 @@ def prepare(
     recipe: Recipe,
     world: World,
     *,
+    checkpoint: Checkpoint | None = None,
+    is_branch: bool = False,
     machine: Machine | None = None,
     with_weights: bool = True,
-    start: Progress | None = None,
 ) -> Job:
-    """`machine` is for a plan for other hardware. Without weights, not even their files are looked at.
-
-    `start` is where a resumed or branched run goes on.
-    """
+    """`machine` is for a plan for other hardware. Without weights, not even their files are looked at."""
     machine = machine or machine_of(recipe, world)
     candidates(recipe, machine.ranks)  # refuses a layout that cannot work, before any time goes into the data
-    spec, corpus = _read(recipe, world, prepare_corpus, with_weights)
-    lazy_model = loading.draft(spec, recipe.seed)
-    if with_weights:
+    spec, resumed = _model_spec(recipe), data_fingerprints(checkpoint) if checkpoint and not is_branch else None
+    corpus = prepare_corpus(recipe, spec.limits(), rank=world.rank, ranks=world.size, resumed=resumed)
+    spec.fit_to(corpus.tokenizer)
+    lazy_model = loading.new_model(spec, recipe.seed)
+    lazy_model.trained = CheckpointWeights(checkpoint) if checkpoint else None
+    if with_weights and recipe.model.path and spec.source and (recipe.model.lora or lazy_model.missing()):
+        spec.source = spec.source.verified(world)
         loading.attach_base(lazy_model, spec)
     trained_tokens = loading.attach_lora(lazy_model, spec, corpus)
-    return _job(recipe, machine, spec, corpus, lazy_model, start or Progress(), trained_tokens, trains=True)
+    if not lazy_model.trainable:
+        raise UserError("Every weight of this model is frozen, so there is nothing to train. Set model.lora.")
+    return _job(recipe, machine, spec, corpus, lazy_model, checkpoint, trained_tokens)
 
 
-def prepare_evaluation(recipe: Recipe, world: World) -> Job:
+def prepare_evaluation(recipe: Recipe, world: World, moved_base: str | None = None) -> Job:
     """`prepare` for `distrain eval`: only the evaluation rows, no new adapter, and nothing that trains."""
     recipe = recipe.model_copy(update={"optim": OptimConfig(), "moe": MoeConfig(balance="none")})
-    machine = machine_of(recipe, world)
-    spec, corpus = _read(recipe, world, prepare_eval, with_weights=True)
-    if spec.source and spec.source.base():
-        lazy_model = loading.reopen(spec.source, spec)
-    else:
-        lazy_model = loading.draft(spec, recipe.seed)
+    machine, spec = machine_of(recipe, world), _model_spec(recipe, moved_base)
+    corpus = prepare_eval(recipe, spec.limits(), rank=world.rank, ranks=world.size)
+    stored_vocabulary = spec.config.get_text_config().vocab_size
+    spec.fit_to(corpus.tokenizer)
+    assert spec.source
+    spec.source = spec.source.verified(world)
+    is_changed = recipe.model.quantize or recipe.model.config_overrides
+    if is_changed or spec.config.get_text_config().vocab_size != stored_vocabulary or not spec.source.base:
+        lazy_model = loading.new_model(spec, recipe.seed)
         loading.attach_base(lazy_model, spec)
+    else:  # as it was trained, so a quantized base takes no more memory than it did then
+        lazy_model = loading.reopen(spec.source, spec)
     lazy_model.model.requires_grad_(False)
-    return _job(recipe, machine, spec, corpus, lazy_model, Progress(), [], trains=False)
+    return _job(recipe, machine, spec, corpus, lazy_model, None, [])
+
+
+def data_fingerprints(checkpoint: Checkpoint) -> dict[str, str]:
+    return {label: value for label, value in checkpoint.fingerprints.items() if label not in (BASE_MODEL, MODEL_CONFIG)}
 
 
 def machine_of(recipe: Recipe, world: World) -> Machine:
@@ -121,17 +139,10 @@ def machine_of(recipe: Recipe, world: World) -> Machine:
     return Machine(world.device.type, world.size, math.gcd(*node_sizes), min(memories), max(precisions))
 
 
-def _read(
-    recipe: Recipe, world: World, tokenize: Callable[..., Corpus], with_weights: bool
-) -> tuple[ModelSpec, Corpus]:
+def _model_spec(recipe: Recipe, moved_base: str | None = None) -> ModelSpec:
     transformers.logging.set_verbosity_error()  # it would say everything once a rank, and about the dummy model too
     logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)  # it misses a kernel that is never used
-    spec = ModelSpec(recipe.model)
-    corpus = tokenize(recipe, spec.limits(), rank=world.rank, ranks=world.size)
-    spec.fit_to(corpus.tokenizer)
-    if with_weights and recipe.model.path and spec.source:
-        spec.source = spec.source.verified(world)
-    return spec, corpus
+    return ModelSpec(recipe.model, moved_base)
 
 
 def _job(
@@ -140,16 +151,15 @@ def _job(
     spec: ModelSpec,
     corpus: Corpus,
     lazy_model: LazyModel,
-    start: Progress,
+    checkpoint: Checkpoint | None,
     trained_tokens: list[int],
-    *,
-    trains: bool,
 ) -> Job:
-    stats, rows = ModelStats(lazy_model), corpus.train
-    balancing = choose_balancing(recipe, stats)
+    stats, rows, start = ModelStats(lazy_model), corpus.train, checkpoint.progress if checkpoint else Progress()
     length = run_length(recipe.train, rows.rows_per_epoch, rows.mean_length, start.step, start.cursor)
-    schedule = Schedule(recipe.optim, length.steps)
-    return Job(recipe, machine, spec, corpus, lazy_model, stats, balancing, length, schedule, trained_tokens, trains)
+    balancing, schedule = choose_balancing(recipe, stats), Schedule(recipe.optim, length.steps)
+    return Job(
+        recipe, machine, spec, corpus, lazy_model, checkpoint, stats, balancing, length, schedule, trained_tokens
+    )
 
 
 def plan(job: Job, world: World) -> Plan:
@@ -215,14 +225,12 @@ def _refuse_what_cannot_work(job: Job, kernels: KernelConfig, layout: Layout) ->
         )
 
 
-def build(job: Job, plan: Plan, world: World, checkpoint: Checkpoint | None = None) -> tuple[Engine, BatchLoader]:
-    """Loads the weights, from `checkpoint` where it has them, and gets the engine ready for its next step."""
+def build(job: Job, plan: Plan, world: World) -> tuple[Engine, BatchLoader]:
+    """Loads the weights and any optimizer state, and gets the engine ready for its next step."""
     lazy_model, layout, precision = job.lazy_model, plan.layout, job.machine.precision
     hardware.forget_peak(world.device)
     if world.device.type == "cpu":
         hardware.keep_freed_memory()
-    if checkpoint:
-        lazy_model.trained = CheckpointWeights(checkpoint)
     model = LanguageModel(lazy_model.model, plan.kernels, hardware.DTYPES[precision], job.corpus.max_length)
     if layout.recompute:
         checkpoint_layers(lazy_model.model)
@@ -230,7 +238,7 @@ def build(job: Job, plan: Plan, world: World, checkpoint: Checkpoint | None = No
     engine = create_engine(EngineContext(job.recipe, layout, dims, precision, lazy_model, job.stats, objective, world))
     loader = BatchLoader(world, dims, plan.kernels, layout.micro_tokens, job.stats, objective.count)
     if job.trains:
-        engine.start(checkpoint, _dummy_step_batch(job, layout, loader))
+        engine.start(job.checkpoint, _dummy_step_batch(job, layout, loader))
     return engine, loader
 
 

@@ -12,30 +12,31 @@ from typing import Any
 import torch
 
 from distrain.checkpoint import store
-from distrain.checkpoint.format import Progress
 from distrain.checkpoint.writer import CheckpointWriter
 from distrain.data import store_datasets
 from distrain.errors import RunError, UserError
+from distrain.models import result
 from distrain.models.export import export
 from distrain.models.metadata import ModelMetadata
 from distrain.models.source import locate
 from distrain.recipe import Recipe
-from distrain.recipe.saved import saved_form
+from distrain.recipe.saved import saved_form, shareable_form
 from distrain.runtime import console, failures, hardware
-from distrain.runtime.files import remove_atomically, write_json
+from distrain.runtime.files import is_vacant, set_aside, unused_name, write_json
 from distrain.runtime.run_folder import RunFolder
 from distrain.runtime.secrets import redact
 from distrain.runtime.signals import StopRequest
 from distrain.runtime.world import World, join
-from distrain.training import summary
+from distrain.training import inputs, setup, summary
 from distrain.training.loop import StepReport, evaluate, training_steps
+from distrain.training.ownership import Ownership, is_trace_of, recipe_record
 from distrain.training.reporting import Reporter, step_line
-from distrain.training.resume import Start, find_start, refuse_other_content
-from distrain.training.setup import Job, build, plan, prepare
+from distrain.training.resume import ResumePoint, checked_fingerprints, final_damage, find_resume_point
 
 log = logging.getLogger(__name__)
 
 MOST_SKIPS_IN_A_ROW = 10
+_SECONDS_FOR_A_LAST_SAVE = 20
 
 
 def train(recipe: Recipe, *, overwrite: bool = False) -> dict[str, Any]:
@@ -56,20 +57,21 @@ def train_on(
 ) -> dict[str, Any]:
     folder = RunFolder(recipe.output_dir)
     try:
-        world.on_rank0(folder.claim)
+        world.on_rank0(folder.lock)
         _train_in(folder, store_datasets(recipe), world, overwrite, stop or StopRequest(world.size))
         return world.on_rank0(folder.status)
     finally:
-        folder.release()
+        folder.unlock()
 
 
 def _train_in(folder: RunFolder, recipe: Recipe, world: World, overwrite: bool, stop: StopRequest) -> None:
-    start = find_start(recipe, folder, world, overwrite=overwrite)
-    needs_base = not start.checkpoint or bool(recipe.model.lora or recipe.model.quantize)
-    job = prepare(recipe, world, with_weights=needs_base, start=start.progress)
-    metadata = ModelMetadata(job.spec, job.lazy_model, job.corpus, job.machine.precision)
-    fingerprints = job.corpus.fingerprints | metadata.base_fingerprint
-    refuse_other_content(start, fingerprints, folder)
+    if overwrite:
+        inputs.refuse_overwriting_inputs(recipe, folder)
+    run_id = world.on_rank0(lambda: Ownership(folder).claim(overwrite=overwrite))
+    start = find_resume_point(recipe, folder, world, overwrite=overwrite)
+    if not start.is_finished or start.moves(recipe):
+        job = setup.prepare(recipe, world, checkpoint=start.checkpoint, is_branch=start.is_branch)
+        fingerprints = checked_fingerprints(job, start, folder)
     if start.is_finished:
         log.info(
             "The run in %s is already finished; its result is %s. --overwrite starts it again.",
@@ -77,58 +79,70 @@ def _train_in(folder: RunFolder, recipe: Recipe, world: World, overwrite: bool, 
             folder.final,
         )
         return
-    if start.is_branch and start.progress and start.progress.step >= job.length.steps:
+    inputs.check_base_model(job, folder, overwrite=overwrite, is_resume=bool(start.checkpoint and not start.is_branch))
+    if start.is_branch and start.progress.step >= job.length.steps:
         raise UserError(
             f"checkpoint.resume_from is at step {start.progress.step}, where this run would already be over. "
             "Make it longer."
         )
-    checks_tokenizer = isinstance(recipe.model.tokenizer, str) and not recipe.model.trust_remote_code
-    notes = world.on_rank0(metadata.tokenizer_notes) if checks_tokenizer else []
-    identity = {"recipe": saved_form(recipe), "fingerprints": fingerprints}
-    writer = CheckpointWriter(folder, recipe.checkpoint, world, identity, metadata.write)
+    identity = {"run_id": run_id, "recipe": shareable_form(recipe), "fingerprints": fingerprints}
     with stop:  # until here a signal ends the process, and nothing is lost
-        Trainer(job, world, folder, writer, start, notes, overwrite=overwrite).fit(stop)
+        Trainer(job, world, folder, start, identity, overwrite=overwrite).fit(stop)
 
 
 class Trainer:
+    """One start of a run on one rank. Creating it builds the engine; `fit` trains until the end or a stop."""
+
     def __init__(
         self,
-        job: Job,
+        job: setup.Job,
         world: World,
         folder: RunFolder,
-        writer: CheckpointWriter,
-        start: Start,
-        notes: list[str],
+        start: ResumePoint,
+        identity: dict[str, Any],
         *,
         overwrite: bool,
     ) -> None:
-        self.job, self.recipe, self.world, self.folder, self.writer = job, job.recipe, world, folder, writer
-        self.progress = start.progress or Progress()
+        """`identity` is what each checkpoint's manifest says of the run."""
+        self.job, self.recipe, self.world, self.folder = job, job.recipe, world, folder
+        self.run_id, self.progress = identity["run_id"], start.progress
         if start.is_branch:
             self.progress.skipped_in_a_row = 0
         self.saved_step = None if start.is_branch else self.progress.step
+        metadata = ModelMetadata(job.spec, job.lazy_model, job.corpus, job.machine.precision)
+        self.writer = CheckpointWriter(folder, job.recipe.checkpoint, world, identity, metadata.write)
+        notes = world.on_rank0(metadata.tokenizer_notes)
         try:
-            planned = plan(job, world)
-            self.engine, self.loader = build(job, planned, world, start.checkpoint)
+            plan = setup.plan(job, world)
+            self.engine, self.loader = setup.build(job, plan, world)
         except Exception as error:
             if not isinstance(error, UserError):
                 folder.mark_failed(_reason(error))
             raise
-        setup = summary.setup_of(job, planned, self.engine, notes)
-        for line in summary.opening_lines(job, planned, setup):
+        facts = summary.setup_of(job, plan, self.engine, notes)
+        for line in summary.opening_lines(job, plan, facts):
             log.info(line)
         if start.checkpoint:
             log.info("%s %s", "branching from" if start.is_branch else "resuming from", start.checkpoint.path)
         self.reporter: Reporter | None = None
-        world.on_rank0(lambda: self._open_folder(setup, overwrite))
+        world.on_rank0(lambda: self._open_folder(facts, overwrite))
 
-    def _open_folder(self, setup: dict[str, Any], overwrite: bool) -> None:
+    def _open_folder(self, facts: dict[str, Any], overwrite: bool) -> None:
         """Nothing is removed or written until now, when all the input has proved good."""
+        folder, ownership = self.folder, Ownership(self.folder)
+        ownership.claim(overwrite=overwrite)  # again, as the start may have taken long
+        recipe_file = ownership.place_for_recipe()
         if overwrite:
-            self.folder.clear()
-        store.clear_after(self.folder, self.progress.step)
-        write_json(self.folder.recipe_file, saved_form(self.recipe))
-        self.reporter = Reporter(self.recipe, self.folder, setup, self.progress.step, self.job.length.steps)
+            ownership.clear()
+        elif not is_vacant(folder.final) and (damage := final_damage(folder)):
+            aside = set_aside(folder.final)
+            log.warning(
+                "%s is damaged: %s. It will be written again; the old one is now %s.", folder.final, damage, aside
+            )
+        store.clear_after(folder, self.progress.step)
+        write_json(recipe_file, saved_form(self.recipe))
+        status = {"run_id": self.run_id, "recipe": recipe_record(recipe_file), "setup": facts}
+        self.reporter = Reporter(self.recipe, folder, status, self.progress.step, self.job.length.steps)
 
     def fit(self, stop: StopRequest) -> None:
         try:
@@ -142,7 +156,7 @@ class Trainer:
         except BaseException as error:
             self.folder.mark_failed(_reason(error))
             with suppress(Exception):
-                self.writer.wait(seconds=20)  # a save that is under way may still land
+                self.writer.wait(seconds=_SECONDS_FOR_A_LAST_SAVE)  # a save that is under way may still finish
             if self.reporter:
                 self.reporter.close_as_failed(_reason(error))
             raise
@@ -181,26 +195,26 @@ class Trainer:
         return None
 
     def _reports(self) -> Iterator[StepReport]:
-        job = self.job
-        steps = training_steps(job, self.engine, self.loader, self.progress)
-        while self.progress.step < job.length.steps:
-            with self._traced(self.progress.step + 1):
+        steps = training_steps(self.job, self.engine, self.loader, self.progress)
+        while self.progress.step < self.job.length.steps:
+            with self._profiled(self.progress.step + 1):
                 report = next(steps)
             yield report
 
     @contextmanager
-    def _traced(self, step: int) -> Iterator[None]:
+    def _profiled(self, step: int) -> Iterator[None]:
         if step != self.recipe.log.profile or self.world.rank > 0:
             yield
             return
         with torch.profiler.profile(record_shapes=True) as profile:
+            profile.add_metadata("distrain_run_id", self.run_id)
             yield
-        trace = self.folder.trace_file(step)
+        trace = unused_name(self.folder.trace_file(step), lambda path: is_trace_of(path, self.run_id))
         profile.export_chrome_trace(str(trace))
         log.info("wrote the profiler's trace to %s", trace)
 
     def _agree(self, stop: StopRequest) -> list[int]:
-        """What any one rank knows of a signal, the clock, a failed save and the peak of memory, all act on."""
+        """Shares a signal, the checkpoint timer, a failed save and the peak memory, so that all ranks act alike."""
         minutes = self.recipe.checkpoint.every_minutes
         minutes_are_up = bool(minutes and time.perf_counter() - self._saved_at >= 60 * minutes)
         own = [stop.signal_number, minutes_are_up, self.writer.failed, hardware.peak_memory(self.world.device)]
@@ -208,12 +222,13 @@ class Trainer:
 
     def _refuse_a_streak_of_skips(self) -> None:
         progress = self.progress
-        none_landed = progress.step == self.job.length.steps and not progress.updates
-        if progress.skipped_in_a_row >= MOST_SKIPS_IN_A_ROW or none_landed:
+        all_were_skipped = progress.step == self.job.length.steps and not progress.updates
+        if progress.skipped_in_a_row >= MOST_SKIPS_IN_A_ROW or all_were_skipped:
             raise RunError(
-                f"{progress.skipped_in_a_row} steps in a row were skipped because their loss or gradient "
-                "was non-finite. Lower optim.lr, or set train.precision to bf16 or fp32; "
-                "checkpoint.resume_from branches off an earlier step."
+                f"{progress.skipped_in_a_row} steps in a row were skipped because their loss or gradient was "
+                "non-finite. Lower optim.lr, or set train.precision to bf16 or fp32. To branch off an earlier step "
+                "with that change, choose a new output_dir and set "
+                f"checkpoint.resume_from={self.folder.checkpoints}/step-N."
             )
 
     def _save_is_due(self) -> bool:
@@ -229,13 +244,16 @@ class Trainer:
 
     def _export(self) -> None:
         """From the last checkpoint, so that no engine has to gather its shards."""
-        if self.folder.final.exists():
-            remove_atomically(self.folder.final)
-        saving = self.recipe.checkpoint
+        final, saving = self.folder.final, self.recipe.checkpoint
         store.prune(self.folder, saving.keep, saving.keep_every)  # a kill may have cut the last one short
-        last = locate(str(self.folder.checkpoint(self.progress.step)))
-        export(replace(last, is_verified=True), self.job.spec, self.folder.final)  # just written, or resumed
-        log.info("Finished. The result is in %s", self.folder.final)
+        if not is_vacant(final) and not result.was_written_by(final, self.run_id):
+            log.warning("%s is not this run's; it is now %s.", final, final.rename(unused_name(final)))
+        if is_vacant(final):  # else a kill came between writing it and saying so in status.json
+            last = locate(str(self.folder.checkpoint(self.progress.step)))  # just written, or verified at the resume
+            base = self.job.spec.source  # a last checkpoint from an earlier start may name its old place
+            last = replace(last, is_verified=True, moved_base=base.path if base and not base.revision else None)
+            export(last, self.job.spec, final, run_id=self.run_id)
+        log.info("Finished. The result is in %s", final)
 
 
 def _reason(error: BaseException) -> str:

@@ -1,11 +1,12 @@
-"""Users' own model classes: one with separate experts and a loss of its own, and one that fails on request."""
+"""Users' own model classes."""
 
 import os
 import time
 
 import torch
 from torch import nn
-from transformers import LlamaForCausalLM
+from transformers import LlamaForCausalLM, LlamaModel, LlamaPreTrainedModel
+from transformers.modeling_outputs import CausalLMOutput
 
 from tests.support.tiny import VOCABULARY
 
@@ -69,3 +70,37 @@ class Faulty(LlamaForCausalLM):
         elif fault == "stall":
             time.sleep(600)
         return output
+
+
+class PartlyFrozen(LlamaForCausalLM):
+    def __init__(self, config):
+        super().__init__(config)
+        self.freeze()
+
+    def freeze(self):
+        self.model.embed_tokens.requires_grad_(False)
+        self.model.layers[0].requires_grad_(False)
+        return self
+
+
+class WithFrozenExtra(LlamaForCausalLM):
+    """It has a frozen weight that no stock Llama's files hold."""
+
+    def __init__(self, config):
+        super().__init__(config)
+        self.mixer = nn.Linear(config.vocab_size, config.vocab_size, bias=False).requires_grad_(False)
+
+    def forward(self, input_ids, **kwargs):
+        output = super().forward(input_ids, **kwargs)
+        output.logits = output.logits + self.mixer(output.logits)
+        return output
+
+
+class WithoutGenerate(LlamaPreTrainedModel):
+    def __init__(self, config):
+        super().__init__(config)
+        self.model, self.lm_head = LlamaModel(config), nn.Linear(config.hidden_size, config.vocab_size, bias=False)
+        self.post_init()
+
+    def forward(self, input_ids, **kwargs):
+        return CausalLMOutput(logits=self.lm_head(self.model(input_ids, **kwargs).last_hidden_state))

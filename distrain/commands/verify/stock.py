@@ -31,8 +31,8 @@ def _stock_model(checkpoint: Path, spec: ModelSpec) -> Any:
     """An adapter goes through PEFT, unless its base is quantized or is not a stock folder."""
     source, folder = locate(str(checkpoint)), checkpoint.parent / "exported"
     load = spec.model_class.from_pretrained  # type: ignore[attr-defined]
-    base = source.base() if source.is_adapter else None
-    if base is None or base.checkpoint or base.base() or source.notes["quantize"]:
+    base = source.base if source.is_adapter else None
+    if base is None or base.checkpoint or base.base or source.notes["quantize"]:
         export(source, spec, folder, merge=True, precision="fp32")
         return load(folder, dtype=torch.float32)
     from peft import PeftModel

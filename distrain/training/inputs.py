@@ -1,0 +1,57 @@
+"""Refuses a start at which something that the run reads could be removed or replaced."""
+
+import logging
+import shlex
+from pathlib import Path
+
+from distrain.checkpoint import store
+from distrain.errors import UserError
+from distrain.recipe import Recipe
+from distrain.runtime.run_folder import RunFolder
+from distrain.training.setup import Job
+
+log = logging.getLogger(__name__)
+
+
+def refuse_overwriting_inputs(recipe: Recipe, folder: RunFolder) -> None:
+    inputs = {f"model.{key}": getattr(recipe.model, key) for key in ("path", "config", "tokenizer")}
+    inputs |= {"data.chat_template": recipe.data.chat_template, "checkpoint.resume_from": recipe.checkpoint.resume_from}
+    for key, path in inputs.items():
+        if isinstance(path, str):
+            is_the_run = Path(path).expanduser().resolve() == folder.path.resolve() and folder.is_run
+            if (is_the_run and key in ("model.path", "checkpoint.resume_from")) or _is_a_result(path, folder):
+                raise _would_remove(path, key)
+
+
+def check_base_model(job: Job, folder: RunFolder, *, overwrite: bool, is_resume: bool) -> None:
+    """Checkpoints leave frozen weights out, so the base model must outlast the run."""
+    sources = job.spec.source.lineage() if job.spec.source and job.lazy_model.base else []
+    for source in sources:
+        if overwrite and _is_a_result(source.path, folder):
+            raise _would_remove(source.path, "model.path")
+        if not job.lazy_model.needs_base:
+            continue
+        if Path(source.path) == folder.path.resolve() and not is_resume:
+            raise UserError(
+                f"output_dir is the folder of the base model, {source.path}, which this run's result will need as it "
+                "is. Choose another output_dir."
+            )
+        if source.checkpoint and store.may_be_pruned(source.checkpoint):
+            export = f"distrain export {shlex.quote(str(source.checkpoint))} BASE" + " --merge" * source.is_adapter
+            problem = f"The frozen weights come from {source.checkpoint}, which its unfinished run may yet prune."
+            if not is_resume:
+                raise UserError(f"{problem} Run `{export}`, and set model.path=BASE.")
+            log.warning("%s Copy that folder to a safe place, and name the copy in model.path.", problem)
+
+
+def _is_a_result(path: str, folder: RunFolder) -> bool:
+    """Both as it is written and resolved: removing a link also cuts the way to its target."""
+    place, results = Path(path).expanduser(), (folder.final, folder.checkpoints)
+    return any(
+        place.resolve().is_relative_to(result.resolve()) or place.absolute().is_relative_to(result.absolute())
+        for result in results
+    )
+
+
+def _would_remove(path: str, key: str) -> UserError:
+    return UserError(f"--overwrite would remove {path}, which {key} reads. Choose another output_dir.")

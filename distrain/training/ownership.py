@@ -1,0 +1,139 @@
+"""Which files in `output_dir` are this run's. distrain removes or replaces only what it can prove that it wrote.
+
+A name proves nothing. The proof is in the content: the run id, or the list of files that a folder carries.
+"""
+
+import re
+import uuid
+from pathlib import Path
+from typing import Any, NoReturn
+
+from distrain.checkpoint import store
+from distrain.checkpoint.format import Checkpoint
+from distrain.errors import UserError
+from distrain.models import result
+from distrain.runtime.files import is_vacant, json_object_in, remove, remove_atomically, sampled_digest, unused_name
+from distrain.runtime.run_folder import RunFolder
+
+_HEAD_BYTES = 1 << 16
+_FIELD_OF_OUR_METRICS = re.compile(rb'^\{"step": \d+, .*"(skipped|eval_tokens)": ', re.MULTILINE)
+_EVENTS_WITHOUT_RUN_ID = re.compile(r"events\.out\.tfevents\..*\.\d+\.\d{1,6}")
+
+
+class Ownership:
+    """What a run folder holds at a start, and whose it is. Only rank 0 has one."""
+
+    def __init__(self, folder: RunFolder) -> None:
+        self.folder, self.status = folder, folder.status()
+        self.checkpoints = {path: store.try_to_open(path) for path in folder.saved_steps().values()}
+        readable = [checkpoint for checkpoint in self.checkpoints.values() if checkpoint]
+        self.newest = readable[-1] if readable else None
+        self.holds_a_run = "run_id" in self.status or bool(readable)
+        self.run_id: str | None = self.status.get("run_id") or (self.newest.run_id if self.newest else None)
+
+    def claim(self, *, overwrite: bool) -> str:
+        """Refuses a folder in which anything else lies where the run writes. Returns the run's id."""
+        self._check_status()
+        self._check_metrics()
+        for path, checkpoint in self.checkpoints.items():
+            self._check_checkpoint(path, checkpoint, overwrite)
+        self._check_final(overwrite)
+        return self.run_id if self.run_id and not overwrite else uuid.uuid4().hex[:12]
+
+    def _check_status(self) -> None:
+        file = self.folder.status_file
+        is_damaged = self.newest and not json_object_in(file)
+        if file.exists() and not self.status and not is_damaged:
+            self._refuse(file)
+
+    def _check_metrics(self) -> None:
+        file = self.folder.metrics_file
+        head = _head(file)
+        is_ours = b"\n" not in head or _FIELD_OF_OUR_METRICS.search(head)
+        if file.exists() and not (self.holds_a_run and is_ours):
+            self._refuse(file)
+
+    def _check_checkpoint(self, path: Path, checkpoint: Checkpoint | None, overwrite: bool) -> None:
+        if checkpoint is None and (not self.holds_a_run or store.foreign_files(path)):
+            self._refuse(path)
+        if checkpoint and not self._is_this_runs(checkpoint, overwrite):
+            self._refuse(path, "which another run wrote")
+        if overwrite and not path.is_symlink() and (foreign := store.foreign_files(path)):
+            self._refuse(path / foreign[0])
+
+    def _is_this_runs(self, checkpoint: Checkpoint, overwrite: bool) -> bool:
+        if "run_id" in self.status:
+            return checkpoint.run_id in (None, self.run_id)
+        # Checkpoints that were copied into a new folder are adopted by a resume, but not by --overwrite.
+        return not overwrite or RunFolder(checkpoint.recipe["output_dir"]).path.resolve() == self.folder.path.resolve()
+
+    def _check_final(self, overwrite: bool) -> None:
+        final = self.folder.final
+        is_past_last_step = self.newest and self.newest.progress.step == self.status.get("steps")
+        if is_vacant(final) or (not overwrite and (self.status.get("status") == "finished" or is_past_last_step)):
+            return  # it stays, or is set aside if it is damaged
+        if not (self.holds_a_run and result.was_written_by(final, self.run_id)):
+            self._refuse(final, "which no distrain run wrote there")
+        if not overwrite:
+            raise UserError(
+                f"{final} is a result without its last checkpoint, and training would replace it. Choose another "
+                f"output_dir; with model.path={final} the new run starts from it. --overwrite starts again here."
+            )
+        if not final.is_symlink() and (foreign := result.foreign_files(final, self.newest)):
+            self._refuse(final / foreign[0])
+
+    def _refuse(self, path: Path, whose: str = "which no distrain run wrote") -> NoReturn:
+        raise UserError(
+            f"{self.folder.path} holds {path.relative_to(self.folder.path)}, {whose}, and this run would replace it. "
+            "Move it away, or choose another output_dir."
+        )
+
+    def place_for_recipe(self) -> Path:
+        """recipe.json, unless that is the user's own file, or one that the user has edited."""
+        for path in (self.folder.recipe_file, self.folder.default_recipe_file):
+            if not path.exists() or self._wrote_recipe(path):
+                return path
+        return unused_name(self.folder.resolved_recipe_file)
+
+    def _wrote_recipe(self, path: Path) -> bool:
+        if record := self.status.get("recipe"):
+            return record == recipe_record(path)
+        keys = json_object_in(path)  # from before status.json had that record
+        return keys == self.newest.recipe if self.newest else self.holds_a_run and "slurm" in keys
+
+    def clear(self) -> None:
+        """For --overwrite, once `claim` has passed."""
+        folder = self.folder
+        set_aside = [path for path in folder.checkpoints.glob("damaged-step-*") if not store.foreign_files(path)]
+        for path in [*self.checkpoints, *set_aside, *([] if is_vacant(folder.final) else [folder.final])]:
+            remove_atomically(path)
+        for path in [*self._logs(), folder.metrics_file, folder.status_file]:
+            remove(path)
+
+    def _logs(self) -> list[Path]:
+        if not self.run_id:
+            return []
+        events = [path for path in self.folder.tensorboard.glob("events.out.tfevents.*") if self._wrote_events(path)]
+        traces = [path for path in self.folder.trace_files() if is_trace_of(path, self.run_id)]
+        return [*self.folder.wandb.glob(f"*run-*-{self.run_id}"), *events, *traces]
+
+    def _wrote_events(self, path: Path) -> bool:
+        if _EVENTS_WITHOUT_RUN_ID.fullmatch(path.name):  # the first release's open with the recipe
+            return all(mark in _head(path) for mark in (b"recipe/text_summary", b'"global_batch_size"'))
+        return path.name.endswith(f".{self.run_id}")
+
+
+def recipe_record(path: Path) -> dict[str, Any]:
+    """For status.json: it tells the saved recipe from a file of the user's."""
+    return {"file": path.name, "digest": sampled_digest([path])}
+
+
+def is_trace_of(path: Path, run_id: str) -> bool:
+    return run_id.encode() in _head(path)
+
+
+def _head(path: Path) -> bytes:
+    if not path.is_file():
+        return b""
+    with path.open("rb") as file:
+        return file.read(_HEAD_BYTES)
