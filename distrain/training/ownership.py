@@ -70,7 +70,10 @@ class Ownership:
     def _check_final(self, overwrite: bool) -> None:
         final = self.folder.final
         is_past_last_step = self.newest and self.newest.progress.step == self.status.get("steps")
-        if is_vacant(final) or (not overwrite and (self.status.get("status") == "finished" or is_past_last_step)):
+        is_free = is_vacant(final) and (
+            self.holds_a_run or not final.is_dir() or final.is_symlink() or final.is_mount()
+        )
+        if is_free or (not overwrite and (self.status.get("status") == "finished" or is_past_last_step)):
             return  # it stays, or is set aside if it is damaged
         if not (self.holds_a_run and result.was_written_by(final, self.run_id)):
             self._refuse(final, "which no distrain run wrote there")
