@@ -39,6 +39,7 @@ _IN_ADDRESSES = _compile(
 )
 _IN_TEXT = _IN_ADDRESSES + _compile(
     rf"({_NAME_START}(?<!eos_)(?<!bos_)(?<!pad_)(?:{_SECRET_WORD}|_pat)=){_VALUE}",
+    rf"({_NAME_START}(?-i:_KEY|_PASS|_PWD|CREDENTIALS?)=)(?![\d-]+\b|\S*/){_VALUE}",  # unless it is a date or a folder
     rf"(--(?:token|password|api-key) +|\bwandb login (?:--host +\S+ +|--\S+ +)*+){_VALUE}",
     rf"(\bAuthorization[\"']?: *[\"']?(?:(?:Bearer|Basic|token) +)?+|(?-i:\bBearer) +){_HEADER_VALUE}",
 )

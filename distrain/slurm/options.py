@@ -46,6 +46,7 @@ def job_options(slurm: SlurmConfig, nodes: int, place: Mapping[str, str]) -> lis
         **place,
         "nodes": nodes,
         "ntasks-per-node": math.ceil(_leading_number(theirs.get("ntasks", "")) / nodes) or gpus or 1,
+        "ntasks": _leading_number(theirs.get("ntasks-per-gpu", "")) * gpus * nodes,  # or Slurm grants too few cores
         "gpus-per-node": gpus and f"{gpu_type}{gpus}",
         "cpus-per-task": gpus and CORES_PER_GPU,
         "partition": slurm.partition,

@@ -148,6 +148,7 @@ def test_a_squeue_that_times_out_is_retried_and_then_fails_the_job_aloud(slurm, 
     ("args", "tasks", "cores"),
     [
         (["--gres=gpu:h100:2", "--cpus-per-gpu=3"], 4, 12),
+        (["--gpus-per-node=2", "--ntasks-per-gpu=1"], 4, 16),
         (["-G", "h100:2", "-c3"], 2, 6),
         (["--gpus-per-task=1", "--ntasks-per-node 2", "-N1"], 2, 8),
     ],

@@ -107,7 +107,7 @@ def test_missing_data_is_only_a_warning_if_it_may_be_there_in_time(submit, workd
         (["-G h100:12", "-N", "3", "-c12"], "ntasks-per-node=4 gpus-per-node=h100:4"),
         (["--gpus-per-task=1", "-n8"], "nodes=2 ntasks-per-node=4 cpus-per-task=4"),
         (["--tres-per-task=cpu=8,gres/gpu=1"], "nodes=2 ntasks-per-node=8"),
-        (["--ntasks-per-gpu=1"], "nodes=2 gpus-per-node=8 cpus-per-task=4"),
+        (["--ntasks-per-gpu=1"], "nodes=2 ntasks=16 gpus-per-node=8 cpus-per-task=4"),
     ],
     ids=str,
 )

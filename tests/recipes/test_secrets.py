@@ -92,6 +92,13 @@ def test_other_shell_lines_stay_readable(line):
     assert redact_shell(line) == line
 
 
+@pytest.mark.parametrize(
+    "secret", ["OPENAI_KEY=hunter2", "github_pat=hunter2", "AWS_SECRET_ACCESS_KEY=a/hunter2", "Bearer hunter2"]
+)
+def test_a_named_secret_in_a_log_line_is_hidden(secret):
+    assert "hunter2" not in redact(f"Cannot run 'export {secret}'")
+
+
 def test_what_is_shared_holds_no_shell_line_and_still_loads():
     recipe = load_recipe(RECIPE | {"slurm": {"setup": ["unlock hunter2"], "args": ["--comment=hunter2"], "time": 5}})
     shared = shareable_form(recipe)
