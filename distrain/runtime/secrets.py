@@ -20,9 +20,10 @@ _DOUBTFUL_WORD = r"key|pass|credentials?|(?<![a-z])(?:pat|pwd?|auth|creds?|cooki
 _NAME_START = r"(?<![\w/-])[\w-]{0,60}?"
 _NAME_END = r"(?:\d+|_(?!\w*(?:path|file|dir|sock)\b)\w{1,40})?"
 _ANY_NAME = rf"{_NAME_START}(?:{_SECRET_WORD}|{_DOUBTFUL_WORD})"
-_NO_VARIABLE = rf"""(?!"?\$[\w{{(]|`|["']?{HIDDEN})"""  # a $VARIABLE names a secret without giving it away
-_VALUE = rf"""{_NO_VARIABLE}(?:"(?:\\.|[^"\\])*"|'[^']*'|\\.|,(?!\w+=)|[^\s,;&|"'\\])+"""
-_HEADER_VALUE = rf"""{_NO_VARIABLE}(?:"[^"]*"|'[^']*'|[^\s"']+)"""
+# A $VARIABLE names a secret without giving it away, and a switch is none.
+_MAY_BE_SECRET = rf"""(?!"?\$[\w{{(]|`|["']?{HIDDEN}|(?:[01]|true|false)(?![^\s;]))"""
+_VALUE = rf"""{_MAY_BE_SECRET}(?:"(?:\\.|[^"\\])*"|'[^']*'|\\.|,(?!\w+=)|[^\s,;&|"'\\])+"""
+_HEADER_VALUE = rf"""{_MAY_BE_SECRET}(?:"[^"]*"|'[^']*'|[^\s"']+)"""
 _SAME_COMMAND = r"[^\n;&|]{0,300}?"
 _TAKES_A_SECRET = r"(?:login|pass|auth|kinit|token|key|secret|cred|netrc|base64|sudo)"
 
@@ -45,7 +46,7 @@ _IN_TEXT = _IN_ADDRESSES + _compile(
 )
 _IN_SHELL = _IN_TEXT + _compile(
     r"()-----BEGIN [A-Z ]*PRIVATE KEY-----[\s\S]*",
-    rf"(\b(?:echo|printf) +(?:-\w+ +|[\"']?%s\S* +)*+){_NO_VARIABLE}(?:\"[^\"]*\"|'[^']*'|[^\n;&|>\"'])+?"
+    rf"(\b(?:echo|printf) +(?:-\w+ +|[\"']?%s\S* +)*+){_MAY_BE_SECRET}(?:\"[^\"]*\"|'[^']*'|[^\n;&|>\"']){{1,200}}?"
     rf"(?= *[|>]{_SAME_COMMAND}{_TAKES_A_SECRET})",
     rf"({_TAKES_A_SECRET}{_SAME_COMMAND}<<< *+){_VALUE}",
     rf"(\$\{{{_ANY_NAME}{_NAME_END}:?[-=])[^}}$]+",
@@ -53,7 +54,8 @@ _IN_SHELL = _IN_TEXT + _compile(
     rf"({_ANY_NAME}\\?[\"']?:(?![-=?+]) *+){_HEADER_VALUE}",
     rf"((?:--|\b(?:set|setenv|config) +(?:-\S+ +)*\S{{0,80}}?){_ANY_NAME.removeprefix(_NAME_START)} +)(?!-){_VALUE}",
     rf"((?:--[\w-]{{0,40}}(?:{_SECRET_WORD}|{_DOUBTFUL_WORD})|(?<![\w/.-])password|\bvault login) +)(?![-|>]){_VALUE}",
-    rf"(\b(?:login|sshpass|mysql\w*|mongo\w*|twine)\b{_SAME_COMMAND} -(?-i:p)[ =]?+|\blogin\(){_VALUE}",
+    rf"((?<![\w/$-])(?-i:[a-z]\w{{0,40}}_(?:key|token|secret|password)) +)(?![-|>]){_VALUE}",
+    rf"(\b(?:login|sshpass|mysql\w*|mongo\w*|twine)\b{_SAME_COMMAND} -(?-i:[pt])[ =]?+|\blogin\(){_VALUE}",
     rf"(\b(?:redis-cli{_SAME_COMMAND} -a|(?:curl|lftp){_SAME_COMMAND} (?:-[a-z]*u|--(?:proxy-)?user))[ =]?+)"
     rf"(?![\"']?[\w.@-]+:\$){_VALUE}",
     # Whatever it is called, a long run of mixed letters and digits outside a path is most likely a key.

@@ -51,6 +51,8 @@ wandb login --host https://example.invalid hunter2
 hf auth login --token hunter2
 az login --service-principal --client-secret hunter2
 aws configure set aws_secret_access_key hunter2
+rclone config create store s3 secret_access_key hunter2
+apptainer remote login -t hunter2
 npm config set //example.invalid/:_authToken hunter2
 python -c "import wandb; wandb.login(key='hunter2')"
 python -c "from huggingface_hub import login; login('hunter2')"
@@ -61,7 +63,7 @@ WITHOUT = """\
 module load cuda
 module load cuda/12.4 gcc/13 openmpi keyring
 export NCCL_SOCKET_IFNAME=ib0
-export TOKENIZERS_PARALLELISM=false MAX_TOKENS=512
+export TOKENIZERS_PARALLELISM=false MAX_TOKENS=512 HF_HUB_DISABLE_IMPLICIT_TOKEN=1
 export PATH=/opt/spack/gcc-13-w2kq5rj7xn3mzp4vb6c8d9fh/bin:$PATH PYTHONPATH=src
 export HF_TOKEN=$MY_TOKEN WANDB_API_KEY="${KEY}"
 export HF_TOKEN=$(cat ~/.hf_token)
