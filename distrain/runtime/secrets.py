@@ -46,15 +46,19 @@ _IN_TEXT = _IN_ADDRESSES + _compile(
 )
 _IN_SHELL = _IN_TEXT + _compile(
     r"()-----BEGIN [A-Z ]*PRIVATE KEY-----[\s\S]*",
+    # echo X | docker login, and docker login <<< X
     rf"(\b(?:echo|printf) +(?:-\w+ +|[\"']?%s\S* +)*+){_MAY_BE_SECRET}(?:\"[^\"]*\"|'[^']*'|[^\n;&|>\"']){{1,200}}?"
     rf"(?= *[|>]{_SAME_COMMAND}{_TAKES_A_SECRET})",
     rf"({_TAKES_A_SECRET}{_SAME_COMMAND}<<< *+){_VALUE}",
+    # ${TOKEN:-X}, TOKEN=X unless X is a file, and X-Api-Key: X
     rf"(\$\{{{_ANY_NAME}{_NAME_END}:?[-=])[^}}$]+",
     rf"({_ANY_NAME}{_NAME_END}(?:[\"']\])? ?= ?+)(?![\"']?~?/[\w./-]*\.\w+\b){_VALUE}",
     rf"({_ANY_NAME}\\?[\"']?:(?![-=?+]) *+){_HEADER_VALUE}",
+    # setenv TOKEN X, --client-secret X, and secret_access_key X
     rf"((?:--|\b(?:set|setenv|config) +(?:-\S+ +)*\S{{0,80}}?){_ANY_NAME.removeprefix(_NAME_START)} +)(?!-){_VALUE}",
     rf"((?:--[\w-]{{0,40}}(?:{_SECRET_WORD}|{_DOUBTFUL_WORD})|(?<![\w/.-])password|\bvault login) +)(?![-|>]){_VALUE}",
     rf"((?<![\w/$-])(?-i:[a-z]\w{{0,40}}_(?:key|token|secret|password)) +)(?![-|>]){_VALUE}",
+    # docker login -p X, login('X'), and curl -u user:X
     rf"(\b(?:login|sshpass|mysql\w*|mongo\w*|twine)\b{_SAME_COMMAND} -(?-i:[pt])[ =]?+|\blogin\(){_VALUE}",
     rf"(\b(?:redis-cli{_SAME_COMMAND} -a|(?:curl|lftp){_SAME_COMMAND} (?:-[a-z]*u|--(?:proxy-)?user))[ =]?+)"
     rf"(?![\"']?[\w.@-]+:\$){_VALUE}",
