@@ -26,6 +26,7 @@ from distrain.data.tokenise import Tokenising
 from distrain.data.workers import usable_cores
 
 BATCH = 1000
+MAX_LENGTH = 2048
 
 
 def passages(characters: int, size: int) -> list[str]:
@@ -70,7 +71,7 @@ def time_distrain(tokenizer: Any, name: str, content: str) -> tuple[float, int]:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, name).write_text(content, encoding="utf-8")
         data, cache = DataConfig(train=Path(folder, name)), Cache(f"{folder}/cache")
-        tokenising = Tokenising(find_sources(data.train, "train", cache), data, tokenizer, cache)
+        tokenising = Tokenising(find_sources(data.train, "train", cache), data, tokenizer, cache, MAX_LENGTH)
         return seconds(tokenising.run), tokenising.tokens_made
 
 

@@ -58,6 +58,9 @@ def _describe(corpus: "Corpus") -> None:
     def sample(rows: int) -> np.ndarray:
         return np.linspace(0, rows - 1, min(rows, _SAMPLED_LENGTHS)).round().astype(np.int64)
 
+    for label, fields in corpus.fields.items():
+        for role, names in fields.items():
+            log.info(f"{label}: {role}: {', '.join(name or '(no name)' for name in names)}")
     train = corpus.train
     lengths = train.lengths(train.in_file_order(sample(train.rows_per_epoch)))
     log.info(f"training: {describe_lengths(lengths, train.rows_per_epoch)}")

@@ -40,7 +40,7 @@ def forecast(
         "precision": precision,
         "parameters": parameter_counts(job),
         "tokens": round(job.length.rows * corpus.train.mean_length),
-        "passes": corpus.train.passes(job.length.rows),
+        "passes": corpus.train.epochs(job.length.rows),
         "checkpoint_gib": plan.workload.checkpoint_bytes() / GIB,
         "sent_gib_per_step": bytes_sent(plan.layout, job.stats, precision, machine.ranks, tokens_per_rank) / GIB,
     }

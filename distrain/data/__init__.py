@@ -5,6 +5,8 @@ encode/            records -> examples -> token ids
 tokenise, store    fill the cache, together with the other ranks
 examples, windows  cached tokens -> rows of `max_length` at most
 splits, order      held-out rows, shuffle and mixture
+fingerprints       what a resume compares
+report             what a start says about each source
 corpus             puts these together
 """
 

@@ -9,7 +9,8 @@ import numpy as np
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from distrain.data.cache import Cache, key_of
-from distrain.data.encode.encoder import format_fields
+from distrain.data.encode.findings import Findings
+from distrain.data.encode.released import NEW_FIELDS
 from distrain.data.encode.tokenizer import added_tokens
 from distrain.data.encode.values import Values, as_text
 from distrain.data.parts import Part, PartReader, parts_of
@@ -53,7 +54,7 @@ def trained_tokenizer(recipe: Recipe, vocab_size: int, sources: list[FoundSource
 
 
 def _sampled(source: FoundSource, recipe: Recipe) -> tuple[list[Part], int | None]:
-    parts = parts_of(source, FieldNames(source.spec.columns, format_fields(recipe.data)))
+    parts = parts_of(source, recipe.data)
     if source.spec.limit is not None:
         return parts[:_SAMPLE_PARTS], source.spec.limit
     return [parts[at] for at in np.unique(np.linspace(0, len(parts) - 1, _SAMPLE_PARTS).astype(int))], None
@@ -100,10 +101,11 @@ def _texts(parts: list[Part], limit: int | None, budget: int) -> Iterator[str]:
 def _record_texts(content: dict[str, Any] | Passage, names: FieldNames) -> list[str]:
     if isinstance(content, Passage):
         return [content.text]
-    values = Values(content, names)
+    values = Values(content, Findings(names))
     if values.shape in ("text", "ids"):
         return [values.text("text")] if values.shape == "text" else []
-    fields = sorted(values.values.items())
+    left_out = set(NEW_FIELDS) - names.format_fields  # so that a run of the first release gets its tokenizer again
+    fields = sorted(item for item in values.values.items() if item[0] not in left_out)
     return [as_text(text, values.theirs[name]) for name, value in fields for text in _strings(value)]
 
 

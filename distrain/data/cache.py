@@ -1,7 +1,8 @@
-"""The cache folder. Things in it are named by their content, and appear whole or not at all."""
+"""The cache folder. Things in it are named by their content, appear whole or not at all, and are rebuilt if damaged."""
 
 import hashlib
 import json
+import logging
 import os
 import shutil
 import time
@@ -17,8 +18,11 @@ from filelock import FileLock
 from distrain.errors import RunError, UserError
 from distrain.runtime.files import flush_to_disk, read_json, write_json
 
+log = logging.getLogger(__name__)
+
 # A file changed this recently could change again within one tick of its clock, so its times prove nothing.
 _SETTLED_SECONDS = 2
+_SIZES = "sizes.json"  # of the other files in a folder
 
 
 def key_of(*values: Any) -> str:
@@ -33,7 +37,31 @@ def identity_of(paths: Sequence[Path]) -> str:
     )
 
 
+def is_whole(folder: Path) -> bool:
+    """Whether a folder of the cache has all its files, at the sizes that they were written with."""
+    sizes = read_note(folder / _SIZES)
+    try:
+        return isinstance(sizes, dict) and all((folder / name).stat().st_size == size for name, size in sizes.items())
+    except OSError:
+        return False
+
+
+def version_of(folder: Path) -> str:
+    """Tells a rebuilt folder from the one that it replaced."""
+    return identity_of([folder / _SIZES])
+
+
+def read_note(path: Path) -> Any:
+    """A JSON file of the cache; None if it is missing or cut short."""
+    try:
+        return read_json(path)
+    except (OSError, ValueError):
+        return None
+
+
 class Cache:
+    """The token cache: a folder that all ranks and runs share, guarded by file locks."""
+
     def __init__(self, cache_dir: str | None) -> None:
         default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "distrain"
         self.root = Path(cache_dir or default).expanduser().absolute()
@@ -55,16 +83,17 @@ class Cache:
     def made_once(self, kind: str, key: str, fill: Callable[[Path], object]) -> Path:
         """The folder of that key. If it is missing, one process fills it while the others wait."""
         folder = self.root / kind / key
-        if not folder.is_dir():  # a cache that has everything may be read-only
+        if not is_whole(folder):  # a cache that has everything may be read-only
             with self.lock(key):
-                if not folder.is_dir():
-                    with self.building(folder, key) as partial:
+                if not is_whole(folder):
+                    with self.building(key) as partial:
                         fill(partial)
+                        self.publish(partial, folder)
         return folder
 
     @contextmanager
-    def building(self, target: Path, lock_name: str) -> Iterator[Path]:
-        """A folder that becomes `target` if the block ends well. The caller holds the lock of that name."""
+    def building(self, lock_name: str) -> Iterator[Path]:
+        """A temporary folder to fill and `publish`. The caller holds the lock of that name."""
         workplace = self.folder("partial")
         for left_by_a_kill in workplace.glob(f"{lock_name}.*"):
             shutil.rmtree(left_by_a_kill, ignore_errors=True)
@@ -72,21 +101,29 @@ class Cache:
         try:
             partial.mkdir()
             yield partial
-            for file in partial.iterdir():
-                flush_to_disk(file)
-            target.parent.mkdir(exist_ok=True)
-            partial.rename(target)
         except OSError as error:
-            if not target.is_dir():  # else the same content, under another name, got there first
-                raise RunError(
-                    f"Cannot write to the token cache {self.root}: {error}. Free some space, or set data.cache_dir."
-                ) from error
+            raise RunError(
+                f"Cannot write to the token cache {self.root}: {error}. Free some space, or set data.cache_dir."
+            ) from error
         finally:
             shutil.rmtree(partial, ignore_errors=True)
 
+    def publish(self, partial: Path, target: Path) -> None:
+        for file in partial.iterdir():
+            flush_to_disk(file)
+        write_json(partial / _SIZES, {file.name: file.stat().st_size for file in partial.iterdir()})
+        target.parent.mkdir(exist_ok=True)
+        if target.exists() and not is_whole(target):
+            log.warning(f"{target} in the token cache was damaged or out of date, and has been rebuilt")
+            shutil.rmtree(target, ignore_errors=True)
+        try:
+            partial.rename(target)
+        except OSError:
+            if not is_whole(target):  # else the same content, under another name, got there first
+                raise
+
     def remembered_digests(self, paths: Sequence[Path]) -> list[str] | None:
-        note = self.root / "digests" / f"{identity_of(paths)}.json"
-        return read_json(note) if note.exists() else None
+        return read_note(self.root / "digests" / f"{identity_of(paths)}.json")
 
     def digests(self, paths: Sequence[Path]) -> list[str]:
         """A hash of each file's bytes. It is remembered, so that a second start reads no data."""

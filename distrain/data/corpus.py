@@ -13,9 +13,10 @@ from distrain.data.bpe import trained_tokenizer
 from distrain.data.cache import Cache
 from distrain.data.encode.prompts import PLAIN_FORMATS
 from distrain.data.encode.tokenizer import adapt_tokenizer, added_tokens, load_tokenizer, template_with_bos
-from distrain.data.fingerprints import source_fingerprints
+from distrain.data.fingerprints import is_of_first_release, source_fingerprints
 from distrain.data.limits import ModelLimits
-from distrain.data.read.sources import FoundSource, find_sources
+from distrain.data.read.folders import FolderRules, listed
+from distrain.data.read.sources import FoundSource, find_sources, rules_with_eval
 from distrain.data.source_rows import RowRules, SourceRows, check_vocabulary
 from distrain.data.splits import EvalSet, TrainRows, held_out
 from distrain.data.tokenise import Tokenising
@@ -30,7 +31,7 @@ log = logging.getLogger(__name__)
 class Corpus:
     """A recipe's tokenized data: the training rows, the evaluation rows and the tokenizer that made them."""
 
-    tokenizer: Any  # None only if all rows are ready-made ids and the model has no tokenizer
+    tokenizer: Any  # None only if all rows are pre-tokenized and the model has no tokenizer
     max_length: int
     eval: list[EvalSet]
     train: TrainRows
@@ -38,6 +39,7 @@ class Corpus:
     answer_stop_ids: list[int]  # those that end an answer
     prompt_style: dict[str, Any]  # for `encode_prompt`
     fingerprints: dict[str, str]  # a hash of the content of each file or source, the tokenizer and the template
+    fields: dict[str, dict[str, list[str]]]  # by source: the fields that are learned, context, unused and so on
 
 
 def prepare_corpus(
@@ -45,10 +47,11 @@ def prepare_corpus(
 ) -> Corpus:
     """All ranks call this at once, and share the work through the cache. Every data mistake is raised here.
 
-    `resumed` is the data fingerprints of the checkpoint that a run resumes from.
+    `resumed` is the data fingerprints of the checkpoint that a run resumes from. If the first release started that
+    run, what it accepted is still read, with a warning.
     """
     data = recipe.data
-    setup = _Setup(recipe, limits, ["train", "eval"])
+    setup = _Setup(recipe, limits, ["train", "eval"], lenient=is_of_first_release(resumed))
     loaded, fingerprints = setup.load(rank, ranks)
     train = loaded[: len(data.train)]
     held = held_out(train, data, recipe.seed)
@@ -82,6 +85,7 @@ def _corpus(
         answer_stop_ids=answer_stops,
         prompt_style=_prompt_style(data, train),
         fingerprints=fingerprints,
+        fields={source.label: source.fields.by_role(data.learn == "all") for source in setup.loaded},
     )
 
 
@@ -108,27 +112,36 @@ def tokenise_shard(recipe: Recipe, limits: ModelLimits, index: int, count: int) 
 
 
 class _Setup:
-    """The checks that need no tokenising come first."""
+    """The sources, tokenizer and cache of a recipe. The checks that need no tokenising come first."""
 
-    def __init__(self, recipe: Recipe, limits: ModelLimits, roles: list[str]) -> None:
+    def __init__(self, recipe: Recipe, limits: ModelLimits, roles: list[str], *, lenient: bool = False) -> None:
         data = recipe.data
         max_length = limits.row_length(data.max_length)
         self.cache = Cache(data.cache_dir)
-        found = {role: find_sources(getattr(data, role) or (), role, self.cache) for role in roles}
+        rules = FolderRules(recipe.output_dir, lenient=lenient)
+        found = {"eval": find_sources(data.eval or (), "eval", self.cache, rules)}
+        if "train" in roles or isinstance(recipe.model.tokenizer, TrainedTokenizer):
+            found["train"] = find_sources(data.train, "train", self.cache, rules_with_eval(rules, found["eval"]))
         self.sources = [source for role in roles for source in found[role]]
-        self.tokenizer = _tokenizer(recipe, limits, found.get("train"), self.cache)
+        for source in self.sources:
+            _report_files(source)
+        self.tokenizer = _tokenizer(recipe, limits, found.get("train", []), self.cache)
         self.given_template = getattr(self.tokenizer, "chat_template", None)
         if self.given_template:
             self.tokenizer.chat_template = template_with_bos(self.tokenizer, data.chat_template_kwargs)
         eos = self.tokenizer.eos_token_id if self.tokenizer is not None else _configured_eos(limits)
-        self.rules = RowRules(max_length, data.overlong, limits.vocabulary(self.tokenizer), eos)
-        self.tokenising = Tokenising(self.sources, data, self.tokenizer, self.cache)
+        self.rules = RowRules(max_length, data.overlong, data.pack, limits.vocabulary(self.tokenizer), eos)
+        self.tokenising = Tokenising(self.sources, data, self.tokenizer, self.cache, max_length)
 
     def load(self, rank: int, ranks: int) -> tuple[list[SourceRows], dict[str, str]]:
         stored = self.tokenising.run(rank, ranks)
         loaded = [SourceRows(*pair, self.rules, self.cache) for pair in zip(self.sources, stored, strict=True)]
+        self.loaded = loaded
         self._settle_template(used=any(source.styles["chat"] for source in loaded))
         files = source_fingerprints((found, rows.digests) for found, rows in zip(self.sources, loaded, strict=True))
+        for rows in loaded:  # `ignore` may change at a resume, unless that changes the rows
+            if checksum := rows.counts["changed by ignore"]:
+                files[f"{rows.source.key}.ignore"] = str(checksum)
         return loaded, self.tokenising.fingerprints | files
 
     def _settle_template(self, used: bool) -> None:
@@ -140,10 +153,18 @@ class _Setup:
             self.tokenizer.chat_template = self.given_template
 
 
-def _tokenizer(recipe: Recipe, limits: ModelLimits, train: list[FoundSource] | None, cache: Cache) -> Any:
+def _report_files(source: FoundSource) -> None:
+    paths = [file.path for file in source.files]
+    if paths not in ([], [Path(source.spec.path)]) and any(file.format != "arrow" for file in source.files):
+        suffixes = ", ".join(f"{n:,} {suffix}" for suffix, n in Counter(path.suffix for path in paths).most_common())
+        log.info(f"{source.label}: reading {listed(paths)} ({suffixes})")
+    for warning in source.warnings:
+        log.warning(f"{source.label}: {warning}")
+
+
+def _tokenizer(recipe: Recipe, limits: ModelLimits, train: list[FoundSource], cache: Cache) -> Any:
     if isinstance(recipe.model.tokenizer, TrainedTokenizer):
-        sources = train or find_sources(recipe.data.train, "train", cache)
-        tokenizer = trained_tokenizer(recipe, recipe.model.tokenizer.vocab_size, sources, cache)
+        tokenizer = trained_tokenizer(recipe, recipe.model.tokenizer.vocab_size, train, cache)
     else:
         tokenizer = load_tokenizer(recipe, limits)
     if tokenizer is not None:
@@ -180,3 +201,5 @@ def _warn_of_unused_keys(data: DataConfig, sources: list[SourceRows]) -> None:
         log.warning("data.chat_template_kwargs changes nothing, as no row goes through the chat template")
     if data.learn != "answers" and "ids" in styles:
         log.warning(f"data.learn={data.learn} does not apply to rows of input_ids: their labels say what is learned")
+    if not data.pack and not any(source.is_text for source in sources):
+        log.warning("data.pack=false changes nothing, as no source is running text")

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
-from distrain.data.cache import Cache, key_of
-from distrain.data.row import Row
+from distrain.data.cache import Cache, key_of, version_of
+from distrain.data.row import IGNORE_INDEX, Row
 from distrain.data.store import EXAMPLE, StoredPart, mapped
 from distrain.errors import UserError
 from distrain.runtime.files import read_json, write_json
@@ -17,13 +17,17 @@ _CHUNK_ROWS = 1 << 16
 
 
 class Examples:
+    """A source's rows where each is one example, or one document under `data.pack=false`."""
+
     def __init__(self, parts: list[StoredPart], max_length: int, overlong: str, cache: Cache) -> None:
         self._parts, self._max_length, self._overlong = parts, max_length, overlong
         key = key_of([part.folder.name for part in parts], max_length, overlong)
         folder = cache.made_once("indexes", key, self._write_index)
         self.counts: Counter[str] = Counter(read_json(folder / "counts.json"))
         self.tokens, self.longest = self.counts["tokens"], self.counts["longest"]
-        self._index = mapped(folder / "index.bin", _ENTRY) if self.tokens else np.empty(0, _ENTRY)
+        self._index = (
+            mapped(folder / "index.bin", _ENTRY, 0, version_of(folder)) if self.tokens else np.empty(0, _ENTRY)
+        )
 
     def __len__(self) -> int:
         return len(self._index)
@@ -33,8 +37,11 @@ class Examples:
 
     def row(self, index: int) -> Row:
         start, length, which = self._index[index].tolist()
-        ids, labels = (self._parts[which].array(name)[start : start + length] for name in ("tokens", "labels"))
-        return Row(ids.astype(np.int64), labels.astype(np.int64))
+        part = self._parts[which]
+        ids = part.array("tokens")[start : start + length].astype(np.int64)
+        if part.summary.kind == "text":
+            return Row(ids, np.concatenate([[IGNORE_INDEX], ids[1:]]))
+        return Row(ids, part.array("labels")[start : start + length].astype(np.int64))
 
     def _write_index(self, folder: Path) -> None:
         counts: Counter[str] = Counter()
@@ -51,16 +58,17 @@ class Examples:
 
     def _chunks(self) -> Iterator[tuple[int, np.ndarray]]:
         for which, part in enumerate(self._parts):
-            with (part.folder / "examples.bin").open("rb") as file:
-                while block := file.read(_CHUNK_ROWS * EXAMPLE.itemsize):
-                    yield which, np.frombuffer(block, EXAMPLE)
+            for start in range(0, part.summary.rows, _CHUNK_ROWS):
+                chunk = slice(start, start + _CHUNK_ROWS)
+                yield which, _documents(part, chunk) if part.summary.kind == "text" else part.array("examples")[chunk]
 
     def _keeps(self, examples: np.ndarray, part: StoredPart, counts: Counter[str]) -> np.ndarray:
         too_long = examples["length"] > self._max_length
         if self._overlong == "error" and too_long.any():
             first = examples[too_long][0]
+            length = f"{'at least ' if part.summary.counts.get('cut messages') else ''}{first['length']}"
             raise UserError(
-                f"{part.place(first['file'], first['line'])}: the example has {first['length']} tokens, but "
+                f"{part.place(first['file'], first['line'])}: the example has {length} tokens, but "
                 f"data.max_length is {self._max_length}. Raise that, or set data.overlong to truncate or drop."
             )
         if self._overlong == "drop":
@@ -71,3 +79,13 @@ class Examples:
         counts["cut tokens"] += int((examples["length"][too_long & has_target] - self._max_length).sum())
         counts["no target left"] += int((~has_target).sum())
         return has_target
+
+
+def _documents(part: StoredPart, chunk: slice) -> np.ndarray:
+    """Documents as examples. One of a single token has nothing to learn."""
+    ends, places = part.array("ends")[chunk], part.array("places")[chunk]
+    examples = np.ones(len(ends), dtype=EXAMPLE)
+    examples["start"] = np.concatenate([[part.array("ends")[chunk.start - 1] if chunk.start else 0], ends[:-1]])
+    examples["length"] = np.minimum(ends - examples["start"], np.iinfo(np.int32).max)
+    examples["file"], examples["line"] = places["file"], places["line"]
+    return examples[examples["length"] > 1]

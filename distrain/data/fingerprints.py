@@ -7,23 +7,31 @@ source's place in the recipe, such as `data.train.0`. Files are compared by cont
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 
 from distrain.data.cache import Cache, key_of
 from distrain.data.parts import bundles_of
 from distrain.data.read.flat import FlatFile
-from distrain.data.read.sources import FoundSource, find_source, is_hub_name
+from distrain.data.read.folders import FolderRules
+from distrain.data.read.sources import FoundSource, find_source, is_hub_name, rules_with_eval
 from distrain.errors import UserError
 from distrain.recipe import DataConfig
 
 _FILES_NAMED_SINGLY = 16
 _SETTINGS = ("tokenizer", "template")
-_SOURCE = re.compile(r"data\.(train|eval)\.\d+")
+_READING = "reading"  # 1 for a run that the first release started, whose own checkpoints lack the key
+_SOURCE = re.compile(r"data\.(train|eval)\.\d+(\.ignore)?")
+
+
+def is_of_first_release(stored: Mapping[str, str] | None) -> bool:
+    return stored is not None and stored.get(_READING, "1") == "1"
 
 
 def source_fingerprints(sources: Iterable[tuple[FoundSource, list[str]]]) -> dict[str, str]:
     """The fingerprints of sources, given the digests of the files that were read of each."""
     fingerprints: dict[str, str] = {}
     for source, digests in sources:
+        fingerprints |= {_READING: "1" if source.lenient else "2", source.key: key_of(digests)}
         if len(source.files) > _FILES_NAMED_SINGLY or any(file.format == "arrow" for file in source.files):
             entries = {source.label: key_of(digests)}  # Arrow files lie in a cache, whose paths tell the user nothing
         else:
@@ -42,21 +50,23 @@ def changed_content(before: Mapping[str, str], now: Mapping[str, str]) -> list[s
 
 def changed_files(before: Mapping[str, str], data: DataConfig) -> list[str]:
     """As `changed_content`, but with no tokenizer and no download. Data that is no longer there is passed over."""
-    cache = Cache(data.cache_dir)
-    specs = [(role, index, spec) for role in ("train", "eval") for index, spec in enumerate(getattr(data, role) or ())]
+    cache, rules = Cache(data.cache_dir), FolderRules(lenient=is_of_first_release(before))
+    evaluation = _findable(data, "eval", cache, rules)
+    found = _findable(data, "train", cache, rules_with_eval(rules, evaluation)) + evaluation
+    # Under a limit, only tokenising tells which of several files are read.
+    now = source_fingerprints((s, _digests(s, cache)) for s in found if not s.spec.limit or len(s.files) == 1)
+    if sum(map(bool, map(_SOURCE.fullmatch, now))) == len(data.train) + len(data.eval or ()):
+        return _changed_sources({key: value for key, value in before.items() if not key.endswith(".ignore")}, now)
+    return _changed_sources(*({key: side[key] for key in now if key in before} for side in (before, now)))
+
+
+def _findable(data: DataConfig, role: str, cache: Cache, rules: FolderRules) -> list[FoundSource]:
     found = []
-    for role, index, spec in specs:
-        try:
-            if not (isinstance(spec.path, str) and is_hub_name(spec.path)):
-                source = find_source(spec, role, index, cache)
-                if not spec.limit or len(source.files) == 1:  # else only tokenising tells which files are read
-                    found.append((source, _digests(source, cache)))
-        except UserError:
-            continue
-    now = source_fingerprints(found)
-    if len(found) == len(specs):
-        return _changed_sources(before, now)
-    return _changed_sources(*({label: side[label] for label in now if label in before} for side in (before, now)))
+    for index, spec in enumerate(getattr(data, role) or ()):
+        if not (isinstance(spec.path, str) and is_hub_name(spec.path)):
+            with suppress(UserError):
+                found.append(find_source(spec, role, index, cache, rules))
+    return found
 
 
 def _digests(source: FoundSource, cache: Cache) -> list[str]:
@@ -73,11 +83,13 @@ def _changed_sources(before: Mapping[str, str], now: Mapping[str, str]) -> list[
         changed = [] if list(old.values()) == list(new.values()) else ["data"]
     if not changed:
         return []
-    return _changed_entries(old, new) or [f"{key}: it has other files, or the same in another order" for key in changed]
+    causes = ("it has other files, or the same in another order", "it now leaves out other fields that are read")
+    return _changed_entries(old, new) or [f"{key}: {causes[key.endswith('.ignore')]}" for key in changed]
 
 
 def _files(fingerprints: Mapping[str, str]) -> dict[str, str]:
-    return {key: digest for key, digest in fingerprints.items() if key not in _SETTINGS and not _SOURCE.fullmatch(key)}
+    others = (*_SETTINGS, _READING)
+    return {key: digest for key, digest in fingerprints.items() if key not in others and not _SOURCE.fullmatch(key)}
 
 
 def _changed_entries(old: dict[str, str], new: dict[str, str]) -> list[str]:

@@ -10,6 +10,8 @@ DEFAULT_MAX_LENGTH = 2048
 
 @dataclass(frozen=True)
 class ModelLimits:
+    """The model's tokenizer, vocabulary size and context length."""
+
     tokenizer_source: str | None  # the folder or hub name that has the tokenizer when `model.tokenizer` is null
     vocab_size: int | None  # the embedding's rows; None when they follow the tokenizer
     max_positions: int | None  # None: unlimited

@@ -47,13 +47,15 @@ def _scramble(value: np.ndarray) -> np.ndarray:
 
 @dataclass(frozen=True)
 class _Fork:
+    """A node of the tree that splits positions between two groups of streams."""
+
     light_share: float
     light: "_Fork | int"
     heavy: "_Fork | int"
 
 
 class Mixture:
-    """Deals positions to weighted streams.
+    """Interleaves weighted streams, by assigning each position of the data order to one.
 
     Each fork of a Huffman tree rounds to the nearest row. The errors shrink towards the root, so that every
     stream is within about one row of its share after any number of positions.
@@ -67,7 +69,7 @@ class Mixture:
             heapq.heappush(heap, (light + heavy, tiebreak, _Fork(light / (light + heavy), light_node, heavy_node)))
         self._root = heap[0][2]
 
-    def deal(self, cursor: int, count: int) -> tuple[np.ndarray, np.ndarray]:
+    def assign(self, cursor: int, count: int) -> tuple[np.ndarray, np.ndarray]:
         """For each position: its stream, and how many positions that stream has had before."""
         stream, before = np.empty(count, dtype=np.int64), np.empty(count, dtype=np.int64)
         for leaf, first, slots in _descend(self._root, cursor, np.arange(count)):

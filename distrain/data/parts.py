@@ -7,12 +7,13 @@ from pathlib import Path
 
 import xxhash
 
-from distrain.data.encode.encoder import Located
+from distrain.data.encode.encoder import Located, format_fields
 from distrain.data.read.fields import FieldNames
 from distrain.data.read.formats import read_records
 from distrain.data.read.records import DataFile, Passage
 from distrain.data.read.sources import FoundSource
 from distrain.errors import UserError
+from distrain.recipe import DataConfig
 
 # Among many files, caching each small one by itself would take longer than tokenising it.
 _MANY_FILES, _SMALL_BYTES, _MEAN_BUNDLE = 100, 1 << 18, 256
@@ -21,6 +22,8 @@ _BATCH_CHARACTERS = 1 << 17
 
 @dataclass(frozen=True)
 class Part:
+    """Files that are tokenised and cached together, and how their fields are read."""
+
     files: tuple[DataFile, ...]
     names: FieldNames
 
@@ -35,10 +38,12 @@ class Part:
     @property
     def reading(self) -> list[object]:
         """All that decides, besides the bytes, which records come out."""
-        return [[(file.format, file.compression, file.encoding) for file in self.files], self.names.columns]
+        decoding = [(file.format, file.compression, file.encoding, file.is_prose) for file in self.files]
+        return [decoding, self.names.columns, sorted(self.names.skipped), self.names.lenient]
 
 
-def parts_of(source: FoundSource, names: FieldNames) -> list[Part]:
+def parts_of(source: FoundSource, data: DataConfig) -> list[Part]:
+    names = FieldNames(source.spec.columns, format_fields(data), source.spec.ignore, source.lenient)
     return [Part(tuple(bundle), names) for bundle in bundles_of(source.files)]
 
 

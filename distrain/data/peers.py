@@ -1,17 +1,20 @@
-"""Tells the other ranks of a failure in tokenising, through a file: no process group exists yet."""
+"""Tells the other ranks of a failure in tokenising, through a file, as a collective would wait for the slowest."""
 
 import contextlib
 import uuid
 from collections.abc import Iterator
 from typing import Any
 
-from distrain.data.cache import Cache
+from distrain.data.cache import Cache, read_note
 from distrain.errors import RunError, UserError
-from distrain.runtime.files import read_json, write_json
+from distrain.runtime.files import write_json
 
 
 class Peers:
-    """Without this, each rank in turn would take over a broken file and read it up to the same mistake."""
+    """The other ranks that tokenise the same data.
+
+    Without this, each rank in turn would take over a broken file and read it up to the same mistake.
+    """
 
     def __init__(self, cache: Cache, work: str, rank: int, ranks: int) -> None:
         self.rank = rank
@@ -35,4 +38,4 @@ class Peers:
             raise
 
     def _read(self) -> Any:
-        return read_json(self._note) if self._note and self._note.exists() else None
+        return read_note(self._note) if self._note else None

@@ -10,6 +10,7 @@ from distrain.data.limits import past_the_vocabulary
 from distrain.data.read.fields import fold
 from distrain.data.read.flat import FlatFile
 from distrain.data.read.sources import FoundSource
+from distrain.data.report import FieldReport, count_warnings
 from distrain.data.store import StoredPart, mixed_kinds
 from distrain.data.windows import CachedText, FlatText, Windows
 from distrain.errors import UserError
@@ -21,35 +22,28 @@ _SHAPE_NAMES = {
     "completion": "prompt and completion",
     "format": "through a prompt format",
     "chat": "through the chat template",
-    "ids": "ready-made ids",
-}
-_WARNINGS = {
-    "cut": "{n} example(s) are longer than data.max_length={limit} and were truncated, by {cut_tokens} tokens in all",
-    "dropped": "{n} example(s) are longer than data.max_length={limit} and were dropped",
-    "no target left": "{n} example(s) were dropped, as truncating to data.max_length={limit} leaves them no target",
-    "nothing to learn": "{n} record(s) were dropped, as they have no answer or label to learn",
-    "empty": "{n} empty document(s) were skipped",
-    "unknown": "{n} token(s) are the unknown token: the tokenizer cannot spell all of this text",
-    "empty answer": "{n} example(s) have an empty answer, which teaches the model to stop at once",
-    "empty prompt": "{n} example(s) have an empty prompt",
-    "prompt ends in a space": "{n} prompt(s) end in a space, which makes an unusual token boundary; "
-    "move the space to the start of the answer",
-    "no stop in template": "the chat template ends an answer with no token of the tokenizer's, so EOS was added; "
-    "if it has an end marker, list that in model.new_tokens",
+    "ids": "pre-tokenized",
 }
 
 
 @dataclass(frozen=True)
 class RowRules:
+    """How tokens become rows, and what the model can take."""
+
     max_length: int
     overlong: str
+    pack: bool
     vocabulary: int | None
     eos: int | None
 
 
 class SourceRows:
+    """The rows of one source, in file order."""
+
     def __init__(self, source: FoundSource, parts: list[StoredPart], rules: RowRules, cache: Cache) -> None:
         self.label, self.name, self.weight = source.label, source.spec.name, source.spec.weight
+        self.source, self.fields = source, FieldReport(source, parts)
+        self.is_text = source.is_flat or any(part.summary.kind == "text" for part in parts)
         self.counts, self.styles, self.stops = (
             sum((Counter(getattr(part.summary, name)) for part in parts), Counter[str]())
             for name in ("counts", "styles", "stops")
@@ -57,7 +51,7 @@ class SourceRows:
         self.rows: Windows | Examples
         if source.spec.dtype:
             files = [FlatFile(file.path, source.spec.dtype, rules.vocabulary) for file in source.files]
-            self.rows = _flat_windows(files, rules)
+            self.rows = _flat_windows(files, rules, source.lenient)
             self.digests = [file.digest for file in files]
         else:
             self.rows = _cached_rows([part for part in parts if part.summary.tokens], rules, cache)
@@ -69,16 +63,8 @@ class SourceRows:
             if not self.counts[f"column {fold(ours)}"]:
                 raise UserError(f"{self.label}: no row has the field {theirs!r}, which columns names. Correct columns.")
 
-    @property
-    def is_text(self) -> bool:
-        return isinstance(self.rows, Windows)
-
     def _report(self, max_length: int) -> None:
-        notes = [
-            message.format(n=f"{self.counts[name]:,}", limit=max_length, cut_tokens=f"{self.counts['cut tokens']:,}")
-            for name, message in _WARNINGS.items()
-            if self.counts[name]
-        ]
+        notes = count_warnings(self.counts, max_length)
         if not len(self.rows):
             too_long = self.counts["dropped"] or self.counts["no target left"]
             fix = "Raise data.max_length" if too_long else "Point the source at data with something to learn"
@@ -90,7 +76,7 @@ class SourceRows:
                 f"{self.label}: {self.counts['several rows']:,} chat(s) became several rows, "
                 "as a later prompt does not repeat the earlier turns token for token"
             )
-        for note in notes:
+        for note in notes + self.fields.warnings():
             log.warning(f"{self.label}: {note}")
 
 
@@ -102,7 +88,14 @@ def check_vocabulary(parts: list[StoredPart], vocabulary: int | None) -> None:
             raise past_the_vocabulary(place, part.summary.largest_id, vocabulary)
 
 
-def _flat_windows(files: list[FlatFile], rules: RowRules) -> Windows:
+def _flat_windows(files: list[FlatFile], rules: RowRules, lenient: bool) -> Windows:
+    if not rules.pack:
+        raise UserError(f"{files[0].path}: flat token files are always packed. Remove data.pack=false, or the source.")
+    for file in (file for file in files if file.is_column_major):
+        cause = f"{file.path} is stored column by column (Fortran order), so its ids are read out of order"
+        if not lenient:
+            raise UserError(f"{cause}. Save it with np.save(path, np.ascontiguousarray(ids)).")
+        log.warning(f"{cause}, as when this run started. A new run would refuse it")
     if rules.eos is None:
         raise UserError(
             f"{files[0].path}: documents in a flat token file end in EOS, but no EOS token is known. "
@@ -116,6 +109,6 @@ def _cached_rows(parts: list[StoredPart], rules: RowRules, cache: Cache) -> Wind
     for part in parts:
         if part.summary.kind != parts[0].summary.kind:
             raise mixed_kinds(str(part.part.paths[0]), str(part.summary.kind))
-    if parts and parts[0].summary.kind == "examples":
+    if parts and (parts[0].summary.kind == "examples" or not rules.pack):
         return Examples(parts, rules.max_length, rules.overlong, cache)
     return Windows([CachedText(part) for part in parts], rules.max_length)

@@ -12,6 +12,8 @@ _HELD_OUT_EPOCH = np.array([-1])  # gives a key that no epoch of training has
 
 
 class EvalSet:
+    """The rows to evaluate on from one source: all of them, or the held-out ones."""
+
     def __init__(self, source: SourceRows, chosen: np.ndarray | None = None) -> None:
         self.name = source.name
         self._rows, self._chosen = source.rows, chosen
@@ -54,7 +56,10 @@ def _apportion(count: int, sizes: list[int]) -> list[int]:
 
 
 class TrainRows:
-    """A row's id is its place among all the sources' rows, the held-out ones included."""
+    """The training rows of all sources, and their endless order.
+
+    A row's id is its place among all the sources' rows, the held-out ones included.
+    """
 
     def __init__(self, sources: list[SourceRows], held: list[np.ndarray], seed: int, shuffle: bool) -> None:
         self._sources, self._seed, self._shuffle = sources, seed, shuffle
@@ -75,7 +80,7 @@ class TrainRows:
 
     def pick(self, cursor: int, count: int) -> np.ndarray:
         """The ids of the rows at `count` positions of the endless order, from `cursor` on."""
-        stream, before = self._mixture.deal(cursor, count)
+        stream, before = self._mixture.assign(cursor, count)
         sizes = self._stream_sizes[stream]
         epoch, index = np.divmod(before, sizes)
         if self._shuffle:
@@ -99,8 +104,8 @@ class TrainRows:
         at = int(np.searchsorted(self._first_ids, id, side="right")) - 1
         return self._sources[at].rows.row(int(id - self._first_ids[at]))
 
-    def passes(self, rows: int) -> dict[str, float]:
-        """How often each source has been gone through after that many rows."""
+    def epochs(self, rows: int) -> dict[str, float]:
+        """The number of epochs of each source after that many rows."""
         labels = [source.label for source in self._sources]
         if self._sources[0].weight is not None:
             taken = np.array([count for _, count in sorted(self._mixture.counts(rows).items())])

@@ -1,13 +1,15 @@
-"""A part's tokens on disk. Nothing in them depends on `max_length`.
+"""A part's tokens on disk. They depend on `max_length` only where a long chat was cut short.
 
 tokens.bin    every id, as uint16 or uint32
 ends.bin      running text: where each document ends
+places.bin    running text: each document's file and line
 labels.bin    examples: a label for each id
 examples.bin  examples: an `EXAMPLE` for each
 summary.json  a `Summary`
 """
 
 import dataclasses
+import json
 from collections import Counter
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -17,17 +19,22 @@ from typing import IO, Any
 
 import numpy as np
 
-from distrain.data.encode.encoder import Encoded, TokenizedExample
+from distrain.data.cache import version_of
+from distrain.data.encode.encoder import Encoded
+from distrain.data.encode.findings import Tally
 from distrain.data.parts import Part
 from distrain.data.row import IGNORE_INDEX
 from distrain.errors import UserError
-from distrain.runtime.files import read_json, write_json
+from distrain.runtime.files import read_json
 
 EXAMPLE = np.dtype([("start", "<i8"), ("length", "<i4"), ("first_learned", "<i4"), ("file", "<i4"), ("line", "<i8")])
+_PLACE = np.dtype([("file", "<i4"), ("line", "<i8")])
 
 
 @dataclass
 class Summary:
+    """What a part holds, and what was noticed while it was tokenised."""
+
     kind: str | None = None  # "text" or "examples"; None for a part without rows
     dtype: str = "uint32"
     records: int = 0
@@ -38,6 +45,7 @@ class Summary:
     counts: dict[str, int] = field(default_factory=dict)
     styles: dict[str, int] = field(default_factory=dict)
     stops: dict[str, int] = field(default_factory=dict)
+    findings: list[list[Any]] = field(default_factory=list)  # a `Finding`, its count, and its first file and line
 
 
 @lru_cache(maxsize=256)  # each map holds a file open
@@ -47,30 +55,30 @@ def mapped(path: Path, dtype: Any, offset: int = 0, version: str = "") -> np.nda
 
 
 class StoredPart:
+    """A part whose tokens are in the cache."""
+
     def __init__(self, part: Part, folder: Path, digests: list[str]) -> None:
         self.part, self.folder, self.digests = part, folder, digests
-        try:
-            self.summary = Summary(**read_json(folder / "summary.json"))
-            size = (folder / "tokens.bin").stat().st_size
-        except (OSError, ValueError):
-            size = -1
-        if size < 0 or size != self.summary.tokens * np.dtype(self.summary.dtype).itemsize:
-            raise UserError(f"The cached tokens of {part.paths[0]} are damaged. Delete {folder} and start again.")
-        self._paths = {name: folder / f"{name}.bin" for name in ("tokens", "ends", "labels", "examples")}
+        self.summary = Summary(**read_json(folder / "summary.json"))
+        self._version = version_of(folder)
+        dtypes = {"tokens": self.summary.dtype, "ends": "<i8", "places": _PLACE, "labels": "<i4", "examples": EXAMPLE}
+        self._files = {name: (folder / f"{name}.bin", dtype) for name, dtype in dtypes.items()}
 
     def array(self, name: str) -> np.ndarray:
-        dtypes = {"tokens": self.summary.dtype, "ends": "<i8", "labels": "<i4", "examples": EXAMPLE}
-        return mapped(self._paths[name], dtypes[name])
+        return mapped(*self._files[name], 0, self._version)
 
     def place(self, file_index: int, line: int) -> str:
         return self.part.files[file_index].place(line)
 
 
 class PartWriter(ExitStack):
+    """Appends encoded batches to a part's files."""
+
     def __init__(self, part: Part, folder: Path, narrow: bool) -> None:
         super().__init__()
         self.part, self.folder = part, folder
         self.summary = Summary(dtype="uint16" if narrow else "uint32")
+        self._tally = Tally()
         self._files: dict[str, IO[bytes]] = {}
         self._append("tokens", np.empty(0))
 
@@ -78,6 +86,8 @@ class PartWriter(ExitStack):
         summary = self.summary
         for name in ("counts", "styles", "stops"):
             setattr(summary, name, dict(Counter(getattr(summary, name)) + getattr(encoded, name)))
+        for finding, entry in encoded.tally.entries.items():
+            self._tally.add(finding, *entry)
         if not encoded.pieces:
             return
         pieces = [piece for _, _, piece in encoded.pieces]
@@ -87,7 +97,7 @@ class PartWriter(ExitStack):
         ids = np.concatenate([piece.ids for piece in pieces])
         self._note_largest(ids, starts, encoded)
         if summary.kind == "text":
-            self._add_documents(pieces, starts)
+            self._add_documents(encoded, starts)
         else:
             self._add_examples(encoded, starts, lengths)
         if summary.dtype == "uint16" and summary.largest_id >= 1 << 16:
@@ -97,7 +107,8 @@ class PartWriter(ExitStack):
 
     def finish(self, records: int) -> None:
         self.summary.records = records
-        write_json(self.folder / "summary.json", dataclasses.asdict(self.summary))
+        self.summary.findings = [[*finding, *entry] for finding, entry in self._tally.entries.items()]
+        (self.folder / "summary.json").write_text(json.dumps(dataclasses.asdict(self.summary)))
 
     def _check_kind(self, encoded: Encoded) -> None:
         for file_index, line, piece in encoded.pieces:
@@ -111,10 +122,12 @@ class PartWriter(ExitStack):
             file_index, line, _ = encoded.pieces[np.searchsorted(starts, values.argmax(), side="right") - 1]
             self.summary.largest_id, self.summary.largest_id_at = int(values.max()), (file_index, line)
 
-    def _add_documents(self, pieces: list[TokenizedExample], starts: np.ndarray) -> None:
-        ends = [
-            start + end for start, piece in zip(starts.tolist(), pieces, strict=True) for end in piece.document_ends
-        ]
+    def _add_documents(self, encoded: Encoded, starts: np.ndarray) -> None:
+        ends, places = [], []
+        for start, (file_index, line, piece) in zip(starts.tolist(), encoded.pieces, strict=True):
+            ends += [start + end for end in piece.document_ends]
+            places += [(file_index, line)] * len(piece.document_ends)
+        self._append("places", np.array(places, dtype=_PLACE))
         self._append("ends", np.array(ends, dtype="<i8") + self.summary.tokens)
         self.summary.rows += len(ends)
 
@@ -131,7 +144,7 @@ class PartWriter(ExitStack):
         self.summary.rows += len(examples)
 
     def _widen(self) -> None:
-        """Ready-made ids may go past the tokenizer's, as a model's embedding can."""
+        """Pre-tokenized ids may go past the tokenizer's, as a model's embedding can."""
         self._files.pop("tokens").close()
         narrow = (self.folder / "tokens.bin").rename(self.folder / "narrow.bin")
         self.summary.dtype = "uint32"

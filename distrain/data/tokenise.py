@@ -11,12 +11,11 @@ from typing import Any
 from filelock import Timeout
 from tqdm import tqdm
 
-from distrain.data.cache import Cache, identity_of, key_of
-from distrain.data.encode.encoder import RecordEncoder, format_fields
+from distrain.data.cache import Cache, identity_of, is_whole, key_of
+from distrain.data.encode.encoder import RecordEncoder
 from distrain.data.encode.tokenizer import tokenizer_fingerprint
 from distrain.data.parts import Part, PartReader, parts_of
 from distrain.data.peers import Peers
-from distrain.data.read.fields import FieldNames
 from distrain.data.read.sources import FoundSource
 from distrain.data.store import PartWriter, StoredPart
 from distrain.data.workers import Workers, tokenizer_threads, usable_cores
@@ -25,13 +24,13 @@ from distrain.recipe import DataConfig
 
 log = logging.getLogger(__name__)
 
-_CACHE_FORMAT = 1  # raise it when the same input would give other files
+_CACHE_FORMAT = 2  # raise it when the same input would give other files
 _POLL_SECONDS = 0.05
 _LOG_SECONDS = 60
 
 
 class _Job:
-    """Parts that are done in order: one, or all of a source with a limit, where each needs the count so far."""
+    """Parts that are tokenised in order: one, or all of a source with a limit, where each needs the count so far."""
 
     def __init__(self, source_index: int, parts: list[Part], limit: int | None) -> None:
         self.source_index, self.parts, self.limit = source_index, parts, limit
@@ -47,9 +46,13 @@ class _Job:
 
 
 class Tokenising:
-    def __init__(self, sources: list[FoundSource], data: DataConfig, tokenizer: Any, cache: Cache) -> None:
+    """The work of tokenising all of a recipe's sources into the cache, shared among the ranks."""
+
+    def __init__(
+        self, sources: list[FoundSource], data: DataConfig, tokenizer: Any, cache: Cache, max_length: int
+    ) -> None:
         self.data, self.cache, self.source_count = data, cache, len(sources)
-        self.encoder = RecordEncoder(tokenizer, data)
+        self.encoder = RecordEncoder(tokenizer, data, max_length)
         self.narrow = tokenizer is None or len(tokenizer) <= 1 << 16
         self.fingerprints = {
             "tokenizer": tokenizer_fingerprint(tokenizer),
@@ -115,7 +118,7 @@ class Tokenising:
         """Whether the job is done, going only by what needs neither a lock nor a read of the data."""
         while part := job.next_part:
             digests = self.cache.remembered_digests(part.paths)
-            if digests is None or not (folder := self._folder(part, digests, job.left)).is_dir():
+            if digests is None or not (folder := self._cached(part, digests, job.left)):
                 return False
             job.stored.append(StoredPart(part, folder, digests))
         return True
@@ -133,22 +136,28 @@ class Tokenising:
                 return False
         return True
 
-    def _folder(self, part: Part, digests: list[str], limit: int | None) -> Path:
-        return self.cache.root / "tokens" / key_of(self.settings, digests, part.reading, limit)
+    def _folder(self, part: Part, digests: list[str], limit: int | None, has_cut_chats: bool) -> Path:
+        length = self.encoder.max_length if has_cut_chats else None
+        return self.cache.root / "tokens" / key_of(self.settings, digests, part.reading, limit, length)
+
+    def _cached(self, part: Part, digests: list[str], limit: int | None) -> Path | None:
+        return next(filter(is_whole, (self._folder(part, digests, limit, cut) for cut in (False, True))), None)
 
     def _tokenised(self, part: Part, limit: int | None, lock_name: str) -> StoredPart:
         identity = identity_of(part.paths)
         digests = self.cache.digests(part.paths)
-        folder = self._folder(part, digests, limit)
-        if not folder.is_dir():
+        if not (folder := self._cached(part, digests, limit)):
             reader = PartReader(part, limit, self.bar.update)
-            with self.cache.building(folder, lock_name) as partial, PartWriter(part, partial, self.narrow) as writer:
-                for encoded in self.workers.encode(reader.batches(), part.names):
-                    writer.add(encoded)
-                    self._after_batch(part, writer.summary.tokens)
+            with self.cache.building(lock_name) as partial:
+                with PartWriter(part, partial, self.narrow) as writer:
+                    for encoded in self.workers.encode(reader.batches(), part.names):
+                        writer.add(encoded)
+                        self._after_batch(part, writer.summary.tokens)
+                    writer.finish(reader.records)
                 if identity != identity_of(part.paths):
                     raise UserError(f"{part.paths[0]} changed while it was read. Start again once it is written.")
-                writer.finish(reader.records)
+                folder = self._folder(part, digests, limit, "cut messages" in writer.summary.counts)
+                self.cache.publish(partial, folder)
             self.files_tokenised += len(part.files)
             self.tokens_made += writer.summary.tokens
         return StoredPart(part, folder, digests)
@@ -163,7 +172,7 @@ class Tokenising:
 def _jobs(source_index: int, source: FoundSource, data: DataConfig) -> list[_Job]:
     if source.is_flat or not source.files:
         return []
-    parts = parts_of(source, FieldNames(source.spec.columns, format_fields(data)))
+    parts = parts_of(source, data)
     if source.spec.limit is not None:
         return [_Job(source_index, parts, source.spec.limit)]
     return [_Job(source_index, [part], None) for part in parts]

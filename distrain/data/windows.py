@@ -10,7 +10,7 @@ from distrain.data.row import IGNORE_INDEX, Row
 from distrain.data.store import StoredPart, mapped
 
 
-class Stretch(Protocol):
+class TokenStream(Protocol):
     """The tokens of one file or part. Its first token begins a document."""
 
     tokens: int
@@ -20,6 +20,8 @@ class Stretch(Protocol):
 
 
 class CachedText:
+    """The running text of one part of the token cache."""
+
     def __init__(self, part: StoredPart) -> None:
         self.part, self.tokens = part, part.summary.tokens
 
@@ -30,6 +32,8 @@ class CachedText:
 
 
 class FlatText:
+    """The running text of one flat token file, whose documents end in EOS."""
+
     def __init__(self, file: FlatFile, eos: int) -> None:
         self.file, self.eos, self.tokens = file, eos, file.tokens
 
@@ -43,9 +47,11 @@ class FlatText:
 
 
 class Windows:
-    def __init__(self, stretches: Sequence[Stretch], max_length: int) -> None:
-        self._stretches = [stretch for stretch in stretches if stretch.tokens]
-        self._bounds = np.cumsum([0, *(stretch.tokens for stretch in self._stretches)])
+    """A source's rows under sequence packing: consecutive windows over its documents."""
+
+    def __init__(self, streams: Sequence[TokenStream], max_length: int) -> None:
+        self._streams = [stream for stream in streams if stream.tokens]
+        self._bounds = np.cumsum([0, *(stream.tokens for stream in self._streams)])
         self._width = max_length
         total = int(self._bounds[-1])
         self.tokens = total - (total % max_length == 1)  # a last window of one token has nothing to learn
@@ -64,7 +70,7 @@ class Windows:
         which = int(np.searchsorted(self._bounds, start, side="right")) - 1
         while at < stop:
             base, end = int(self._bounds[which]), min(stop, int(self._bounds[which + 1]))
-            tokens, inner_starts = self._stretches[which].read(at - base, end - base)
+            tokens, inner_starts = self._streams[which].read(at - base, end - base)
             ids.append(tokens)
             starts += [np.array([at - start]), inner_starts + (at - start)]
             at, which = end, which + 1

@@ -33,6 +33,8 @@ def tokenizer_threads(count: int) -> AbstractContextManager[None]:
 
 
 class Workers:
+    """A pool of processes that encode batches of records, started when there is enough data."""
+
     def __init__(self, encoder: RecordEncoder, count: int) -> None:
         self.encoder = encoder
         self.count = 1 if multiprocessing.current_process().daemon else count  # a daemon may have no children

@@ -18,6 +18,8 @@ from distrain.recipe.section import (
 
 
 class Source(Section):
+    """One entry of `data.train` or `data.eval`: where its rows are, and how to read them."""
+
     path: Any
     """A file, folder, glob, `save_to_disk` folder, hub name or `Dataset`. It may stand alone for the source."""
     name: str | None = None
@@ -26,6 +28,8 @@ class Source(Section):
     """The source's share of the rows. Give every source one, or none (which joins them)."""
     columns: dict[str, str] = Field(default_factory=dict)
     """Our field names to the file's: `{"prompt": "question", "completion": "answer"}`."""
+    ignore: Texts = ()
+    """Fields to leave unused, with no refusal or warning. `messages.name` names only a message's field."""
     split: str | None = None
     """The split of a hub data set or `save_to_disk` folder."""
     subset: str | None = None
@@ -59,6 +63,8 @@ Sources = Annotated[tuple[Source, ...], OneOrMany, Field(min_length=1)]
 
 
 class DataConfig(Section):
+    """The recipe's `data` section: the sources, and how their records become rows."""
+
     alternatives = (("eval", "eval_rows", "eval_fraction"),)
 
     train: Sources
@@ -70,9 +76,11 @@ class DataConfig(Section):
     eval_fraction: Annotated[Fraction, Field(lt=1)] | None = None
     """Hold this share of the rows out of `data.train` for evaluation."""
     max_length: Annotated[PositiveCount, Field(ge=2)] | None = None
-    """Tokens in a row at most. Null: 2,048, or the model's positions if it has fewer."""
+    """The longest sequence, in tokens. Null: 2,048, or the model's positions if it has fewer."""
     overlong: Literal["truncate", "drop", "error"] = "truncate"
     """What happens to a longer example."""
+    pack: bool = True
+    """Sequence packing: join `text` documents into rows of `max_length`. False makes each one row, under `overlong`."""
     prompt_format: Texts | None = None
     """A format string over the row's fields, or a list: the first whose fields are all non-empty is used."""
     chat_template: PathText | None = None
@@ -80,13 +88,13 @@ class DataConfig(Section):
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
     """Extra variables for the template, such as `enable_thinking`. A flag given as text (`False`, `no`) is refused."""
     learn: Literal["answers", "last_answer", "all"] = "answers"
-    """Which tokens of an example are targets."""
+    """Which tokens of an example count in the loss. `answers` is completion-only (assistant-only) loss."""
     shuffle: bool = True
     """False takes the rows in file order."""
     cache_dir: PathText | None = None
     """The token cache; all nodes must see it. Null: `distrain/` under `$XDG_CACHE_HOME` or `~/.cache`."""
     workers: PositiveCount | None = None
-    """Tokenising processes. Null: one a core."""
+    """Tokenising processes. Null: one per CPU core."""
 
     @field_validator("train")
     @classmethod

@@ -4,11 +4,12 @@ import os
 import shutil
 from pathlib import Path
 
+import datasets
 import pytest
 from transformers import AutoConfig, AutoTokenizer
 
 from distrain import UserError
-from distrain.data import cache, tokenise_shard
+from distrain.data import cache, changed_content, tokenise_shard
 
 CHAT = [{"messages": [{"role": "user", "content": "Q"}, {"role": "assistant", "content": "A"}]}]
 TEMPLATE = "{% for m in messages %}{{ m.content }}</s>{% endfor %}"
@@ -17,7 +18,7 @@ PROSE = "The quick brown fox jumps over the lazy dog, and the slow grey wolf wat
 
 
 def changed(before, after):
-    return {label for label, digest in after.fingerprints.items() if before.fingerprints.get(label) != digest}
+    return {line.partition(":")[0] for line in changed_content(before.fingerprints, after.fingerprints)}
 
 
 def test_editing_data_template_or_tokenizer_under_the_same_name_rebuilds(bench):
@@ -76,7 +77,7 @@ def test_shards_share_out_the_files_and_leave_nothing_to_do(bench):
     assert bench.cached() == before
 
 
-def test_after_a_broken_file_is_mended_the_others_are_not_done_again(bench):
+def test_after_a_broken_file_is_fixed_the_others_are_not_done_again(bench):
     bench.write("d/1.jsonl", [{"text": "one"}])
     bench.write("d/2.jsonl", "{broken")
     with pytest.raises(UserError):
@@ -95,16 +96,30 @@ def test_many_small_files_are_bundled_and_still_named_in_errors(bench):
     corpus = bench.corpus("d", limits={"vocab_size": 600})
     assert [ids[1] for ids, _ in bench.rows_of(corpus)] == list(range(600))
     assert len(bench.cached()) < 10
-    assert set(corpus.fingerprints) == {"d", "tokenizer", "template"}
+    assert set(corpus.fingerprints) == {"d", "data.train.0", "tokenizer", "template", "reading"}
     with pytest.raises(UserError, match=r"d/599\.jsonl, line 1"):
         bench.corpus("d", limits={"vocab_size": 599})
 
 
-def test_a_damaged_or_unwritable_cache_is_named(bench):
-    bench.corpus(bench.write("a.txt", PROSE))
-    next(iter(bench.cached())).write_bytes(b"")
-    with pytest.raises(UserError, match=r"damaged\. Delete .*cache/tokens"):
-        bench.corpus("a.txt")
+@pytest.mark.parametrize("damage", ["cut", "missing"])
+def test_any_damaged_file_of_the_cache_is_rebuilt(bench, monkeypatch, damage):
+    monkeypatch.setattr(cache, "_SETTLED_SECONDS", 0)
+    documents = bench.write("a.jsonl", [{"text": PROSE[:at]} for at in (50, 90, 200)])
+    sources = [documents, bench.write("b.jsonl", CHAT * 3), datasets.Dataset.from_list(CHAT)]
+    keys = {"model": FROM_SCRATCH, "chat_template": "chatml"}
+    expected = bench.rows(sources, **keys)
+    files = {(path.relative_to("cache").parts[0], path.name[-14:]): path for path in Path("cache").rglob("*.*")}
+    assert {"ends.bin", "labels.bin", "index.bin", "tokenizer.json", "state.json"} < {name for _, name in files}
+    for path in files.values():
+        content = path.read_bytes() if path.exists() else b""
+        path.unlink(missing_ok=True)
+        if damage == "cut":
+            path.write_bytes(content[: len(content) // 2])
+        assert bench.rows(sources, **keys) == expected, path
+
+
+def test_an_unwritable_cache_is_named(bench):
+    bench.write("a.txt", PROSE)
     with pytest.raises(UserError, match=r"Set data\.cache_dir"):
         bench.corpus("a.txt", cache_dir="a.txt/cache")
 

@@ -41,7 +41,7 @@ TEMPLATES = {
         3,
     ),
 }
-ANSWERS = ["<think>so</think>Paris", "<think>hm</think>the cat", "four"]
+ANSWERS = ["<think>\nso\n</think>\n\nParis", "<think>\nhm\n</think>\n\nthe cat", "four"]
 CHAT = [{"role": "system", "content": "Be brief."}] + [
     {"role": role, "content": text}
     for question, answer in zip(["Capital?", "the cat", "Sum?"], ANSWERS, strict=True)
@@ -94,13 +94,6 @@ def test_an_answer_that_merges_with_its_prompt_starts_a_new_row(bench):
     name = bench.write("a.jsonl", [{"messages": turns("a th", "e", "b", "c")}])
     [_, (second_prompt, _)] = answers_in(bench.rows(name, chat_template=template))
     assert second_prompt == bench.stock().encode("a the</s>b")
-
-
-def test_a_prompt_that_opens_the_reasoning(bench):
-    template = CHATML.replace("m.content", "m.content.split('</think>')[-1]") + OPEN.replace("\n", "\n<think>\n")
-    name = bench.write("a.jsonl", [{"messages": turns("Q", "<think>\nso</think>A")}])
-    [text] = bench.texts(name, chat_template=bench.write("t.jinja", template))
-    assert text.endswith("assistant\n<think>\n⟦so</think>A<|im_end|>⟧\n")
 
 
 def test_template_variables_reach_training_and_generation(bench):
@@ -194,7 +187,7 @@ def test_a_tool_call_may_end_in_its_own_stop_token(bench):
     [
         (None, {"messages": turns("a", "b")}, "no chat template. Set data.chat_template"),
         (CHATML, {"messages": turns("a", "b", role="assistent")}, r"'messages\[1\].role' is 'assistent'"),
-        (CHATML, {"messages": turns("a", 7)}, r"'messages\[1\].content' is a number"),
+        (CHATML, {"messages": turns("a", 7.5)}, r"'messages\[1\].content' is a number"),
         (CHATML, {"messages": turns("a", None)}, r"'messages\[1\].content' is null"),
         (CHATML, {"messages": turns("a", "b", weight=0.5)}, "weight' is 0.5"),
         (CHATML, {"messages": turns([{"type": "image"}], "b")}, "not a text part"),
@@ -228,11 +221,3 @@ def test_a_template_may_insist_on_a_system_message(bench):
 def test_a_template_that_no_row_uses_is_saved_as_it_was(bench):
     corpus = bench.corpus(bench.write("a.txt", "the cat"), kind="pieces", chat_template=bench.write("t.jinja", CHATML))
     assert corpus.tokenizer.chat_template == CHATML
-
-
-def test_reasoning_after_a_prompt_that_rules_it_out_is_refused(bench):
-    template = bench.write("t.jinja", CHATML + OPEN.replace("\n", "\n<think>\n\n</think>\n\n"))
-    [text] = bench.texts(bench.write("a.jsonl", [{"messages": turns("Q", "A")}]), chat_template=template)
-    assert text.endswith("</think>\n\n⟦A<|im_end|>⟧\n")
-    with pytest.raises(UserError, match=r"line 1: .*enable_thinking"):
-        bench.corpus(bench.write("a.jsonl", [{"messages": turns("Q", "<think>so</think>A")}]), chat_template=template)

@@ -39,6 +39,7 @@ def test_rows_are_shown_with_the_learned_part_marked(command, monkeypatch):
     assert "Q1:⟦ [red]four</s>⟧" in out
     assert "Q2" not in out
     assert "p50" in err
+    assert "a.jsonl: learned: completion\na.jsonl: context: prompt\n" in err
     monkeypatch.setenv("FORCE_COLOR", "1")
     monkeypatch.setenv("TERM", "xterm")
     assert "\x1b[32m [red]four</s>" in command()[1]

@@ -90,13 +90,34 @@ def test_a_tsv_written_without_quoting_keeps_its_quotes(bench):
     assert bench.texts(name) == ['"Hi" she said⟦"Yes"</s>⟧']
 
 
+def test_a_title_may_stand_above_one_column(bench, caplog):
+    assert bench.rows(bench.write("a.csv", "Notes, May\n\ntext\nabc\n")) == bench.rows(bench.write("a.txt", "abc"))
+    assert "left out as a title" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "warning"),
+    [
+        ("a.txt", "prompt\tcompletion\r\nCafé?\tOui\r\n", "look like a table"),
+        ("a.txt", "q\ta\n" * 5, "look like a table"),
+        ("a.txt", '{"q": "a"}\n{"q": "b"}\n', "look like JSON"),
+        ("a.csv", 'prompt,completion\nQ1,"An opening\nQ2,A2\nQ3,12"\n', "stray quote"),
+        ("a.txt", "\tIndented prose, with text.\n" * 5, None),
+    ],
+)
+def test_a_file_that_may_be_misread_gets_a_warning(bench, caplog, name, content, warning):
+    bench.corpus(bench.write(name, content))
+    warnings = [record.getMessage() for record in caplog.records if record.levelname == "WARNING"]
+    assert [warning in line for line in warnings] == [True] * bool(warning)
+
+
 GOOD = '{"text": "fine"}\n'
 REFUSED = {
     "broken.jsonl": (GOOD * 2 + '{"text": "oops\n' + GOOD, "line 3: the row is not valid JSON"),
     "unclosed.jsonl": (GOOD + '{"text": "a"\n' + GOOD, "line 2: the row is not valid JSON"),
     "cut.json": ("[" + GOOD + ",", "line 2: the list from line 1 is never closed"),
     "bare.jsonl": (GOOD + '"just text"\n', "line 2: a row is a JSON object"),
-    "typed.jsonl": (GOOD * 20_000 + '{"Text": 7}\n', "line 20001: field 'Text' is a number"),
+    "typed.jsonl": (GOOD * 20_000 + '{"Text": 7.5}\n', "line 20001: field 'Text' is a number"),
     "one-line.json": ('[{"text": "a"}, {"text": "b"}, {"text": []}]', "line 1, record 3: field 'text' is a list"),
     "null.jsonl": (GOOD + '{"text": null}\n', "line 2: field 'text' is null"),
     "half.jsonl": ('{"text": "\\ud83d"}', "line 1: field 'text' has half of a character"),
@@ -114,6 +135,11 @@ REFUSED = {
     "long.csv": (CSV + "a,b,c\n", "line 5: the row has 3 cells"),
     "quote.csv": (CSV + 'a,"b\nc,d\n', "line 5: a quoted cell is broken"),
     "names.csv": ("Title\nq,kind\na,b\nc,text\nd,e\n", r"line 2: as a header, the fields \('q', 'kind'\)"),
+    "cell.csv": ("id,type,body\n1,text,Hello\n2,image,cat\n", r"line 1: as a header, .*'body'.*columns"),
+    "indexed.csv": (",kind,body\n0,text,Hello\n1,image,cat\n", "line 1: as a header"),
+    "two-cells.csv": ("id,from,to\n1,input,output\n2,a,b\n", "line 1: as a header"),
+    "column.csv": ("kind\nimage\ntext\naudio\n", "line 1: as a header"),
+    "stray.tsv": ('prompt\tcompletion\nQ1\t"An opening\nQ2\tA2\nQ3\t12"\nQ4\tA4\n', "line 2: a quote opens here"),
     "rows.txt": (GOOD, "line 1: .*Rename it to end in .jsonl"),
     "wide.txt": ("text".encode("utf-16-le"), "line 1: there is a NUL byte"),
     "pointer.parquet": ("version https://git-lfs.github.com/spec/v1\n", "is a Git LFS pointer"),
@@ -147,7 +173,7 @@ def test_parquet_under_the_name_that_pandas_suggests(bench):
 
 
 def test_a_wrong_type_in_parquet_is_refused_by_row_and_field(bench):
-    pq.write_table(pa.table({"prompt": ["a", "b"], "completion": ["c", None], "image": [b"1", b"2"]}), "a.parquet")
+    pq.write_table(pa.table({"prompt": ["a", "b"], "completion": ["c", None], "blob": [b"1", b"2"]}), "a.parquet")
     with pytest.raises(UserError, match=r"a\.parquet, row 2: field 'completion' is null"):
         bench.corpus("a.parquet")
 

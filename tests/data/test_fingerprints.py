@@ -31,12 +31,12 @@ def test_moved_renamed_or_respelled_data_is_the_same(bench, stored):
     for number in range(20):
         bench.write(f"many/{number}.txt", f"File {number}")
     flat = {"path": bench.write("t.bin", np.arange(3, 40, dtype="uint16").tobytes()), "dtype": "uint16"}
-    before = stored(["d", "many", flat], eval="d/a.jsonl")
+    before = stored(["d", "many", flat], eval=bench.write("v.txt", "Held out"))
     shutil.move("d", "e")
     shutil.move("many", "more")
     Path("e/b.jsonl").rename("e/b2.jsonl")
     moved = flat | {"path": str(Path("t.bin").absolute())}
-    assert differences(bench, before, ["./e", "more/*.txt", moved], eval="./e/a.jsonl") == []
+    assert differences(bench, before, ["./e", "more/*.txt", moved], eval="./v.txt") == []
 
 
 def test_edited_swapped_added_and_removed_files_are_named(bench, stored):
@@ -62,3 +62,18 @@ def test_a_finished_run_needs_only_the_files_that_are_left(bench, stored):
 def test_a_revision_is_only_for_the_hub(bench):
     with pytest.raises(UserError, match="revision means nothing"):
         bench.corpus({"path": bench.write("a.txt", "Text"), "revision": "main"})
+
+
+def test_sources_may_not_trade_files(bench, stored):
+    before = bench.corpus(["d/a.jsonl", "d/b.jsonl"], eval="d/a.jsonl").fingerprints
+    [line] = differences(bench, before, ["d/a.jsonl", "d/b.jsonl"], eval="d/b.jsonl")
+    assert line.startswith("data.eval.0: it has other files")
+
+
+def test_ignore_may_change_unless_it_changes_the_rows(bench):
+    record = {"system": "s", "prompt": "Q", "completion": "A", "text": "Q A", "id": 7, "label": True}
+    before = bench.corpus(bench.write("a.jsonl", [record])).fingerprints
+    assert differences(bench, before, {"path": "a.jsonl", "ignore": ["id", "text", "label"]}) == []
+    without_system = bench.corpus({"path": "a.jsonl", "ignore": "system"}).fingerprints
+    assert changed_content(before, without_system)[0].startswith("data.train.0.ignore: ")
+    assert changed_content(without_system, before)[0].startswith("data.train.0.ignore: ")

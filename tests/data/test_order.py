@@ -39,7 +39,7 @@ def test_the_order_never_changes_between_releases():
 @quick
 @given(WEIGHTS)
 def test_a_mixture_keeps_every_share_at_every_prefix(weights):
-    stream, before = Mixture(weights).deal(0, 2000)
+    stream, before = Mixture(weights).assign(0, 2000)
     for at, weight in enumerate(weights):
         assert before[stream == at].tolist() == list(range(np.sum(stream == at)))
         assert np.abs(np.cumsum(stream == at) - np.arange(1, 2001) * weight / sum(weights)).max() < 1.7
@@ -49,7 +49,7 @@ def test_a_mixture_keeps_every_share_at_every_prefix(weights):
 @given(WEIGHTS, st.integers(0, 10**12), st.integers(0, 50))
 def test_a_mixture_can_be_entered_anywhere(weights, cursor, skip):
     mixture = Mixture(weights)
-    assert np.array_equal(np.array(mixture.deal(cursor, 60))[:, skip:], mixture.deal(cursor + skip, 60 - skip))
+    assert np.array_equal(np.array(mixture.assign(cursor, 60))[:, skip:], mixture.assign(cursor + skip, 60 - skip))
     assert sum(mixture.counts(cursor).values()) == cursor
 
 
@@ -73,7 +73,7 @@ def test_joined_sources_are_reshuffled_each_epoch(bench):
     assert taken(bench.corpus(sources, seed=1).train, 0, 30) != first
     in_order = bench.corpus(sources, shuffle=False).train
     assert taken(in_order, 0, 60) == every * 2
-    assert in_order.passes(55) == {"1.jsonl": 2, "2.jsonl": 1.5}
+    assert in_order.epochs(55) == {"1.jsonl": 2, "2.jsonl": 1.5}
     ids = train.pick(0, 30)
     assert train.lengths(ids).tolist() == [len(train.row(row)) for row in ids]
     assert (train.mean_length, train.longest) == (pytest.approx(train.lengths(ids).mean()), 4)
@@ -83,7 +83,7 @@ def test_a_weighted_source_starts_again_when_it_runs_out(bench):
     train = bench.corpus([source(bench, 1, 50, weight=1), source(bench, 2, 5, weight=3, name="small")]).train
     small = [n for mark, n in taken(train, 0, 40) if mark == 2]
     assert [sorted(small[at : at + 5]) for at in range(0, len(small), 5)] == [list(range(5))] * 6
-    assert train.passes(40) == {"1.jsonl": 0.2, "small": 6}
+    assert train.epochs(40) == {"1.jsonl": 0.2, "small": 6}
 
 
 @pytest.mark.parametrize("keys", [{"eval_rows": 10}, {"eval_fraction": 0.1}])

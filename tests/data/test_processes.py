@@ -61,7 +61,7 @@ def start_rank(bench):
 def test_workers_give_the_same_rows_and_the_first_mistake(bench):
     name = bench.write("a.jsonl", MANY)
     assert bench.rows(name, workers=2) == bench.rows(name, workers=1, cache_dir="elsewhere")
-    bench.write(name, Path(name).read_text() + '{"prompt": 1, "completion": ""}\n' + Path(name).read_text() + "{")
+    bench.write(name, Path(name).read_text() + '{"prompt": 1.5, "completion": ""}\n' + Path(name).read_text() + "{")
     with pytest.raises(UserError, match="line 2001: field 'prompt'"):
         bench.corpus(name, workers=2)
 

@@ -17,7 +17,7 @@ BOS, EOS = 1, 2
 def test_documents_are_joined_cut_into_windows_and_kept_apart(bench, kind):
     texts = ["The cat sat.", "Hello there! A </s> is only text here.", "Paris", "the old red barn, and the dog"]
     bench.write("d/1.jsonl", [{"text": text} for text in [texts[0], "", *texts[1:3]]])
-    bench.write("d/2.py", texts[3])
+    bench.write("d/2.txt", texts[3])
     stock = bench.stock(kind)
     stream = [(token, at == 0) for text in texts for at, token in enumerate([*stock.encode(text), EOS])]
     windows = [window for at in range(0, len(stream), 7) if len(window := stream[at : at + 7]) > 1]
@@ -38,6 +38,22 @@ def test_a_long_text_file_has_the_ids_of_tokenising_it_whole(bench, kind, pieces
     [(ids, labels)] = bench.rows(bench.write("a.txt", text), kind=kind, max_length=10**6)
     assert ids == [*bench.stock(kind).encode(text), EOS]
     assert labels[1:] == ids[1:]
+
+
+def test_without_packing_each_document_is_a_row_under_overlong(bench, caplog):
+    bench.write("d/1.jsonl", [{"text": text} for text in ("xy", "", "z" * 9)])
+    bench.write("d/2.txt", "xz</s>yz")
+    bench.corpus("d")
+    cached, keys = bench.cached(), {"pack": False, "max_length": 5}
+    assert bench.texts("d", **keys) == ["x⟦y</s>⟧", "z⟦zzzz⟧", "x⟦z</s>⟧", "y⟦z</s>⟧"]
+    assert (len(bench.rows("d", overlong="drop", **keys)), bench.cached()) == (3, cached)
+    assert bench.corpus("d", **keys).stop_token_ids == [EOS]
+    with pytest.raises(UserError, match=r"d/1\.jsonl, line 3: the example has 10 tokens"):
+        bench.corpus("d", overlong="error", **keys)
+    with pytest.raises(UserError, match="always packed"):
+        bench.corpus({"path": bench.write("a.bin", b"\5\0\6\0"), "dtype": "uint16"}, **keys)
+    bench.corpus(bench.write("a.jsonl", [{"input_ids": [5, 6]}]), **keys)
+    assert "data.pack=false changes nothing" in caplog.text
 
 
 def test_eos_in_a_text_file_ends_a_document(bench):

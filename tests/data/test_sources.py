@@ -25,7 +25,7 @@ def test_a_folder_is_read_in_name_order_without_what_is_not_data(bench, caplog):
     bench.write("d/README.md", "About the data")
     bench.write("d/photo.png", b"\x89PNG")
     assert bench.texts("d") == bench.texts("d/**/*.jsonl") == shown("a", "b")
-    assert "left out, such as d/photo.png" in caplog.text
+    assert "left out, as it is of no known format: d/photo.png" in caplog.text
 
 
 def test_limit_counts_records_across_files_and_reads_no_further(bench):

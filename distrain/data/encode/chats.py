@@ -3,39 +3,74 @@
 from typing import NamedTuple
 
 from distrain.data.encode.messages import Chat
-from distrain.data.encode.template import ChatTemplate, Turn, shared_start
+from distrain.data.encode.template import ChatTemplate, shared_start
 from distrain.data.encode.text import TextEncoder
+from distrain.data.encode.turns import Said, Turn, TurnRenderer
 from distrain.data.read.records import MAX_MESSAGES, RowError
+
+_ALWAYS_RENDERED = 16  # messages; measuring a chat this short would cost more than it can save
 
 
 class Span(NamedTuple):
+    """A stretch of a row's text that is all learned, or all context."""
+
     text: str
     learned: bool
 
 
 class RenderedChat(NamedTuple):
+    """The rows that one chat becomes, not yet tokenized."""
+
     rows: list[list[Span]]
     stops: list[str]  # the tokens that close its answers, the last answer's first
+    cut_messages: int = 0  # those that lie past `max_length`, and were not rendered
 
 
-def render_chat(chat: Chat, template: ChatTemplate, encoder: TextEncoder, learn: str) -> RenderedChat:
+def render_chat(chat: Chat, turns: TurnRenderer, encoder: TextEncoder, learn: str, max_length: int) -> RenderedChat:
     if len(chat.messages) > MAX_MESSAGES:  # each answer's prompt is rendered, so the time is quadratic
         raise RowError(f"the chat has more than {MAX_MESSAGES:,} messages, which is the limit. Split it")
-    template.prepare(chat)
-    if learn == "all":
-        return _everything(chat, template) if chat.messages else RenderedChat([], [])
+    said = turns.prepare(chat)
     # An assistant's greeting before any prompt is context: inference never asks for it.
-    answers = [at for at, message in enumerate(chat.messages) if message["role"] == "assistant" and at > 0]
-    learned = [at for at in answers if at not in chat.unlearned]
+    learned = [at for at in said if at > 0 and at not in chat.unlearned]
+    learned = learned[-1:] if learn == "last_answer" else learned
+    cut_messages = 0
+    if last := _first_answer_past(max_length, chat, said, turns.template, encoder):
+        # That answer stays, so that its row is counted as too long like any other.
+        learned = list(dict.fromkeys(min(at, last) for at in learned))
+        cut_messages = len(chat.messages) - last - 1
+        del chat.messages[last + 1 :]
+    if learn == "all":
+        rendered = _everything(chat, said, turns) if chat.messages else RenderedChat([], [])
+    else:
+        rendered = _answers(chat, {at: said[at] for at in learned}, turns, encoder)
+    return rendered._replace(cut_messages=cut_messages)
+
+
+def _first_answer_past(
+    max_length: int, chat: Chat, said: dict[int, Said], template: ChatTemplate, encoder: TextEncoder
+) -> int | None:
+    """An early answer whose prompt alone fills a row. Reasoning is not counted, as later prompts may drop it."""
+    worth_trying = _ALWAYS_RENDERED
+    for at in said:
+        if worth_trying <= at < len(chat.messages) - 2:
+            messages = [said[n].message if n in said else chat.messages[n] for n in range(at)]
+            tokens = len(encoder.encode(template.render(messages, chat.tools, prompt=True)))
+            if tokens >= max_length:
+                return at
+            worth_trying = int(at * min(4, max(1.1, max_length / max(tokens, 1))))
+    return None
+
+
+def _answers(chat: Chat, learned: dict[int, Said], turns: TurnRenderer, encoder: TextEncoder) -> RenderedChat:
     rows: list[list[Span]] = []
     stops: list[str] = []
     turn: Turn | None = None
-    for at in learned[-1:] if learn == "last_answer" else learned:
-        earlier, turn = turn, template.turn(chat, at)
+    for at, said in learned.items():
+        earlier, turn = turn, turns.turn(chat, at, said)
         _add_turn(rows, turn, earlier, encoder)
         stops.append(turn.stop)
-    if turn and learned[-1] < len(chat.messages) - 1:
-        so_far, whole = turn.prompt + turn.answer, template.render(chat.messages, chat.tools)
+    if turn and max(learned) < len(chat.messages) - 1:
+        so_far, whole = turn.prompt + turn.answer, turns.template.render(chat.messages, chat.tools)
         if whole.startswith(so_far):
             rows[-1][-1] = Span(whole[len(so_far) :], False)
     return RenderedChat(rows, list(dict.fromkeys(reversed(stops))))
@@ -51,15 +86,17 @@ def _add_turn(rows: list[list[Span]], turn: Turn, earlier: Turn | None, encoder:
         rows.append([Span(turn.prompt, False), *spans])
 
 
-def _everything(chat: Chat, template: ChatTemplate) -> RenderedChat:
+def _everything(chat: Chat, said: dict[int, Said], turns: TurnRenderer) -> RenderedChat:
+    template = turns.template
     whole = template.render(chat.messages, chat.tools)
-    template.check_tools_are_rendered(chat.tools, whole, chat.messages, whole)
-    if template.stop is None:
-        whole, stop, _ = template.split_at_stop(whole)
-    else:
-        stop = template.stop
+    for at in (at for at in said if at < len(chat.messages)):
+        turns.check_prompt(chat, at, whole)
+        turns.check_answer(chat, at, said[at], whole)
+    stop = template.stop
+    if stop is None or template.next_turn_opener(False):
+        whole, stop, _ = template.split_at_stop(whole, "tool_calls" in chat.messages[-1])
     spans, done = [], 0
-    for at in sorted(chat.unlearned):
+    for at in sorted(at for at in chat.unlearned if at < len(chat.messages)):
         start, end = _place_of(chat, at, template, whole, done)
         spans += [Span(whole[done:start], True), Span(whole[start:end], False)]
         done = end
@@ -67,14 +104,18 @@ def _everything(chat: Chat, template: ChatTemplate) -> RenderedChat:
 
 
 def _place_of(chat: Chat, at: int, template: ChatTemplate, whole: str, earliest: int) -> tuple[int, int]:
-    """Where a message's content and stop token lie in `whole`: from where other content would first differ."""
+    """Where a message's text and stop token lie in `whole`: from where another text would first differ."""
     message = chat.messages[at]
     other = "\u2603" if not message["content"].startswith("\u2603") else "x"
-    changed = [*chat.messages[:at], {**message, "content": other}, *chat.messages[at + 1 :]]
-    rendered = template.render(changed, chat.tools)
+    bare = {"role": message["role"]} if message["role"] == "assistant" else message  # no reasoning, and no calls
+    before, after = chat.messages[:at], chat.messages[at + 1 :]
+    rendered = template.try_render([*before, bare | {"content": other}, *after], chat.tools)
+    rendered = rendered or template.render([*before, message | {"content": other}, *after], chat.tools)
     start = max(earliest, len(shared_start(whole, rendered)))
-    end = max(start, len(whole) - (len(rendered) - start - len(other)))
-    if template.stop and (message["role"] == "assistant" or whole.startswith(template.stop, end)):
-        stop_at = whole.find(template.stop, end)
-        return start, stop_at + len(template.stop) if stop_at >= 0 else end
-    return start, end
+    if template.stop and message["role"] == "assistant":
+        end = whole.find(message["content"].strip(), start) + len(message["content"].strip())
+        stop_at = whole.find(template.stop, max(start, end))
+        if stop_at >= 0:
+            return start, stop_at + len(template.stop)
+    end = max(start, len(template.render(chat.messages, chat.tools)) - (len(rendered) - start - len(other)))
+    return start, end + len(template.stop) if template.stop and whole.startswith(template.stop, end) else end

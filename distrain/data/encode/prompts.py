@@ -4,9 +4,11 @@ import string
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from distrain.data.encode.template import ChatTemplate
 from distrain.data.encode.text import TextEncoder
 from distrain.data.encode.values import from_json_text
 from distrain.data.read.fields import fold
+from distrain.data.read.records import RowError
 from distrain.errors import UserError
 
 # For instruction rows when there is neither a prompt format nor a chat template.
@@ -18,6 +20,8 @@ PLAIN_FORMATS = (
 
 
 class PromptFormat:
+    """A format string over a row's fields, such as `Question: {question}`."""
+
     def __init__(self, text: str) -> None:
         self.text = text
         fix = "Name fields as {instruction}, and write a brace itself twice: {{"
@@ -48,9 +52,11 @@ def encode_prompt(tokenizer: Any, prompt_style: dict[str, Any], prompt: str) -> 
     """
     encoder = TextEncoder(tokenizer)
     if prompt_style.get("kind") == "chat":
-        messages = [{"role": "user", "content": prompt}]
-        settings = {**prompt_style.get("template_kwargs", {}), "add_generation_prompt": True, "tokenize": False}
-        return encoder.encode(tokenizer.apply_chat_template(messages, **settings))
+        template = ChatTemplate(tokenizer, prompt_style.get("template_kwargs", {}))
+        try:
+            return encoder.encode(template.render([{"role": "user", "content": prompt}], prompt=True))
+        except RowError as error:
+            raise UserError(f"Cannot make the prompt: {error}.") from None
     if prompt_style.get("kind") == "format":
         prompt = _formatted([PromptFormat(text) for text in prompt_style["formats"]], prompt)
     return encoder.opened(encoder.encode(prompt))

@@ -11,6 +11,8 @@ _LONGEST_AT_ONCE = 16 * PASSAGE_CHARACTERS
 
 
 class TextEncoder:
+    """Tokenizes pieces of text so that, joined, they have the ids that the model sees at inference."""
+
     def __init__(self, tokenizer: Any) -> None:
         self.tokenizer = tokenizer
         self.backend = getattr(tokenizer, "backend_tokenizer", None)

@@ -18,7 +18,7 @@ _WRITE_BOS = "{{ bos_token }}{# the tokenizer begins every text with this token 
 
 
 def load_tokenizer(recipe: Recipe, limits: ModelLimits) -> Any:
-    """None if the model's folder has no tokenizer, which will do for ready-made ids."""
+    """None if the model's folder has no tokenizer, which will do for pre-tokenized rows."""
     from transformers import AutoTokenizer
 
     named = recipe.model.tokenizer if isinstance(recipe.model.tokenizer, str) else None

@@ -1,48 +1,75 @@
 """A record's values, checked for type as they are taken."""
 
 import json
+import re
 from typing import Any
 
 import numpy as np
 
-from distrain.data.read.fields import CHAT_FIELDS, FieldNames, is_blank
+from distrain.data.encode.findings import CONTEXT, LEARNED, SELECTS, UNUSED, Findings
+from distrain.data.read.fields import CHAT_FIELDS, MASKS, PANDAS_CALL, fold, is_blank, is_missing
 from distrain.data.read.records import TOO_DEEP, RowError, is_too_deep
 
-_LIST_FIELDS = (*CHAT_FIELDS, "input_ids", "labels", "attention_mask", "tools", "history")
+_LIST_FIELDS = frozenset((*CHAT_FIELDS, *MASKS, "input_ids", "labels", "attention_mask", "tools", "functions"))
+_LIST_FIELDS |= {"history", "chat_template_kwargs"}
+_ROLES = dict.fromkeys(("text", "completion", "output", "reasoning_content", "input_ids", "labels"), LEARNED)
+_ROLES |= dict.fromkeys((*MASKS, "attention_mask"), SELECTS)
 _KINDS = {dict: "an object", list: "a list", bool: "true or false", int: "a number", float: "a number", str: "text"}
 _KINDS[np.ndarray] = "a list of numbers"
+_PYTHON_LIST = re.compile(r"\[\s*(\{?'|\[\s*'|array\(|-?\d+\s+[-\d.]|True|False)")
 
 
 class Values:
-    """A record's fields by our names. Null counts as absent, as does a CSV's empty cell where a list belongs."""
+    """A record's fields by our names. Null and NaN count as absent, as does an empty cell where a list belongs."""
 
-    def __init__(self, record: dict[str, Any], names: FieldNames) -> None:
-        self.theirs = names.renaming(list(record))
+    def __init__(self, record: dict[str, Any], findings: Findings) -> None:
+        self.record, self.findings, self.names = record, findings, findings.names
+        self.theirs = self.names.renaming(list(record))
         self.values = {
             ours: value
             for ours, theirs in self.theirs.items()
-            if (value := record[theirs]) is not None and not (ours in _LIST_FIELDS and is_blank(value))
+            if not is_missing(value := record[theirs])
+            and not (ours in _LIST_FIELDS and isinstance(value, str) and not value)
         }
-        shape = names.shape(self.values)
+        shape = self.names.shape(self.values)
         if shape is None:
-            raise names.no_shape(record)
+            raise self.names.no_shape(record)
         self.shape = shape
+        self._taken: set[str] = set()
 
-    def text(self, name: str) -> str:
-        return as_text(self.values.get(name, ""), self.theirs.get(name, name))
+    def take(self, name: str, absent: Any = None) -> Any:
+        """A field's value. `account` reports the fields that nothing took."""
+        if name not in self.values:
+            return absent
+        self._taken.add(self.theirs[name])
+        return self.values[name]
+
+    def account(self) -> None:
+        for ours, theirs in self.theirs.items():
+            if theirs in self._taken and ours not in CHAT_FIELDS:
+                self.findings.add(_ROLES.get(ours, CONTEXT), theirs)
+        for name, value in self.record.items():
+            if name in self._taken or is_blank(value):
+                continue
+            if self.shape != "text" or fold(name) not in ("label", "labels"):  # a document's label is its class
+                self.findings.check(name, value)
+            self.findings.add(UNUSED, name)
+
+    def text(self, name: str, *, take: bool = True) -> str:
+        return as_text(self.take(name, "") if take else self.values.get(name, ""), self.theirs.get(name, name))
 
     def items(self, name: str) -> list[Any]:
-        return as_list(self.values.get(name, []), self.theirs.get(name, name))
+        return as_list(self.take(name, []), self.theirs.get(name, name))
 
     def integers(self, name: str) -> np.ndarray:
-        array = self.values[name] if isinstance(self.values[name], np.ndarray) else self._listed_integers(name)
+        array = self.take(name) if isinstance(self.values[name], np.ndarray) else self._listed_integers(name)
         if len(array) and not -(2**31) <= array.min() <= array.max() < 2**31:
             raise RowError(f"field {self.theirs[name]!r} has a number that is past any vocabulary. Correct it")
         return array.astype(np.int32)
 
     def _listed_integers(self, name: str) -> np.ndarray:
         items = self.items(name)
-        allowed = {int, bool} if name == "attention_mask" else {int}
+        allowed = {int, bool} if "mask" in name else {int}
         if not set(map(type, items)) <= allowed:
             at = next(at for at, item in enumerate(items) if type(item) not in allowed)
             raise wrong_type(f"{self.theirs[name]}[{at}]", items[at], "a whole number")
@@ -50,6 +77,8 @@ class Values:
 
 
 def as_text(value: Any, field: str) -> str:
+    if type(value) is int:  # it has one spelling, unlike 1.10 or true
+        return str(value)
     if not isinstance(value, str):
         raise wrong_type(field, value, "text in quotes")
     if not value.isascii():
@@ -64,9 +93,11 @@ def as_text(value: Any, field: str) -> str:
 
 def as_list(value: Any, field: str) -> list[Any]:
     """CSV cells, and many data sets, hold a list as JSON text."""
-    if not isinstance(parsed := from_json_text(value), list):
-        raise wrong_type(field, value, "a list (or a list as JSON text)")
-    return parsed
+    if isinstance(parsed := from_json_text(value), list):
+        return parsed
+    if isinstance(value, str) and _PYTHON_LIST.match(value):
+        raise RowError(f"field {field!r} is a list as Python prints it (as to_csv does), not JSON. {PANDAS_CALL}")
+    raise wrong_type(field, value, "a list (or a list as JSON text)")
 
 
 def from_json_text(value: Any) -> Any:

@@ -1,24 +1,25 @@
-"""CSV and TSV. Every cell stays text. The header is the first line whose cells make a known row."""
+"""CSV and TSV. Every cell stays text. The header is the first line, or the first below a title."""
 
 import csv
 import itertools
-import logging
 from collections.abc import Iterator
 from typing import Any, NamedTuple, TextIO
 
 from distrain.data.read.fields import FieldNames, fold
 from distrain.data.read.records import MAX_ROW_CHARACTERS, TOO_LARGE, DataFile, Record, RowError
 
-log = logging.getLogger(__name__)
-
 _SEPARATORS = {"csv": ",;\t|", "tsv": "\t,;|"}
 _LINES_ABOVE_HEADER = 50
+_BELOW_A_TITLE = "follow a header with lines above it, which are left out as a title"
+_HEADER_IN_A_CELL = "follow a header that looks like a row of data, which a new run would refuse"
+_STRAY_QUOTE = "have a quoted cell over several lines that each look like a row. Check it for a stray quote"
 
 
 class _Header(NamedTuple):
     line: int
     names: list[str]
     dialect: dict[str, Any]
+    warning: str = ""
 
     @property
     def width(self) -> int:
@@ -30,14 +31,17 @@ def read_delimited(file: DataFile, text: TextIO, same_text: TextIO, names: Field
     lines = _lines(file, text)
     if (header := _find_header(file, lines, names)) is None:
         return
-    if header.dialect["delimiter"] == "\t" and not _quotes_pair_up(file, same_text, header):
-        header.dialect["quoting"] = csv.QUOTE_NONE  # TSV is written both with and without quoting
+    warning = header.warning
+    if header.dialect["delimiter"] == "\t":
+        warning = _settle_quoting(file, same_text, header, names) or warning
     reader = csv.reader(lines, **header.dialect)
     line = header.line + 1
     try:
         for cells in reader:
             if any(cell.strip() for cell in cells) and not _repeats(header, cells):
-                yield _record(file, line, header, cells)
+                spans_rows = header.line + reader.line_num > line + 1 and _lines_are_rows(cells, header)
+                yield _record(file, line, header, cells)._replace(warning=warning or _STRAY_QUOTE * spans_rows)
+                warning = ""
             line = header.line + reader.line_num + 1
     except csv.Error as error:
         fix = "Close the cell's quotes, and double each quote within it"
@@ -59,13 +63,16 @@ def _find_header(file: DataFile, lines: Iterator[str], names: FieldNames) -> _He
     for number, line in itertools.islice(filled, _LINES_ABOVE_HEADER):
         readings = sorted((_as_header(number, line, mark) for mark in _SEPARATORS[file.format]), key=lambda h: -h.width)
         try:
-            header = next((header for header in readings if _is_header(header, names, above)), None)
+            header = next((header for header in readings if names.shape(names.renaming(header.names))), None)
         except RowError as error:
             raise file.error(number, str(error)) from None
+        if header and _is_below_a_title(header, above, names):
+            is_hint = len(above) == 1 and above[0].names[0].startswith("sep=")
+            return header._replace(warning=_BELOW_A_TITLE if above and not is_hint else "")
+        if header and names.lenient:
+            return header._replace(warning=_HEADER_IN_A_CELL)
         if header:
-            if above:
-                log.info(f"{file.path}: the header is on line {number}; the lines above it are left out")
-            return header
+            break
         above += [reading for reading in readings[:1] if reading.width]
     if not above:
         return None
@@ -82,21 +89,46 @@ def _as_header(number: int, line: str, separator: str) -> _Header:
     return _Header(number, next(csv.reader([line], **dialect)), dialect | {"strict": True})
 
 
-def _is_header(header: _Header, names: FieldNames, above: list[_Header]) -> bool:
-    """Within a table whose header we do not know, a cell that happens to say "text" is data."""
-    is_within_a_table = len(above) > 1 and above[-2].width == above[-1].width == header.width > 1
-    if is_within_a_table and sum(map(names.uses, header.names)) < 2:
-        return False
-    return names.shape(names.renaming(header.names)) is not None
+def _is_below_a_title(header: _Header, above: list[_Header], names: FieldNames) -> bool:
+    """Whether the lines above are a title. If they are a table, a cell that happens to say "text" is data."""
+    above = [line for line in above if not line.names[0].startswith("sep=")]
+    if header.width == 1:
+        return len(above) <= 1 and all(line.width == 1 or len(header.names) == 1 for line in above)
+    like_rows = [line for line in above if line.width > 1 and len(line.names) >= len(header.names)]
+    known = sum(map(names.uses, header.names))
+    is_title = all(line.width < header.width for line in like_rows) or (known == header.width and len(like_rows) < 2)
+    return not like_rows or (known > 1 and is_title)
 
 
-def _quotes_pair_up(file: DataFile, text: TextIO, header: _Header) -> bool:
+def _settle_quoting(file: DataFile, text: TextIO, header: _Header, names: FieldNames) -> str:
+    """TSV is written both with and without quoting. A file that gives other rows either way is refused."""
+    reader = csv.reader(itertools.islice(_lines(file, text), header.line, None), **header.dialect)
+    merged, lines_read, fits_unquoted = 0, 0, header.width > 1
     try:
-        for _ in csv.reader(itertools.islice(_lines(file, text), header.line, None), **header.dialect):
-            pass
+        for cells in reader:
+            if reader.line_num > lines_read + 1:
+                fits_unquoted &= _lines_are_rows(cells, header)
+                merged = merged or header.line + lines_read + 1
+            lines_read = reader.line_num
     except csv.Error:
-        return False
-    return True
+        header.dialect["quoting"] = csv.QUOTE_NONE
+        return ""
+    if not (merged and fits_unquoted and file.format == "tsv"):
+        return ""
+    if names.lenient:
+        return f"are in a file that a new run would refuse: a quote on line {merged} joins several rows into one"
+    raise file.error(
+        merged,
+        "a quote opens here and closes on a later line, though each line between looks like a row of its own. "
+        "Put the cell in quotes and double the quote within it, or save the file as CSV or JSONL",
+    )
+
+
+def _lines_are_rows(cells: list[str], header: _Header) -> bool:
+    """Whether each line of a record that spans several would be a whole row without the quotes."""
+    separator = header.dialect["delimiter"]
+    lines = [line.split(separator) for line in separator.join(cells).split("\n") if line]
+    return header.width > 1 and all(len(line) == len(header.names) and line[0] for line in lines)
 
 
 def _repeats(header: _Header, cells: list[str]) -> bool:

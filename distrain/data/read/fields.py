@@ -1,13 +1,21 @@
-"""Our names for a record's fields, and the shape that they make."""
+"""Our names for a record's fields, the shape that they make, and the fields that may not go unused."""
 
 import difflib
+import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from functools import lru_cache
 from typing import Any
 
 from distrain.data.read.records import RowError
 from distrain.errors import UserError
 
 CHAT_FIELDS = ("messages", "conversations", "conversation")
+MASKS = ("completion_mask", "assistant_masks")  # TRL's
+REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
+MESSAGE_SWITCHES = ("weight", "loss", "loss_scale", "train", "training")  # OpenAI's, ms-swift's and Axolotl's
+ANSWER_FIELDS = ("completion", "output", "response", "answer")
+PANDAS_CALL = 'Save the table with df.to_json(path, orient="records", lines=True), or with df.to_parquet(path)'
+MEDIA = NotImplemented  # stands for a table's image, audio or video, which is never decoded; it survives pickling
 # The first that fits is taken: Alpaca rows also have a `text`, and many chats a `prompt`.
 _SHAPES = (
     ("ids", ("input_ids",)),
@@ -19,31 +27,111 @@ _SHAPES = (
     ("formatted", ("completion",)),
     ("text", ("text",)),
 )
-_OPTIONAL_FIELDS = ("labels", "attention_mask", "tools", "system", "history")
-OUR_FIELDS = frozenset(name for _, needed in _SHAPES for name in needed) | frozenset(_OPTIONAL_FIELDS)
+_OPTIONAL_FIELDS = {"labels", "attention_mask", *MASKS, "system", "history", "reasoning_content"}
+_OPTIONAL_FIELDS |= {"tools", "functions", "chat_template_kwargs"}
+OUR_FIELDS = frozenset(name for _, needed in _SHAPES for name in needed) | _OPTIONAL_FIELDS
+
+_PAIRS = "belongs to a preference pair, and this run learns one answer to a row. Save only the good answers"
+# Names by which other trainers change what is learned, and why a row cannot be learned without them.
+_OBJECTIONS = {
+    r"(\w+_)?(chosen|rejected)(_\w+)?": _PAIRS,
+    r"label|kto_tag|(is_)?(correct|desirable)": "may mark a bad answer. Keep only the rows to learn",
+    r"((sample|example|row|token|loss)_)?weights?|loss(_\w+)?|rewards?|advantages?|labels|train(ing|able)?"
+    r"|train(ing)?_(details?|on_\w+)|(?!special_tokens_)(\w+_)?mask(s|ed)?(_\w+)?": (
+        "looks like a mask or weight for the loss, in a form that is not read. Remove what should not be learned"
+    ),
+    r"(image|img|audio|video)s?(_(url|path|file|bytes|base64)s?)?|pixel_values\w*|input_features": (
+        "holds images, audio or video, and only text can be learned. Remove such rows"
+    ),
+}
 
 
+@lru_cache(maxsize=1024)
 def fold(name: str) -> str:
     return name.strip().lstrip("\ufeff").casefold()
 
 
+def is_missing(value: Any) -> bool:
+    """Null, or the NaN that pandas writes for it."""
+    return value is None or (isinstance(value, float) and value != value)
+
+
 def is_blank(value: Any) -> bool:
-    return value is None or (isinstance(value, str) and not value)
+    if isinstance(value, str):
+        return value in ("", "[]")
+    return is_missing(value) or (hasattr(value, "__len__") and not len(value))
+
+
+def objection(field: str, value: Any) -> str | None:
+    """Why a record cannot be learned with this field left unused; None for plain metadata."""
+    cause = _objection_to(field)
+    if not cause or is_blank(value):
+        return None
+    spelled = str(value).casefold() if isinstance(value, str | int | float) and cause != _PAIRS else ""
+    if fold(field).endswith("correct"):  # it may also hold the letter of the right choice
+        return cause if spelled in ("false", "0", "0.0", "no") else None
+    return None if spelled in (("false", "0") if "masked" in field else ("true", "1", "1.0")) else cause
+
+
+@lru_cache(maxsize=1024)
+def _objection_to(field: str) -> str | None:
+    key = fold(field).rpartition(".")[2]
+    return next((cause for pattern, cause in _OBJECTIONS.items() if re.fullmatch(pattern, key)), None)
+
+
+def pandas_layout(record: Any) -> str | None:
+    """The message for a record that is really a whole table, as `to_json` or `to_dict` writes it by default."""
+    if not isinstance(record, dict) or not record:
+        return None
+    by_column = all(isinstance(cells, dict) and cells for cells in record.values())
+    lists = all(isinstance(cells, list) and cells and isinstance(cells[0], str) for cells in record.values())
+    if by_column or (lists and len(record) > 1) or {"columns", "data"} <= record.keys():
+        return f"this is a whole table in one JSON object, not a row. {PANDAS_CALL}"
+    return None
 
 
 class FieldNames:
-    def __init__(self, columns: Mapping[str, str], format_fields: Collection[str] = ()) -> None:
+    """How one source's fields are read: its `columns`, the prompt formats' fields, and its `ignore`."""
+
+    is_released = False  # see encode/released.py
+
+    def __init__(
+        self,
+        columns: Mapping[str, str],
+        format_fields: Collection[str] = (),
+        ignore: Collection[str] = (),
+        lenient: bool = False,  # for a run of the first release: what it accepted is warned of, not refused
+    ) -> None:
         self.columns = {fold(ours): theirs for ours, theirs in columns.items()}
-        self._format_fields = {fold(name) for name in format_fields}
-        self._known = OUR_FIELDS | self._format_fields
+        self.format_fields = {fold(name) for name in format_fields}
+        self.ignored, self.lenient = set(map(fold, ignore)), lenient
+        self._known = OUR_FIELDS | self.format_fields
         self._renamings: dict[tuple[str, ...], dict[str, str]] = {}
         for ours in self.columns.keys() - self._known:
             raise UserError(
                 f"columns has the key {ours!r}. Its keys are our names ({', '.join(sorted(self._known))}) and its "
                 'values are the file\'s: {"prompt": "question", "completion": "answer"}.'
             )
+        for name in self.ignored & {*map(fold, self.columns.values()), *self.format_fields}:
+            raise UserError(f"ignore has the field {name!r}, which columns or data.prompt_format uses. Remove one.")
+        # Ignoring plain metadata changes only the report, so it need not change the key of the cached tokens.
+        readable = {*self._known, *REASONING_FIELDS, *ANSWER_FIELDS, "tool_calls", "function_call"}
+        self.skipped = {name for name in self.ignored if name in readable or "." in name or self.watches(name)}
         self._shapes = self._possible_shapes()
         self._needs = [(shape, frozenset(needed)) for shape, needed in self._shapes]
+
+    def ignores(self, field: str) -> bool:
+        """Whether `ignore` names a field, which may be a message's: `name` and `messages.name` both do."""
+        return fold(field) in self.ignored or fold(field).rpartition(".")[2] in self.ignored
+
+    def skips(self, field: str) -> bool:
+        """Whether the field is ignored, and could otherwise be read or refused."""
+        return fold(field) in self.skipped or fold(field).rpartition(".")[2] in self.skipped
+
+    @staticmethod
+    def watches(name: str) -> bool:
+        """Whether an unused field's value decides if its record is refused."""
+        return bool(_objection_to(name)) or fold(name) in (*ANSWER_FIELDS, "seq_lengths", "position_ids")
 
     def _possible_shapes(self) -> list[tuple[str, tuple[str, ...]]]:
         """A mapping says which shape the user means, whatever other fields the rows have."""
@@ -51,7 +139,7 @@ class FieldNames:
         if meant & {"completion", "instruction"}:
             meant.add("formatted")
         shapes = [pair for pair in _SHAPES if pair[0] in meant or not meant]
-        shapes = [pair for pair in shapes if self._format_fields or pair[0] != "formatted"]
+        shapes = [pair for pair in shapes if self.format_fields or pair[0] != "formatted"]
         return sorted(shapes, key=lambda pair: -len(self.columns.keys() & pair[1]))
 
     def uses(self, name: str) -> bool:
@@ -67,11 +155,11 @@ class FieldNames:
         return self._renamings[names]
 
     def _rename(self, names: tuple[str, ...]) -> dict[str, str]:
-        taken = {fold(theirs) for theirs in self.columns.values()} - self._format_fields
+        taken = {fold(theirs) for theirs in self.columns.values()} - self.format_fields
         wanted = {name: name for name in self._known - taken} | self.columns
         renaming = {}
         for ours, theirs in wanted.items():
-            matches = [name for name in names if fold(name) == fold(theirs)]
+            matches = [name for name in names if fold(name) == fold(theirs) and not self.skips(name)]
             if ours in self.columns and theirs in matches:
                 matches = [name for name in matches if name == theirs]
             if len(matches) > 1:
@@ -86,6 +174,10 @@ class FieldNames:
 
     def no_shape(self, record: Mapping[str, Any]) -> RowError:
         renaming = self.renaming(list(record))
+        for name in record:
+            if _objection_to(name) == _PAIRS and not self.columns and not self.ignores(name):
+                columns = '{"messages": "chosen"}' if "prompt" not in renaming else '{"completion": "chosen"}'
+                return RowError(f"field {name!r} {_PAIRS}, or give the source columns {columns} and ignore rejected")
         for ours, theirs in self.columns.items():
             if ours not in renaming:
                 close = difflib.get_close_matches(theirs, list(record), n=1)

@@ -13,8 +13,11 @@ _LLM_C_MAGIC = {20240520: "uint16", 20240801: "uint32"}  # llm.c and modded-nano
 
 
 class FlatFile:
+    """A file of raw token ids, with an optional NumPy or llm.c header."""
+
     def __init__(self, path: Path, dtype: str, vocabulary: int | None) -> None:
         self.path, self.dtype, self.vocabulary = path, np.dtype(dtype), vocabulary
+        self.is_column_major = False
         try:
             self.offset = self._header_bytes()
         except OSError as error:
@@ -34,7 +37,11 @@ class FlatFile:
         with self.path.open("rb") as file:
             head = file.read(8)
         if head.startswith(b"\x93NUMPY"):
-            array = np.load(self.path, mmap_mode="r")
+            try:
+                array = np.load(self.path, mmap_mode="r")
+            except ValueError as error:
+                raise UserError(f"{self.path} is not a whole array of ids: {error}. Copy or save it again.") from None
+            self.is_column_major = not array.flags.c_contiguous
             stated, size = str(array.dtype), array.offset
         elif stated := _LLM_C_MAGIC.get(int.from_bytes(head[:4], "little"), ""):
             size = 1024

@@ -82,7 +82,7 @@ def _refuse_lfs_pointer(file: DataFile, raw: IO[bytes]) -> None:
 def _read_characters(file: DataFile, raw: IO[bytes], names: FieldNames) -> Iterator[Record]:
     text = _as_text(file, raw)
     if file.format == "text":
-        yield from read_text(file, text)
+        yield from read_text(file, text, names)
     elif file.format == "json":
         yield from read_json_rows(file, text)
     else:

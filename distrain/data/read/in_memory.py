@@ -1,13 +1,17 @@
 """`Dataset` objects are saved in the cache by content, and read from there like any other folder."""
 
+import logging
 from pathlib import Path
 from typing import Any
 
 import xxhash
 
 from distrain.data.cache import Cache
+from distrain.data.read.folders import HELD_OUT_SPLITS
 from distrain.errors import UserError
 from distrain.recipe import Recipe, Source
+
+log = logging.getLogger(__name__)
 
 
 def store_datasets(recipe: Recipe) -> Recipe:
@@ -33,9 +37,11 @@ def stored_source(source: Source, role: str, cache: Cache) -> Source:
 
 
 def choose_split(splits: list[str], asked: str | None, role: str, label: str) -> str:
-    usual = ["train"] if role == "train" else ["validation", "valid", "val", "dev", "eval", "test"]
+    usual = ["train"] if role == "train" else HELD_OUT_SPLITS
     wanted = [asked] if asked else [*usual, *(splits if len(splits) == 1 else [])]
     if found := next((split for split in wanted if split in splits), None):
+        if role == "train" and not asked and found in HELD_OUT_SPLITS:
+            log.warning(f"{label}: its only split is {found!r}, which is usually held out, and is trained on here")
         return found
     raise UserError(
         f"{label} has no split {wanted[0]!r}; it has {', '.join(splits)}. Set split in the source of data.{role}."

@@ -34,7 +34,7 @@ def read_json_rows(file: DataFile, text: TextIO) -> Iterator[Record]:
         else:
             found = scanner.buffer[scanner.at : scanner.at + 30].partition("\n")[0]
             raise file.error(
-                scanner.line, f'a row is a JSON object such as {{"text": "..."}}, not {found!r}. Mend or remove it'
+                scanner.line, f'a row is a JSON object such as {{"text": "..."}}, not {found!r}. Fix or remove it'
             )
     if list_line is not None:
         raise file.error(scanner.line, f"the list from line {list_line} is never closed. Copy or write the file again")
@@ -94,4 +94,4 @@ class _Scanner:
     def _explain(self, error: json.JSONDecodeError) -> str:
         line = self.line + self.buffer.count("\n", self.at, error.pos)
         where = f"its character {error.pos - self.at + 1}" if line == self.line else f"line {line}"
-        return f"the row is not valid JSON ({error.msg.removesuffix(' at')} at {where}). Mend or remove it"
+        return f"the row is not valid JSON ({error.msg.removesuffix(' at')} at {where}). Fix or remove it"

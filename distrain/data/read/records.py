@@ -16,10 +16,18 @@ TOO_DEEP = f"the row is nested more than {MAX_NESTING} levels deep, which is the
 
 @dataclass(frozen=True)
 class DataFile:
+    """A file of data, and how to decode it."""
+
     path: Path
     format: str
     compression: str | None = None
     encoding: str | None = None
+
+    @property
+    def is_prose(self) -> bool:
+        """Whether it is a text file, and neither source code nor a log."""
+        name = Path(self.path.stem) if self.compression else self.path
+        return self.format == "text" and name.suffix.lower() in (".txt", ".text", ".raw", ".tokens", ".md", ".markdown")
 
     def place(self, number: int) -> str:
         earlier_on_line, line = divmod(number, NEXT_ON_LINE)
@@ -39,13 +47,16 @@ class Passage(NamedTuple):
 
 
 class Record(NamedTuple):
+    """One row of a file as it was read, or a passage of a text file."""
+
     number: int  # the line that it starts on, or its row in a table; from 1
     content: dict[str, Any] | Passage
     size: int  # roughly, in characters
+    warning: str = ""  # what the reader doubts, worded to follow "3 record(s)"
 
 
 class RowError(Exception):
-    """What is wrong with one record, and the mend. Whoever knows the file and line adds them."""
+    """What is wrong with one record, and how to fix it. Whoever knows the file and line adds them."""
 
 
 def is_too_deep(value: Any) -> bool:

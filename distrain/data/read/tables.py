@@ -1,4 +1,4 @@
-"""Parquet and Arrow files, a few rows at a time. Only the columns in use are decoded."""
+"""Parquet and Arrow files, a few rows at a time. An unused column is not decoded: its value is `...`."""
 
 import json
 from collections.abc import Iterator
@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from distrain.data.read.fields import FieldNames
+from distrain.data.read.fields import MEDIA, FieldNames
 from distrain.data.read.records import MAX_ROW_CHARACTERS, TOO_LARGE, DataFile, Record
 from distrain.errors import UserError
 
@@ -19,8 +19,8 @@ _BATCH_ROWS = 128
 def read_table(file: DataFile, raw: IO[bytes], names: FieldNames) -> Iterator[Record]:
     number = 0
     try:
-        columns, batches = _parquet(raw, names) if file.format == "parquet" else _arrow(raw, names)
-        unused = dict.fromkeys(columns)  # kept by name, for the message about a row of no known shape
+        schema, batches = _parquet(raw, names) if file.format == "parquet" else _arrow(raw, names)
+        unused = {column.name: MEDIA if "struct<bytes: binary" in str(column.type) else ... for column in schema}
         for batch in batches:
             size = batch.nbytes // max(1, len(batch))
             for row in _rows(batch):
@@ -33,23 +33,26 @@ def read_table(file: DataFile, raw: IO[bytes], names: FieldNames) -> Iterator[Re
         raise UserError(f"{file.path} is not a whole {file.format} file: {cause}. Copy or write it again.") from None
 
 
-def _parquet(raw: IO[bytes], names: FieldNames) -> tuple[list[str], Iterator[pa.RecordBatch]]:
+def _parquet(raw: IO[bytes], names: FieldNames) -> tuple[pa.Schema, Iterator[pa.RecordBatch]]:
     table = pq.ParquetFile(raw, buffer_size=1 << 20, pre_buffer=False)  # else a whole row group is read at once
-    columns = table.schema_arrow.names
-    used = [name for name in columns if names.uses(name)] or columns[:1]
-    return columns, table.iter_batches(_BATCH_ROWS, columns=used, use_threads=False)
+    used = _columns_to_decode(table.schema_arrow, names)
+    return table.schema_arrow, table.iter_batches(_BATCH_ROWS, columns=used, use_threads=False)
 
 
-def _arrow(raw: IO[bytes], names: FieldNames) -> tuple[list[str], Iterator[pa.RecordBatch]]:
+def _arrow(raw: IO[bytes], names: FieldNames) -> tuple[pa.Schema, Iterator[pa.RecordBatch]]:
     has_footer = raw.read(6) == b"ARROW1"
     raw.seek(0)
     reader = pa.ipc.open_file(raw) if has_footer else pa.ipc.open_stream(raw)
     batches = map(reader.get_batch, range(reader.num_record_batches)) if has_footer else reader
-    columns = reader.schema.names
-    used = [name for name in columns if names.uses(name)] or columns[:1]
-    return columns, (
+    used = _columns_to_decode(reader.schema, names)
+    return reader.schema, (
         batch.select(used).slice(start, _BATCH_ROWS) for batch in batches for start in range(0, len(batch), _BATCH_ROWS)
     )
+
+
+def _columns_to_decode(schema: pa.Schema, names: FieldNames) -> list[str]:
+    wanted = [name for name in schema.names if names.uses(name) or (names.watches(name) and not names.ignores(name))]
+    return wanted or schema.names[:1]
 
 
 def _rows(batch: pa.RecordBatch) -> list[dict[str, Any]]:

@@ -1,0 +1,58 @@
+"""What became of each field of a record, and what the user should be warned of."""
+
+from typing import Any, NamedTuple
+
+from distrain.data.read.fields import MEDIA, FieldNames, is_blank, objection
+from distrain.data.read.records import RowError
+
+LEARNED, CONTEXT, SELECTS, UNUSED = "learned", "context", "says what is learned", "unused"
+WARNING = "warning"
+_MOST_OF_A_KIND = 100  # records may each have fields of their own
+
+
+class Finding(NamedTuple):
+    """One fact about a record: the role of a field, or a warning."""
+
+    kind: str
+    field: str = ""  # as the file spells it; `messages.name` for a field of a message
+    reason: str = ""
+
+
+class Findings:
+    """The findings of one record. It refuses an unused field that looks as if it changes what is learned."""
+
+    def __init__(self, names: FieldNames) -> None:
+        self.names = names
+        self.found: set[Finding] = set()
+
+    def add(self, kind: str, field: str, reason: str = "") -> None:
+        self.found.add(Finding(kind, field, reason))
+
+    def warn(self, reason: str) -> None:
+        self.add(WARNING, "", reason)
+
+    def unused(self, field: str, value: Any) -> None:
+        if not is_blank(value):
+            self.check(field, value)
+            self.add(UNUSED, field)
+
+    def check(self, field: str, value: Any) -> None:
+        if cause := objection("image" if value is MEDIA else field, value):
+            self.refuse(field, cause)
+
+    def refuse(self, field: str, cause: str) -> None:
+        if not self.names.ignores(field):
+            raise RowError(f"field {field!r} {cause}, or add {field!r} to the source's ignore to train without it")
+
+
+class Tally:
+    """For each finding: how many records have it, and the file and line of the first."""
+
+    def __init__(self) -> None:
+        self.entries: dict[Finding, list[int]] = {}
+
+    def add(self, finding: Finding, count: int, file_index: int, line: int) -> None:
+        if entry := self.entries.get(finding):
+            entry[0] += count
+        elif sum(known.kind == finding.kind for known in self.entries) < _MOST_OF_A_KIND:
+            self.entries[finding] = [count, file_index, line]

@@ -1,0 +1,247 @@
+"""One answer of a chat as the model would generate it, checked against what the record says."""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from distrain.data.encode.findings import CONTEXT, LEARNED, UNUSED
+from distrain.data.encode.messages import Chat, Message, function_of
+from distrain.data.encode.template import MARK, OTHER_TEMPLATE, ChatTemplate, shared_start
+from distrain.data.encode.values import as_text, from_json_text, wrong_type
+from distrain.data.read.fields import REASONING_FIELDS
+from distrain.data.read.records import RowError
+
+_LINKS = ("role", "content", "tool_calls", "tool_call_id", *REASONING_FIELDS)
+_NOT_LETTERS = re.compile(r"\\[nrtbf]|[\W_]")
+_NO_REASONING = (
+    "the chat template has no format for reasoning. Put it in the content, such as between <think> and </think>, "
+    "or use a template that has one"
+)
+
+
+class Turn(NamedTuple):
+    """One answer, with the text around it."""
+
+    prompt: str  # all that inference sends
+    answer: str  # what the model is to write, up to and with its stop token
+    stop: str
+    tail: str  # what the template writes after that
+
+
+class Said(NamedTuple):
+    """What the assistant says in one message, however the record stored it."""
+
+    message: Message  # without the reasoning
+    reasoning: str
+    reasoning_field: str
+
+
+class TurnRenderer:
+    """Renders the answers of chats with one template, and refuses or reports whatever the template would lose."""
+
+    def __init__(self, template: ChatTemplate) -> None:
+        self.template = template
+        self._is_rendered: dict[tuple[str, str, bool], bool] = {}  # by role, field, and whether the message is first
+
+    def prepare(self, chat: Chat) -> dict[int, Said]:
+        """Puts the messages in the form that the template takes. Returns the assistant's, by their index."""
+        chat.tools = chat.tools and list(map(_standard_tool, chat.tools))
+        said = {}
+        for at, message in enumerate(chat.messages):
+            if message["role"] in ("function", "ipython"):
+                message["role"] = "tool"
+            if message["role"] == "assistant":
+                said[at] = self._prepare_answer(chat, at)
+        for at, message in enumerate(chat.messages):
+            if message["role"] == "developer" and not self._renders(chat, at, "content"):
+                message["role"] = "system"
+            if message["role"] != "assistant" and not self._renders(chat, at, "content"):
+                self.template.render(chat.messages[: at + 1], chat.tools, prompt=True)  # its own error says more
+                raise _not_rendered(chat, at)
+            if len(message) > 2:
+                self._account_for_other_fields(chat, at)
+        return said
+
+    def _prepare_answer(self, chat: Chat, at: int) -> Said:
+        template, message, place = self.template, chat.messages[at], chat.places[at]
+        message["content"] = message["content"].removesuffix(template.stop or template.tokenizer.eos_token or "")
+        if "tool_calls" in message:
+            calls = enumerate(message["tool_calls"])
+            message["tool_calls"] = [self._standard_call(call, f"{place}.tool_calls[{n}]") for n, call in calls]
+        stored = {
+            key: as_text(message.pop(key), f"{place}.{key}").strip() for key in REASONING_FIELDS if key in message
+        }
+        if template.reasoning:
+            stored["content"], message["content"] = template.reasoning.split(message["content"], place)
+        keys = [key for key, text in stored.items() if text]
+        if not keys:
+            return Said(message, "", "")
+        if len({stored[key] for key in keys}) > 1:
+            raise RowError(f"field {place!r} has one reasoning in {keys[0]!r} and another in {keys[-1]!r}. Keep one")
+        reasoning, field = stored[keys[0]], chat.field_name(at, keys[0])
+        if not template.reasoning:
+            chat.findings.add(UNUSED, field, _NO_REASONING)
+            return Said(message, "", "")
+        chat.messages[at] = template.reasoning.store(message, reasoning)
+        return Said(message, reasoning, field)
+
+    def _standard_call(self, call: Message, place: str) -> Message:
+        function = function_of(call)
+        key = next((key for key in ("arguments", "parameters", "args", "input") if key in function), "arguments")
+        arguments = from_json_text(function.get(key) or {})
+        if not isinstance(arguments, dict):
+            raise wrong_type(f"{place}.{key}", arguments, "an object, or an object as valid JSON text")
+        if self.template.takes_text_arguments:
+            arguments = json.dumps(arguments, ensure_ascii=False, default=str)
+        rest = {name: value for name, value in call.items() if name not in ("name", key)}
+        return rest | {"type": "function", "function": {"name": str(function["name"]), "arguments": arguments}}
+
+    def _account_for_other_fields(self, chat: Chat, at: int) -> None:
+        message = chat.messages[at]
+        for key in message:
+            if key == "tool_call_id" or (key == "name" and message["role"] == "tool"):  # they link a result to its call
+                chat.findings.add(CONTEXT, chat.field_name(at, key))
+            elif key not in ("role", "content") and not (key in _LINKS and message["role"] == "assistant"):
+                if self._renders(chat, at, key):
+                    chat.findings.add(LEARNED if message["role"] == "assistant" else CONTEXT, chat.field_name(at, key))
+                else:
+                    chat.findings.unused(chat.field_name(at, key), message[key])
+
+    def _renders(self, chat: Chat, at: int, key: str) -> bool:
+        """Whether a field of a message changes the rendering. It is tried once for each role."""
+        message = chat.messages[at]
+        kind = (message["role"], key, at == 0)
+        if kind not in self._is_rendered:
+            roles = (later for later in range(at, len(chat.messages)) if chat.messages[later]["role"] == "assistant")
+            end = max(at + 1, next(roles, len(chat.messages)))
+
+            def rendered(changed: Message) -> str:
+                messages = [*chat.messages[:at], changed, *chat.messages[at + 1 : end]]
+                return self.template.try_render(messages, chat.tools, prompt=message["role"] != "assistant")
+
+            if key == "content":
+                self._is_rendered[kind] = MARK in rendered(message | {key: MARK})
+            else:
+                self._is_rendered[kind] = rendered(message) != rendered({k: message[k] for k in message.keys() - {key}})
+        return self._is_rendered[kind]
+
+    def turn(self, chat: Chat, at: int, said: Said) -> Turn:
+        template = self.template
+        prompt = template.render(chat.messages[:at], chat.tools, prompt=True)
+        if said.reasoning and template.reasoning and template.reasoning.is_closed_after(prompt):
+            switch = re.search(r"\b(enable_thinking|thinking)\b", template.source)
+            raise RowError(
+                f"field {chat.places[at]!r} has reasoning, but the chat template's prompt rules that out: it ends in "
+                f"{prompt[-30:]!r}. Set data.chat_template_kwargs.{switch[0] if switch else 'enable_thinking'}=true, "
+                "or remove the reasoning"
+            )
+        written = self._continuation(prompt, template.render(chat.messages[: at + 1], chat.tools), said)
+        if written is None:
+            written = self._rendered_alone(chat.messages[at], prompt, said)
+        turn = Turn(prompt, *template.split_at_stop(written, "tool_calls" in said.message))
+        self.check_prompt(chat, at, prompt)
+        self.check_answer(chat, at, said, turn.answer)
+        return turn
+
+    def _continuation(self, prompt: str, whole: str, said: Said) -> str | None:
+        """What `whole` adds to the prompt, if that is something which the model could generate."""
+        if not whole.startswith(prompt):
+            return None
+        written, reasoning = whole[len(prompt) :], self.template.reasoning
+        return written if not reasoning or reasoning.is_complete(prompt, written, said.reasoning) else None
+
+    def _rendered_alone(self, message: Message, prompt: str, said: Said) -> str:
+        """The answer, where the template renders a finished turn differently from how the model generates one."""
+        template, reasoning = self.template, self.template.reasoning
+        short_prompt = template.render(template.question, prompt=True)
+        ends_alike = not reasoning or all(
+            is_so(prompt) == is_so(short_prompt) for is_so in (reasoning.is_open_after, reasoning.is_closed_after)
+        )
+        written = self._continuation(short_prompt, template.render([*template.question, message]), said)
+        if ends_alike and written is not None:  # as where the system prompt moves to the last question
+            return written
+        whole = template.render([*template.question, said.message])
+        if reasoning and (body := reasoning.without_empty_block(template.header, whole)) is not None:
+            return reasoning.lead(prompt, said.reasoning) + body
+        prefill = short_prompt[len(shared_start(short_prompt, template.header)) :]
+        if whole.startswith(template.header) and prompt.endswith(prefill):
+            body = whole[len(template.header) :]
+            return body.removeprefix(prefill if body.startswith(prefill) else prefill.strip())
+        raise RowError(
+            "an answer, as the chat template renders it, cannot follow the template's own prompt, which ends in "
+            f"{prompt[-40:]!r}. Check data.chat_template_kwargs, or set data.chat_template"
+        )
+
+    def check_prompt(self, chat: Chat, at: int, prompt: str) -> None:
+        """The tools, and the messages since the last answer, must have reached the prompt of the answer `at`."""
+        for earlier in reversed(range(at)):
+            if chat.messages[earlier]["role"] == "assistant":
+                break
+            if not _shows(prompt, chat.messages[earlier]["content"]):
+                raise _not_rendered(chat, earlier)
+        if chat.tools and not all(_shows(prompt, str(function_of(tool).get("name", ""))) for tool in chat.tools):
+            if not self.template.renders_calls:
+                raise RowError(
+                    f"the chat template does not render {chat.tools_field!r}. "
+                    f"Add it to the source's ignore, or {OTHER_TEMPLATE}"
+                )
+            chat.findings.add(
+                UNUSED, chat.tools_field, "the chat template lists no tools; name them in a system prompt"
+            )
+
+    def check_answer(self, chat: Chat, at: int, said: Said, written: str) -> None:
+        functions = [call["function"] for call in said.message.get("tool_calls", ())]
+        names = [function["name"] for function in functions]
+        for function in functions:
+            times = max(written.count(text) for text in (function["name"], json.dumps(function["name"])[1:-1]))
+            arguments = _leaves(from_json_text(function["arguments"]))
+            if times < names.count(function["name"]) or not all(_shows(written, text) for text in arguments):
+                which = "several 'tool_calls' in one message" if self.template.renders_calls else "'tool_calls'"
+                which = which if len(functions) > 1 else "'tool_calls' as they are here"
+                raise RowError(
+                    f"field {chat.places[at]!r}: the chat template does not render {which}. "
+                    f"Remove the row, or {OTHER_TEMPLATE}"
+                )
+        if functions:
+            chat.findings.add(LEARNED, chat.field_name(at, "tool_calls"))
+        if not _shows(written, said.message["content"]):
+            if not functions:
+                raise RowError(f"the chat template changes the text of {chat.places[at]!r}. Set data.chat_template")
+            chat.findings.add(UNUSED, chat.field_name(at, "content"), "the chat template drops text beside a tool call")
+        if said.reasoning and not _shows(written, said.reasoning):  # only where all turns share one rendering
+            reason = "the chat template drops this reasoning from a finished chat. Set data.learn=answers to learn it"
+            chat.findings.add(UNUSED, said.reasoning_field, reason)
+        elif said.reasoning and not said.reasoning_field.endswith(".content"):
+            chat.findings.add(LEARNED, said.reasoning_field)
+
+
+def _standard_tool(tool: Message) -> Message:
+    """OpenAI's wrapper, which templates expect; its older `functions`, LLaMA-Factory and Anthropic have none."""
+    if "function" in tool or "name" not in tool or tool.get("type", "function") != "function":
+        return tool
+    function = {"parameters" if key == "input_schema" else key: value for key, value in tool.items() if key != "type"}
+    return {"type": "function", "function": function}
+
+
+def _shows(rendered: str, text: str) -> bool:
+    """Whether `text` is in `rendered`. A template may trim, quote or escape it."""
+    if text.strip() in rendered:
+        return True
+    return json.dumps(text)[1:-1] in rendered or _NOT_LETTERS.sub("", text) in _NOT_LETTERS.sub("", rendered)
+
+
+def _leaves(value: Any) -> Iterator[str]:
+    """The keys, strings and whole numbers in a JSON value. Templates spell the other values in their own ways."""
+    if isinstance(value, dict | list):
+        for item in [*value, *value.values()] if isinstance(value, dict) else value:
+            yield from _leaves(item)
+    elif type(value) in (str, int):
+        yield str(value)
+
+
+def _not_rendered(chat: Chat, at: int) -> RowError:
+    return RowError(
+        f"the chat template does not render {chat.places[at]!r}, a message of role {chat.messages[at]['role']!r}. "
+        f"Remove it, or {OTHER_TEMPLATE}"
+    )
