@@ -101,6 +101,7 @@ def test_what_runs_wrote_is_never_data(bench, folder, output_dir, source):
     first = corpus()
     written = ["recipe.json", "status.json", "metrics.jsonl", "final/config.json", "trace-step-3.json"]
     folder(*(f"{run}/{name}" for run in (output_dir, "d/old/run") for name in written))
+    bench.write("d/old/run/status.json", [{"status": "failed", "step": 0, "error": "?"}])
     assert (names_in(corpus()), corpus().fingerprints) == (["d/a.jsonl"], first.fingerprints)
 
 

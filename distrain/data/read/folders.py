@@ -132,8 +132,10 @@ class Listing:
         if self.rules.output_dir and folder.resolve() == Path(self.rules.output_dir).expanduser().resolve():
             return True
         run = RunFolder(folder)
-        signs = (run.status_file, run.recipe_file, run.metrics_file, run.lock_file, run.slurm)
-        if (is_run := sum(map(os.path.exists, signs)) > 1) and folder != self.root:
+        is_run = os.access(folder, os.X_OK) and (
+            run.is_run or (run.default_recipe_file.exists() and (run.slurm.exists() or run.lock_file.exists()))
+        )
+        if is_run and folder != self.root:
             self.leave_out([folder], "as the output_dir of a run")
         return is_run
 
@@ -167,7 +169,7 @@ def _is_code(file: DataFile) -> bool:
 
 def _is_written_by_a_run(path: Path) -> bool:
     run = RunFolder(path.parent)
-    return path in vars(run).values() or path == run.trace_file(int("0" + re.sub(r"\D", "", path.name)))
+    return path in vars(run).values() or ("trace" in path.name and path in run.trace_files())
 
 
 def _leads_back(folder: Path) -> bool:

@@ -53,7 +53,7 @@ def find_sources(
     return found
 
 
-def find_source(given: Source, role: str, index: int, cache: Cache, rules: FolderRules) -> FoundSource:
+def find_source(given: Source, role: str, index: int, cache: Cache, rules: FolderRules = _NO_RULES) -> FoundSource:
     spec, key = stored_source(given, role, cache), f"data.{role}.{index}"
     is_stored = Path(spec.path).parent == cache.root / "datasets"  # its label must not depend on the cache's place
     label = spec.name or (f"the Dataset of {key}" if is_stored else redact(spec.path))
