@@ -5,7 +5,7 @@ import json
 import pytest
 
 from distrain.recipe import load_recipe
-from distrain.recipe.saved import changes, saved_form, shareable_form
+from distrain.recipe.saved import changes, moves, saved_form, shareable_form
 from distrain.runtime.secrets import HIDDEN, redact, redact_shell
 
 RECIPE = {"output_dir": "out", "model": {"path": "base"}, "data": {"train": "rows.jsonl"}, "train": {"steps": 1}}
@@ -117,5 +117,5 @@ def test_paths_are_left_alone(path):
 
 def test_a_path_that_an_older_release_hid_is_no_change():
     stored = saved_form(load_recipe(RECIPE | {"data": {"train": f"lake/DATE_KEY={HIDDEN}"}}))
-    assert changes(stored, saved_form(load_recipe(RECIPE | {"data": {"train": "lake/DATE_KEY=2024/a.jsonl"}}))) == []
-    assert changes(stored, saved_form(load_recipe(RECIPE))) != []
+    assert moves(stored, saved_form(load_recipe(RECIPE | {"data": {"train": "lake/DATE_KEY=2024/a.jsonl"}}))) == {}
+    assert list(moves(stored, saved_form(load_recipe(RECIPE)))) == ["data.train.0.path"]
