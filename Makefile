@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: quickstart test test-quick test-gpu lint reference
+.PHONY: quickstart test test-quick test-gpu gpu-report lint reference
 
 quickstart: .venv/installed
 	$(BIN)/accelerate launch -m distrain recipes/moe_pretrain.py
@@ -16,6 +16,10 @@ test-quick: .venv/installed-dev
 
 test-gpu: .venv/installed-dev
 	$(BIN)/pytest -n 8 --gpu tests/models tests/training tests/commands/test_commands.py
+
+# It installs nothing, so it needs no network. MINUTES=9, PARTS="engines tuning" and REPORT=folder change what it does.
+gpu-report:
+	$(or $(wildcard $(BIN)/python),$(PYTHON)) -m benchmarks.gpu_report $(PARTS) $(MINUTES:%=--minutes %) $(REPORT:%=--out %)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

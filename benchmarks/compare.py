@@ -11,7 +11,7 @@ import json
 import sys
 import tempfile
 import time
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -19,14 +19,14 @@ from typing import Any
 import torch
 
 from benchmarks.jobs import CPU_JOBS, GPU_JOBS, Job, model_folder, write_rows
-from benchmarks.sides import PEERS
+from benchmarks.sides import PEERS, peers_for
 from benchmarks.timing import WARM_UP_STEPS, Timing, in_turn
 
 NEAR_THE_FASTEST = 1.1
 
 
-def product_ceiling(device: str, dtype: torch.dtype) -> float:
-    """FLOP/s of a large square product: the best of several."""
+def matmul_ceiling(device: str, dtype: torch.dtype) -> float:
+    """FLOP/s of a large square matmul: the best of several."""
     size = 8192 if device == "cuda" else 2048
     matrix, best = torch.randn(size, size, device=device, dtype=dtype), float("inf")
     for _ in range(10):
@@ -37,7 +37,7 @@ def product_ceiling(device: str, dtype: torch.dtype) -> float:
 
 
 def useful_work(job: Job, task: dict[str, Any]) -> tuple[int, float]:
-    """The tokens and the FLOPs of the timed steps: no padding, no recomputation, logits only where they are learned."""
+    """The timed steps' tokens and FLOPs: no padding, nothing computed twice, and logits only where learned."""
     from distrain import ModelConfig
     from distrain.models import loading, lora_targets
     from distrain.models.spec import ModelSpec
@@ -47,7 +47,7 @@ def useful_work(job: Job, task: dict[str, Any]) -> tuple[int, float]:
     lazy_model = loading.new_model(ModelSpec(model), seed=0)
     if model.lora:
         lazy_model.add_adapter(lora_targets.peft_settings(lazy_model.model, model.lora, []))
-    rows = [json.loads(line) for line in Path(task["rows"]).read_text().splitlines()[WARM_UP_STEPS * job.rows_a_step :]]
+    rows = [json.loads(line) for line in Path(task["rows"]).read_text().splitlines()[WARM_UP_STEPS * job.batch_size :]]
     lengths = [len(row["input_ids"]) for row in rows]
     targets = sum(label != -100 for row in rows for label in row["labels"][1:])
     return sum(lengths), ModelStats(lazy_model).flops(sum(lengths), targets, sum(length**2 for length in lengths))
@@ -94,15 +94,6 @@ def report(name: str, timings: dict[str, list[Timing]], tokens: int, flops: floa
         )
 
 
-def peers_for(job: Job, args: argparse.Namespace) -> list[str]:
-    left_out = {
-        "Trainer, compiled": not args.compile,
-        "Trainer, eager experts": not job.has_experts,
-        "TRL, padding-free": job.has_equal_rows,
-    }
-    return [] if args.alone else args.peer or [peer for peer in PEERS if not left_out.get(peer)]
-
-
 def parse_arguments(on_gpu: bool) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("words", nargs="*", metavar="JOB or key=value", help=", ".join(CPU_JOBS | GPU_JOBS))
@@ -114,7 +105,7 @@ def parse_arguments(on_gpu: bool) -> argparse.Namespace:
     )
     parser.add_argument("--peer", action="append", choices=PEERS, help="only this peer setting; may be repeated")
     parser.add_argument("--alone", action="store_true", help="no peer")
-    parser.add_argument("--rows", type=int, help="rows a step, in place of the job's")
+    parser.add_argument("--rows", type=int, help="rows per step, in place of the job's")
     args = parser.parse_intermixed_args()
     args.overrides = [word for word in args.words if "=" in word]
     usual = GPU_JOBS if on_gpu else [name for name, job in CPU_JOBS.items() if job.lengths or args.gsm8k]
@@ -131,27 +122,27 @@ def main() -> None:
     on_gpu = torch.cuda.is_available()
     args = parse_arguments(on_gpu)
     device, precision, dtype = ("cuda", "bf16", torch.bfloat16) if on_gpu else ("cpu", "fp32", torch.float32)
-    ceiling = product_ceiling(device, dtype)
+    ceiling = matmul_ceiling(device, dtype)
     name = (
         torch.cuda.get_device_name()
         if on_gpu
         else f"{torch.get_num_threads()} CPU threads, {torch.backends.cpu.get_cpu_capability()}"
     )
-    print(f"{name}, {precision}: a matrix product reaches {ceiling / 1e9:,.0f} GFLOP/s")
+    print(f"{name}, {precision}: a matmul reaches {ceiling / 1e9:,.0f} GFLOP/s")
     with tempfile.TemporaryDirectory() as folder:
         common = {"device": device, "precision": precision, "steps": args.steps, "overrides": args.overrides}
         common |= {"rows": f"{folder}/rows.jsonl", "out": f"{folder}/out", "result": f"{folder}/result.json"}
         for name in args.jobs:
             job = (CPU_JOBS | GPU_JOBS)[name]
-            job = replace(job, rows_a_step=args.rows or job.rows_a_step)
+            job = replace(job, batch_size=args.rows or job.batch_size)
             write_rows(job, args.steps, args.gsm8k, Path(folder, "rows.jsonl"))
             task = common | {
-                "job": name,
-                "rows_a_step": job.rows_a_step,
+                "job": asdict(job),
                 "model": model_folder(job, Path(folder), device),
             }
             torch.cuda.empty_cache()
-            report(name, time_rounds(task, peers_for(job, args), args.rounds), *useful_work(job, task), ceiling)
+            peers = [] if args.alone else args.peer or peers_for(job, args.compile)
+            report(name, time_rounds(task, peers, args.rounds), *useful_work(job, task), ceiling)
 
 
 if __name__ == "__main__":

@@ -1,14 +1,14 @@
 """The benchmark's jobs. Each side gets the same model folder and the same rows of token ids."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 SMOL = "HuggingFaceTB/SmolLM2-135M"
-RATE = 1e-5
+LR = 1e-5
 
 _SMALL_MOE = {
     **{"model_type": "qwen2_moe", "vocab_size": 49152, "hidden_size": 256, "num_hidden_layers": 6},
@@ -25,15 +25,36 @@ _MOE_3B = {
     **{"num_attention_heads": 16, "num_key_value_heads": 4, "head_dim": 128},
     **{"num_experts": 64, "moe_intermediate_size": 768, "num_experts_per_tok": 8},
 }
+_LLAMA_3_8B = {
+    **{"model_type": "llama", "vocab_size": 128256, "hidden_size": 4096, "num_hidden_layers": 32},
+    **{
+        "intermediate_size": 14336,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 8,
+        "max_position_embeddings": 8192,
+    },
+}
+_TINY = {"vocab_size": 256, "hidden_size": 64, "num_hidden_layers": 2, "intermediate_size": 64}
+_TINY |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16}
 
 
 @dataclass(frozen=True)
 class Job:
+    """A model, a way to train it, and the rows of a step."""
+
     model: str | dict[str, Any]  # a hub name, or the config of a random model
-    rows_a_step: int
+    batch_size: int
     lengths: tuple[int, int] | None = None  # of random rows; None for GSM8K
     lora: bool = False
     nf4: bool = False
+    peer_micro_batch: int | None = None  # the most rows that fit a peer's GPU at once; None for the whole batch
+    target: str = ""  # on one H100
+
+    def shrunk(self) -> "Job":
+        """The same job at a size that takes a CPU a second."""
+        assert isinstance(self.model, dict) and self.lengths
+        model = self.model | _TINY | ({"moe_intermediate_size": 16} if self.has_experts else {})
+        return replace(self, model=model, batch_size=4, lengths=(self.lengths[0] // 16, self.lengths[1] // 16))
 
     @property
     def has_experts(self) -> bool:
@@ -50,11 +71,14 @@ CPU_JOBS = {
     "lora": Job(SMOL, 8, lora=True),
     "nf4": Job(SMOL, 8, lora=True, nf4=True),
 }
+_TUNING_TARGET = "2x the speed in 0.6x the memory"
 GPU_JOBS = {
-    "dense-1b": Job(_DENSE_1B, 8, (2048, 2048)),
-    "moe-3b": Job(_MOE_3B, 4, (2048, 2048)),
-    "full-1b": Job(_DENSE_1B, 12, (50, 2048)),
-    "lora-1b": Job(_DENSE_1B, 12, (50, 2048), lora=True),
+    "dense-1b": Job(_DENSE_1B, 8, (2048, 2048), target="50% MFU, 1.5x"),
+    "moe-3b": Job(_MOE_3B, 32, (2048, 2048), peer_micro_batch=4, target="36% MFU, 2x"),
+    "lora-8b": Job(_LLAMA_3_8B, 8, (4096, 4096), lora=True, peer_micro_batch=1, target="15,000 tokens/s"),
+    "full-1b": Job(_DENSE_1B, 12, (50, 2048), target=_TUNING_TARGET),
+    "lora-1b": Job(_DENSE_1B, 12, (50, 2048), lora=True, target=_TUNING_TARGET),
+    "qlora-1b": Job(_DENSE_1B, 12, (50, 2048), lora=True, nf4=True, target=_TUNING_TARGET),
 }
 
 
@@ -62,7 +86,7 @@ def model_folder(job: Job, scratch: Path, device: str) -> str:
     if isinstance(job.model, str):
         return job.model
     folder = scratch / f"{job.model['model_type']}-{job.model['hidden_size']}"
-    if not folder.exists():
+    if not (folder / "whole").exists():  # a deadline may have cut an earlier one short
         import torch
         from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -71,11 +95,12 @@ def model_folder(job: Job, scratch: Path, device: str) -> str:
             AutoModelForCausalLM.from_config(AutoConfig.for_model(**job.model), dtype=torch.bfloat16).save_pretrained(
                 folder
             )
+        (folder / "whole").touch()
     return str(folder)
 
 
 def write_rows(job: Job, steps: int, gsm8k: Path | None, path: Path) -> None:
-    count = steps * job.rows_a_step
+    count = steps * job.batch_size
     rows = _random_rows(job, count) if job.lengths else _gsm8k_rows(gsm8k, count)
     path.write_text(
         "".join(json.dumps({"input_ids": ids, "labels": [-100] * cut + ids[cut:]}) + "\n" for ids, cut in rows)

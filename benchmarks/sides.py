@@ -1,27 +1,40 @@
 """Runs one side of one job in a process of its own, and writes what it measured as JSON."""
 
 import importlib
+import importlib.util
 import json
 import os
 import resource
 import sys
 import threading
 import time
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from benchmarks.jobs import CPU_JOBS, GPU_JOBS, RATE, Job
+from benchmarks.jobs import LR, Job
 
-# Each peer setting, as what it changes in the plain Trainer with the whole batch in a pass.
+# Each peer setting, as what it changes in the plain Trainer with its largest micro-batch.
 PEERS: dict[str, dict[str, Any]] = {
-    "Trainer, a row a pass": {"one_row": True},
-    "Trainer, whole batch": {},
+    "Trainer, one row per micro-batch": {"one_row": True},
+    "Trainer, largest micro-batch": {},
     "Trainer, eager experts": {"experts": "eager"},
     "Trainer, compiled": {"compile": True},
     "TRL": {"trl": True},
     "TRL, padding-free": {"trl": True, "padding_free": True},
 }
+
+
+def peers_for(job: Job, compile: bool) -> list[str]:
+    """The settings that can differ from the others on this job, and that are installed."""
+    has_trl = bool(importlib.util.find_spec("trl"))
+    applies = {
+        "Trainer, one row per micro-batch": job.peer_micro_batch != 1,
+        "Trainer, compiled": compile,
+        "Trainer, eager experts": job.has_experts,
+        "TRL": has_trl,
+        "TRL, padding-free": has_trl and not job.has_equal_rows,
+    }
+    return [peer for peer in PEERS if applies.get(peer, True)]
 
 
 def finish(task: dict[str, Any], step_ends: list[float], losses: list[float]) -> None:
@@ -58,16 +71,16 @@ def run_distrain(job: Job, task: dict[str, Any]) -> None:
     model = {"path": task["model"], "lora": {"rank": 16} if job.lora else None, "quantize": "nf4" if job.nf4 else None}
     # On a GPU it is the start of a long run, for which `auto` compiles. On a CPU it is the whole run, with its save.
     train = {
-        "global_batch_size": job.rows_a_step,
+        "global_batch_size": job.batch_size,
         "steps": 100_000 if on_gpu else steps,
         "precision": task["precision"],
     }
     keys = {
         "output_dir": task["out"],
         "model": model,
-        "data": {"train": task["rows"], "shuffle": False, "max_length": 2048},
+        "data": {"train": task["rows"], "shuffle": False, "max_length": job.lengths[1] if job.lengths else 2048},
         "train": train,
-        "optim": {"lr": RATE, "schedule": "constant", "betas": (0.9, 0.999)},
+        "optim": {"lr": LR, "schedule": "constant", "betas": (0.9, 0.999)},
         "moe": {"balance": "none"},
         "checkpoint": {"every_epoch": False},
         "log": {"to": []},
@@ -117,11 +130,14 @@ def run_peer(job: Job, task: dict[str, Any]) -> None:
                 step_ends.append(time.time())
                 losses.append(float(logs["loss"]))
 
-    rows_a_pass = 1 if setting.get("one_row") else job.rows_a_step
+    micro_batch_size = 1 if setting.get("one_row") else job.peer_micro_batch or job.batch_size
     arguments = {
         **{"output_dir": task["out"], "max_steps": task["steps"], "train_sampling_strategy": "sequential"},
-        **{"per_device_train_batch_size": rows_a_pass, "gradient_accumulation_steps": job.rows_a_step // rows_a_pass},
-        **{"learning_rate": RATE, "lr_scheduler_type": "constant", "optim": "adamw_torch_fused"},
+        **{
+            "per_device_train_batch_size": micro_batch_size,
+            "gradient_accumulation_steps": job.batch_size // micro_batch_size,
+        },
+        **{"learning_rate": LR, "lr_scheduler_type": "constant", "optim": "adamw_torch_fused"},
         **{"bf16": task["precision"] == "bf16", "use_cpu": not on_gpu, "torch_compile": bool(setting.get("compile"))},
         **{"gradient_checkpointing": False, "logging_steps": 1, "save_strategy": "no", "report_to": "none"},
     }
@@ -150,6 +166,11 @@ def run_peer(job: Job, task: dict[str, Any]) -> None:
     finish(task, step_ends, losses)
 
 
+def run(task: dict[str, Any]) -> None:
+    """Writes the task's result, and ends the process."""
+    (run_peer if task["side"] in PEERS else run_distrain)(Job(**task["job"]), task)
+
+
 def main() -> None:
     task = json.loads(sys.argv[1])
     is_peer = task["side"] in PEERS
@@ -160,8 +181,7 @@ def main() -> None:
     ready = time.time()
     input()
     task["waited"] = time.time() - ready
-    job = replace((CPU_JOBS | GPU_JOBS)[task["job"]], rows_a_step=task["rows_a_step"])
-    (run_peer if is_peer else run_distrain)(job, task)
+    run(task)
 
 
 if __name__ == "__main__":

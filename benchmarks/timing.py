@@ -15,6 +15,8 @@ WARM_UP_STEPS = 2
 
 @dataclass(frozen=True)
 class Timing:
+    """What one run of one side measured."""
+
     seconds: float  # of the timed steps
     first_step: float  # seconds from the process's start, less its wait for the device
     peak_gib: float
@@ -22,7 +24,7 @@ class Timing:
 
 
 class Side:
-    """It does its imports, and then waits for `measure`."""
+    """The process of distrain or of one peer setting. It does its imports, and then waits for `measure`."""
 
     def __init__(self, task: dict[str, Any], name: str) -> None:
         self.task, self.name, self.started = task, name, time.time()
@@ -37,7 +39,7 @@ class Side:
         _, errors = self.process.communicate("go\n")
         if self.process.returncode:
             last_words = "".join(errors.strip().splitlines()[-1:])
-            print(f"{self.task['job']}, {self.name}, failed: {last_words[:300]}", file=sys.stderr)
+            print(f"{self.name} failed: {last_words[:300]}", file=sys.stderr)
             return None
         result = json.loads(Path(self.task["result"]).read_text())
         ends = result["step_ends"]

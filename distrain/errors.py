@@ -2,7 +2,7 @@
 
 
 class UserError(Exception):
-    """The user's mistake. The message names the cause and the mend; commands exit with status 2."""
+    """A mistake in the user's input. The message names the cause and the fix; commands exit with status 2."""
 
 
 class RunError(Exception):

@@ -38,7 +38,7 @@ recipe = Recipe(
         eval_rows=512,
     ),
     train=TrainConfig(global_batch_size=512, tokens=100_000_000_000, eval_every=1000),  # 2M tokens a step
-    # The rate stays at its peak until the last tenth, so checkpoint.resume_from can branch off a longer run.
+    # The learning rate stays at its peak until the last tenth, so checkpoint.resume_from can branch off a longer run.
     optim=OptimConfig(lr=4e-4, weight_decay=0.1, schedule="wsd", warmup_steps=2000, min_lr_ratio=0.1),
     moe=MoeConfig(balance="loss", balance_weight=0.01, z_loss_weight=0.001),
     checkpoint=CheckpointConfig(every=None, every_minutes=30, keep_every=10_000),

@@ -22,20 +22,22 @@ AutoFlag = Literal["auto"] | bool
 
 
 class TrainConfig(Section):
+    """The `train` keys: batch size, length, precision and evaluation."""
+
     alternatives = (("steps", "epochs", "tokens"),)
 
     global_batch_size: PositiveCount = 32
-    """Rows in one update, over all ranks."""
+    """Rows in one optimizer step, over all ranks. Gradient accumulation follows from it and `layout.micro_tokens`."""
     steps: PositiveCount | None = None
-    """The run's length in updates. With none of `steps`, `epochs` and `tokens` it is one epoch."""
+    """The run's length in optimizer steps. With none of `steps`, `epochs` and `tokens` it is one epoch."""
     epochs: PositiveAmount | None = None
-    """The run's length in passes over the rows; may be a fraction. The run's last batch may be short."""
+    """The run's length in epochs; may be a fraction. The run's last batch may be short."""
     tokens: PositiveCount | None = None
     """The run's length in tokens, turned into steps by the mean row length."""
     stop_at_step: PositiveCount | None = None
     """Save and stop after this step, leaving the schedule as it is."""
     precision: Literal["auto", "bf16", "fp16", "fp32"] = "auto"
-    """The dtype of the products. Trained weights always have fp32 masters."""
+    """The compute dtype, for mixed precision. Trained weights always have fp32 master copies."""
     eval_every: PositiveCount | None = None
     """Steps between evaluations. There is always a last one when there is evaluation data."""
 
@@ -44,6 +46,8 @@ Beta = Annotated[Fraction, Field(lt=1)]
 
 
 class OptimConfig(Section):
+    """The `optim` keys: the optimizer and the learning rate schedule."""
+
     alternatives = (("warmup_steps", "warmup_ratio"),)
 
     name: Literal["adamw", "adamw_8bit", "paged_adamw_32bit", "muon", "sgd"] = "adamw"
@@ -59,28 +63,31 @@ class OptimConfig(Section):
     max_grad_norm: PositiveAmount | None = 1.0
     """Clip the whole gradient to this norm. Null turns clipping off."""
     schedule: Literal["cosine", "linear", "constant", "wsd"] = "cosine"
-    """How the rate falls after warm-up. `wsd` holds it, then falls in a line."""
+    """How the learning rate decays after warm-up. `wsd` (warmup-stable-decay) holds it, then decays linearly."""
     warmup_steps: Count | None = None
     """Steps of linear warm-up."""
     warmup_ratio: Fraction | None = None
-    """The same, as a share of the run."""
+    """The same, as a fraction of the run."""
     decay_steps: PositiveCount | None = None
-    """Steps that the fall takes: the run's last for `wsd` (null: a tenth of the run), otherwise those right after
+    """Steps that the decay takes: the run's last for `wsd` (null: a tenth of the run), otherwise those right after
     warm-up (null: all the rest)."""
     min_lr_ratio: Fraction = 0.0
-    """The rate falls to this share of `lr`."""
+    """The learning rate decays to this fraction of `lr`."""
 
     @model_validator(mode="after")
-    def _decay_needs_a_fall(self) -> Self:
+    def _decay_needs_a_schedule(self) -> Self:
         if self.schedule == "constant" and self.decay_steps:
-            raise ValueError("a constant schedule never falls; remove decay_steps, or set schedule to wsd")
+            raise ValueError("a constant schedule never decays; remove decay_steps, or set schedule to wsd")
         return self
 
 
 class MoeConfig(Section):
+    """The `moe` keys: load balancing for mixture-of-experts models."""
+
     balance: Literal["auto", "loss", "bias", "model", "none"] = "auto"
-    """How experts are kept evenly used. `auto` is `none` when the routers are frozen, else `bias` where the
-    architecture has a router bias, else `loss`. `model` adds a custom class's own `aux_loss`."""
+    """Load balancing: the auxiliary `loss`, or loss-free router `bias` updates. `auto` is `none` when the routers are
+    frozen, else `bias` where the architecture has a router bias, else `loss`. `model` adds a custom class's own
+    `aux_loss`."""
     balance_weight: Amount = 0.01
     """The weight of the balance loss."""
     bias_rate: Amount = 0.001
@@ -113,6 +120,8 @@ class LayoutConfig(Section):
 
 
 class CheckpointConfig(Section):
+    """The `checkpoint` keys: when to save, what to keep, and where to branch from."""
+
     every: PositiveCount | None = 500
     """Steps between checkpoints."""
     every_minutes: PositiveAmount | None = None
@@ -124,10 +133,12 @@ class CheckpointConfig(Section):
     keep_every: PositiveCount | None = None
     """Checkpoints at multiples of this step are saved and kept for good, also if a resume changes this key."""
     resume_from: PathText | None = None
-    """Branch another run's checkpoint into this `output_dir`. Schedule and mixture may differ."""
+    """Branch from another run's checkpoint into this, new `output_dir`. Schedule and data mixture may differ."""
 
 
 class LogConfig(Section):
+    """The `log` keys: the console, the trackers and the profiler."""
+
     every: PositiveCount = 10
     """Steps between console lines."""
     to: Annotated[tuple[Literal["wandb", "tensorboard"], ...], OneOrMany] | None = None
@@ -141,6 +152,8 @@ class LogConfig(Section):
 
 
 class Recipe(Section):
+    """A whole training run, as checked and frozen settings. The same recipe gives the same run on any hardware."""
+
     output_dir: PathText = "runs/default"
     """Where the run lives."""
     seed: Annotated[Count, Field(lt=2**63)] = 0

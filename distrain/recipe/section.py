@@ -32,6 +32,8 @@ Texts = Annotated[tuple[str, ...], OneOrMany]
 
 
 class Section(BaseModel):
+    """The base class of a recipe and of each group of its keys."""
+
     model_config = ConfigDict(
         frozen=True,
         extra="forbid",

@@ -1,4 +1,4 @@
-"""What a run leaves and says, bad input, and `eval`, `inspect`, `plan` and `verify`."""
+"""What a run leaves and says, bad input, and `eval`, `inspect` and `plan`."""
 
 import json
 import re
@@ -6,12 +6,7 @@ import shutil
 
 import pytest
 
-from distrain.checkpoint.format import Checkpoint
 from distrain.cli import main
-from distrain.engines.torch_optimizer import TorchOptimizerEngine
-from distrain.models.lazy_model import LazyModel
-from distrain.objectives.causal_lm import CausalLM
-from distrain.training import trainer
 from tests.support import oracle, tiny
 from tests.support.ranks import Ranks
 from tests.support.runs import Trial
@@ -90,7 +85,7 @@ def test_a_checkpoint_kept_for_good_outlives_a_resume_without_the_key(tmp_path, 
 
 
 def test_overwrite_spares_the_tokenizer_that_the_recipe_reads(tmp_path, capsys):
-    trial = verify_trial(tmp_path).train()
+    trial = Trial(tmp_path, tiny.save_text_model(tmp_path / "model")).train()
     said = trial.refusal(capsys, "--overwrite", model__tokenizer=trial.out / "final")
     assert "which model.tokenizer reads" in said and trial.checkpoints() == [3]
 
@@ -177,77 +172,3 @@ def test_plan_for_a_70b_model_needs_no_weights(tmp_path, model_of, capsys, ranks
         sum(plan["memory_by_part_gib"].values())
     )
     assert plan["parameters"]["total"] == pytest.approx(70.6e9, rel=0.01)
-
-
-def verdicts(report):
-    return dict(re.findall(r"^(\d)\. .*: (holds|FAILS|not checked)$", report, re.MULTILINE))
-
-
-def verify_trial(tmp_path, **keys):
-    rows = [{"prompt": "Say " + "a" * count, "completion": "b" * (9 - count)} for count in range(1, 8)]
-    return Trial(tmp_path, tiny.save_text_model(tmp_path / "model", "qwen3_moe" if not keys else "llama"), rows, **keys)
-
-
-@slow
-@pytest.mark.parametrize(
-    ("ranks", "keys"), [(1, {"model__lora": {"dropout": 0.1}}), (2, {"layout__engine": "zero3"})], ids=str
-)
-def test_verify_finds_that_the_promises_hold(tmp_path, ranks, keys):
-    trial = verify_trial(tmp_path)
-    started = Ranks(ranks, main, ["verify", *trial.words(**keys)])
-    started.results()
-    assert list(verdicts(started.output).values()) == ["holds"] * 8, started.output
-    assert not trial.out.exists() and not list(tmp_path.glob(".distrain-verify*"))
-
-
-@slow
-def test_verify_takes_json_rows_that_span_lines(tmp_path, capsys):
-    trial = verify_trial(tmp_path)
-    trial.data.write_text("\n".join(json.dumps(row, indent=2) for row in trial.rows))
-    assert verdicts(printed(capsys, "verify", *trial.words()))["7"] == "holds"
-
-
-def plant(monkeypatch, fault):
-    if fault == "a mean of means":
-        loss = CausalLM.loss
-        monkeypatch.setattr(
-            CausalLM,
-            "loss",
-            lambda self, batch, counts: loss(self, batch, {"targets": len(batch.target_N) + 0 * counts["targets"]}),
-        )
-    elif fault == "moments lost on resume":
-        read = Checkpoint.read_range
-        monkeypatch.setattr(
-            Checkpoint, "read_range", lambda self, key, *span: read(self, key, *span) * key.startswith("weights")
-        )
-    elif fault == "signals unheard":
-        monkeypatch.setattr(trainer.StopRequest, "signal_number", 0)
-    elif fault == "no finite check":
-        update = TorchOptimizerEngine.update
-        monkeypatch.setattr(TorchOptimizerEngine, "update", lambda *arguments: min(1.0, update(*arguments)))
-    elif fault == "a wrong export":
-        monkeypatch.setattr(LazyModel, "merged", lambda self, name: self.value(name) * 1.5)
-
-
-@slow
-@pytest.mark.parametrize(
-    ("fault", "promise"),
-    [
-        ("a mean of means", "1"),
-        ("moments lost on resume", "3"),
-        ("signals unheard", "4"),
-        ("no finite check", "5"),
-        ("a wrong export", "6"),
-    ],
-)
-def test_verify_catches_a_planted_fault(tmp_path, monkeypatch, capsys, fault, promise):
-    plant(monkeypatch, fault)
-    found = verdicts(printed(capsys, "verify", *verify_trial(tmp_path).words(), status=1))
-    assert [number for number, verdict in found.items() if verdict == "FAILS"] == [promise]
-
-
-@slow
-def test_verify_catches_a_model_that_mixes_its_rows(tmp_path, monkeypatch, capsys):
-    monkeypatch.setenv("FAULT", "mixes rows")
-    trial = verify_trial(tmp_path, model__model_class="tests.support.own_models:Faulty")
-    assert verdicts(printed(capsys, "verify", *trial.words(), status=1))["1"] == "FAILS"

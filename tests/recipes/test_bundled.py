@@ -17,6 +17,20 @@ def run(name, out, *overrides):
     return json.loads((out / "status.json").read_text())
 
 
+def tune(name, out, model, capsys):
+    """Also checks that it learns: the held-out loss falls, from that of the model as the run starts from it."""
+    words = [
+        str(bundled("recipes") / f"{name}.py"),
+        f"model.path={model}",
+        "optim.lr=5e-3",
+    ]  # a tiny random model needs more
+    status = run(name, out, *words[1:])
+    said = capsys.readouterr().out
+    assert main(["eval", *words, "--json"]) == 0
+    assert status["eval_loss"] < json.loads(capsys.readouterr().out)["eval_loss"] - 0.1
+    return status, said
+
+
 @pytest.fixture(scope="module")
 def pretrained(tmp_path_factory):
     out = tmp_path_factory.mktemp("pretrained")
@@ -32,28 +46,28 @@ def test_moe_pretrain_learns_and_stock_transformers_generates(pretrained):
     assert oracle.load(out / "final").generate(**prompt, max_new_tokens=5).shape[1] == prompt["input_ids"].shape[1] + 5
 
 
-def test_full_instruct_from_a_pretraining_run(tmp_path, pretrained):
-    status = run("full_instruct", tmp_path, f"model.path={pretrained[0]}", "train.epochs=0.5")
+def test_full_instruct_from_a_pretraining_run(tmp_path, pretrained, capsys):
+    tune("full_instruct", tmp_path, pretrained[0], capsys)
     tokenizer = AutoTokenizer.from_pretrained(tmp_path / "final")
-    assert tokenizer.eos_token == "<|im_end|>" and status["perplexity"] > 1
+    assert tokenizer.eos_token == "<|im_end|>"
     assert oracle.load(tmp_path / "final").generation_config.eos_token_id[0] == tokenizer.eos_token_id
 
 
-def test_qlora_chat(tmp_path):
-    setup = run("qlora_chat", tmp_path / "run", f"model.path={tiny.save_text_model(tmp_path / 'model')}")["setup"]
+def test_qlora_chat(tmp_path, capsys):
+    setup = tune("qlora_chat", tmp_path / "run", tiny.save_text_model(tmp_path / "model"), capsys)[0]["setup"]
     assert (setup["quantize"], setup["optimizer"], setup["recompute"]) == ("nf4", "paged_adamw_32bit", True)
 
 
-def test_lora_moe_on_latent_attention(tmp_path):
-    status = run("lora_moe", tmp_path / "run", f"model.path={tiny.save_text_model(tmp_path / 'model', 'deepseek_v2')}")
+def test_lora_moe_on_latent_attention(tmp_path, capsys):
+    status, _ = tune("lora_moe", tmp_path / "run", tiny.save_text_model(tmp_path / "model", "deepseek_v2"), capsys)
     targets = json.loads((tmp_path / "run/final/adapter_config.json").read_text())["target_modules"]
     assert {"kv_a_proj_with_mqa", "kv_b_proj"} <= {name.rpartition(".")[2] for name in targets}
     assert status["setup"]["precision"] == "fp16"
 
 
 def test_int8_pretokenized(tmp_path, model_of, capsys):
-    run("int8_pretokenized", tmp_path, f"model.path={model_of('qwen3', vocab_size=49152)}")
-    assert "only the unquantized ones can train" in capsys.readouterr().out
+    _, said = tune("int8_pretokenized", tmp_path, model_of("qwen3", vocab_size=49152), capsys)
+    assert "only the unquantized ones can train" in said
 
 
 def test_the_7b_recipe_is_that_size_and_fits_8_gpus(tmp_path, capsys):

@@ -15,7 +15,7 @@ PROMISES = {
     "It learns what inference will see": promises.inference,
     "Kill it anywhere, resume it anywhere": promises.resuming,
     "Ranks act together": promises.acting_together,
-    "Updates land": promises.updates,
+    "Every update is applied in full, or skipped": promises.updates,
     "What is saved loads": promises.saving,
     "Data is read unchanged": promises.reading,
     "Nothing falls back silently": promises.openness,

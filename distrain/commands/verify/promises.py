@@ -10,17 +10,23 @@ from typing import Any
 import numpy as np
 import torch
 
-from distrain.checkpoint.format import WEIGHTS, optimizer_key
+from distrain.checkpoint.format import WEIGHTS, Checkpoint, optimizer_key
 from distrain.commands.verify.stock import stock_loss
 from distrain.commands.verify.trials import STEPS, Outcome, Trials
 from distrain.data.row import IGNORE_INDEX, Row
+from distrain.kernels.registry import KERNELS
 from distrain.runtime.files import read_json
 
 _SAMPLED_ROWS = 200
+_SGD_TOLERANCE = 1e-3
+# The running mean of the gradient, as AdamW, Muon, and bitsandbytes' 8-bit and 32-bit optimizers name it.
+_MEAN_GRADIENTS = ("exp_avg", "momentum", "absmax1", "state1")
 
 
 @dataclass(frozen=True)
 class Finding:
+    """The verdict on one promise, and the evidence for it."""
+
     holds: bool | None  # None: it could not be checked here
     evidence: str
 
@@ -59,7 +65,7 @@ def inference(trials: Trials) -> Finding:
     doubled = sum(len(row) > 1 and row.input_ids[0] == row.input_ids[1] == bos for row in rows)
     stopping = sum(bool(np.isin(row.labels, corpus.stop_token_ids).any()) for row in rows)
     learned = sum(int((row.labels != IGNORE_INDEX).sum()) for row in rows) / sum(map(len, rows))
-    saved = read_json(trials.whole.folder / "final" / "generation_config.json").get("eos_token_id")
+    saved = read_json(trials.whole.folder.final / "generation_config.json").get("eos_token_id")
     unsaved = set(corpus.stop_token_ids) - set(saved if isinstance(saved, list) else [saved])
     return Finding(
         not doubled and not unsaved and (stopping > 0 or not corpus.answer_stop_ids),
@@ -97,20 +103,25 @@ def acting_together(trials: Trials) -> Finding:
 
 def updates(trials: Trials) -> Finding:
     before, after = trials.whole.checkpoint(2), trials.whole.checkpoint(STEPS)
-    names = list(trials.job.lazy_model.trainable)
+    names, ratio = list(trials.job.lazy_model.trainable), trials.sgd_step_ratio
     rounded = [name for name in names if after.tensors[WEIGHTS + name]["dtype"] != "float32"]
     unmoved = [name for name in names if torch.equal(before.read(WEIGHTS + name), after.read(WEIGHTS + name))]
-    # A tensor that nothing uses, such as an idle expert, rightly stays; its first moment is zero.
-    stuck = [
-        name for name in unmoved if (key := optimizer_key("exp_avg", name)) in after.tensors and after.read(key).any()
-    ]
+    stuck = [] if ratio is not None else [name for name in unmoved if not _is_idle(after, name)]
+    moves_fully = not stuck and len(unmoved) < len(names) and (ratio is None or abs(ratio - 1) < _SGD_TOLERANCE)
     example = f" ({stuck[0]} has a gradient and did not)" if stuck else ""
-    poison = "CHANGED the weights" if trials.poison_landed else "was skipped by all, and changed nothing"
+    example += f", by {ratio:.2%} of the gradient's norm" if ratio is not None else ""
+    nan_step = "CHANGED the weights" if trials.nan_step_was_applied else "was skipped by all, and changed nothing"
     return Finding(
-        not rounded and not stuck and len(unmoved) < len(names) and not trials.poison_landed,
+        not rounded and moves_fully and not trials.nan_step_was_applied,
         f"{len(names) - len(rounded)} of {len(names)} trained tensors have fp32 masters, and "
-        f"{len(names) - len(unmoved)} moved in one step{example}. A gradient that was NaN on one rank {poison}.",
+        f"{len(names) - len(unmoved)} moved in one step{example}. A gradient that was NaN on one rank {nan_step}.",
     )
+
+
+def _is_idle(checkpoint: Checkpoint, name: str) -> bool:
+    """A tensor that nothing uses, such as an idle expert, rightly stays. The optimizer has seen only zeros for it."""
+    keys = [key for state in _MEAN_GRADIENTS if (key := optimizer_key(state, name)) in checkpoint.tensors]
+    return bool(keys) and not checkpoint.read(keys[0]).any()
 
 
 def saving(trials: Trials) -> Finding:
@@ -173,8 +184,21 @@ def openness(trials: Trials) -> Finding:
     setup, asked = trials.whole.status["setup"], trials.recipe.layout
     wanted = {"ranks": trials.world.size, "precision": trials.recipe.train.precision}
     wanted |= asked.model_dump(include={"engine", "recompute", "compile"})
-    missed = [
-        f"{key} is {setup[key]}, not {value}" for key, value in wanted.items() if value not in ("auto", setup[key])
+    missed = {
+        key: f"{key} is {setup[key]}, not {value}" for key, value in wanted.items() if value not in ("auto", setup[key])
+    }
+    possible = ["batches", "head", *(["experts"] if trials.job.stats.fused_experts else [])]
+    missed |= {
+        part: f"{part} is {label}" for part in possible if (label := setup["kernels"][part]) in ("padded", "stock")
+    }
+    unsaid = [
+        f"{what}, and no note says why" for part, what in missed.items() if not _is_explained(part, setup["notes"])
     ]
     got = [f"{key} {setup[key]}" for key in wanted] + [f"{part} {kernel}" for part, kernel in setup["kernels"].items()]
-    return Finding(not missed or bool(setup["notes"]), "; ".join([*missed, *got, *setup["notes"]]) + ".")
+    return Finding(not unsaid, "; ".join([*unsaid, *got, *setup["notes"]]) + ".")
+
+
+def _is_explained(part: str, notes: list[str]) -> bool:
+    """Only a kernel may fall back, and only with a note that names it."""
+    names = [kernel.name.partition(" (")[0] for kernel in KERNELS if kernel.part == part]
+    return bool(names) and any(name in note for note in notes for name in [*names, "any kernel"])

@@ -12,13 +12,17 @@ from typing import Any
 
 import torch
 
-from distrain.checkpoint.format import Checkpoint
+from distrain.checkpoint.format import WEIGHTS, Checkpoint
+from distrain.engines.base import Engine
 from distrain.models.spec import ModelSpec
+from distrain.optim.build import is_decayed
 from distrain.recipe import Recipe, load_recipe
 from distrain.runtime import console
+from distrain.runtime.run_folder import RunFolder
 from distrain.runtime.signals import StopRequest
 from distrain.runtime.world import World
 from distrain.training import trainer
+from distrain.training.batch_loader import BatchLoader
 from distrain.training.setup import build, plan, prepare
 
 STEPS = 3
@@ -26,25 +30,29 @@ STEPS = 3
 
 @dataclass(frozen=True)
 class Outcome:
-    folder: Path
+    """What one of the short runs left."""
+
+    folder: RunFolder
     status: dict[str, Any]
 
     @property
     def steps(self) -> list[dict[str, Any]]:
-        return [json.loads(line) for line in (self.folder / "metrics.jsonl").read_text().splitlines()]
+        return [json.loads(line) for line in self.folder.metrics_file.read_text().splitlines()]
 
     def checkpoint(self, step: int) -> Checkpoint:
-        return Checkpoint(self.folder / "checkpoints" / f"step-{step}")
+        return Checkpoint(self.folder.checkpoint(step))
 
 
 class Trials:
+    """A few short runs of the user's recipe: unbroken, in other micro-batches, and stopped and resumed."""
+
     def __init__(self, recipe: Recipe, world: World, scratch: Path) -> None:
         self.world, self.scratch = world, scratch
-        self._speak()
+        self._log()
         self.recipe = _shortened(recipe, world.size)
         self.job = prepare(self.recipe, world)
         self.plan = plan(self.job, world)
-        self._speak(silent=True)
+        self._log(silent=True)
         self.whole = self._run("whole", "checkpoint.every=2")
         self.split = self._run("split", "layout.micro_tokens=1", "train.stop_at_step=2")
         with StopRequest(world.size) as stop:
@@ -52,10 +60,10 @@ class Trials:
                 signal.raise_signal(signal.SIGUSR1)
         self.stopped = self._run("resumed", stop=stop)
         self.resumed = self._run("resumed")
-        self.poison_landed = any(world.gather(self._poison_lands()))
-        self._speak()
+        self._probe_the_update()
+        self._log()
 
-    def _speak(self, *, silent: bool = False) -> None:
+    def _log(self, *, silent: bool = False) -> None:
         console.log_to(sys.stderr, silent=silent or self.world.rank > 0)
 
     def _run(self, name: str, *overrides: str, stop: StopRequest | None = None) -> Outcome:
@@ -63,34 +71,51 @@ class Trials:
         recipe = load_recipe(self.recipe, [f"output_dir={folder}", *overrides])
         status = trainer.train_on(self.world, recipe, stop=stop)
         gc.collect()  # an engine's hooks form cycles, which would keep its weights beside the next one's
-        return Outcome(folder, status)
+        return Outcome(RunFolder(folder), status)
 
-    def _poison_lands(self) -> bool:
-        """Takes a step whose gradient is NaN on the last rank alone."""
+    def _probe_the_update(self) -> None:
+        """Takes a step whose gradient is NaN on the last rank alone and, with SGD, a sound one."""
         engine, loader = build(self.job, self.plan, self.world)
+        is_last = self.world.rank == self.world.size - 1
+        before = _weight_sums(engine)
+        grad_norm = self._step_at_lr_1(engine, loader, math.nan if is_last else 1)
+        self.nan_step_was_applied = any(self.world.gather(math.isfinite(grad_norm) or _weight_sums(engine) != before))
+        self.sgd_step_ratio = self._sgd_step_ratio(engine, loader) if self.recipe.optim.name == "sgd" else None
+
+    def _step_at_lr_1(self, engine: Engine, loader: BatchLoader, divisor: float = 1) -> float:
         rows = self.job.corpus.train
         batch = loader.load(rows, rows.pick(0, self.recipe.train.global_batch_size))
-
-        def weights() -> list[float]:
-            return [shard.values.sum(dtype=torch.float64).item() for shard in engine.trained_shards(saving=True)]
-
-        before, poison = weights(), math.nan if self.world.rank == self.world.size - 1 else 1
-        counts = {name: count * poison for name, count in batch.counts.items()}
+        counts = {name: count * divisor for name, count in batch.counts.items()}
         for index, micro_batch in enumerate(loader.micro_batches(batch)):
             engine.accumulate(micro_batch, counts, 1.0, last=index == len(batch.groups) - 1)
-        return math.isfinite(engine.update(1.0, 1.0)) or weights() != before
+        return engine.update(1.0, 1.0)
+
+    def _sgd_step_ratio(self, engine: Engine, loader: BatchLoader) -> float:
+        """SGD keeps no state that shows a gradient, but at lr=1 the weights move by the clipped gradient's norm."""
+        optim = self.recipe.optim
+        before = {shard.key: shard.values.to("cpu", copy=True) for shard in engine.trained_shards(saving=True)}
+        expected, squares = min(self._step_at_lr_1(engine, loader), optim.max_grad_norm or math.inf), 0.0
+        for shard in engine.trained_shards(saving=True):
+            decay = optim.weight_decay * is_decayed(shard.key.removeprefix(WEIGHTS), torch.Size(shard.shape))
+            squares += (shard.values.cpu().double() - before[shard.key].double() * (1 - decay)).square().sum().item()
+        return math.sqrt(sum(self.world.gather(squares))) / expected
+
+
+def _weight_sums(engine: Engine) -> list[float]:
+    return [shard.values.sum(dtype=torch.float64).item() for shard in engine.trained_shards(saving=True)]
 
 
 def _shortened(recipe: Recipe, ranks: int) -> Recipe:
     """A few small steps at the full learning rate. Dropout is off, since its masks rightly differ with the split."""
     config = ModelSpec(recipe.model).config.to_dict()
-    rates = [key for key, value in config.items() if isinstance(value, float) and value]
-    dropouts = [key for key in rates if re.search("dropout|pdrop|jitter", key)]
+    fractions = [key for key, value in config.items() if isinstance(value, float) and value]
+    dropouts = [key for key in fractions if re.search("dropout|pdrop|jitter", key)]
     overrides = [
         *(f"model.config_overrides.{key}=0.0" for key in dropouts),
         *(["model.lora.dropout=0"] if recipe.model.lora else []),
         *("data.eval_rows=0", f"train.global_batch_size={min(recipe.train.global_batch_size, 2 * ranks + 1)}"),
         *(f"train.steps={STEPS}", "train.stop_at_step=null", "optim.warmup_steps=0", "optim.decay_steps=null"),
+        "optim.weight_decay=0",  # it would move a weight that gets no update
         *("optim.schedule=constant", 'checkpoint={"every_epoch": false}', 'log={"to": []}'),
     ]
     if recipe.layout.deepspeed:  # its values are tied to the recipe's

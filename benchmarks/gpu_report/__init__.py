@@ -1,0 +1,1 @@
+"""`make gpu-report`: proves a GPU machine within a time limit, with no network. docs/hardware.md describes it."""
