@@ -49,7 +49,11 @@ def forecast(
 def _kernels(job: Job, device: torch.device) -> KernelConfig:
     if job.stats.active <= _LARGEST_CHECKED:
         return select_kernels(kernel_trial(job, device))
-    return usual_kernels(is_own_code=job.runs_own_code, has_fused_experts=job.stats.fused_experts)
+    return usual_kernels(
+        is_own_code=job.runs_own_code,
+        has_fused_experts=job.stats.fused_experts,
+        turned_off=job.recipe.layout.kernels_turned_off,
+    )
 
 
 def _machine(recipe: Recipe, ranks: int | None, memory_gib: float | None, kind: str | None) -> Machine:

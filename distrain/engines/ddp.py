@@ -5,6 +5,7 @@ from contextlib import nullcontext
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -20,12 +21,13 @@ _SYNC_BUFFERS = "forward_sync_buffers" if torch.__version__ >= "2.13" else "broa
 
 
 class DdpEngine(TorchOptimizerEngine):
-    """Every rank holds the whole model in fp32, and autocast runs the matmuls in the compute dtype."""
+    """Every rank holds the whole model in fp32. Matmuls read working copies in the compute dtype, or autocast's."""
 
     def __init__(self, context: EngineContext) -> None:
         super().__init__(context)
         self.lazy_model.fill(self.lazy_model.model.parameters(), self.world.device, context.dtype)
-        self.make_optimizer(dict(self.lazy_model.trainable), self.hidden_matrices())
+        replicas = dist.group.WORLD if self.world.size > 1 else None
+        self.make_optimizer(dict(self.lazy_model.trainable), self.hidden_matrices(), replicas)
         self.module = context.objective
         self.ddp: DistributedDataParallel | None = None
         if self.world.size > 1 and self.masters:
@@ -36,6 +38,8 @@ class DdpEngine(TorchOptimizerEngine):
                 gradient_as_bucket_view=True,
                 find_unused_parameters=context.recipe.layout.find_unused_parameters is True,
             )
+        self._refresh_working_weights = self.objective.language_model.model_forward.refresh_working_weights
+        self._refresh_working_weights()
         self._added_to = self._add_vocabulary_gradients_in_place()
         names = list(self.masters)
         assignment = balance_across_ranks(
@@ -62,6 +66,11 @@ class DdpEngine(TorchOptimizerEngine):
     def start(self, checkpoint: Checkpoint | None, dummy_batch: MicroBatch) -> None:
         if checkpoint or self.ddp:  # a new single-process run has no reduction order to fix, and no state to load
             super().start(checkpoint, dummy_batch)
+        self._refresh_working_weights()
+
+    def after_step(self) -> None:
+        self._refresh_working_weights()
+        super().after_step()
 
     def accumulate(self, batch: MicroBatch, counts: Counts | None, loss_scale: float, *, last: bool) -> None:
         factor = loss_scale * self.dims.data_ranks  # DDP takes the mean over the ranks

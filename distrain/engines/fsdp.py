@@ -2,7 +2,6 @@
 
 import functools
 import math
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -41,7 +40,8 @@ class FsdpEngine(TorchOptimizerEngine):
         anchor_if_needed(context)
         self.sharded: dict[str, Any] = {name: model.get_parameter(path) for name, path in paths.items()}
         with torch.no_grad():
-            self.make_optimizer({name: tensor.to_local().detach() for name, tensor in self.sharded.items()}, matrices)
+            masters = {name: tensor.to_local().detach() for name, tensor in self.sharded.items()}
+        self.make_optimizer(masters, matrices, self.mesh.get_group("replicate"), self.mesh.get_group("shard"))
 
     @functools.cached_property
     def _experts_mesh(self) -> DeviceMesh:
@@ -108,16 +108,3 @@ class FsdpEngine(TorchOptimizerEngine):
 
     def saves(self, name: str) -> bool:
         return self.dims.in_first_replica
-
-    def on_whole_matrix(self, name: str) -> Callable[..., torch.Tensor]:
-        like = self.sharded[name]
-        if like.ndim > 2:  # stacked experts are sharded between matrices
-            return super().on_whole_matrix(name)
-
-        def gathered(function: Callable[..., torch.Tensor], rows: torch.Tensor) -> torch.Tensor:
-            part = rows.to(self.world.device)
-            whole = DTensor.from_local(part, like.device_mesh, like.placements, shape=like.shape, stride=like.stride())
-            first = self.start_of(name) // like.shape[1]
-            return function(whole.full_tensor())[first : first + len(rows)].to(rows.device)
-
-        return gathered

@@ -35,6 +35,11 @@ class Layout:
         return self.engine != "zero3" or self.recompute
 
     @property
+    def suits_working_weights(self) -> bool:
+        """They take the memory of the copies that autocast keeps for backward, which activation checkpointing frees."""
+        return self.engine == "ddp" and not self.recompute
+
+    @property
     def has_groups(self) -> bool:
         """Whether `shard_ranks` and `expert_parallel` apply."""
         return SUPPORT[self.engine].groups
@@ -80,7 +85,7 @@ def for_one_process(recipe: Recipe) -> Recipe:
     """The recipe on the plainest layout, which changes nothing that is learned."""
     wanted = recipe.layout
     layout = LayoutConfig(engine="ddp", micro_tokens=wanted.micro_tokens, recompute=wanted.recompute, compile=False)
-    return recipe.model_copy(update={"layout": layout})
+    return recipe.model_copy(update={"layout": layout.model_copy(update={"kernels": wanted.kernels})})
 
 
 def shard_choices(layout: Layout, ranks: int, ranks_per_node: int) -> list[Layout]:

@@ -2,7 +2,8 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 
@@ -11,6 +12,8 @@ from distrain.engines.base import Engine
 from distrain.modules.layers import parameters_outside_layers
 from distrain.modules.moe import moe_blocks
 from distrain.optim.build import build_optimizer, is_decayed, parameter_groups, state_tensors
+from distrain.optim.muon import MuonMatrices
+from distrain.runtime.host_copy import HostCopy
 
 
 class TorchOptimizerEngine(Engine):
@@ -30,15 +33,17 @@ class TorchOptimizerEngine(Engine):
             if id(parameter) not in apart and is_decayed(name, shapes[name]) and min(shapes[name][-2:]) > 1
         ]
 
-    def make_optimizer(self, masters: dict[str, torch.Tensor], matrices: Sequence[str]) -> None:
+    def make_optimizer(
+        self, masters: dict[str, torch.Tensor], matrices: Sequence[str], replicas: Any, shards: Any = None
+    ) -> None:
+        """`replicas` and `shards` are the process groups that hold the same masters, and different parts of them."""
         self.masters = masters
         if masters:
-            optim = self.context.recipe.optim
-            whole = {masters[name]: self.on_whole_matrix(name) for name in matrices}
-            self.optimizer = build_optimizer(optim, parameter_groups(optim, masters, self.lazy_model.shapes), whole)
-
-    def on_whole_matrix(self, name: str) -> Callable[..., torch.Tensor]:
-        return lambda function, matrix: function(matrix)
+            optim, shapes = self.context.recipe.optim, self.lazy_model.shapes
+            dtype = torch.bfloat16 if self.context.precision == "bf16" else torch.float32  # fp16 lacks the range
+            whole = {masters[name]: shapes[name] for name in matrices}
+            for_muon = MuonMatrices(whole, self.world.device, dtype, replicas, shards)
+            self.optimizer = build_optimizer(optim, parameter_groups(optim, masters, shapes), for_muon)
 
     @abstractmethod
     def gradient_norm(self) -> torch.Tensor:
@@ -56,17 +61,35 @@ class TorchOptimizerEngine(Engine):
 
     @torch.no_grad()
     def update(self, lr: float, loss_scale: float) -> float:
-        norm = self.gradient_norm().item() / loss_scale
-        if math.isfinite(norm):
-            limit = self.context.recipe.optim.max_grad_norm
-            factor = (min(1, limit / (norm + 1e-6)) if limit else 1) / loss_scale
-            if factor != 1:
+        norm = self.gradient_norm() / loss_scale
+        on_host = HostCopy(norm)
+        for group in self.optimizer.param_groups:
+            group["lr"] = lr
+        if self.optimizer.defaults.get("fused"):
+            self._fused_step(norm, loss_scale)
+        elif math.isfinite(on_host.read().item()):
+            if (factor := self._gradient_factor(on_host.read(), loss_scale).item()) != 1:
                 torch._foreach_mul_([master.grad for master in self.masters.values()], factor)  # type: ignore[misc]
-            for group in self.optimizer.param_groups:
-                group["lr"] = lr
             self.optimizer.step()
+        self.after_step()
+        return on_host.read().item()
+
+    def after_step(self) -> None:
+        """The rest of an update's work on the device, which is queued before the host waits for the norm."""
         self.clear_gradients()
-        return norm
+
+    def _fused_step(self, norm: torch.Tensor, loss_scale: float) -> None:
+        """The kernel itself clips and skips, through the two tensors that `torch.amp.GradScaler` would give it."""
+        optimizer: Any = self.optimizer
+        norm = norm.to(next(iter(self.masters.values())).device)  # torch would not wait for its copy to offloaded ones
+        optimizer.grad_scale = self._gradient_factor(norm, loss_scale).reciprocal().float()
+        optimizer.found_inf = norm.isfinite().logical_not().float()
+        optimizer.step()
+
+    def _gradient_factor(self, norm: torch.Tensor, loss_scale: float) -> torch.Tensor:
+        """It undoes the loss scale, and clips."""
+        limit = self.context.recipe.optim.max_grad_norm or math.inf
+        return (limit / (norm + 1e-6)).clamp(max=1) / loss_scale
 
     def trained_shards(self, *, saving: bool) -> Iterator[TensorShard]:
         for name, master in self.masters.items():

@@ -5,6 +5,7 @@ It goes in through the attention and mask registries of transformers. What reach
 """
 
 import inspect
+import itertools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -12,7 +13,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+from torch.nn import attention as torch_attention
 from torch.nn import functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.varlen import varlen_attn
 from transformers import AttentionInterface, AttentionMaskInterface
 
@@ -20,7 +23,9 @@ from distrain.kernels.base import Unsupported
 from distrain.kernels.experts import compute_dtype
 
 PACKED = "distrain_packed"
-_KERNEL_TAKES_GROUPED_HEADS = "enable_gqa" in inspect.signature(varlen_attn).parameters
+DENSE_BACKEND = SDPBackend.CUDNN_ATTENTION
+# Before it had this option, torch handed grouped heads to the kernel as they came.
+_GQA_OPTION = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
 
 # Keywords that layers hand to attention, but that change nothing beside the mask.
 _INERT = {"position_ids", "sliding_window", "use_cache", "cache_position", "position_embeddings", "is_causal"}
@@ -34,34 +39,54 @@ class PackedSequences:
     lengths: tuple[int, ...]
     max_seqlen: int  # a bound that is the same for all batches, so that compiled layers stay as they are
     use_kernel: bool
+    repeats_kv: bool = True  # for a kernel that does not take fewer key and value heads than query heads
+    is_dense: bool = False  # the lengths are equal, and cuDNN takes them as a batch
     window: int | None = None  # how many tokens a token sees, itself included; 0 for a pattern that is no window
     calls: set[tuple[Any, ...]] | None = None  # collects the shapes of the calls, for the kernel's check
 
 
-_sequences: ContextVar[PackedSequences] = ContextVar("sequences")
+_forward: ContextVar[tuple[PackedSequences, list[int | None], Iterator[int]]] = ContextVar("forward")
 
 
 @contextmanager
-def attending_within(sequences: PackedSequences) -> Iterator[None]:
-    token = _sequences.set(sequences)
+def attending_within(sequences: PackedSequences, windows: list[int | None]) -> Iterator[None]:
+    """For one forward pass. The first fills `windows`, in the order of the model's masks, and so waits for a GPU."""
+    token = _forward.set((sequences, windows, itertools.count()))
     try:
         yield
     finally:
-        _sequences.reset(token)
+        _forward.reset(token)
 
 
 def _describe_mask(*, mask_function: Callable[..., torch.Tensor], **_: Any) -> PackedSequences:
-    sequences = _sequences.get()
-    return replace(sequences, window=_window_of(mask_function, sequences.max_seqlen))
+    sequences, windows, numbers = _forward.get()
+    if (number := next(numbers)) == len(windows):
+        windows.append(_window_of(mask_function, sequences.max_seqlen, sequences.cu_seqlens.device))
+    return replace(sequences, window=windows[number])
 
 
-def _window_of(mask_function: Callable[..., torch.Tensor], max_seqlen: int) -> int | None:
-    zero, keys = torch.zeros((), dtype=torch.long), torch.arange(max_seqlen)
-    window = int(mask_function(zero, zero, keys[-1], keys).sum())
-    queries = torch.tensor([0, min(window, max_seqlen - 1), max_seqlen // 2, max_seqlen - 1])[:, None]
-    if not torch.equal(mask_function(zero, zero, queries, keys), (keys <= queries) & (keys > queries - window)):
-        return 0
+def _window_of(mask_function: Callable[..., torch.Tensor], max_seqlen: int, device: torch.device) -> int | None:
+    window = int(probe_window(mask_function, max_seqlen, device))
     return None if window == max_seqlen else window
+
+
+def probe_window(mask_function: Callable[..., torch.Tensor], max_seqlen: int, device: torch.device) -> torch.Tensor:
+    """How many tokens the last one sees, or 0 if the mask is no sliding window.
+
+    It runs on the model's device, as the function may hold tensors there. Chunked attention's does.
+    """
+    zero, keys = torch.zeros(1, dtype=torch.long, device=device), torch.arange(max_seqlen, device=device)
+    window = mask_function(zero, zero, keys[-1], keys).sum()
+    queries = torch.stack([keys[0], window.clamp(max=max_seqlen - 1), keys[max_seqlen // 2], keys[-1]])[:, None]
+    return window * (mask_function(zero, zero, queries, keys) == (keys <= queries) & (keys > queries - window)).all()
+
+
+def use_flash_implementation(name: str | None) -> None:
+    """Puts "FA3" or "FA4" behind `varlen_attn` for the whole process, or else torch's own FlashAttention-2."""
+    if name is not None and name != torch_attention.current_flash_attention_impl():
+        torch_attention.activate_flash_attention_impl(name)
+    elif name is None and torch_attention.current_flash_attention_impl():
+        torch_attention.restore_flash_attention_impl()
 
 
 def _attend(
@@ -79,7 +104,7 @@ def _attend(
     dtype = compute_dtype(value_BHTd)
     query, key, value = (tensor.squeeze(0).transpose(0, 1).to(dtype) for tensor in (query_BHTd, key_BHTd, value_BHTd))
     if sequences.calls is not None:
-        sequences.calls.add((query.shape[1:], key.shape[1:], value.shape[1:], sequences.window))
+        sequences.calls.add((query.shape[1:], key.shape[1:], value.shape[1:], sequences.window, dropout))
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     return attend(query, key, value, sequences, scale, dropout)[None], None
 
@@ -107,20 +132,26 @@ def attend(
         t if t.shape[-1] == width else F.pad(t, (0, width - t.shape[-1])) for t in (query_THd, key_THd, value_THd)
     ]
     if sequences.use_kernel and not dropout:
-        output_THd = _varlen(*padded, sequences=sequences, scale=scale)
+        output_THd = _fused(*padded, sequences=sequences, scale=scale)
     else:
         output_THd = _sdpa_per_sequence(*padded, sequences=sequences, scale=scale, dropout=dropout)
     return output_THd if value_width == width else output_THd[..., :value_width].contiguous()
 
 
-def _varlen(*inputs_THd: torch.Tensor, sequences: PackedSequences, scale: float) -> torch.Tensor:
+def _fused(*inputs_THd: torch.Tensor, sequences: PackedSequences, scale: float) -> torch.Tensor:
     query, key, value = inputs_THd
-    options: dict[str, Any] = {"scale": scale, "window_size": (sequences.window - 1 if sequences.window else -1, 0)}
-    if _KERNEL_TAKES_GROUPED_HEADS:
-        options["enable_gqa"] = query.shape[1] != key.shape[1]
-    else:
+    if sequences.repeats_kv and query.shape[1] != key.shape[1]:
         key, value = (t.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for t in (key, value))
-    cu_seqlens, max_seqlen = sequences.cu_seqlens, sequences.max_seqlen
+    cu_seqlens, max_seqlen, is_grouped = sequences.cu_seqlens, sequences.max_seqlen, query.shape[1] != key.shape[1]
+    if sequences.is_dense and not sequences.window:
+        query, key, value = (t.unflatten(0, (len(cu_seqlens) - 1, -1)).transpose(1, 2) for t in (query, key, value))
+        with sdpa_kernel(DENSE_BACKEND):
+            output_BHLd = F.scaled_dot_product_attention(
+                query, key, value, is_causal=True, scale=scale, enable_gqa=bool(is_grouped)
+            )
+        return output_BHLd.transpose(1, 2).flatten(0, 1)
+    options: dict[str, Any] = {"scale": scale, "window_size": (sequences.window - 1 if sequences.window else -1, 0)}
+    options |= _GQA_OPTION if is_grouped else {}
     return varlen_attn(query, key, value, cu_seqlens, cu_seqlens, max_seqlen, max_seqlen, **options)  # type: ignore[return-value]
 
 

@@ -1,10 +1,10 @@
 """What a kernel is, and which kernels a run uses."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Self
 
-Part = Literal["batches", "attention", "experts", "head", "compile"]
+Part = Literal["batches", "attention", "experts", "head", "weights", "allocator", "compile"]
 
 
 class Unsupported(Exception):
@@ -17,10 +17,15 @@ class Kernel:
 
     name: str  # as in "running without NAME"
     part: Part
-    label: str  # for `setup.kernels` in status.json
     is_available: Callable[[Any, "KernelConfig"], object]  # given a `KernelTrial` and the kernels chosen so far
-    check: Callable[[Any, "KernelConfig"], Any]  # given the same; raises, or returns the setting for `apply`
-    apply: Callable[[Any, Any], None]  # given a `ModelForward` and that setting
+    check: Callable[[Any, "KernelConfig"], None]  # given the trial and those kernels with this one; raises if it fails
+    apply: Callable[[Any, Any], None]  # given a `ModelForward` and the setting
+    setting: Callable[[Any, "KernelConfig"], Any] = lambda *_: None  # given the same as `is_available`
+    label: str | None = None  # for its part in `setup.kernels` in status.json
+    switch: str | None = None  # its own key in `layout.kernels`; its part's turns it off too
+
+    def is_among(self, keys: Collection[str]) -> bool:
+        return self.part in keys or self.switch in keys
 
 
 @dataclass(frozen=True)
@@ -36,6 +41,9 @@ class KernelConfig:
 
     def without(self, name: str, reason: str) -> Self:
         return replace(self, refused={**self.refused, name: reason})
+
+    def without_last(self) -> Self:
+        return replace(self, enabled=dict(list(self.enabled.items())[:-1]))
 
     def has(self, part: Part) -> bool:
         return any(kernel.part == part for kernel in self.enabled)
@@ -55,8 +63,8 @@ class KernelConfig:
     def describe(self, has_experts: bool) -> dict[str, str]:
         attention = "SDPA, a document at a time" if self.packed else "stock"
         stock = {"batches": "padded", "attention": attention, "experts": "stock", "head": "stock"}
-        labels = {str(kernel.part): kernel.label for kernel in self.enabled}
-        return {part: labels.get(part, label) for part, label in stock.items() if has_experts or part != "experts"}
+        labels = stock | {str(k.part): k.label for k in self.enabled if k.label and k.part != "compile"}
+        return {part: label for part, label in labels.items() if has_experts or part != "experts"}
 
     def common_to_all(self, gather: Callable[[Any], Sequence[Any]]) -> Self:
         """The kernels that passed on every rank. `gather` returns every rank's value."""

@@ -1,112 +1,150 @@
-"""Checks the GPU's kernels and the compiler against the portable code, forward and backward, at the model's shapes."""
+"""Checks the GPU's kernels and the compiler against the portable code, forward and backward, at the model's shapes.
+
+Each takes the kernels chosen so far, with the one to check as the last.
+"""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
 
+from distrain.data.micro_batch import collate
+from distrain.data.row import Row
 from distrain.kernels import attention, experts, linear_cross_entropy
 from distrain.kernels.base import KernelConfig, Unsupported
+from distrain.kernels.comparison import Comparison, noise
 from distrain.kernels.compilation import compiled
+from distrain.kernels.forward import ModelForward, cast_residual_stream
 from distrain.kernels.trial import KernelTrial
 from distrain.modules.layers import decoder_layers
 from distrain.modules.moe import expert_matrices, experts_chosen, is_fused, moe_blocks
 from distrain.modules.router import RouterRecorder
 
-# Wide, for half precision and for a token whose choice of expert is tipped by rounding. A fault is of order 1.
-_TOLERANCE = 0.15
+_UNEQUAL_LENGTHS = (150, 1, 41)
+_LONGEST_WINDOW = 32  # so that it cuts some of those rows
 
 
-def check_attention(trial: KernelTrial, _: KernelConfig) -> None:
-    lengths = (150, 1, 41)
-    cu_seqlens = torch.tensor([0, 150, 151, 192], dtype=torch.int32, device=trial.device)
-    for *shapes, window in trial.attention_calls:
-        sequences = attention.PackedSequences(cu_seqlens, lengths, 256, False, window and min(window, 32))
-        attend = functools.partial(attention.attend, scale=shapes[0][-1] ** -0.5)
-        _require_same(
-            functools.partial(attend, sequences=replace(sequences, use_kernel=True)),
-            functools.partial(attend, sequences=sequences),
-            [_noise((sum(lengths), *shape), trial.dtype, trial.device) for shape in shapes],
-        )
+def check_attention(trial: KernelTrial, kernels: KernelConfig) -> None:
+    try:
+        forward = trial.forward(kernels)
+        rows = trial.equal_rows if forward.dense_lengths else trial.rows_of(_UNEQUAL_LENGTHS)
+        sequences = forward.sequences(collate(rows, packed=True, device=trial.device))
+        for *shapes, window, _ in trial.attention_calls:
+            windowed = replace(sequences, window=window and min(window, _LONGEST_WINDOW))
+            inputs = [
+                noise((sum(sequences.lengths), *shape), trial.dtype, trial.device, seed=3 + index)
+                for index, shape in enumerate(shapes)
+            ]
+            fast = functools.partial(attention.attend, sequences=windowed, scale=shapes[0][-1] ** -0.5)
+            Comparison(trial.dtype).require_same(fast, functools.partial(_attend_in_fp32, **fast.keywords), inputs)
+    finally:
+        attention.use_flash_implementation(None)
 
 
-def check_experts(trial: KernelTrial, _: KernelConfig) -> None:
+def _attend_in_fp32(*inputs_THd: torch.Tensor, sequences: attention.PackedSequences, scale: float) -> torch.Tensor:
+    """In half precision, SDPA might call the very kernel that is being checked."""
+    query, key, value = (tensor.float() for tensor in inputs_THd)
+    return attention.attend(query, key, value, replace(sequences, use_kernel=False), scale)
+
+
+def check_flash_implementation(trial: KernelTrial, kernels: KernelConfig) -> None:
+    """It also replaces the kernel behind SDPA, which a model with attention dropout trains with."""
+    trial.model.train()
+    try:
+        with trial.autocast():
+            trial.run(trial.rows, kernels.without_last())
+    finally:
+        trial.model.eval()
+    if any(dropout for *_, dropout in trial.attention_calls):
+        raise Unsupported("it has no attention dropout")
+    check_attention(trial, kernels)
+
+
+def check_experts(trial: KernelTrial, kernels: KernelConfig) -> None:
     fused = [block.experts for block in moe_blocks(trial.model) if is_fused(block.experts)]
     ends_E = torch.tensor([5, 5, 70, 70], dtype=torch.int32, device=trial.device)  # two experts are idle
     for shape, is_transposed in {(getattr(e, m).shape[1:], e.is_transposed) for e in fused for m in expert_matrices(e)}:  # type: ignore[union-attr]
-        weight = _noise((4, *shape), trial.dtype, trial.device)
-        weight_EDF = weight if is_transposed else weight.mT
-        _require_same(
-            functools.partial(experts.grouped_matmul, ends_E=ends_E),
-            functools.partial(experts.looped_matmul, ends_E=ends_E),
-            [_noise((70, weight_EDF.shape[1]), trial.dtype, trial.device), weight_EDF],
+        weight = noise((4, *shape), trial.dtype, trial.device).requires_grad_()
+        with torch.enable_grad():
+            weight_EDF = weight if is_transposed else weight.mT
+        Comparison(trial.dtype, [weight_EDF]).require_same(
+            functools.partial(experts.grouped_matmul, weight_EDF=weight_EDF, ends_E=ends_E),
+            functools.partial(experts.looped_matmul, weight_EDF=weight_EDF, ends_E=ends_E),
+            [noise((70, weight_EDF.shape[1]), trial.dtype, trial.device)],
         )
+    check_layers(trial, kernels)
 
 
-def check_compilation(trial: KernelTrial, chosen: KernelConfig) -> None:
+def check_compilation(trial: KernelTrial, kernels: KernelConfig) -> None:
     try:
-        _check_compiled_layers(trial, chosen)
-        _check_compiled_head(trial, chosen)
+        check_layers(trial, kernels)
+        _check_compiled_head(trial, kernels)
     finally:
         torch.compiler.reset()
 
 
-def _check_compiled_layers(trial: KernelTrial, chosen: KernelConfig) -> None:
-    for block in moe_blocks(trial.model):
-        RouterRecorder(block, experts_chosen(trial.model.config))
-    with torch.autocast(trial.device.type, trial.dtype, enabled=trial.dtype != torch.float32):
-        for layer, (hidden, *args), kwargs in _one_call_of_each_kind_of_layer(trial, chosen):
-
-            def run(hidden: torch.Tensor, layer: Any = layer, args: Any = args, kwargs: Any = kwargs) -> torch.Tensor:
-                output = layer(hidden, *args, **kwargs)
-                return output[0] if isinstance(output, tuple | list) else output
-
-            _require_same(compiled(run), run, [hidden])
-
-
-def _check_compiled_head(trial: KernelTrial, chosen: KernelConfig) -> None:
-    if transform := chosen.setting("head"):
-        logits_CV, target_C = _noise((9, 512), trial.dtype, trial.device), torch.arange(9, device=trial.device)
+def _check_compiled_head(trial: KernelTrial, kernels: KernelConfig) -> None:
+    if transform := kernels.setting("head"):
+        logits_CV, target_C = noise((9, 512), trial.dtype, trial.device), torch.arange(9, device=trial.device)
         rest = (target_C, transform, torch.ones((), device=trial.device))
-        found, expected = (
-            f(logits_CV.clone(), *rest)
-            for f in (compiled(linear_cross_entropy.loss_and_gradient), linear_cross_entropy.loss_and_gradient)
-        )
-        _require_close(found, expected)
+        portable = linear_cross_entropy.loss_and_gradient
+        results = (function(logits_CV.clone(), *rest) for function in (compiled(portable), portable))
+        for found, expected in zip(*results, strict=True):
+            Comparison(trial.dtype).require_close(found, expected)
 
 
-def _one_call_of_each_kind_of_layer(trial: KernelTrial, chosen: KernelConfig) -> list[tuple[Any, Any, Any]]:
-    calls: dict[Any, tuple[Any, Any, Any]] = {}
+def check_layers(trial: KernelTrial, kernels: KernelConfig) -> None:
+    """One layer of each kind as it will train: with its adapters, its quantization and its weights' gradients."""
+    before = kernels.without_last()
+    for rows in [trial.rows, *([trial.equal_rows] if trial.forward(before).dense_lengths else [])]:
+        for name, args, kwargs in _one_call_of_each_kind_of_layer(trial, rows, before):
+            _check_layer(trial, kernels, name, args, kwargs)
 
-    def note(layer: Any, args: Any, kwargs: Any) -> None:
+
+def _check_layer(trial: KernelTrial, kernels: KernelConfig, name: str, args: Any, kwargs: Any) -> None:
+    model = trial.model_with_layer(name)
+    layer = model.get_submodule(name)
+    recorders = [RouterRecorder(block, experts_chosen(model.config)) for block in moe_blocks(layer)]
+
+    def run(hidden: torch.Tensor, kernels: KernelConfig, is_fast: bool = False) -> torch.Tensor:
+        forward = ModelForward(model, kernels, trial.dtype, trial.max_length)
+        if is_fast:
+            forward.refresh_working_weights()
+        with trial.autocast():
+            output = layer(hidden, *args[1:], **kwargs)
+        return output[0] if isinstance(output, tuple | list) else output
+
+    Comparison(trial.dtype, [weight for weight in layer.parameters() if weight.requires_grad], recorders).require_same(
+        functools.partial(run, kernels=kernels, is_fast=True),
+        functools.partial(run, kernels=kernels.without_last()),
+        [args[0]],
+    )
+
+
+def _one_call_of_each_kind_of_layer(
+    trial: KernelTrial, rows: Sequence[Row], kernels: KernelConfig
+) -> list[tuple[str, Any, Any]]:
+    calls: dict[Any, tuple[str, Any, Any]] = {}
+
+    def note(name: str, _: Any, args: Any, kwargs: Any) -> None:
         kwargs = dict(kwargs)
         args = args or (kwargs.pop("hidden_states"),)
-        calls.setdefault(tuple(name for name, _ in layer.named_parameters()), (layer, args, kwargs))
+        windows = [mask.window for mask in (*args, *kwargs.values()) if isinstance(mask, attention.PackedSequences)]
+        weights = [
+            (key, p.shape, p.requires_grad) for key, p in trial.meta_model.get_submodule(name).named_parameters()
+        ]
+        calls.setdefault((*windows, *weights), (name, args, kwargs))
 
-    hooks = [layer.register_forward_pre_hook(note, with_kwargs=True) for layer in decoder_layers(trial.model).values()]
-    trial.run(trial.rows, chosen)
-    for hook in hooks:
-        hook.remove()
+    hooks = [
+        layer.register_forward_pre_hook(functools.partial(note, name), with_kwargs=True)
+        for name, layer in decoder_layers(trial.model).items()
+    ]
+    try:
+        with trial.autocast(), cast_residual_stream(trial.model, trial.dtype):
+            trial.run(rows, kernels)
+    finally:
+        for hook in hooks:
+            hook.remove()
     return list(calls.values())
-
-
-def _noise(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    return torch.randn(tuple(shape), generator=torch.Generator().manual_seed(sum(shape))).to(device, dtype)
-
-
-@torch.enable_grad()
-def _require_same(fast: Callable[..., Any], plain: Callable[..., Any], inputs: list[torch.Tensor]) -> None:
-    def results(function: Callable[..., Any]) -> list[torch.Tensor]:
-        leaves = [tensor.detach().requires_grad_() for tensor in inputs]
-        output = function(*leaves)
-        return [output, *torch.autograd.grad(output, leaves, _noise(output.shape, output.dtype, output.device))]
-
-    _require_close(results(fast), results(plain))
-
-
-def _require_close(found: Sequence[Any], expected: Sequence[Any]) -> None:
-    for ours, theirs in zip(found, expected, strict=True):
-        if not (ours.float() - theirs.float()).norm() <= _TOLERANCE * theirs.float().norm():
-            raise Unsupported("its results differ from the portable code's")

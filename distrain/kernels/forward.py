@@ -1,8 +1,11 @@
 """Runs a transformers model on a micro-batch, with kernels applied to it."""
 
+from collections.abc import Collection
 from typing import Any
 
 import torch
+from torch import nn
+from torch.utils.hooks import RemovableHandle
 from transformers import PreTrainedModel
 
 from distrain.data.micro_batch import MicroBatch
@@ -10,6 +13,7 @@ from distrain.kernels import attention
 from distrain.kernels.base import KernelConfig
 from distrain.kernels.compilation import compile_layers, compiled
 from distrain.kernels.linear_cross_entropy import LinearCrossEntropy, LogitTransform
+from distrain.kernels.working_weights import WorkingWeights
 
 
 class ModelForward:
@@ -17,7 +21,10 @@ class ModelForward:
 
     def __init__(self, model: Any, kernels: KernelConfig, dtype: torch.dtype, max_length: int) -> None:
         self.model, self.dtype, self.max_length = model, dtype, max_length
-        self.packed = self.varlen = False
+        self.packed = self.varlen = self.grouped_query = self.casts_once = False
+        self.dense_lengths: Collection[int] = ()
+        self._working_weights: WorkingWeights | None = None
+        self._windows: dict[int, list[int | None]] = {}  # of the model's masks, by `max_seqlen`
         self.head: LinearCrossEntropy | None = None
         self.attention_calls: set[tuple[Any, ...]] | None = None  # set it to record their shapes
         self._configs = list(
@@ -34,8 +41,16 @@ class ModelForward:
         for config in self._configs:
             config._attn_implementation = attention.PACKED
 
-    def use_varlen_attention(self) -> None:
+    def use_varlen_attention(self, implementation: str | None = None) -> None:
         self.varlen = True
+        attention.use_flash_implementation(implementation)
+
+    def use_grouped_query_attention(self) -> None:
+        self.grouped_query = True
+
+    def use_cudnn_attention(self, lengths: Collection[int]) -> None:
+        """For the micro-batches whose documents all have the same one of these lengths."""
+        self.dense_lengths = lengths
 
     def use_experts(self, implementation: str) -> None:
         """`implementation` is a name in the experts registry of transformers."""
@@ -46,23 +61,52 @@ class ModelForward:
     def use_chunked_head(self, transform: LogitTransform) -> None:
         self.head = LinearCrossEntropy(transform, self.dtype)
 
+    def use_working_weights(self) -> None:
+        self.casts_once = True
+
+    def refresh_working_weights(self) -> None:
+        """For the engine to call once the weights are loaded, and after each change to them."""
+        if self._working_weights:
+            self._working_weights.refresh()
+        elif self.casts_once:
+            head = self.model.get_output_embeddings()
+            weight = head.weight if self.head and type(head) is nn.Linear else None
+            self._working_weights = WorkingWeights(self.model, self.dtype, weight)
+            if self.head:
+                self.head.working_weights = self._working_weights.copies
+
     def use_compilation(self) -> None:
         compile_layers(self.model)
         if self.head:
             self.head.kernel = compiled(self.head.kernel)
 
+    def sequences(self, batch: MicroBatch) -> attention.PackedSequences:
+        lengths = batch.document_lengths
+        return attention.PackedSequences(
+            batch.cu_seqlens,
+            lengths,
+            max_seqlen=max(self.max_length, *lengths),
+            use_kernel=self.varlen,
+            repeats_kv=not self.grouped_query,
+            is_dense=lengths[0] in self.dense_lengths and len(set(lengths)) == 1,
+            calls=self.attention_calls,
+        )
+
     def __call__(self, batch: MicroBatch, **extras: Any) -> Any:
         if not self.packed:
             return self.model(input_ids=batch.input_ids_BL, attention_mask=batch.mask_BL.long(), **extras)
-        max_seqlen = max(self.max_length, *batch.document_lengths)
-        sequences = attention.PackedSequences(
-            batch.cu_seqlens, batch.document_lengths, max_seqlen, self.varlen, calls=self.attention_calls
-        )
-        with attention.attending_within(sequences):
+        sequences = self.sequences(batch)
+        with attention.attending_within(sequences, self._windows.setdefault(sequences.max_seqlen, [])):
             # Given no mask, transformers would search the positions for documents, and wait for the GPU to do so.
             mask_BL = torch.ones_like(batch.input_ids_BL, dtype=torch.bool)
             inputs = {"input_ids": batch.input_ids_BL, "position_ids": batch.position_ids_BL, "attention_mask": mask_BL}
             return self.model(**inputs, **extras)
+
+
+def cast_residual_stream(model: Any, dtype: torch.dtype) -> RemovableHandle:
+    """In a bf16 run it is in bf16 under every engine, as it is in inference. fp16 lacks the range."""
+    hook = (lambda _, __, embedded: embedded.to(dtype)) if dtype == torch.bfloat16 else lambda *_: None
+    return model.get_input_embeddings().register_forward_hook(hook)
 
 
 def _stock_attention(config: Any) -> str:

@@ -1,17 +1,18 @@
 """The LM head fused with its cross-entropy, a chunk of learned tokens at a time, so that all logits never exist."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 # Logits in one chunk. Each chunk also passes over the whole weight gradient, so much smaller ones are slower.
 CHUNK_LOGITS = {"cpu": 3 << 24, "cuda": 1 << 28}
+_BLOCKS = 8  # in half precision, a chunk's fp32 values exist for one of so many blocks at a time
+_ALIGNMENT = 64  # elements
 
 
 @dataclass(frozen=True)
@@ -31,25 +32,43 @@ class LogitTransform:
 
 
 @contextmanager
-def intercepted(head: nn.Module) -> Iterator[list[torch.Tensor]]:
-    """Takes the hidden states that a model hands to its head, and hands the head no tokens instead."""
+def intercepted(head: Any) -> Iterator[list[torch.Tensor]]:
+    """Takes the hidden states that a model hands to its head, and gives it the logits of no tokens in return.
+
+    The head's own forward does not run: even for no tokens, autocast would cast its whole weight.
+    """
     taken: list[torch.Tensor] = []
 
-    def take(_: nn.Module, inputs: tuple[torch.Tensor, ...]) -> torch.Tensor:
-        taken.append(inputs[0])
-        return inputs[0].detach()[..., :0, :]
+    def take(hidden: torch.Tensor) -> torch.Tensor:
+        taken.append(hidden)
+        return hidden.new_empty(*hidden.shape[:-2], 0, getattr(head, "out_features", 1))
 
-    handle = head.register_forward_pre_hook(take)
+    head.forward = take
     try:
         yield taken
     finally:
-        handle.remove()
+        del head.forward
 
 
 def loss_and_gradient(
     logits_CV: torch.Tensor, target_C: torch.Tensor, transform: LogitTransform, gain: torch.Tensor | None
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
     """The summed loss and, times `gain`, its gradient by the logits. It may overwrite the logits."""
+    if logits_CV.dtype == torch.float32 or torch.compiler.is_compiling():
+        loss, gradient_CV = _loss_and_gradient(logits_CV, target_C, transform, gain)
+        return loss, None if gradient_CV is None else gradient_CV.to(logits_CV.dtype)
+    losses = []
+    for logits, target in zip(logits_CV.chunk(_BLOCKS), target_C.chunk(_BLOCKS), strict=True):
+        loss, gradient = _loss_and_gradient(logits, target, transform, gain)
+        losses.append(loss)
+        if gradient is not None:
+            logits.copy_(gradient)
+    return torch.stack(losses).sum(), None if gain is None else logits_CV
+
+
+def _loss_and_gradient(
+    logits_CV: torch.Tensor, target_C: torch.Tensor, transform: LogitTransform, gain: torch.Tensor | None
+) -> tuple[torch.Tensor, torch.Tensor | None]:
     shaped_CV = transform.apply(logits_CV.float())
     slope = transform.scale if transform.cap is None else transform.scale * (1 - (shaped_CV / transform.cap) ** 2)
     cross_entropy = _cross_entropy_to_fuse if torch.compiler.is_compiling() else _cross_entropy_in_place
@@ -58,7 +77,7 @@ def loss_and_gradient(
         return loss, None
     if logits_CV.dtype == torch.float16 or not transform.is_none:
         gradient_CV = gradient_CV.mul_(slope * gain)
-    return loss, gradient_CV.to(logits_CV.dtype)
+    return loss, gradient_CV
 
 
 def _cross_entropy_to_fuse(logits_CV: torch.Tensor, target_C1: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -84,6 +103,7 @@ class LinearCrossEntropy:
     dtype: torch.dtype
     kernel: Callable[..., tuple[torch.Tensor, torch.Tensor | None]] = loss_and_gradient
     adds_in_place: bool = False  # forward then adds to the weight's `.grad`, if it has one, instead of backward
+    working_weights: Mapping[torch.Tensor, torch.Tensor] = field(default_factory=dict)  # copies in `dtype`, by master
 
     def loss(
         self, hidden_ND: torch.Tensor, head: Any, target_N: torch.Tensor, expected_gradient: float
@@ -126,7 +146,7 @@ class _HeadLoss(torch.autograd.Function):
         sums, ctx.assumed = _Gradients(*ctx.gradients), expected if in_place else None
         if in_place:
             sums.by_weight, sums.weight_factor = weight_VD.grad, expected / ctx.gain
-        hidden_ND, weight_VD = hidden_ND.to(head.dtype), weight_VD.to(head.dtype)
+        hidden_ND, weight_VD = hidden_ND.to(head.dtype), head.working_weights.get(weight_VD, weight_VD).to(head.dtype)
         gain = hidden_ND.new_full((), ctx.gain, dtype=torch.float32) if any(needed) else None
         total = hidden_ND.new_zeros((), dtype=torch.float32)
         for chunk, logits_CV in _logits_by_chunk(hidden_ND, weight_VD, bias_V, head.transform):
@@ -170,7 +190,7 @@ def _gap(vocabulary: int, device: torch.device) -> int:
 
     A GPU's fast matmuls want aligned rows. On a CPU, rows a power of two apart evict each other from the cache.
     """
-    return 48 if device.type == "cpu" else -vocabulary % 64
+    return 48 if device.type == "cpu" else -vocabulary % _ALIGNMENT
 
 
 def _chunks(tokens: int, vocabulary: int, device: torch.device) -> list[slice]:
@@ -192,6 +212,8 @@ class _Gradients:
         if self.by_weight is not None and self.by_weight.dtype == gradient_CV.dtype:
             self.by_weight.addmm_(gradient_CV.T, hidden_CD, alpha=self.weight_factor)
         elif self.by_weight is not None:
-            self.by_weight.add_(gradient_CV.T @ hidden_CD, alpha=self.weight_factor)
+            size = -(-len(weight_VD) // (_BLOCKS * _ALIGNMENT)) * _ALIGNMENT
+            for rows, gradient in zip(self.by_weight.split(size), gradient_CV.T.split(size), strict=True):
+                rows.add_(gradient @ hidden_CD, alpha=self.weight_factor)
         if self.by_bias is not None:
             self.by_bias += gradient_CV.sum(0, dtype=torch.float32)

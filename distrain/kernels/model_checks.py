@@ -1,6 +1,6 @@
 """Checks that a kernel suits an architecture: in fp32 it must give the stock model's logits.
 
-No architecture is named here. Each check raises, or returns the kernel's setting.
+No architecture is named here. Each check takes the kernels chosen so far, with the one to check as the last.
 """
 
 from typing import Any
@@ -35,22 +35,21 @@ def check_packing(trial: KernelTrial, kernels: KernelConfig) -> None:
     trial.require_stock_logits(logits, rows=len(trial.rows))
 
 
-def check_head(trial: KernelTrial, kernels: KernelConfig) -> LogitTransform:
+def check_head(trial: KernelTrial, kernels: KernelConfig) -> None:
     layer = trial.model.get_output_embeddings()
-    if type(layer) is not nn.Linear:
-        raise Unsupported("its head is not a plain linear layer")
-    if trial.head_has_adapter:
-        raise Unsupported("the head has an adapter")
-    transform = _find_logit_transform(trial, kernels, layer)
     with intercepted(layer) as taken:
         trial.run(trial.rows[:1], kernels)
     (hidden_BLD,) = taken
-    trial.require_stock_logits(transform.apply(layer(hidden_BLD))[0], rows=1)
-    return transform
+    trial.require_stock_logits(kernels.setting("head").apply(layer(hidden_BLD))[0], rows=1)
 
 
-def _find_logit_transform(trial: KernelTrial, kernels: KernelConfig, layer: nn.Module) -> LogitTransform:
+def find_logit_transform(trial: KernelTrial, kernels: KernelConfig) -> LogitTransform:
     """Puts known logits in place of the head's. A tiny one shows the model's scale, and a huge one its soft-cap."""
+    layer = trial.model.get_output_embeddings()
+    if type(layer) is not nn.Linear:
+        raise Unsupported("its head is not a plain linear layer")
+    if hasattr(trial.meta_model.get_output_embeddings(), "lora_A"):
+        raise Unsupported("the head has an adapter")
     known = torch.tensor([2.0**-10, 2.0**24, -40.0, -3.0, 0.5, 7.0, 90.0], device=trial.device)
 
     def replace_logits(_: Any, __: Any, logits: torch.Tensor) -> torch.Tensor:

@@ -1,32 +1,35 @@
 """The list of kernels: where each is available, how it is checked, and how it is applied."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import replace
+from importlib.util import find_spec
 from typing import Any
 
 import torch
 
-from distrain.kernels import device_checks, model_checks
+from distrain.kernels import allocator, device_checks, model_checks
 from distrain.kernels.base import Kernel, KernelConfig, Unsupported
 from distrain.kernels.experts import GROUPED, LOOPED
 from distrain.kernels.linear_cross_entropy import LogitTransform
 from distrain.kernels.trial import KernelTrial
 from distrain.modules.moe import is_fused, moe_blocks
 
-SORTED_EXPERTS: Kernel = Kernel(
+_HOPPER, _BLACKWELL = 9, 10  # major compute capabilities
+
+SORTED_EXPERTS = Kernel(
     name="sorting tokens by expert",
     part="experts",
     label="grouped, a matmul per expert",
     is_available=lambda trial, _: any(is_fused(block.experts) for block in moe_blocks(trial.model)),
-    check=lambda trial, chosen: model_checks.check_logits(trial, chosen.with_kernel(SORTED_EXPERTS)),
+    check=model_checks.check_logits,
     apply=lambda forward, _: forward.use_experts(LOOPED),
 )
-PACKING: Kernel = Kernel(
+PACKING = Kernel(
     name="sequence packing (rows are kept apart on the slower, padded path)",
     part="batches",
     label="flat",
     is_available=lambda trial, _: not trial.is_own_code,
-    check=lambda trial, chosen: model_checks.check_packing(trial, chosen.with_kernel(PACKING)),
+    check=model_checks.check_packing,
     apply=lambda forward, _: forward.use_packing(),
 )
 CHUNKED_HEAD = Kernel(
@@ -34,6 +37,7 @@ CHUNKED_HEAD = Kernel(
     part="head",
     label="chunked, learned tokens only",
     is_available=lambda trial, _: not trial.is_own_code,
+    setting=model_checks.find_logit_transform,
     check=model_checks.check_head,
     apply=lambda forward, transform: forward.use_chunked_head(transform),
 )
@@ -41,19 +45,81 @@ VARLEN_ATTENTION = Kernel(
     name="variable-length flash attention",
     part="attention",
     label="variable-length flash kernel",
-    is_available=lambda trial, chosen: trial.device.type == "cuda" and trial.dtype != torch.float32 and chosen.packed,
+    is_available=lambda trial, chosen: trial.gpu_generation and trial.dtype != torch.float32 and chosen.packed,
     check=device_checks.check_attention,
     apply=lambda forward, _: forward.use_varlen_attention(),
+)
+GROUPED_QUERY_ATTENTION = Kernel(
+    name="grouped-query attention in the kernel (keys and values are repeated)",
+    part="attention",
+    switch="gqa",
+    is_available=lambda trial, chosen: chosen.has("attention") and any(q != k for q, k, *_ in trial.attention_calls),
+    check=device_checks.check_attention,
+    apply=lambda forward, _: forward.use_grouped_query_attention(),
+)
+FLASH_ATTENTION_3 = Kernel(
+    name="FlashAttention-3",
+    part="attention",
+    switch="fa3",
+    label="variable-length FlashAttention-3",
+    is_available=lambda trial, chosen: (
+        chosen.has("attention") and trial.gpu_generation == _HOPPER and find_spec("flash_attn_interface")
+    ),
+    check=device_checks.check_flash_implementation,
+    apply=lambda forward, _: forward.use_varlen_attention("FA3"),
+)
+FLASH_ATTENTION_4 = Kernel(
+    name="FlashAttention-4",
+    part="attention",
+    switch="fa4",
+    label="variable-length FlashAttention-4",
+    is_available=lambda trial, chosen: (
+        _has_stock_flash(chosen)
+        and trial.gpu_generation in (_HOPPER, _BLACKWELL)
+        and all(map(find_spec, ("flash_attn", "cutlass")))  # FlashAttention-2 has the first too
+    ),
+    check=device_checks.check_flash_implementation,
+    apply=lambda forward, _: forward.use_varlen_attention("FA4"),
+)
+CUDNN_ATTENTION = Kernel(
+    name="cuDNN attention",
+    part="attention",
+    switch="cudnn",
+    label="cuDNN for equal lengths, else the variable-length flash kernel",
+    # For one length only, as cuDNN builds a graph for each shape.
+    is_available=lambda trial, chosen: (
+        _has_stock_flash(chosen) and trial.gpu_generation >= _HOPPER and trial.row_length
+    ),
+    setting=lambda trial, _: {trial.row_length, len(trial.equal_rows[0])},
+    check=device_checks.check_attention,
+    apply=lambda forward, lengths: forward.use_cudnn_attention(lengths),
 )
 GROUPED_MM = Kernel(
     name="grouped_mm",
     part="experts",
+    switch="grouped_mm",
     label="grouped kernel",
-    is_available=lambda trial, chosen: (
-        trial.device.type == "cuda" and trial.dtype == torch.bfloat16 and chosen.has("experts")
-    ),
+    is_available=lambda trial, chosen: trial.gpu_generation and trial.dtype == torch.bfloat16 and chosen.has("experts"),
     check=device_checks.check_experts,
     apply=lambda forward, _: forward.use_experts(GROUPED),
+)
+EXPANDABLE_SEGMENTS = Kernel(
+    name="expandable segments",
+    part="allocator",
+    label="expandable segments",
+    is_available=lambda trial, _: trial.gpu_generation and allocator.is_left_to_us(),
+    check=lambda trial, _: allocator.check_expandable_segments(trial.device),
+    apply=lambda *_: allocator.set_expandable_segments(True),
+)
+WORKING_WEIGHTS = Kernel(
+    name="working weights that are cast once a step",
+    part="weights",
+    label="cast once a step",
+    is_available=lambda trial, _: (
+        trial.wants_working_weights and trial.dtype != torch.float32 and not trial.is_own_code
+    ),
+    check=device_checks.check_layers,
+    apply=lambda forward, _: forward.use_working_weights(),
 )
 COMPILATION = Kernel(
     name="compilation",
@@ -65,11 +131,19 @@ COMPILATION = Kernel(
 )
 
 # Checked and applied in this order, so a kernel may build on those before it.
-KERNELS = (SORTED_EXPERTS, PACKING, CHUNKED_HEAD, VARLEN_ATTENTION, GROUPED_MM, COMPILATION)
+KERNELS = (
+    *(SORTED_EXPERTS, PACKING, CHUNKED_HEAD),
+    *(VARLEN_ATTENTION, GROUPED_QUERY_ATTENTION, FLASH_ATTENTION_3, FLASH_ATTENTION_4, CUDNN_ATTENTION),
+    *(GROUPED_MM, EXPANDABLE_SEGMENTS, WORKING_WEIGHTS, COMPILATION),
+)
+
+
+def _has_stock_flash(chosen: KernelConfig) -> bool:
+    return chosen.has("attention") and not {FLASH_ATTENTION_3, FLASH_ATTENTION_4} & chosen.enabled.keys()
 
 
 def select_kernels(trial: KernelTrial) -> KernelConfig:
-    """Every kernel that is available here and passes its check."""
+    """Every kernel that is available here, is not turned off, and passes its check."""
     chosen = KernelConfig()
     if failure := _failure(lambda: trial.stock_logits):
         return chosen.without("any kernel", failure)
@@ -87,16 +161,21 @@ def add_kernels(trial: KernelTrial, chosen: KernelConfig) -> KernelConfig:
     for kernel in KERNELS:
         if kernel not in chosen.enabled and kernel.name not in chosen.refused and kernel.is_available(trial, chosen):
             try:
-                chosen = chosen.with_kernel(kernel, kernel.check(trial, chosen))
+                if kernel.is_among(trial.turned_off):
+                    raise Unsupported("layout.kernels turns it off")
+                with_it = chosen.with_kernel(kernel, kernel.setting(trial, chosen))
+                kernel.check(trial, with_it)
+                chosen = with_it
             except Exception as error:
                 chosen = chosen.without(kernel.name, _reason(error))
     return chosen
 
 
-def usual_kernels(*, is_own_code: bool, has_fused_experts: bool) -> KernelConfig:
+def usual_kernels(*, is_own_code: bool, has_fused_experts: bool, turned_off: Collection[str] = ()) -> KernelConfig:
     """What most architectures get, for a plan that cannot afford to check."""
-    experts: dict[Kernel, Any] = {SORTED_EXPERTS: None} if has_fused_experts else {}
-    return KernelConfig(experts if is_own_code else experts | {PACKING: None, CHUNKED_HEAD: LogitTransform()})
+    usual: dict[Kernel, Any] = {SORTED_EXPERTS: None} if has_fused_experts else {}
+    usual |= {} if is_own_code else {PACKING: None, CHUNKED_HEAD: LogitTransform()}
+    return KernelConfig({kernel: setting for kernel, setting in usual.items() if not kernel.is_among(turned_off)})
 
 
 def _failure(check: Callable[..., object]) -> str | None:

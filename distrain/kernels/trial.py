@@ -1,7 +1,7 @@
 """The dummy model on which kernels are checked, and the stock model's results to compare them with."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +15,7 @@ from distrain.kernels.forward import ModelForward
 
 _TOLERANCE = 1e-3  # of a token's logits in fp32, relative to their norm
 _AGREEING_SHARE = 0.8  # not all tokens: rounding can tip a token's choice between two experts
+_TILE = 128  # tokens
 
 
 @dataclass
@@ -22,21 +23,45 @@ class KernelTrial:
     """A model of the run's architecture with random fp32 weights, and what a check must know of the run."""
 
     model: Any
+    meta_model: Any  # the run's own, with its adapters, and no weights yet
+    model_with_layer: Callable[[str], Any]  # a copy of that, in which the named layer has random weights
     device: torch.device
     dtype: torch.dtype  # the run's compute dtype
     max_length: int
+    row_length: int | None = None  # of nearly all the run's rows, if they share one
     is_own_code: bool = False  # a user's class, or remote code
-    head_has_adapter: bool = False
+    turned_off: Collection[str] = ()  # keys of `layout.kernels`
+    wants_working_weights: bool = False
     wants_compilation: bool = False
 
     def __post_init__(self) -> None:
         self.attention_calls: set[tuple[Any, ...]] = set()
+        self.rows = self.rows_of([min(length, self.max_length) for length in (7, 11)])
+
+    def rows_of(self, lengths: Sequence[int]) -> list[Row]:
         vocabulary = self.model.get_input_embeddings().weight.shape[0]
-        ids = np.random.default_rng(0).integers(min(8, vocabulary - 1), vocabulary, size=18)
-        self.rows = [Row(part[: self.max_length], part[: self.max_length]) for part in (ids[:7], ids[7:])]
+        ids = np.random.default_rng(0).integers(min(8, vocabulary - 1), vocabulary, size=sum(lengths))
+        return [Row(part, part) for part in np.split(ids, np.cumsum(lengths)[:-1])]
+
+    @property
+    def equal_rows(self) -> list[Row]:
+        """Two short rows that end at the same place in a kernel's tile as the run's rows do."""
+        assert self.row_length
+        return self.rows_of([min(self.row_length, 2 * _TILE + self.row_length % _TILE)] * 2)
+
+    @property
+    def gpu_generation(self) -> int:
+        """The major compute capability; 0 on a CPU."""
+        return torch.cuda.get_device_capability(self.device)[0] if self.device.type == "cuda" else 0
+
+    def autocast(self) -> torch.autocast:
+        return torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32)
+
+    def forward(self, kernels: KernelConfig) -> ModelForward:
+        return ModelForward(self.model, kernels, self.dtype, self.max_length)
 
     def run(self, rows: Sequence[Row], kernels: KernelConfig) -> tuple[Any, MicroBatch]:
-        forward = ModelForward(self.model, kernels, self.dtype, self.max_length)
+        forward = self.forward(kernels)
         forward.attention_calls = self.attention_calls
         batch = collate(rows, packed=kernels.packed, device=self.device)
         with torch.no_grad():

@@ -9,7 +9,7 @@ from torch.nn import functional as F
 
 from distrain.data.micro_batch import MicroBatch
 from distrain.kernels.base import KernelConfig
-from distrain.kernels.forward import ModelForward
+from distrain.kernels.forward import ModelForward, cast_residual_stream
 from distrain.kernels.linear_cross_entropy import LinearCrossEntropy, intercepted
 from distrain.modules.moe import experts_chosen, moe_blocks
 from distrain.modules.router import RouterRecorder, Routing
@@ -27,8 +27,7 @@ class LanguageModel(nn.Module):
         self.recorders = [RouterRecorder(block, experts_chosen(model.config)) for block in moe_blocks(model)]
         self.model_forward = ModelForward(model, kernels, dtype, max_length)
         self.gradient_scale = 1.0  # what the loss will be multiplied by before backward
-        if dtype == torch.bfloat16:  # the residual stream is then in bf16 under every engine, as it is in inference
-            model.get_input_embeddings().register_forward_hook(lambda _, __, embedded: embedded.to(dtype))
+        cast_residual_stream(model, dtype)
 
     @property
     def chunked_head(self) -> LinearCrossEntropy | None:

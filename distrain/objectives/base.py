@@ -1,5 +1,6 @@
 """The interface between a loss and the rest of training. Engines, the loop and the reporter know no loss by name."""
 
+import functools
 import math
 from abc import ABC, abstractmethod
 from collections import defaultdict
@@ -14,6 +15,7 @@ from distrain.data.micro_batch import MicroBatch
 from distrain.data.row import Row
 from distrain.models.language_model import LanguageModel
 from distrain.objectives.moe_balance import Balancing
+from distrain.runtime.host_copy import HostCopy
 from distrain.runtime.world import World
 
 Counts = Mapping[str, float]  # of a whole step, over all ranks: `tokens`, and what `Objective.count` returns
@@ -21,10 +23,20 @@ Counts = Mapping[str, float]  # of a whole step, over all ranks: `tokens`, and w
 
 @dataclass(frozen=True)
 class Sums:
-    """An objective's named sums, added up over all micro-batches and ranks."""
+    """An objective's named sums, added up over all micro-batches and ranks. Only reading them waits for the device."""
 
-    values: dict[str, float]
-    expert_counts: list[torch.Tensor]  # how often each expert was chosen; a tensor for each MoE layer
+    names: list[str]
+    experts_by_layer: list[int]
+    on_host: HostCopy
+
+    @functools.cached_property
+    def values(self) -> dict[str, float]:
+        return dict(zip(self.names, self.on_host.read()[: len(self.names)].tolist(), strict=True))
+
+    @functools.cached_property
+    def expert_counts(self) -> list[torch.Tensor]:
+        """How often each expert was chosen; a tensor for each MoE layer."""
+        return list(self.on_host.read().long().split([len(self.names), *self.experts_by_layer])[1:])
 
     @property
     def are_finite(self) -> bool:
@@ -41,7 +53,9 @@ class Objective(nn.Module, ABC):
     def __init__(self, language_model: LanguageModel, balancing: Balancing) -> None:
         super().__init__()
         self.language_model, self.balancing = language_model, balancing
-        self._sums: torch.Tensor | None = None  # one tensor, so that a step needs one all-reduce and one host sync
+        self._sums: torch.Tensor | None = (
+            None  # one tensor, so that a step needs one all-reduce and one copy to the host
+        )
         self._names: list[str] = []
         self._experts_by_layer: list[int] = []
         if hasattr(config := language_model.model.config, "output_router_logits"):
@@ -83,11 +97,10 @@ class Objective(nn.Module, ABC):
         self._sums = sums if self._sums is None else self._sums + sums
 
     def take_sums(self, world: World) -> Sums:
-        """All that was summed since the last call. It waits for the device and for the other ranks."""
+        """All that was summed since the last call, on all ranks."""
         assert self._sums is not None
-        sums, self._sums = world.sum(self._sums).cpu(), None
-        named, *expert_counts = sums.split([len(self._names), *self._experts_by_layer])
-        return Sums(dict(zip(self._names, named.tolist(), strict=True)), [counts.long() for counts in expert_counts])
+        sums, self._sums = world.sum(self._sums), None
+        return Sums(self._names, self._experts_by_layer, HostCopy(sums))
 
     def metrics(self, sums: Sums, counts: Counts) -> dict[str, Any]:
         """`step_metrics`, and those of the routers."""

@@ -39,8 +39,8 @@ class Balancing:
     def update_router_biases(self, recorders: list[RouterRecorder], counts: list[torch.Tensor]) -> None:
         """Towards even load, by the whole step's counts: down for the busier experts, up for the idler."""
         for recorder, counts_E in zip(recorders, counts, strict=True) if self.bias_rate else ():
-            direction_E = torch.sign(counts_E.sum() - counts_E * len(counts_E))
-            recorder.bias.add_(direction_E.to(recorder.bias).view_as(recorder.bias), alpha=self.bias_rate)
+            direction_E = torch.sign(counts_E.sum() - counts_E * len(counts_E)).to(recorder.bias, non_blocking=True)
+            recorder.bias.add_(direction_E.view_as(recorder.bias), alpha=self.bias_rate)
 
 
 def choose_balancing(recipe: Recipe, stats: ModelStats) -> Balancing:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from distrain.optim.muon import Muon, WholeMatrix
+from distrain.optim.muon import Muon, MuonMatrices
 from distrain.recipe import OptimConfig
 
 # Bytes of state for each trained weight.
@@ -27,16 +27,16 @@ def parameter_groups(
 
 
 def build_optimizer(
-    optim: OptimConfig, groups: list[dict[str, Any]], matrices: Mapping[torch.Tensor, WholeMatrix] | None = None
+    optim: OptimConfig, groups: list[dict[str, Any]], matrices: MuonMatrices | None = None
 ) -> torch.optim.Optimizer:
-    """`matrices` are the tensors that Muon orthogonalises."""
     if optim.name == "sgd":
         return torch.optim.SGD(groups, lr=optim.lr)
     adam: dict[str, Any] = {"lr": optim.lr, "betas": optim.betas, "eps": optim.eps}
     if optim.name == "adamw":
         return torch.optim.AdamW(groups, **adam, fused=True)
     if optim.name == "muon":
-        return Muon(groups, matrices or {}, **adam)
+        assert matrices
+        return Muon(groups, matrices, **adam)
     from bitsandbytes import optim as bnb
 
     warnings.filterwarnings("ignore", "Paged optimizers are not supported")  # the summary says so, once

@@ -11,6 +11,8 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class RunLength:
+    """How many steps a run takes, and how many rows it reads."""
+
     steps: int
     rows: int  # in all; the last step gets what is left of them
 
@@ -30,6 +32,8 @@ def run_length(
 
 
 class Schedule:
+    """The learning rate schedule: a linear warm-up, then the decay that the recipe names."""
+
     def __init__(self, optim: OptimConfig, steps: int) -> None:
         self.optim = optim
         self.warmup = optim.warmup_steps or math.ceil(round((optim.warmup_ratio or 0) * steps, 6))
@@ -43,7 +47,7 @@ class Schedule:
         self.decay_start = steps - self.decay if optim.schedule == "wsd" else self.warmup
 
     def lr(self, step: int) -> float:
-        """Steps count from 1. None has a rate of zero for being the first or the last."""
+        """Steps count from 1. Neither the first nor the last has a learning rate of zero."""
         if step <= self.warmup:
             return self.optim.lr * step / self.warmup
         if self.optim.schedule == "constant" or step <= self.decay_start:

@@ -45,7 +45,7 @@ def _descend(holder: Any, section: type[Section] | None, part: str, dotted: str)
         key = _index(holder, part, dotted)
     else:
         holder.setdefault(part, None)
-        if holder[part] is None:
+        if holder[part] is None or (holder[part] == "auto" and section and section.section_at(part)):
             default = section.model_fields[part].default if section and part in section.model_fields else None
             holder[part] = list(default) if isinstance(default, tuple) else {}
         if section is DataConfig and part in ("train", "eval"):

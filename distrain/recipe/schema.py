@@ -96,7 +96,36 @@ class MoeConfig(Section):
     """The weight of the router z-loss, the mean squared log-sum-exp of the router logits."""
 
 
+class KernelsConfig(Section):
+    """Switches for single kernels. One that is on is used where it is available and passes its check at start."""
+
+    batches: bool = True
+    """Sequence packing. Without it rows are padded, and attention is the model's own."""
+    attention: bool = True
+    """All of the GPU's attention kernels. Without them packed rows use SDPA, a document at a time."""
+    gqa: bool = True
+    """Grouped-query attention inside the kernel. Without it keys and values are repeated."""
+    fa3: bool = True
+    """FlashAttention-3, where it is installed."""
+    fa4: bool = True
+    """FlashAttention-4, where it is installed."""
+    cudnn: bool = True
+    """cuDNN attention, for micro-batches of equally long documents."""
+    experts: bool = True
+    """Sorting tokens by expert. Without it the experts run the model's own loop."""
+    grouped_mm: bool = True
+    """One grouped matmul for all experts. Without it each has its own."""
+    head: bool = True
+    """The chunked head. Without it all logits are made at once."""
+    weights: bool = True
+    """Half-precision working weights, cast once a step (DDP). Without them autocast casts in each micro-batch."""
+    allocator: bool = True
+    """Expandable segments in the CUDA allocator, unless you set `PYTORCH_ALLOC_CONF`."""
+
+
 class LayoutConfig(Section):
+    """How a run uses its hardware. No key here changes what is learned."""
+
     engine: Literal["auto", "ddp", "fsdp", "zero1", "zero2", "zero3"] = "auto"
     """`auto` follows the launcher's flags, else takes the fastest that fits."""
     offload: Literal["none", "optimizer", "all"] = "none"
@@ -104,19 +133,27 @@ class LayoutConfig(Section):
     deepspeed: PathText | None = None
     """Your own DeepSpeed JSON. `"auto"` is filled in; a value that contradicts the recipe is refused."""
     micro_tokens: Literal["auto"] | PositiveCount = "auto"
-    """Tokens in one forward pass on one rank (one row at least)."""
+    """Tokens in one micro-batch on one rank (one row at least). Gradient accumulation makes up the global batch."""
     recompute: AutoFlag = "auto"
-    """Recompute each layer in backward instead of keeping its activations. `auto`: only if needed to fit."""
+    """Activation checkpointing: each layer runs again in backward. `auto`: only if needed to fit."""
     compile: AutoFlag = "auto"
-    """Compile each layer. `auto`: on a GPU, if the run is long enough to repay it."""
+    """Compile each layer with `torch.compile`. `auto`: on a GPU, if the run is long enough to repay it."""
+    kernels: Literal["auto", "none"] | KernelsConfig = "auto"
+    """`auto` takes every kernel that passes its check at start, and `none` runs the stock model. The keys below turn
+    off one at a time, as in `layout.kernels.head=false`."""
     find_unused_parameters: AutoFlag = "auto"
     """Whether DDP looks for parameters without a gradient. `auto` needs no help with them."""
     shard_ranks: PositiveCount | None = None
-    """Shard within groups of this many ranks and replicate across the groups (FSDP)."""
+    """HSDP: shard within groups of this many ranks and replicate across the groups (FSDP)."""
     expert_parallel: PositiveCount | None = None
-    """Share each layer's experts out among this many ranks (FSDP)."""
+    """Expert parallelism: divide each layer's experts among this many ranks (FSDP)."""
     timeout_minutes: PositiveAmount = 10
     """How long ranks wait for one that has stalled. Tokenising, saving and exporting do not count."""
+
+    @property
+    def kernels_turned_off(self) -> set[str]:
+        switches = KernelsConfig() if isinstance(self.kernels, str) else self.kernels
+        return {name for name, is_on in switches if not is_on or self.kernels == "none"}
 
 
 class CheckpointConfig(Section):

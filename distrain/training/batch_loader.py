@@ -25,6 +25,17 @@ class RowSource(Protocol):
 
 
 @dataclass(frozen=True)
+class LocalBatch:
+    """One rank's part of a global batch as it has read it, before the ranks exchange their counts."""
+
+    groups: list[list[Row]]
+    tokens: int  # of all ranks
+    targets: int
+    squared_lengths: int
+    counts: dict[str, int]  # the objective's
+
+
+@dataclass(frozen=True)
 class RankBatch:
     """One rank's part of a global batch, with the counts of the whole."""
 
@@ -45,20 +56,27 @@ class BatchLoader:
     count: Callable[[Sequence[Row]], dict[str, int]]  # the objective's
 
     def load(self, source: RowSource, ids: np.ndarray) -> RankBatch:
-        """Every rank works out the same assignment from the lengths, and reads only its own rows."""
+        return self.exchange(self.read(source, ids))
+
+    def read(self, source: RowSource, ids: np.ndarray) -> LocalBatch:
+        """Every rank works out the same assignment from the lengths, and reads only its own rows, on its own."""
         lengths = source.lengths(ids)
         assignment = balance_across_ranks(lengths, self.dims.data_ranks, self.stats.relative_attention_cost)
         rows = [source.row(int(ids[position])) for position in assignment[self.dims.data_rank]]
         documents = [document_lengths(row) for row in rows]
         busiest = max(lengths[assigned].sum() for assigned in assignment)
         groups = [[rows[position] for position in group] for group in self._group(documents, busiest)]
-        counts, squared_lengths = self.count(rows), sum(length * length for row in documents for length in row)
-        table = self.world.exchange([len(groups), sum(row.learned for row in rows), squared_lengths, *counts.values()])
-        tokens, (_, targets, squared_lengths, *totals) = int(lengths.sum()), table.sum(0).tolist()
+        targets, squares = sum(row.learned for row in rows), sum(length**2 for row in documents for length in row)
+        return LocalBatch(groups, int(lengths.sum()), targets, squares, self.count(rows))
+
+    def exchange(self, own: LocalBatch) -> RankBatch:
+        """A collective, which adds the other ranks' counts."""
+        table = self.world.exchange([len(own.groups), own.targets, own.squared_lengths, *own.counts.values()])
+        _, targets, squared_lengths, *totals = table.sum(0).tolist()
         return RankBatch(
-            groups=groups + [[] for _ in range(table[:, 0].max() - len(groups))],
-            counts={"tokens": tokens, **dict(zip(counts, totals, strict=True))},
-            flops=self.stats.flops(tokens, targets, squared_lengths),
+            groups=own.groups + [[] for _ in range(table[:, 0].max() - len(own.groups))],
+            counts={"tokens": own.tokens, **dict(zip(own.counts, totals, strict=True))},
+            flops=self.stats.flops(own.tokens, targets, squared_lengths),
         )
 
     def _group(self, documents: list[list[int]], tokens_of_busiest_rank: int) -> list[list[int]]:

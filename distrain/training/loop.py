@@ -1,9 +1,12 @@
 """The training loop, which yields a report for each step, and the evaluation loop."""
 
+import gc
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,7 +17,7 @@ from distrain.engines.base import Engine
 from distrain.objectives.base import Sums
 from distrain.optim import loss_scale
 from distrain.runtime.seeds import derive, seed_device
-from distrain.training.batch_loader import BatchLoader, RankBatch
+from distrain.training.batch_loader import BatchLoader, LocalBatch, RankBatch
 from distrain.training.setup import Job
 
 _EVAL_ROWS_PER_RANK = 256  # loaded at a time
@@ -36,25 +39,57 @@ class StepReport:
         return not math.isfinite(self.grad_norm)
 
 
+class _TrainingRows:
+    """Reads this rank's rows for the step at a cursor, ahead of time if asked to. It runs no collective."""
+
+    def __init__(self, job: Job, loader: BatchLoader) -> None:
+        self.job, self.loader = job, loader
+        self._ahead: dict[int, LocalBatch] = {}
+
+    def count(self, cursor: int) -> int:
+        return min(self.job.recipe.train.global_batch_size, self.job.length.rows - cursor)
+
+    def read(self, cursor: int) -> LocalBatch:
+        rows = self.job.corpus.train
+        return self._ahead.pop(cursor, None) or self.loader.read(rows, rows.pick(cursor, self.count(cursor)))
+
+    def prefetch(self, cursor: int) -> None:
+        """A row that cannot be read fails its own step, and not the one before, which may yet be saved."""
+        if self.count(cursor) > 0:
+            with suppress(Exception):
+                self._ahead = {cursor: self.read(cursor)}
+
+
 def training_steps(job: Job, engine: Engine, loader: BatchLoader, progress: Progress) -> Iterator[StepReport]:
     """Advances `progress`. Between two reports, it and the engine's tensors are the run's whole state."""
-    rows, objective = job.corpus.train, engine.objective
-    while progress.step < job.length.steps:
-        step, count = progress.step + 1, min(job.recipe.train.global_batch_size, job.length.rows - progress.cursor)
-        batch, lr = loader.load(rows, rows.pick(progress.cursor, count)), job.schedule.lr(step)
-        grad_norm, sums = _take_step(engine, loader, batch, lr, progress)
-        metrics = objective.metrics(sums, batch.counts)
-        report = StepReport(step, lr, grad_norm, batch.counts["tokens"], batch.flops, metrics)
-        if not report.skipped:
-            objective.after_update(sums)
-        progress.step, progress.cursor = step, progress.cursor + count
-        progress.updates += not report.skipped
-        progress.skipped_in_a_row = progress.skipped_in_a_row + 1 if report.skipped else 0
-        yield report
+    rows, objective = _TrainingRows(job, loader), engine.objective
+    with _frozen_heap():
+        while progress.step < job.length.steps:
+            step, next_cursor = progress.step + 1, progress.cursor + rows.count(progress.cursor)
+            batch, lr = loader.exchange(rows.read(progress.cursor)), job.schedule.lr(step)
+            grad_norm, sums = _take_step(engine, loader, batch, lr, progress, partial(rows.prefetch, next_cursor))
+            metrics = objective.metrics(sums, batch.counts)
+            report = StepReport(step, lr, grad_norm, batch.counts["tokens"], batch.flops, metrics)
+            if not report.skipped:
+                objective.after_update(sums)
+            progress.step, progress.cursor = step, next_cursor
+            progress.updates += not report.skipped
+            progress.skipped_in_a_row = progress.skipped_in_a_row + 1 if report.skipped else 0
+            yield report
+
+
+@contextmanager
+def _frozen_heap() -> Iterator[None]:
+    """Hides the objects of start-up from the garbage collector. A sweep over them on one rank would stall all."""
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
 
 
 def _take_step(
-    engine: Engine, loader: BatchLoader, batch: RankBatch, lr: float, progress: Progress
+    engine: Engine, loader: BatchLoader, batch: RankBatch, lr: float, progress: Progress, prefetch: Callable[[], None]
 ) -> tuple[float, Sums]:
     """Gradient accumulation, then the update. After an fp16 overflow both run again at a lower loss scale."""
     world, context = engine.world, engine.context
@@ -63,7 +98,8 @@ def _take_step(
             seed_device(world.device, derive(context.recipe.seed, "dropout", progress.step + 1, world.rank, index))
             engine.accumulate(micro_batch, batch.counts, scale, last=index == len(batch.groups) - 1)
         sums = engine.objective.take_sums(world)
-        grad_norm = engine.update(lr, scale)
+        prefetch()  # while a GPU works through the queued backward
+        grad_norm = engine.update(lr, scale)  # the step's one host sync, which the sums arrive before
         if math.isfinite(grad_norm):
             loss_scale.note_success(progress, context.precision, scale)
         if math.isfinite(grad_norm) or not sums.are_finite:  # no lower scale fixes a forward pass

@@ -8,6 +8,7 @@ build     both        ->  an engine with the weights loaded, and a batch loader
 import logging
 import math
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -28,7 +29,7 @@ from distrain.kernels.base import KernelConfig
 from distrain.kernels.registry import add_kernels, select_kernels
 from distrain.kernels.trial import KernelTrial
 from distrain.models import loading
-from distrain.models.dummy import build_dummy_model
+from distrain.models.dummy import build_dummy_model, copy_with_one_layer
 from distrain.models.language_model import LanguageModel
 from distrain.models.lazy_model import LazyModel
 from distrain.models.spec import ModelSpec, is_native
@@ -171,21 +172,24 @@ def plan(job: Job, world: World) -> Plan:
         trial = kernel_trial(job, world.device)
         planned = plan_with(job, select_kernels(trial).common_to_all(world.gather))
         layout, kernels = world.gather(planned.layout)[0], planned.kernels
-        if layout.compile:
-            trial.wants_compilation = True
-            kernels = add_kernels(trial, kernels).common_to_all(world.gather)
+        trial.wants_compilation = layout.compile
+        trial.wants_working_weights = job.trains and layout.suits_working_weights
+        kernels = add_kernels(trial, kernels).common_to_all(world.gather)
     return replace(planned, kernels=kernels, layout=replace(layout, compile=kernels.has("compile")))
 
 
 def kernel_trial(job: Job, device: torch.device) -> KernelTrial:
-    lazy_model = job.lazy_model
+    lazy_model, dtype, rows = job.lazy_model, hardware.DTYPES[job.machine.precision], job.corpus.train
     return KernelTrial(
         build_dummy_model(lazy_model.model_class, lazy_model.config, device),
+        lazy_model.model,
+        partial(copy_with_one_layer, lazy_model, device, dtype),
         device,
-        hardware.DTYPES[job.machine.precision],
+        dtype,
         job.corpus.max_length,
+        row_length=rows.longest if rows.mean_length >= 0.9 * rows.longest else None,
         is_own_code=job.runs_own_code,
-        head_has_adapter=hasattr(lazy_model.model.get_output_embeddings(), "lora_A"),
+        turned_off=job.recipe.layout.kernels_turned_off,
     )
 
 
@@ -217,7 +221,8 @@ def _refuse_what_cannot_work(job: Job, kernels: KernelConfig, layout: Layout) ->
         raise UserError("This model's experts cannot be both quantized and adapted. Remove model.lora.experts.")
     if layout.expert_parallel and not kernels.has("experts"):
         raise UserError(
-            "layout.expert_parallel needs a model with fused experts that run as grouped matmuls. Remove it."
+            "layout.expert_parallel needs a model with fused experts that run as grouped matmuls, which "
+            "layout.kernels may have turned off. Remove it."
         )
     if layout.expert_parallel and stats.experts % layout.expert_parallel:
         raise UserError(

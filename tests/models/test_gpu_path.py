@@ -7,20 +7,17 @@ import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.nn import functional as F
-from transformers import AutoConfig, AutoModelForCausalLM
+from torch.nn.attention import SDPBackend
+from transformers.masking_utils import chunked_causal_mask_function
 
-from distrain.kernels import attention, compilation, device_checks, experts, registry
+from benchmarks import count
+from distrain.kernels import attention, compilation, experts
 from distrain.kernels.activation_checkpointing import checkpoint_layers
-from distrain.kernels.base import Unsupported
-from distrain.kernels.trial import KernelTrial
-from distrain.models.dummy import build_dummy_model
-from tests.support import fake, oracle, tiny
+from tests.support import fake, oracle, stand_ins, tiny
 from tests.support.micro_batches import batch_of, objective_of
 from tests.support.runs import EPS, RATE, Trial, assert_like_oracle
 
 KINDS = ["llama", "mistral", "qwen2_moe", "deepseek_v3"]
-CPU = torch.device("cpu")
 WITH_LORA = [("llama", {"dropout": 0.1}), ("qwen3_moe", {"rank": 4, "experts": True})]
 
 
@@ -35,26 +32,9 @@ def on_fake_tensors(kind, lora):
             yield adapted
 
 
-def varlen_by_its_documentation(
-    query, key, value, starts, key_starts, longest, longest_key, *, scale, window_size, enable_gqa=False
-):
-    """Asserts the limits of the flash kernel, and computes what it documents."""
-    assert query.dtype == key.dtype == value.dtype and query.dtype in (torch.bfloat16, torch.float16)
-    assert query.shape[2] == key.shape[2] == value.shape[2] <= 256 and query.shape[2] % 8 == 0
-    assert all(tensor.ndim == 3 and tensor.stride(2) == 1 for tensor in (query, key, value))
-    assert starts.dtype == torch.int32 and starts is key_starts and starts[-1] == len(query)
-    assert starts.diff().max() <= longest == longest_key and window_size[1] == 0
-    assert enable_gqa or query.shape[1] == key.shape[1]
-    place = torch.arange(len(query))
-    document, behind = torch.bucketize(place, starts, right=True), place[:, None] - place
-    seen = (document[:, None] == document) & (behind >= 0) & ((behind <= window_size[0]) | (window_size[0] < 0))
-    heads_first = (tensor.transpose(0, 1) for tensor in (query, key, value))
-    return F.scaled_dot_product_attention(*heads_first, seen, scale=scale, enable_gqa=enable_gqa).transpose(0, 1)
-
-
 @pytest.mark.parametrize("kind", KINDS)
 def test_what_the_kernels_are_given_is_within_their_limits_and_means_the_same(monkeypatch, kind):
-    monkeypatch.setattr(attention, "varlen_attn", varlen_by_its_documentation)
+    monkeypatch.setattr(attention, "varlen_attn", stand_ins.varlen_attn)
     objective, batch = objective_of(kind), batch_of([19, 3, 30])
 
     def gradients():
@@ -66,21 +46,6 @@ def test_what_the_kernels_are_given_is_within_their_limits_and_means_the_same(mo
     objective.language_model.model_forward.varlen = False
     objective.language_model.model_forward.use_experts(experts.LOOPED)
     assert (with_kernels - gradients()).norm() < 0.05 * with_kernels.norm()
-
-
-@pytest.mark.parametrize("is_faulty", [False, True])
-def test_the_start_up_check_tells_a_faulty_kernel_from_a_sound_one(monkeypatch, is_faulty):
-    def kernel(*arguments, window_size, **options):
-        return varlen_by_its_documentation(*arguments, window_size=(-1, 0) if is_faulty else window_size, **options)
-
-    monkeypatch.setattr(attention, "varlen_attn", kernel)
-    config = AutoConfig.for_model(**tiny.config_keys("mixtral", sliding_window=6))
-    dummy = build_dummy_model(AutoModelForCausalLM._model_mapping[type(config)], config, CPU)
-    trial = KernelTrial(dummy, CPU, torch.bfloat16, 64)
-    chosen = registry.select_kernels(trial)
-    registry.GROUPED_MM.check(trial, chosen)
-    with pytest.raises(Unsupported) if is_faulty else contextlib.nullcontext():
-        registry.VARLEN_ATTENTION.check(trial, chosen)
 
 
 @pytest.mark.parametrize(("kind", "lora"), [*((kind, None) for kind in KINDS), *WITH_LORA])
@@ -111,16 +76,20 @@ def test_a_layer_compiles_to_one_graph_once_for_all_lengths(monkeypatch, kind, l
         compilation, "compiled", functools.partial(compilation.compiled, backend=counter, fullgraph=True)
     )
     monkeypatch.setattr(attention, "_window_of", fake.window_on_the_host)
+    monkeypatch.setattr(attention, "DENSE_BACKEND", SDPBackend.FLASH_ATTENTION)
     torch.compiler.reset()
     compilation._compiled_forward.cache_clear()
     with on_fake_tensors(kind, lora) as objective:
         compilation.compile_layers(objective.language_model.model)
+        forward = objective.language_model.model_forward
+        forward.use_cudnn_attention({24})
+        forward.refresh_working_weights()
         compilations = []
-        for lengths in ([19, 3, 31], [100], [7] * 9):
+        for lengths in ([24] * 3, [19, 3, 31], [100], [7] * 9, [24] * 5):
             objective(batch_of(lengths)).backward()
             compilations.append(counter.frame_count)
     compilation._compiled_forward.cache_clear()
-    assert compilations[0] == compilations[-1] > 0
+    assert compilations[1:] == [2 * compilations[0]] * 4 > [0]  # once for cuDNN, and once for the varlen kernel
 
 
 @pytest.mark.slow
@@ -132,7 +101,38 @@ def test_compiled_layers_train_as_plain_pytorch_does(tmp_path, model_of):
     assert_like_oracle(trial, model, oracle.train(model, trial.batches(), [RATE] * 3, eps=EPS, balance=0.5))
 
 
-def test_a_compiler_that_fails_is_said_and_done_without(tmp_path, model_of, monkeypatch, capsys):
-    monkeypatch.setattr(device_checks, "compiled", lambda function: lambda *inputs: 2 * function(*inputs))
-    assert not Trial(tmp_path, model_of("llama")).train(layout__compile=True).status()["setup"]["compile"]
-    assert "running without compilation: its results differ" in capsys.readouterr().out
+@pytest.mark.parametrize(
+    ("kind", "overrides"),
+    [
+        ("qwen3_moe", ["model.lora.rank=4", "model.lora.experts=true"]),
+        pytest.param("deepseek_v3", ["layout.recompute=true"], marks=pytest.mark.slow),
+        pytest.param("llama", ["optim.name=muon"], marks=pytest.mark.slow),
+    ],
+    ids=str,
+)
+def test_a_step_waits_for_the_device_once(kind, overrides):
+    keys = ["train.global_batch_size=2", "layout.micro_tokens=20", *overrides]
+    with count.fake_run(tiny.config_keys(kind), keys, row=20) as (job, _, steps):
+        assert count.count_step(job, steps)[1] == 1
+
+
+def test_a_mask_that_holds_tensors_is_probed_on_their_device(monkeypatch):
+    """Llama 4's does. The meta device stands in for a GPU: it too refuses to mix with the host's tensors."""
+
+    def chunked(size, device):
+        return chunked_causal_mask_function(size, torch.zeros(1, dtype=torch.long, device=device))
+
+    assert [int(attention.probe_window(chunked(size, "cpu"), 16, "cpu")) for size in (5, 16)] == [0, 16]
+    probes = []
+    monkeypatch.setattr(attention, "_window_of", lambda *arguments: probes.append(attention.probe_window(*arguments)))
+    with attention.attending_within(attention.PackedSequences(torch.zeros(2, device="meta"), (3,), 16, False), []):
+        attention._describe_mask(mask_function=chunked(5, "meta"))
+    assert probes[0].is_meta
+
+
+def test_masks_are_probed_in_the_first_forward_pass_only(monkeypatch):
+    objective = objective_of("gemma3_text")
+    objective.language_model.model_forward.varlen = False
+    first = objective(batch_of([19, 3]))
+    monkeypatch.delattr(attention, "probe_window")
+    assert objective(batch_of([19, 3])) == first

@@ -3,7 +3,12 @@
 import pytest
 import torch
 
-from tests.support import oracle
+from distrain import load_recipe
+from distrain.checkpoint.format import Progress
+from distrain.runtime.world import join
+from distrain.training import setup as start_up
+from distrain.training.loop import training_steps
+from tests.support import oracle, tiny
 from tests.support.micro_batches import batch_of, objective_of
 from tests.support.runs import EPS, RATE, Trial, assert_like_oracle, assert_same_run
 
@@ -22,7 +27,7 @@ def assert_near(found, expected):
 def assert_took_the_kernels(trial, compile=False):
     setup = trial.status()["setup"]
     assert ([note for note in setup["notes"] if "without" in note], setup["compile"]) == ([], compile)
-    assert setup["kernels"]["attention"] == "variable-length flash kernel"
+    assert "variable-length" in setup["kernels"]["attention"]
     assert (setup["kernels"].get("experts", "grouped kernel") == "grouped kernel") or setup["precision"] == "fp16"
 
 
@@ -81,6 +86,7 @@ def test_a_run_moves_from_a_gpu_to_a_cpu_and_back(tmp_path, model_of):
 @pytest.mark.parametrize("kind", KINDS)
 def test_no_pass_waits_for_the_device(kind):
     objective, batch = objective_of(kind, "cuda"), batch_of([19, 3, 30], "cuda")
+    objective(batch)  # the first probes the masks
     torch.cuda.set_sync_debug_mode("error")
     try:
         loss = objective(batch)
@@ -88,3 +94,34 @@ def test_no_pass_waits_for_the_device(kind):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert loss.isfinite()
+
+
+@pytest.mark.parametrize("compile", [False, True])
+def test_equal_rows_take_cudnn_or_a_newer_flash_kernel(tmp_path, model_of, compile):
+    if torch.cuda.get_device_capability()[0] < 9:
+        pytest.skip("needs Hopper or later")
+    model, rows = model_of("llama", head_dim=64), tiny.make_rows([200] * 4)
+    trial = Trial(tmp_path, model, rows, train__precision="bf16", optim__lr=1e-3).train(layout__compile=compile)
+    assert_took_the_kernels(trial, compile)
+    assert trial.status()["setup"]["kernels"]["attention"] != "variable-length flash kernel"
+    assert_near(trial.steps(), oracle.train(oracle.load(model), trial.batches(), [1e-3] * 3, eps=EPS))
+
+
+def test_llama_4_is_packed_as_on_a_cpu(tmp_path, model_of):
+    trial = Trial(tmp_path, model_of("llama4_text", attention_chunk_size=256), train__steps=1).train()
+    assert trial.status()["setup"]["kernels"]["batches"] == "flat"
+
+
+@pytest.mark.parametrize("optimizer", ["adamw", "muon"])
+def test_a_step_never_drains_the_queue(tmp_path, model_of, optimizer):
+    """Its one wait is for an event, which the debug mode lets pass."""
+    file, *overrides = Trial(tmp_path, model_of("deepseek_v3"), train__precision="bf16", optim__name=optimizer).words()
+    job = start_up.prepare(load_recipe(file, overrides), world := join(1))
+    steps = training_steps(job, *start_up.build(job, start_up.plan(job, world), world), Progress())
+    first = next(steps)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        assert list(steps)[-1].metrics["loss"] < first.metrics["loss"]
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert any(segment["is_expandable"] for segment in torch.cuda.memory_snapshot())

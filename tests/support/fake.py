@@ -3,13 +3,14 @@
 import torch
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 
-from distrain.kernels import attention
-from distrain.kernels.registry import GROUPED_MM, VARLEN_ATTENTION, usual_kernels
+from distrain.kernels import attention, registry
 
 
 def gpu_kernels(has_experts):
-    kernels = usual_kernels(is_own_code=False, has_fused_experts=has_experts).with_kernel(VARLEN_ATTENTION)
-    return kernels.with_kernel(GROUPED_MM) if has_experts else kernels
+    kernels = registry.usual_kernels(is_own_code=False, has_fused_experts=has_experts)
+    for kernel in (registry.VARLEN_ATTENTION, registry.GROUPED_QUERY_ATTENTION, registry.WORKING_WEIGHTS):
+        kernels = kernels.with_kernel(kernel)
+    return kernels.with_kernel(registry.GROUPED_MM) if has_experts else kernels
 
 
 def on_the_host(function):

@@ -1,10 +1,16 @@
+from unittest import mock
+
 import pytest
 import torch
 import transformers
 
 from distrain import OptimConfig
-from distrain.optim.muon import Muon
+from distrain.cli import main
+from distrain.optim import muon
+from distrain.optim.muon import Muon, MuonMatrices
 from distrain.optim.schedule import Schedule
+from tests.support.ranks import Ranks
+from tests.support.runs import Trial, assert_same_run
 
 
 def rates(steps=20, **keys):
@@ -31,19 +37,15 @@ def test_a_warm_up_longer_than_the_run_is_shortened():
     assert rates(4, warmup_steps=100) == [0.25, 0.5, 0.75, 1]
 
 
-def test_muon_is_torchs_on_matrices_and_adamw_on_the_rest():
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_muon_is_torchs_on_matrices_and_adamw_on_the_rest(dtype):
     torch.manual_seed(0)
     ours = [torch.randn(2, 12, 8), torch.randn(8)]
     theirs = [*(matrix.clone() for matrix in ours[0]), ours[1].clone()]
     settings, start = {"lr": 0.1, "weight_decay": 0.1}, ours[0].clone()
+    matrices = MuonMatrices({ours[0]: ours[0].shape}, torch.device("cpu"), dtype)
     optimizers = [
-        Muon(
-            [{"params": ours}],
-            {ours[0]: lambda function, whole: function(whole)},
-            betas=(0.9, 0.999),
-            eps=1e-8,
-            **settings,
-        ),
+        Muon([{"params": ours}], matrices, betas=(0.9, 0.999), eps=1e-8, **settings),
         torch.optim.Muon(theirs[:2], adjust_lr_fn="match_rms_adamw", **settings),
         torch.optim.AdamW(theirs[2:], **settings),
     ]
@@ -56,3 +58,36 @@ def test_muon_is_torchs_on_matrices_and_adamw_on_the_rest():
             optimizer.step()
     assert (ours[0] - torch.stack(theirs[:2])).norm() < 0.03 * (ours[0] - start).norm()  # torch iterates in bf16
     torch.testing.assert_close(ours[1], theirs[2])
+
+
+def train_and_list_iterations(words):
+    """The dtype and the number of matrices of each Newton-Schulz call on this rank."""
+    with mock.patch.object(muon, "orthogonalise", wraps=muon.orthogonalise) as spy:
+        assert main(words) == 0
+    return [(update.dtype, update.shape[:-2].numel()) for (update,), _ in spy.call_args_list]
+
+
+@pytest.mark.parametrize(("precision", "dtype"), [("bf16", torch.bfloat16), ("fp16", torch.float32)])
+def test_muon_iterates_in_bf16_in_a_bf16_run(tmp_path, model_of, precision, dtype):
+    trial = Trial(tmp_path, model_of("llama"), optim__name="muon", train__precision=precision)
+    assert set(train_and_list_iterations(trial.words())) == {(dtype, 1)}
+    assert trial.steps()[-1]["loss"] < trial.steps()[0]["loss"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("ranks", "layout"),
+    [
+        (3, {"layout__engine": "ddp"}),
+        (3, {"layout__engine": "fsdp"}),
+        (4, {"layout__shard_ranks": 2, "layout__expert_parallel": 2}),
+    ],
+    ids=str,
+)
+def test_muon_iterates_on_each_matrix_on_one_rank_only(tmp_path, model_of, ranks, layout):
+    alone, split = (Trial(tmp_path / name, model_of("qwen2_moe"), optim__name="muon") for name in ("alone", "split"))
+    per_step = sum(count for _, count in train_and_list_iterations(alone.words())) / 3
+    by_rank = Ranks(ranks, train_and_list_iterations, split.words(**layout)).results()
+    shares = [sum(count for _, count in calls) / 4 / per_step for calls in by_rank]  # the dummy step is a fourth
+    assert sum(shares) == pytest.approx(1) and max(shares) < 1.6 / ranks
+    assert_same_run(split, alone, exactly=False)

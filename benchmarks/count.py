@@ -1,0 +1,197 @@
+"""Counts what one training step does on a GPU's path, without a GPU: bytes moved, host syncs and graph breaks.
+
+    python -m benchmarks.count [CASE ...] [key=value ...]
+
+It runs the real loop, in one process and in bf16, on PyTorch's fake tensors. Bytes are those that each operation
+other than a matmul or attention reads and writes, uncompiled. The compiler fuses most of the activations' share.
+"""
+
+import argparse
+import json
+import tempfile
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from benchmarks.jobs import GPU_JOBS
+from distrain import load_recipe
+from distrain.checkpoint.format import Progress
+from distrain.data import micro_batch
+from distrain.engines.planner import Machine
+from distrain.kernels import attention, compilation, linear_cross_entropy
+from distrain.models.lazy_model import LazyModel
+from distrain.runtime.hardware import GIB
+from distrain.runtime.world import World
+from distrain.training.loop import training_steps
+from distrain.training.setup import build, plan_with, prepare
+from tests.support import fake
+
+ROW = 2048
+_DENSE, _MOE = GPU_JOBS["dense-1b"].model, GPU_JOBS["moe-3b"].model
+CASES: dict[str, tuple[Any, list[str]]] = {
+    "dense": (_DENSE, ["train.global_batch_size=8"]),
+    "dense-64k": (_DENSE, ["train.global_batch_size=32"]),
+    "moe-64k": (_MOE, ["train.global_batch_size=32", "layout.micro_tokens=8192"]),
+    "lora": (_DENSE, ["train.global_batch_size=8", "model.lora.rank=16"]),
+    "qlora": (_DENSE, ["train.global_batch_size=8", "model.lora.rank=16", "model.quantize=nf4"]),
+}
+
+_NOT_COUNTED = ("mm", "attn", "attention", "empty", "_unsafe_view", "device")
+_READS_NOTHING = ("zeros", "ones", "full", "zero_", "fill_")
+_READS_WHAT_IT_WRITES = ("embedding", "index_select", "index", "gather")
+
+
+class BytesMoved(TorchDispatchMode):
+    """By operation, and by whether it works on tensors of a weight's shape."""
+
+    def __init__(self, weight_sizes: set[Any]) -> None:
+        super().__init__()
+        self.weight_sizes, self.bytes = weight_sizes, Counter[tuple[str, str]]()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result, name = func(*args, **(kwargs or {})), func.overloadpacket.__name__
+        if func.is_view or any(part in name for part in _NOT_COUNTED):
+            return result
+        read, written = _tensors((args, kwargs)), _tensors(args[0] if result is None else result)
+        if name == "_fused_adamw_":  # the gradients are written back only if it has scaled them
+            written += _tensors([args[2:4], args[1] if kwargs.get("grad_scale") is not None else []])
+        elif name.endswith("copy_"):
+            read = _tensors(args[1])
+        elif name in _READS_WHAT_IT_WRITES:
+            read = written
+        elif any(part in name for part in _READS_NOTHING):
+            read = []
+        on_weights = any(_is_weight(tensor, self.weight_sizes) for tensor in read + written)
+        moved = sum(min(tensor.nbytes, tensor.untyped_storage().nbytes()) for tensor in read + written)
+        self.bytes["weights" if on_weights else "activations", name] += moved
+        return result
+
+    def total(self, kind: str) -> int:
+        return sum(moved for (of_kind, _), moved in self.bytes.items() if of_kind == kind)
+
+
+def _tensors(values: Any) -> list[torch.Tensor]:
+    return list({id(leaf): leaf for leaf in tree_leaves(values) if isinstance(leaf, torch.Tensor)}.values())
+
+
+def _is_weight(tensor: torch.Tensor, shapes: set[Any]) -> bool:
+    return tuple(sorted(tensor.shape)) in shapes or (tensor.ndim == 1 and len(tensor) in shapes)
+
+
+class HostSyncs(TorchFunctionMode):
+    """Counts the host's waits for the device, whose tensors are the fake ones. Every value read is 1.
+
+    A non-blocking copy costs a wait when it is first used, unless the host has already waited for later work. Any other
+    way to read a fake tensor raises.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.count = 0
+        self._on_their_way: list[torch.Tensor] = []
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        first, kwargs = args[0] if args else None, kwargs or {}
+        if isinstance(first, FakeTensor) and func is torch.Tensor.to and kwargs.get("non_blocking"):
+            self._on_their_way.append(torch.ones(first.shape, dtype=first.dtype))
+            return self._on_their_way[-1]
+        if isinstance(first, FakeTensor) and func in (torch.Tensor.item, torch.Tensor.cpu):
+            self.count, self._on_their_way = self.count + 1, []
+            return func(torch.ones(first.shape, dtype=first.dtype))
+        for place, copy in enumerate(self._on_their_way):
+            if first is copy:
+                self.count, self._on_their_way = self.count + 1, self._on_their_way[place + 1 :]
+        return func(*args, **kwargs)
+
+
+@contextmanager
+def fake_run(config: dict[str, Any], overrides: list[str], row: int = ROW) -> Iterator[tuple[Any, Any, Iterator[Any]]]:
+    """The job, the engine and the steps of a run whose weights and micro-batches are fake tensors."""
+    world, mode = World(torch.device("cpu")), FakeTensorMode(allow_non_fake_inputs=True)
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        mock.patch.object(micro_batch, "_send", lambda values, _: mode.from_tensor(torch.from_numpy(values))),
+        mock.patch.object(LazyModel, "fill_buffers", lambda self, _: fake.make_buffers_fake(self.model)),
+        mock.patch("torch.utils.weakref", getweakrefs=lambda _: []),  # a fake tensor's own would forbid `set_value`
+        mock.patch.dict(linear_cross_entropy.CHUNK_LOGITS, cpu=linear_cross_entropy.CHUNK_LOGITS["cuda"]),
+        mock.patch.object(attention, "_window_of", lambda *_: None),  # a run reads it once, in its first step
+        mock.patch.object(linear_cross_entropy, "_gap", lambda *_: 0),
+    ):
+        recipe = load_recipe(_recipe(Path(folder), config, row), overrides)
+        job = prepare(recipe, world, machine=Machine("cuda", 1, 1, 80 * GIB, "bf16"), with_weights=False)
+        job.lazy_model.base = fake.ValuelessWeights(
+            {name: job.lazy_model.shapes[name] for name in job.lazy_model.stock_names}
+        )
+        plan = plan_with(job, fake.gpu_kernels(has_experts=job.stats.moe_layers > 0))
+        with mode:
+            engine, loader = build(job, plan, world)
+        job.lazy_model.model.get_input_embeddings().sparse = False  # only a CPU's is
+        yield job, engine, training_steps(job, engine, loader, Progress())
+
+
+def _recipe(folder: Path, config: dict[str, Any], row: int) -> dict[str, Any]:
+    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "row.jsonl").write_text(json.dumps({"input_ids": [1] * row}))
+    return {
+        "model": {"path": folder},
+        "data": {"train": folder / "row.jsonl", "max_length": row, "cache_dir": folder / "cache"},
+        "train": {"steps": 10},
+        "layout": {"compile": False, "recompute": False},
+    }
+
+
+def count_step(job: Any, steps: Iterator[Any]) -> tuple[BytesMoved, int]:
+    """Of the second step, as the first creates the optimizer's state."""
+    shapes = [shape for shape in job.lazy_model.shapes.values() if len(shape) > 1]
+    with HostSyncs():
+        next(steps)
+    sizes = {tuple(sorted(shape)) for shape in shapes} | {shape.numel() for shape in shapes}
+    with HostSyncs() as syncs, BytesMoved(sizes) as moved:
+        next(steps)
+    return moved, syncs.count
+
+
+def count_graphs(job: Any, engine: Any) -> tuple[int, int]:
+    """The graphs that the compiler makes of all the layers, and its graph breaks."""
+    torch.compiler.reset()
+    counters = torch._dynamo.utils.counters
+    counters.clear()
+    compilation._compiled_forward.cache_clear()
+    with mock.patch.object(torch, "compile", lambda f, c=torch.compile, **options: c(f, backend="eager", **options)):
+        compilation.compile_layers(job.lazy_model.model)
+    rows = [job.corpus.train.row(0)] * 3
+    engine.objective(micro_batch.collate(rows, packed=True, device=engine.world.device))
+    compilation._compiled_forward.cache_clear()
+    return counters["stats"]["unique_graphs"], sum(counters["graph_break"].values())
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("words", nargs="*", metavar="CASE or key=value", help=f"the cases are {', '.join(CASES)}")
+    parser.add_argument("--operations", action="store_true", help="also list the operations on weights")
+    args = parser.parse_args()
+    overrides = [word for word in args.words if "=" in word]
+    print("| case | weights, gradients and optimizer, GB | activations, GB | host syncs | graphs | graph breaks |")
+    print("| --- " * 6 + "|")
+    for case in [word for word in args.words if "=" not in word] or CASES:
+        config, keys = CASES[case]
+        with fake_run(config, [*keys, *overrides]) as (job, engine, steps):
+            (moved, syncs), (graphs, breaks) = count_step(job, steps), count_graphs(job, engine)
+        sizes = " | ".join(f"{moved.total(kind) / 1e9:.1f}" for kind in ("weights", "activations"))
+        print(f"| `{case}` | {sizes} | {syncs} | {graphs} | {breaks} |", flush=True)
+        for (kind, name), size in moved.bytes.most_common() if args.operations else ():
+            if kind == "weights":
+                print(f"    {name}: {size / 1e9:.2f} GB")
+
+
+if __name__ == "__main__":
+    main()

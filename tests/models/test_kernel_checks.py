@@ -1,0 +1,170 @@
+"""Kernels are selected, checked at start and turned off as documented. The GPU's run on stand-ins."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch.nn import attention as torch_attention
+from torch.nn import functional as F
+from torch.nn.attention import SDPBackend
+
+from distrain import UserError, load_recipe
+from distrain.kernels import attention, compilation, experts, registry
+from distrain.recipe.schema import KernelsConfig
+from distrain.runtime.world import World
+from distrain.training import setup
+from tests.support import oracle, stand_ins, tiny
+from tests.support.runs import EPS, RATE, Trial, assert_like_oracle
+
+EQUAL_ROWS = tiny.make_rows([24] * 4)
+QLORA = {"model__lora": {"rank": 4, "experts": True}, "model__quantize": "nf4"}
+
+
+@pytest.fixture
+def h100(monkeypatch):
+    if torch.cuda.is_available():
+        pytest.skip("test_on_a_gpu.py runs the real kernels")
+    stand_ins.act_as_an_h100(monkeypatch)
+    yield monkeypatch
+    attention.use_flash_implementation(None)
+    compilation._compiled_forward.cache_clear()
+
+
+@pytest.fixture
+def kernels_of(tmp_path, model_of):
+    def select(kind, changes=None, **keys):
+        trial = Trial(tmp_path, model_of(kind, **changes or {}), EQUAL_ROWS, train__precision="bf16", **keys)
+        world, (file, *overrides) = World(torch.device("cpu")), trial.words()
+        return setup.plan(setup.prepare(load_recipe(file, overrides), world), world).kernels
+
+    return select
+
+
+def with_gradient(tensor, change):
+    if tensor.requires_grad:
+        tensor = tensor.view_as(tensor)
+        tensor.register_hook(change)
+    return tensor
+
+
+def test_a_run_on_all_of_the_gpus_kernels_gives_plain_pytorchs_steps(tmp_path, model_of, h100):
+    trial = Trial(tmp_path, model_of("qwen2_moe"), EQUAL_ROWS, moe__balance="none", optim__lr=1e-3)
+    found = trial.train(train__precision="bf16", layout__micro_tokens=48).status()["setup"]
+    assert found["notes"] == [] and found["kernels"] == {
+        "batches": "flat",
+        "attention": "cuDNN for equal lengths, else the variable-length flash kernel",
+        "experts": "grouped kernel",
+        "head": "chunked, learned tokens only",
+        "allocator": "expandable segments",
+        "weights": "cast once a step",
+    }
+    expected = oracle.train(oracle.load(trial.model), trial.batches(), [1e-3] * 3, eps=EPS)
+    for ours, theirs in zip(trial.steps(), expected, strict=True):
+        assert (ours["loss"], ours["grad_norm"]) == pytest.approx((theirs["loss"], theirs["grad_norm"]), rel=3e-2)
+
+
+@pytest.mark.parametrize(("kind", "keys"), [("gemma3_text", {}), ("deepseek_v3", QLORA), ("opt", {})], ids=str)
+def test_sound_kernels_pass(kernels_of, h100, kind, keys):
+    assert kernels_of(kind, **keys).notes == []
+
+
+@pytest.mark.parametrize("fault", ["no window", "5% in the keys' gradient", "no grouped heads", "no cuDNN"])
+def test_a_faulty_attention_kernel_is_said_and_done_without(kernels_of, h100, fault):
+    def kernel(query, key, *rest, window_size, **options):
+        assert fault != "no grouped heads" or key.shape == query.shape
+        key = with_gradient(key, lambda gradient: gradient * (1.05 if "5%" in fault else 1))
+        window_size = (-1, 0) if fault == "no window" else window_size
+        return stand_ins.varlen_attn(query, key, *rest, window_size=window_size, **options)
+
+    h100.setattr(attention, "varlen_attn", kernel)
+    if fault == "no cuDNN":
+        h100.setattr(attention, "DENSE_BACKEND", SDPBackend.CUDNN_ATTENTION)
+    faulty = {"no grouped heads": registry.GROUPED_QUERY_ATTENTION, "no cuDNN": registry.CUDNN_ATTENTION}
+    assert list(kernels_of("gemma3_text").refused) == [faulty.get(fault, registry.VARLEN_ATTENTION).name]
+
+
+@pytest.mark.parametrize(
+    ("change", "keys", "reason"),
+    [
+        (lambda gradient: gradient * 1.05, {}, "differ"),
+        (lambda gradient: gradient + 1e-20, {}, "idle expert"),
+        (lambda gradient: gradient * (1.2 if 8 in gradient.shape else 1), QLORA, "differ"),  # an adapter's, padded
+    ],
+    ids=["5% off", "not quite zero", "in LoRA only"],
+)
+def test_a_grouped_matmul_with_wrong_weight_gradients_is_refused(kernels_of, h100, change, keys, reason):
+    def faulty(inputs, weight, offs):
+        return F.grouped_mm(inputs, with_gradient(weight, change), offs=offs)
+
+    h100.setattr(experts, "F", SimpleNamespace(grouped_mm=faulty, embedding_bag=F.embedding_bag))
+    (note,) = kernels_of("qwen3_moe", **keys).notes
+    assert "grouped_mm" in note and reason in note
+
+
+def test_the_compiler_is_checked_on_the_layer_that_trains(kernels_of, h100):
+    seen = []
+
+    def wrong_in_one_adapter(forward):
+        def run(layer, *args, **kwargs):
+            seen.extend(parameter.dtype for parameter in layer.parameters())
+            lora_B = layer.self_attn.v_proj.lora_B.default
+            lora_B._parameters["weight"] = with_gradient(lora_B.weight, lambda gradient: gradient * 1.1)
+            return forward(layer, *args, **kwargs)
+
+        return run
+
+    h100.setattr(compilation, "compiled", wrong_in_one_adapter)
+    compilation._compiled_forward.cache_clear()
+    kernels = kernels_of("llama", layout__compile=True, model__lora={"rank": 4}, model__quantize="nf4")
+    assert torch.uint8 in seen and not kernels.has("compile")
+    assert kernels.notes[0].startswith("running without compilation: its results differ")
+
+
+@pytest.mark.parametrize(
+    ("installed", "dropout", "expected"),
+    [(["FA3", "FA4"], 0.0, "FA3"), (["FA4"], 0.0, "FA4"), (["FA3"], 0.1, None), (["broken FA3"], 0.0, None)],
+    ids=str,
+)
+def test_flash_attention_3_or_4_is_taken_where_it_works(kernels_of, h100, installed, dropout, expected):
+    modules = {"FA3": ["flash_attn_interface"], "FA4": ["flash_attn", "cutlass"]}
+    h100.setattr(registry, "find_spec", lambda name: any(name in modules[each[-3:]] for each in installed))
+    for name in set(installed) & modules.keys():  # torch's own registration fails here, as a broken one would
+        h100.setitem(torch_attention._registry._FLASH_ATTENTION_IMPLS, name, lambda: SimpleNamespace(remove=list))
+    kernels = kernels_of("llama", {"attention_dropout": dropout})
+    assert torch_attention.current_flash_attention_impl() == expected
+    assert (
+        ("cuDNN" in kernels.describe(False)["attention"]) == ("FlashAttention-3" in kernels.refused) == (not expected)
+    )
+
+
+def test_every_kernel_has_a_switch():
+    switches = {kernel.switch or kernel.part for kernel in registry.KERNELS}
+    assert switches == {*KernelsConfig.model_fields, "compile"}
+
+
+def test_a_switch_turns_off_its_kernel_and_what_builds_on_it(kernels_of, h100):
+    kernels = kernels_of("qwen3_moe", layout__kernels={"attention": False, "grouped_mm": False, "weights": False})
+    assert kernels.describe(True) | {"allocator": None, "head": None} == {
+        "batches": "flat",
+        "attention": "SDPA, a document at a time",
+        "experts": "grouped, a matmul per expert",
+        "allocator": None,
+        "head": None,
+    }
+    assert [note.rpartition(": ")[2] for note in kernels.notes] == ["layout.kernels turns it off"] * 3
+
+
+def test_a_run_goes_on_without_its_kernels_as_the_same_run(tmp_path, model_of):
+    trial = Trial(tmp_path, model_of("qwen3_moe"), moe__balance="none").train(train__stop_at_step=1)
+    trial.file = trial.out / "recipe.json"  # there `layout.kernels` is spelled out as auto
+    trial.train(train__stop_at_step=2, layout__kernels__head=False)
+    assert trial.status()["setup"]["kernels"]["head"] == "stock"
+    trial.train(train__stop_at_step=None, layout__kernels="none")
+    assert set(trial.status()["setup"]["kernels"].values()) == {"padded", "stock"}
+    model = oracle.load(trial.model)
+    assert_like_oracle(trial, model, oracle.train(model, trial.batches(), [RATE] * 3, eps=EPS))
+
+
+def test_an_unknown_switch_is_refused_with_the_nearest():
+    with pytest.raises(UserError, match=r"The nearest is layout\.kernels\.head"):
+        load_recipe({"model": {"path": "m"}, "data": {"train": "d"}}, ["layout.kernels.heads=false"])
