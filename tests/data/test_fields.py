@@ -31,10 +31,10 @@ def test_metadata_is_reported_once_on_every_start_until_it_is_ignored(bench, cap
         caplog.clear()
         corpus = bench.corpus(f"d/*.{suffix}")
         [line] = warnings(caplog)
-        assert "'Topic' (6), 'id' (6)" in line
-        assert 'data.train.0.ignore=["Topic","id"]' in line
+        assert "'id' (6), 'Topic' (6)" in line
+        assert 'data.train.0.ignore=["id","Topic"]' in line
     assert list(corpus.fields.values()) == [
-        {"learned": ["completion"], "context": ["prompt"], "unused": ["Topic", "id"]}
+        {"learned": ["completion"], "context": ["prompt"], "unused": ["id", "Topic"]}
     ]
     cached = bench.cached()
     caplog.clear()

@@ -1,5 +1,6 @@
 """A chat as rows of text spans, such that each answer follows exactly the prompt that inference would send."""
 
+import itertools
 from typing import NamedTuple
 
 from distrain.data.encode.messages import Chat
@@ -9,6 +10,7 @@ from distrain.data.encode.turns import Said, Turn, TurnRenderer
 from distrain.data.read.records import MAX_MESSAGES, RowError
 
 _ALWAYS_RENDERED = 16  # messages; measuring a chat this short would cost more than it can save
+_TOKENS_PER_TURN = 16  # a generous guess at a message's markers; it only decides where to measure first
 
 
 class Span(NamedTuple):
@@ -50,7 +52,10 @@ def _first_answer_past(
     max_length: int, chat: Chat, said: dict[int, Said], template: ChatTemplate, encoder: TextEncoder
 ) -> int | None:
     """An early answer whose prompt alone fills a row. Reasoning is not counted, as later prompts may drop it."""
-    worth_trying = _ALWAYS_RENDERED
+    if len(chat.messages) <= _ALWAYS_RENDERED:
+        return None
+    guesses = itertools.accumulate(len(message["content"]) / 4 + _TOKENS_PER_TURN for message in chat.messages)
+    worth_trying = max(_ALWAYS_RENDERED, sum(guess < max_length for guess in guesses))
     for at in said:
         if worth_trying <= at < len(chat.messages) - 2:
             messages = [said[n].message if n in said else chat.messages[n] for n in range(at)]

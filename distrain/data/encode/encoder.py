@@ -91,7 +91,7 @@ class RecordEncoder:
                     drafts.append(self._compared_draft(record.content, findings, out, released, ignoring_none))
             except RowError as error:
                 raise file.error(record.number, pandas_layout(record.content) or str(error)) from None
-            for finding in sorted(findings.found):
+            for finding in findings.found:
                 out.tally.add(finding, 1, file_index, record.number)
         # Chats are tokenised once all are rendered: taking turns, Jinja and the tokenizer evict each other's caches.
         for (file_index, _, record), draft in zip(batch, drafts, strict=True):

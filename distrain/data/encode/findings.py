@@ -23,10 +23,10 @@ class Findings:
 
     def __init__(self, names: FieldNames) -> None:
         self.names = names
-        self.found: set[Finding] = set()
+        self.found: dict[tuple[str, str, str], None] = {}  # each a `Finding`, in order
 
     def add(self, kind: str, field: str, reason: str = "") -> None:
-        self.found.add(Finding(kind, field, reason))
+        self.found[kind, field, reason] = None
 
     def warn(self, reason: str) -> None:
         self.add(WARNING, "", reason)
@@ -49,10 +49,10 @@ class Tally:
     """For each finding: how many records have it, and the file and line of the first."""
 
     def __init__(self) -> None:
-        self.entries: dict[Finding, list[int]] = {}
+        self.entries: dict[tuple[str, str, str], list[int]] = {}
 
-    def add(self, finding: Finding, count: int, file_index: int, line: int) -> None:
+    def add(self, finding: tuple[str, str, str], count: int, file_index: int, line: int) -> None:
         if entry := self.entries.get(finding):
             entry[0] += count
-        elif sum(known.kind == finding.kind for known in self.entries) < _MOST_OF_A_KIND:
+        elif sum(known[0] == finding[0] for known in self.entries) < _MOST_OF_A_KIND:
             self.entries[finding] = [count, file_index, line]

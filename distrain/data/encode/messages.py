@@ -19,6 +19,7 @@ _ROLES = {
     **dict.fromkeys(("function_call", "tool_call"), "assistant"),
     **dict.fromkeys(("observation", "function_response", "tool_response", "environment"), "tool"),
 }
+_PLAIN_KEYS = ({"role", "content"}, {"from", "value"})
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _REASONING_PARTS = ("thinking", "reasoning", "reasoning_text")
 _LIST_OF_MESSAGES = re.compile(r"""\s*\[\s*\{[^{}]*?["'](role|from)["']\s*:|\s*\[\s*\{\s*["']content["']\s*:""")
@@ -51,7 +52,7 @@ class Chat:
             if not isinstance(item, dict):
                 raise wrong_type(place, item, 'an object such as {"role": "user", "content": "..."}')
             item = {fold(key): value for key, value in item.items() if not is_missing(value)}
-            is_learned = self._read_switches(item, name, place) if len(item) > 2 or "content" not in item else True
+            is_learned = item.keys() in _PLAIN_KEYS or self._read_switches(item, name, place)
             is_call = item.get("role") == "tool_call"
             self._add_item(item, name, place)
             if is_call and self.messages[-2:-1] and self.messages[-2]["role"] == "assistant":
@@ -121,7 +122,7 @@ class Chat:
                 texts.append(text)
             else:
                 item["reasoning_content"] = as_text(item.get("reasoning_content", ""), place) + text
-            for other in part.keys() - {"type", key}:
+            for other in sorted(part.keys() - {"type", key}):
                 self.findings.unused(f"{name}.{other}", part[other])
         return "".join(texts)
 
