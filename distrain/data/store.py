@@ -20,8 +20,8 @@ from typing import IO, Any
 import numpy as np
 
 from distrain.data.cache import version_of
-from distrain.data.encode.encoder import Encoded
 from distrain.data.encode.findings import Tally
+from distrain.data.encode.shapes import Encoded
 from distrain.data.parts import Part
 from distrain.data.row import IGNORE_INDEX
 from distrain.errors import UserError

@@ -16,7 +16,8 @@ from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import AbstractContextManager
 
-from distrain.data.encode.encoder import Encoded, Located, RecordEncoder
+from distrain.data.encode.encoder import Located, RecordEncoder
+from distrain.data.encode.shapes import Encoded
 from distrain.data.read.fields import FieldNames
 from distrain.errors import RunError, UserError
 from distrain.runtime.environment import variables_set

@@ -187,6 +187,21 @@ def test_what_pandas_writes_by_default_is_refused_with_the_call_that_works(bench
     assert len(bench.rows(name, chat_template="firefly")) == 2
 
 
+@pytest.mark.parametrize(
+    ("record", "warning"),
+    [
+        (PAIR | {"completion": json.dumps([ANSWER])}, "hold a list of messages where text belongs"),
+        (
+            PAIR | {"split": "test"},
+            "field 'split' is unused in 1 record(s) (first: a.jsonl, line 1): it names a held-out",
+        ),
+    ],
+)
+def test_a_doubtful_record_gets_a_warning_of_its_own(bench, caplog, record, warning):
+    bench.corpus(bench.write("a.jsonl", [record]))
+    assert [warning in line for line in warnings(caplog)] == [True]
+
+
 def test_a_system_prompt_that_cannot_be_used_is_reported(bench, caplog):
     own = {"system": "outer", "messages": [{"role": "system", "content": "inner"}, USER, ANSWER]}
     bench.corpus(bench.write("a.jsonl", [own]), chat_template="firefly")

@@ -32,7 +32,7 @@ def warned(caplog):
 
 
 @pytest.mark.parametrize("source", ["d", "d/**/*.jsonl"])
-@pytest.mark.parametrize("pattern", ["d/data/{}-00000-of-00001.jsonl", "d/{}/part.jsonl", "d/maths_{}.jsonl"])
+@pytest.mark.parametrize("pattern", ["d/data/{}-00000-of-00001.jsonl", "d/{}/dev_tools.jsonl", "d/maths_{}.jsonl"])
 def test_held_out_splits_are_left_out_aloud(bench, folder, caplog, source, pattern):
     train, validation, test = (pattern.format(split) for split in ("train", "validation", "test"))
     folder(train, validation, test)
@@ -65,7 +65,7 @@ def test_scripts_and_logs_beside_rows_are_left_out_aloud(bench, folder, caplog):
 
 
 def test_a_source_tree_is_read_whole(bench, folder, caplog):
-    names = ["d/README.md", "d/test/test_a.py", "d/train.py"]
+    names = ["d/README.md", "d/dev.md", "d/test/test_a.py", "d/train.md", "d/train.py"]
     folder(*names)
     assert (names_in(bench.corpus("d", pack=False)), warned(caplog)) == (names, "")
 

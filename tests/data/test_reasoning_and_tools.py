@@ -32,6 +32,7 @@ STORED = [
     chat(" <think>\nR\n</think>\n\nA"),
     chat("R</think>A"),
     *(chat("A", **{field: "R\n"}) for field in ("reasoning_content", "reasoning", "thinking")),
+    chat("\n\nA", reasoning="<think>R</think>"),
     chat([{"type": "thinking", "thinking": "R"}, {"type": "text", "text": "A"}]),
     {"instruction": "Q", "reasoning_content": "R", "output": "A"},
 ]
@@ -80,10 +81,11 @@ def test_reasoning_with_thinking_off_is_refused_with_a_fix_that_works(bench):
     [
         *map(chat, ["<think>R", "<think>R</think><think>S</think>A", "So <think>R</think>A", "R</think>A</think>B"]),
         chat("<think>R</think>A", reasoning="S"),
+        chat("A", reasoning="R</think>S"),
     ],
 )
 def test_a_malformed_thought_is_refused(bench, record):
-    with pytest.raises(UserError, match=r"line 1: field 'messages\[1\]' .*reasoning"):
+    with pytest.raises(UserError, match=r"line 1: field 'messages\[1\].*reasoning"):
         last_turn(bench, record, template(bench, CUTS))
 
 

@@ -98,7 +98,7 @@ def _everything(chat: Chat, said: dict[int, Said], turns: TurnRenderer) -> Rende
         turns.check_prompt(chat, at, whole)
         turns.check_answer(chat, at, said[at], whole)
     stop = template.stop
-    if stop is None or template.next_turn_opener(False):
+    if stop is None or (template.next_turn_opener(False) and chat.messages[-1]["role"] == "assistant"):
         whole, stop, _ = template.split_at_stop(whole, "tool_calls" in chat.messages[-1])
     spans, done = [], 0
     for at in sorted(at for at in chat.unlearned if at < len(chat.messages)):

@@ -35,6 +35,7 @@ class Chat:
     tools: list[Message] | None = None
     tools_field: str = "tools"
     variables: dict[str, Any] = field(default_factory=dict)  # the record's own `chat_template_kwargs`
+    is_prompt: bool = False  # whether the answers that are being added are context
     unlearned: set[int] = field(default_factory=set)  # the messages of weight 0
 
     def add(self, role: str, content: str, place: str, more: Message | None = None) -> None:
@@ -57,7 +58,7 @@ class Chat:
             self._add_item(item, name, place)
             if is_call and self.messages[-2:-1] and self.messages[-2]["role"] == "assistant":
                 self._join_last_call()
-            if not is_learned:
+            if not is_learned or (self.is_prompt and self.messages[-1]["role"] == "assistant"):
                 self.unlearned.add(len(self.messages) - 1)
 
     def _join_last_call(self) -> None:
@@ -107,7 +108,8 @@ class Chat:
             content = self._join_parts(content, item, f"{name}.{content_key}", f"{place}.{content_key}")
         text = "" if content is None and calls else as_text(content, f"{place}.{content_key}")
         self.add(role, text, place, item)
-        self.findings.add(LEARNED if role == "assistant" else CONTEXT, f"{name}.{content_key} of {role}")
+        is_learned = role == "assistant" and not self.is_prompt
+        self.findings.add(LEARNED if is_learned else CONTEXT, f"{name}.{content_key} of {role}")
 
     def _join_parts(self, parts: list[Any], item: Message, name: str, place: str) -> str:
         """The text of a list of parts. Reasoning parts go to the message's `reasoning_content`."""
@@ -155,7 +157,7 @@ def holds_messages(value: Any) -> bool:
 def prompt_and_completion(values: Values) -> Chat:
     """TRL's form, in which both are lists of messages and only the completion's are learned."""
     chat = _chat_of(values, "prompt")
-    chat.unlearned |= {at for at, message in enumerate(chat.messages) if message["role"] == "assistant"}
+    chat.is_prompt = False
     if holds_messages(values.values["completion"]):
         chat.extend(values.items("completion"), values.theirs["completion"])
     else:
@@ -182,7 +184,7 @@ def _add_answer(chat: Chat, values: Values, name: str) -> None:
 
 def _chat_of(values: Values, name: str | None) -> Chat:
     """The record's tools, template variables and system prompt, and the messages of its field `name`."""
-    chat = Chat(values.findings)
+    chat = Chat(values.findings, is_prompt=name == "prompt")
     if offered := next((key for key in ("tools", "functions") if values.items(key)), None):
         chat.tools, chat.tools_field = list(map(from_json_text, values.items(offered))), values.theirs[offered]
     for at, tool in enumerate(chat.tools or ()):

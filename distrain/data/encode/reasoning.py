@@ -51,17 +51,23 @@ class ReasoningFormat:
 
     def split(self, content: str, place: str) -> tuple[str, str]:
         """The reasoning that a content spells out, and the answer after it."""
-        for opening, closing in (_USUAL_TAGS, (self.opening.strip(), self.closing.strip())):
+        own = (self.opening.strip(), self.closing.strip())
+        for opening, closing in (_USUAL_TAGS, own):
             is_opened = bool(opening) and content.lstrip().startswith(opening)
-            if is_opened or (closing.startswith(("</", "[/")) and closing in content):  # a prompt may have opened it
-                reasoning, is_closed, answer = content.lstrip().removeprefix(opening).partition(closing)
-                if not is_closed or opening in reasoning or closing in answer or answer.lstrip().startswith(opening):
-                    raise RowError(
-                        f"field {place!r} must have one block of reasoning, from {opening} at its start to {closing}. "
-                        "Correct it, or remove the row"
-                    )
-                return reasoning.strip(), answer.lstrip()
+            is_closed = closing.startswith(("</", "[/")) and closing in content  # a prompt may have opened the block
+            if is_opened or (is_closed and (closing in own or opening not in content)):
+                reasoning, end, answer = content.lstrip().removeprefix(opening).partition(closing)
+                if not end or opening in reasoning or closing in answer or answer.lstrip().startswith(opening):
+                    raise _malformed(place, opening, closing)
+                return reasoning.strip(), without_gap(answer)
         return "", content
+
+    def unwrapped(self, reasoning: str, place: str) -> str:
+        """A reasoning field's text, which some data sets store with the tags."""
+        inner, rest = self.split(reasoning, place)
+        if rest not in ("", reasoning):
+            raise _malformed(place, self.opening.strip(), self.closing.strip())
+        return inner or rest
 
     def is_open_after(self, prompt: str) -> bool:
         return _ends_in(prompt, self.opening)
@@ -95,6 +101,18 @@ class ReasoningFormat:
 def with_reasoning(message: Message, reasoning: str) -> Message:
     """Templates differ in the name of the field."""
     return message | dict.fromkeys(REASONING_FIELDS, reasoning)
+
+
+def without_gap(answer: str) -> str:
+    """An answer without the white space that set it off from the reasoning. An indent stays."""
+    return re.sub(r"\A(\s*\n| (?! ))", "", answer)
+
+
+def _malformed(place: str, opening: str, closing: str) -> RowError:
+    return RowError(
+        f"field {place!r} must have one block of reasoning, from {opening} at its start to {closing}. "
+        "Correct it, or remove the row"
+    )
 
 
 def _ends_in(text: str, marker: str) -> bool:

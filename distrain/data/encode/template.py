@@ -16,6 +16,8 @@ _THOUGHT = "QzXthoughtXzQ"
 _QUESTION = {"role": "user", "content": "Hi"}
 _ANSWER = {"role": "assistant", "content": MARK}
 _ARGUMENTS = {MARK: 1}
+_SCHEMA = {"type": "object", "properties": {}, "required": []}
+_TOOLS = [{"type": "function", "function": {"name": "probe", "description": "A probe", "parameters": _SCHEMA}}]
 _RESULT = {"role": "tool", "content": "Done", "name": "probe", "tool_call_id": "123456789"}
 
 
@@ -96,7 +98,7 @@ class ChatTemplate:
         if self.closing.strip():
             return ["", ""]
         asking = [*self.question, self._call]
-        after_call = self.try_render([*asking, _RESULT]).removeprefix(self.try_render(asking).rstrip())
+        after_call = self.try_render([*asking, _RESULT], _TOOLS).removeprefix(self.try_render(asking, _TOOLS).rstrip())
         return [self._leading_token(self._after_answer), self._leading_token(after_call)]
 
     def _leading_token(self, text: str) -> str:
@@ -143,16 +145,16 @@ class ChatTemplate:
     @cached_property
     def takes_text_arguments(self) -> bool:
         """Most templates take a call's arguments as an object. Some can only join JSON text to their own."""
-        as_object = self.try_render([*self.question, _call(_ARGUMENTS)])
+        as_object = self.try_render([*self.question, _call(_ARGUMENTS)], _TOOLS)
         return (MARK not in as_object or repr(_ARGUMENTS) in as_object) and self.prints_text_arguments
 
     @cached_property
     def prints_text_arguments(self) -> bool:
-        return json.dumps(_ARGUMENTS) in self.try_render([*self.question, _call(json.dumps(_ARGUMENTS))])
+        return json.dumps(_ARGUMENTS) in self.try_render([*self.question, _call(json.dumps(_ARGUMENTS))], _TOOLS)
 
     @cached_property
     def renders_calls(self) -> bool:
-        return MARK in self.try_render([*self.question, self._call])
+        return MARK in self.try_render([*self.question, self._call], _TOOLS)
 
     @cached_property
     def _call(self) -> Message:

@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 
 from distrain.data.encode.findings import CONTEXT, LEARNED, UNUSED
 from distrain.data.encode.messages import Chat, Message, function_of
+from distrain.data.encode.reasoning import without_gap
 from distrain.data.encode.template import MARK, OTHER_TEMPLATE, ChatTemplate, shared_start
 from distrain.data.encode.values import as_text, from_json_text, wrong_type
-from distrain.data.read.fields import REASONING_FIELDS
+from distrain.data.read.fields import REASONING_FIELDS, is_blank
 from distrain.data.read.records import RowError
 
 _LINKS = ("role", "content", "tool_calls", "tool_call_id", *REASONING_FIELDS)
@@ -67,12 +68,15 @@ class TurnRenderer:
         template, message, place = self.template, chat.messages[at], chat.places[at]
         message["content"] = message["content"].removesuffix(template.stop or template.tokenizer.eos_token or "")
         if "tool_calls" in message:
+            if not template.renders_calls:  # if this answer is learned, `check_answer` refuses it
+                chat.findings.add(UNUSED, chat.field_name(at, "tool_calls"), "the chat template renders none")
             calls = enumerate(message["tool_calls"])
             message["tool_calls"] = [self._standard_call(call, f"{place}.tool_calls[{n}]") for n, call in calls]
         stored = {
             key: as_text(message.pop(key), f"{place}.{key}").strip() for key in REASONING_FIELDS if key in message
         }
         if template.reasoning:
+            stored = {key: template.reasoning.unwrapped(text, f"{place}.{key}") for key, text in stored.items()}
             stored["content"], message["content"] = template.reasoning.split(message["content"], place)
         keys = [key for key, text in stored.items() if text]
         if not keys:
@@ -83,6 +87,7 @@ class TurnRenderer:
         if not template.reasoning:
             chat.findings.add(UNUSED, field, _NO_REASONING)
             return Said(message, "", "")
+        message["content"] = without_gap(message["content"])
         chat.messages[at] = template.reasoning.store(message, reasoning)
         return Said(message, reasoning, field)
 
@@ -92,14 +97,14 @@ class TurnRenderer:
         arguments = from_json_text(function.get(key) or {})
         if not isinstance(arguments, dict):
             raise wrong_type(f"{place}.{key}", arguments, "an object, or an object as valid JSON text")
-        if self.template.takes_text_arguments:
-            arguments = json.dumps(arguments, ensure_ascii=False, default=str)
+        text = as_text(json.dumps(arguments, ensure_ascii=False, default=str), f"{place}.{key}")
+        arguments = text if self.template.takes_text_arguments else json.loads(text)
         rest = {name: value for name, value in call.items() if name not in ("name", key)}
         return rest | {"type": "function", "function": {"name": str(function["name"]), "arguments": arguments}}
 
     def _account_for_other_fields(self, chat: Chat, at: int) -> None:
         message = chat.messages[at]
-        for key in message:
+        for key in (key for key, value in message.items() if not is_blank(value)):
             if key == "tool_call_id" or (key == "name" and message["role"] == "tool"):  # they link a result to its call
                 chat.findings.add(CONTEXT, chat.field_name(at, key))
             elif key not in ("role", "content") and not (key in _LINKS and message["role"] == "assistant"):

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from distrain.data.encode.findings import CONTEXT, LEARNED, SELECTS, UNUSED, Findings
-from distrain.data.read.fields import CHAT_FIELDS, MASKS, PANDAS_CALL, fold, is_blank, is_missing
+from distrain.data.read.fields import CHAT_FIELDS, HELD_OUT_SPLITS, MASKS, PANDAS_CALL, fold, is_blank, is_missing
 from distrain.data.read.records import TOO_DEEP, RowError, is_too_deep
 
 _LIST_FIELDS = frozenset((*CHAT_FIELDS, *MASKS, "input_ids", "labels", "attention_mask", "tools", "functions"))
 _LIST_FIELDS |= {"history", "chat_template_kwargs"}
-_ROLES = dict.fromkeys(("text", "completion", "output", "reasoning_content", "input_ids", "labels"), LEARNED)
+_ROLES = dict.fromkeys(("text", "completion", "output", "history", "reasoning_content", "input_ids", "labels"), LEARNED)
 _ROLES |= dict.fromkeys((*MASKS, "attention_mask"), SELECTS)
 _KINDS = {dict: "an object", list: "a list", bool: "true or false", int: "a number", float: "a number", str: "text"}
 _KINDS[np.ndarray] = "a list of numbers"
@@ -53,7 +53,8 @@ class Values:
                 continue
             if self.shape != "text" or fold(name) not in ("label", "labels"):  # a document's label is its class
                 self.findings.check(name, value)
-            self.findings.add(UNUSED, name)
+            is_held_out = fold(name) == "split" and str(value).lower() in HELD_OUT_SPLITS
+            self.findings.add(UNUSED, name, "it names a held-out split, but all of a source is used" * is_held_out)
 
     def text(self, name: str, *, take: bool = True) -> str:
         return as_text(self.take(name, "") if take else self.values.get(name, ""), self.theirs.get(name, name))

@@ -14,6 +14,7 @@ MASKS = ("completion_mask", "assistant_masks")  # TRL's
 REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 MESSAGE_SWITCHES = ("weight", "loss", "loss_scale", "train", "training")  # OpenAI's, ms-swift's and Axolotl's
 ANSWER_FIELDS = ("completion", "output", "response", "answer")
+HELD_OUT_SPLITS = ("validation", "valid", "val", "dev", "eval", "test")  # in the order in which data.eval takes one
 PANDAS_CALL = 'Save the table with df.to_json(path, orient="records", lines=True), or with df.to_parquet(path)'
 MEDIA = NotImplemented  # stands for a table's image, audio or video, which is never decoded; it survives pickling
 # The first that fits is taken: Alpaca rows also have a `text`, and many chats a `prompt`.
@@ -32,10 +33,12 @@ _OPTIONAL_FIELDS |= {"tools", "functions", "chat_template_kwargs"}
 OUR_FIELDS = frozenset(name for _, needed in _SHAPES for name in needed) | _OPTIONAL_FIELDS
 
 _PAIRS = "belongs to a preference pair, and this run learns one answer to a row. Save only the good answers"
+_VERDICT = "marks a bad answer. Keep only the rows to learn"
 # Names by which other trainers change what is learned, and why a row cannot be learned without them.
 _OBJECTIONS = {
     r"(\w+_)?(chosen|rejected)(_\w+)?": _PAIRS,
-    r"label|kto_tag|(is_)?(correct|desirable)": "may mark a bad answer. Keep only the rows to learn",
+    r"label|kto_tag": "may mark a bad answer. Keep only the rows to learn",
+    r"\w+_label|(is_)?(correct|desirable|good|preferred|accepted|passed)": _VERDICT,
     r"((sample|example|row|token|loss)_)?weights?|loss(_\w+)?|rewards?|advantages?|labels|train(ing|able)?"
     r"|train(ing)?_(details?|on_\w+)|(?!special_tokens_)(\w+_)?mask(s|ed)?(_\w+)?": (
         "looks like a mask or weight for the loss, in a form that is not read. Remove what should not be learned"
@@ -68,8 +71,8 @@ def objection(field: str, value: Any) -> str | None:
     if not cause or is_blank(value):
         return None
     spelled = str(value).casefold() if isinstance(value, str | int | float) and cause != _PAIRS else ""
-    if fold(field).endswith("correct"):  # it may also hold the letter of the right choice
-        return cause if spelled in ("false", "0", "0.0", "no") else None
+    if cause == _VERDICT:  # such a field may also hold a class, or the letter of the right choice
+        return cause if spelled in ("false", "no") or (spelled in ("0", "0.0") and "label" not in field) else None
     return None if spelled in (("false", "0") if "masked" in field else ("true", "1", "1.0")) else cause
 
 
@@ -83,7 +86,8 @@ def pandas_layout(record: Any) -> str | None:
     """The message for a record that is really a whole table, as `to_json` or `to_dict` writes it by default."""
     if not isinstance(record, dict) or not record:
         return None
-    by_column = all(isinstance(cells, dict) and cells for cells in record.values())
+    indexes = [record, *record.values()] if all(isinstance(cells, dict) for cells in record.values()) else []
+    by_column = any(index and all(map(str.isdecimal, index)) for index in indexes)
     lists = all(isinstance(cells, list) and cells and isinstance(cells[0], str) for cells in record.values())
     if by_column or (lists and len(record) > 1) or {"columns", "data"} <= record.keys():
         return f"this is a whole table in one JSON object, not a row. {PANDAS_CALL}"
@@ -131,7 +135,7 @@ class FieldNames:
     @staticmethod
     def watches(name: str) -> bool:
         """Whether an unused field's value decides if its record is refused."""
-        return bool(_objection_to(name)) or fold(name) in (*ANSWER_FIELDS, "seq_lengths", "position_ids")
+        return bool(_objection_to(name)) or fold(name) in (*ANSWER_FIELDS, "split", "seq_lengths", "position_ids")
 
     def _possible_shapes(self) -> list[tuple[str, tuple[str, ...]]]:
         """A mapping says which shape the user means, whatever other fields the rows have."""

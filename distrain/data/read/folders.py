@@ -8,12 +8,14 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
+from distrain.data.read.fields import HELD_OUT_SPLITS
 from distrain.data.read.records import DataFile
 from distrain.errors import UserError
 from distrain.runtime.run_folder import RunFolder
 from distrain.runtime.secrets import redact
 
-HELD_OUT_SPLITS = ("validation", "valid", "val", "dev", "eval", "test")  # in the order in which data.eval takes one
+_SPLITS = {split: split for split in ("train", *HELD_OUT_SPLITS)}
+_SPLITS |= {"training": "train", "testing": "test", "evaluation": "eval", "holdout": "test", "heldout": "test"}
 _ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e|dataset_infos?)(\.\w+)?", re.IGNORECASE)
 _MADE_BY_TOOLS = re.compile(
     r"\.git\w*|\.DS_Store|\.cache|\.ipynb_checkpoints|\.lock|\..*\.crc|__pycache__|_SUCCESS|~\$.*"
@@ -79,20 +81,19 @@ class Listing:
         """Where the names tell splits apart, only the files of the split that `role` takes."""
         splits = {file.path: self._split_of(file) for file in files}
         held_out = [path for path, split in splits.items() if split in HELD_OUT_SPLITS]
+        has_splits = bool(held_out) and "train" in splits.values() and not any(map(_is_code, files))
         if role == "eval":
             wanted = next((split for split in HELD_OUT_SPLITS if split in splits.values()), None)
-            others = [path for path, split in splits.items() if split not in (wanted, None)] if wanted else []
-            return (
-                self._without(files, others, f"as not of the {wanted} split") if "train" in splits.values() else files
-            )
-        if "train" in splits.values():
+            others = [path for path, split in splits.items() if split != wanted and has_splits]
+            return self._without(files, others, f"as it is not of the {wanted} split")
+        if has_splits:
             files = self._without(files, held_out, "as a held-out split (name it as a source to train on it)")
         evaluated = [
             file.path for file in files if self.rules.evaluated and file.path.resolve() in self.rules.evaluated
         ]
         if len(evaluated) < len(files):
             files = self._without(files, evaluated, "as data.eval has it")
-        if "train" not in splits.values() and len(held_out) < len(splits):
+        if not has_splits and len(held_out) < len(splits):
             kept = {file.path for file in files}
             self._remarks["trained on, though named like a held-out split"] += [p for p in held_out if p in kept]
         return files
@@ -106,11 +107,11 @@ class Listing:
         return [file for file in files if file.path not in gone]
 
     def _split_of(self, file: DataFile) -> str | None:
-        """The last word of the path below the root that names a split. A source tree's tests are no split."""
-        words = re.findall(r"[a-z]+", str(file.path.relative_to(self.root)).lower()) if not _is_code(file) else []
-        names = {"train": "train", "training": "train", "testing": "test", "evaluation": "eval", "holdout": "test"}
-        names |= {split: split for split in HELD_OUT_SPLITS}
-        return next((names[word] for word in reversed(words) if word in names), None)
+        """A folder below the root that is named as a split, else the path's last word that is. Code has none."""
+        path = file.path.relative_to(self.root)
+        words = [*path.parts[:-1], *reversed(re.findall(r"[a-z]+", str(path).lower()))]
+        splits = (_SPLITS.get(word.removesuffix("set")) for word in words)
+        return None if _is_code(file) or ".md" in path.suffixes else next(filter(None, splits), None)
 
     def _is_visible(self, path: Path, hiding_prefix: str) -> bool:
         if _MADE_BY_TOOLS.fullmatch(path.name) or not self._may_be_data(path):

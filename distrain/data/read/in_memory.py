@@ -7,7 +7,7 @@ from typing import Any
 import xxhash
 
 from distrain.data.cache import Cache
-from distrain.data.read.folders import HELD_OUT_SPLITS
+from distrain.data.read.fields import HELD_OUT_SPLITS
 from distrain.errors import UserError
 from distrain.recipe import Recipe, Source
 

@@ -1,0 +1,230 @@
+"""One record of any shape as examples: token ids, or for a chat, text that is tokenized later."""
+
+import copy
+import inspect
+import itertools
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from distrain.data.encode import messages
+from distrain.data.encode.chats import RenderedChat, Span, render_chat
+from distrain.data.encode.findings import Findings, Tally
+from distrain.data.encode.prompts import PLAIN_FORMATS, PromptFormat, first_fitting
+from distrain.data.encode.released import ReleasedRenderer, ReleasedTemplate
+from distrain.data.encode.template import ChatTemplate
+from distrain.data.encode.text import TextEncoder
+from distrain.data.encode.token_ids import ids_and_labels
+from distrain.data.encode.turns import TurnRenderer
+from distrain.data.encode.values import Values
+from distrain.data.read.records import Passage, RowError
+from distrain.data.row import IGNORE_INDEX
+from distrain.recipe import DataConfig
+
+_TEXT_FIELDS = {"text": ["text"], "completion": ["completion"], "instruction": ["output"]}
+_MOST_RENDERERS = 64  # one for each distinct `chat_template_kwargs` of the records
+
+
+@dataclass
+class TokenizedExample:
+    """One example; or, without labels, some running text."""
+
+    ids: np.ndarray
+    labels: np.ndarray | None = None
+    document_ends: list[int] = field(default_factory=list)
+
+
+Draft = list[TokenizedExample] | RenderedChat  # what one record becomes; a chat is tokenized later
+
+
+@dataclass
+class Encoded:
+    """The result of one batch of records."""
+
+    pieces: list[tuple[int, int, TokenizedExample]] = field(default_factory=list)  # with their file and line
+    counts: Counter[str] = field(default_factory=Counter)  # of things worth saying
+    styles: Counter[str] = field(default_factory=Counter)  # rows by the way that their prompt was made
+    stops: Counter[str] = field(default_factory=Counter)  # rows by the token that closes their answers
+    tally: Tally = field(default_factory=Tally)
+
+
+class ExampleMaker:
+    """Turns one record into examples, by its shape."""
+
+    def __init__(self, tokenizer: Any, data: DataConfig, max_length: int) -> None:
+        self.tokenizer, self.learn, self.max_length = tokenizer, data.learn, max_length
+        self.variables = data.chat_template_kwargs
+        self.formats = [PromptFormat(text) for text in data.prompt_format or ()]
+        self.plain_formats = [PromptFormat(text) for text in PLAIN_FORMATS]
+        self._renderers: dict[tuple[bool, str], TurnRenderer] = {}
+        if tokenizer is not None:
+            self.text = TextEncoder(tokenizer)
+            self.eos = tokenizer.eos_token_id
+            self.eos_text = tokenizer.eos_token
+
+    def draft(self, record: dict[str, Any], findings: Findings, out: Encoded) -> Draft:
+        names = findings.names
+        values = Values(copy.deepcopy(record) if names.is_released else record, findings)
+        for ours in names.columns.keys() & values.theirs.keys():
+            out.counts[f"column {ours}"] += 1
+        draft: Draft
+        if values.shape == "ids":
+            out.styles["ids"] += 1
+            draft = _learnable([TokenizedExample(*ids_and_labels(values))], out)
+        elif values.shape == "text":
+            draft = self.document(Passage(values.text("text")), out, split_at_eos=False)
+        elif chat := self._as_chat(values):
+            values.account()  # a field that is refused explains more than the template's error
+            return self._rendered(chat, out)
+        else:
+            answer = "output" if values.shape == "instruction" or "completion" not in values.values else "completion"
+            draft = _learnable([self._completion(self._prompt(values, out), values.text(answer), out)], out)
+        if any(map(messages.holds_messages, map(values.values.get, _TEXT_FIELDS.get(values.shape, ())))):
+            findings.warn("hold a list of messages where text belongs, which is learned as text. See columns")
+        values.account()
+        return draft
+
+    def _need_tokenizer(self) -> None:
+        if self.tokenizer is None:
+            raise RowError("this is text, but the model has no tokenizer. Set model.tokenizer to a folder or hub name")
+
+    def _end_token(self) -> int:
+        if self.eos is None:
+            raise RowError(
+                'the tokenizer has no EOS token to end this with. Set model.special_tokens.eos, such as "</s>"'
+            )
+        return self.eos
+
+    def document(self, passage: Passage, out: Encoded, *, split_at_eos: bool) -> list[TokenizedExample]:
+        self._need_tokenizer()
+        if not passage.text and not passage.before:
+            out.counts["empty"] += 1
+            return []
+        ids = self.text.encode(passage.text, passage.before)
+        if not passage.before:
+            ids = self.text.opened(ids)
+            out.styles["text"] += 1
+        if passage.last and ids[-1:] != [self._end_token()]:
+            ids.append(self._end_token())
+        array = np.array(ids, dtype=np.int32)
+        ends = [len(ids)] if passage.last else []
+        if split_at_eos and self.eos_text and self.eos_text in passage.text:
+            opening = 0 if passage.before else len(self.text.opening)
+            ends = (np.flatnonzero(array[opening:] == self.eos) + opening + 1).tolist()
+        return [TokenizedExample(array, document_ends=ends)]
+
+    def _as_chat(self, values: Values) -> messages.Chat | None:
+        self._need_tokenizer()
+        if values.shape == "chat":
+            return messages.conversation(values)
+        if values.shape == "completion":
+            prompt = values.values["prompt"]
+            is_chat = isinstance(prompt, list) if values.names.is_released else messages.holds_messages(prompt)
+            return messages.prompt_and_completion(values) if is_chat else None
+        if values.shape != "instruction" or self.formats:
+            return None
+        if not values.names.is_released:
+            _need_instruction(values)
+        return messages.instruction_chat(values) if self.tokenizer.chat_template else None
+
+    def _prompt(self, values: Values, out: Encoded) -> str:
+        if values.shape != "completion" and values.items("history"):
+            raise RowError("field 'history' needs a chat template. Set data.chat_template, and no data.prompt_format")
+        formats = self.formats or (self.plain_formats if values.shape == "instruction" else [])
+        present = {name for form in formats for name in form.fields if name in values.theirs}
+        fields = {name: values.text(name, take=False) for name in present}
+        form = first_fitting(formats, fields)
+        if form is None and len(formats) == 1 and all(name in fields for name in formats[0].fields):
+            form = formats[0]  # with nothing to choose from, a field may be empty
+        if form is not None:
+            out.styles[f"format:{form.text}"] += 1
+            prompt = form.fill({name: values.text(name) for name in form.fields})
+            return prompt if self.formats else _after_system(values, prompt)
+        if values.shape == "completion":
+            out.styles["completion"] += 1
+            return values.text("prompt") if values.names.is_released else _after_system(values, values.text("prompt"))
+        shortest = min(formats, key=lambda form: len(form.fields))
+        lacking = [name for name in shortest.fields if not fields.get(name, "").strip()]
+        raise RowError(
+            f"field {lacking[0]!r} is missing or empty, so no prompt format fits. "
+            "Fill it in, or add a format without it to data.prompt_format"
+        )
+
+    def _completion(self, prompt: str, completion: str, out: Encoded) -> TokenizedExample:
+        asked = self.text.opened(self.text.encode(prompt))
+        answer = self.text.encode(completion, prompt)
+        if answer[-1:] != [self._end_token()]:
+            answer.append(self._end_token())
+        out.stops[self.eos_text] += 1
+        out.counts["empty answer"] += not completion
+        out.counts["empty prompt"] += not prompt
+        out.counts["prompt ends in a space"] += prompt.endswith(" ")
+        return _example([(asked, self.learn == "all"), (answer, True)])
+
+    def _rendered(self, chat: messages.Chat, out: Encoded) -> RenderedChat:
+        turns = self._renderer(chat)
+        rendered = render_chat(chat, turns, self.text, self.learn, self.max_length)
+        out.styles["chat"] += 1
+        out.stops.update(rendered.stops)
+        out.counts["several rows"] += len(rendered.rows) > 1
+        out.counts["cut messages"] += rendered.cut_messages
+        out.counts["no stop in template"] += bool(rendered.rows) and turns.template.stop is None
+        out.counts["empty answer"] += any(
+            message["role"] == "assistant" and not message["content"] and "tool_calls" not in message
+            for message in chat.messages
+        )
+        return rendered
+
+    def _renderer(self, chat: messages.Chat) -> TurnRenderer:
+        is_released = chat.findings.names.is_released
+        if (key := (is_released, repr(chat.variables))) not in self._renderers:
+            arguments = inspect.signature(self.tokenizer.apply_chat_template).parameters.keys() - {"documents"}
+            for name in arguments & chat.variables.keys():
+                raise RowError(f"field 'chat_template_kwargs' has {name!r}, which is no template variable. Remove it")
+            if len(self._renderers) > _MOST_RENDERERS:
+                self._renderers.clear()
+            renderer, template = (ReleasedRenderer, ReleasedTemplate) if is_released else (TurnRenderer, ChatTemplate)
+            self._renderers[key] = renderer(template(self.tokenizer, self.variables | chat.variables))
+        return self._renderers[key]
+
+    def tokenized(self, draft: Draft, out: Encoded) -> list[TokenizedExample]:
+        return _learnable(map(self._spans, draft.rows), out) if isinstance(draft, RenderedChat) else draft
+
+    def _spans(self, spans: list[Span]) -> TokenizedExample:
+        spans = [span for span in spans if span.text]
+        encoded = self.text.encode_in_turn([span.text for span in spans])
+        return _example([(ids, span.learned) for ids, span in zip(encoded, spans, strict=True)])
+
+
+def _need_instruction(values: Values) -> None:
+    is_null = "instruction" in values.theirs and "instruction" not in values.values
+    if is_null or not (values.text("instruction") + values.text("input")).strip():
+        name = values.theirs.get("instruction", "instruction")
+        raise RowError(
+            f"field {name!r} is null, missing or empty, so the row asks nothing. Fill it in, or remove the row"
+        )
+
+
+def _after_system(values: Values, prompt: str) -> str:
+    return f"{system}\n\n{prompt}" if (system := values.text("system")) else prompt
+
+
+def _learnable(examples: Iterable[TokenizedExample], out: Encoded) -> list[TokenizedExample]:
+    """Those of one record's examples that have a target."""
+    kept = [piece for piece in examples if piece.labels is not None and (piece.labels != IGNORE_INDEX).any()]
+    out.counts["nothing to learn"] += not kept
+    return kept
+
+
+def _example(parts: list[tuple[list[int], bool]]) -> TokenizedExample:
+    ids = np.fromiter(itertools.chain.from_iterable(tokens for tokens, _ in parts), np.int32)
+    labels, start = ids.copy(), 0
+    for tokens, learned in parts:
+        if not learned:
+            labels[start : start + len(tokens)] = IGNORE_INDEX
+        start += len(tokens)
+    labels[:1] = IGNORE_INDEX
+    return TokenizedExample(ids, labels)
