@@ -44,7 +44,7 @@ def useful_work(job: Job, task: dict[str, Any]) -> tuple[int, float]:
     from distrain.models.stats import ModelStats
 
     model = ModelConfig(path=task["model"], lora={"rank": 16} if job.lora else None)
-    lazy_model = loading.new_model(ModelSpec(model), seed=0)
+    lazy_model = loading.starting_model(ModelSpec(model), seed=0, world=None)
     if model.lora:
         lazy_model.add_adapter(lora_targets.peft_settings(lazy_model.model, model.lora, []))
     rows = [json.loads(line) for line in Path(task["rows"]).read_text().splitlines()[WARM_UP_STEPS * job.batch_size :]]

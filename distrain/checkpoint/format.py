@@ -12,11 +12,12 @@ import xxhash
 from safetensors import safe_open
 
 from distrain.errors import UserError
-from distrain.runtime.files import read_json
+from distrain.runtime.files import json_object_in, read_json
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
 MODEL_FOLDER = "model"
+NOTES = "distrain.json"  # in a model's folder: what stock formats have no place for; see docs/checkpoints.md
 WEIGHTS = "weights/"
 
 
@@ -101,6 +102,10 @@ class Checkpoint:
         if manifest.get("checksum") != _checksum(manifest):
             raise DamagedCheckpoint(self.path, f"{MANIFEST} has changed since it was written")
         return manifest
+
+    @property
+    def model_notes(self) -> dict[str, Any]:
+        return json_object_in(self.path / MODEL_FOLDER / NOTES)
 
     def damaged_files(self, rank: int = 0, ranks: int = 1) -> list[str]:
         """Those among this rank's share of the files that are not as they were written."""

@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 def answer(path: str, prompt: str, max_new_tokens: int, temperature: float, base: str | None = None) -> str:
     transformers.logging.set_verbosity_error()
     source, spec = open_result(path, base)
-    if not spec.model_class.can_generate():  # type: ignore[attr-defined]
+    if not spec.model_class.can_generate():
         raise UserError(
             f"{spec.model_class.__name__} has no generate method. Let it inherit from transformers.GenerationMixin too."
         )

@@ -44,6 +44,12 @@ class PackedSequences:
     window: int | None = None  # how many tokens a token sees, itself included; 0 for a pattern that is no window
     calls: set[tuple[Any, ...]] | None = None  # collects the shapes of the calls, for the kernel's check
 
+    def __getitem__(self, index: tuple[slice, ...]) -> "PackedSequences":
+        """Some models slice their mask to the tokens that need logits, which in training are all of them."""
+        if any(part.start or part.stop is not None for part in index):
+            raise Unsupported("it cuts its attention mask")
+        return self
+
 
 _forward: ContextVar[tuple[PackedSequences, list[int | None], Iterator[int]]] = ContextVar("forward")
 

@@ -1,7 +1,7 @@
-"""The user's architecture, at full width and depth, with random weights that take next to no memory.
+"""A dummy model: the user's architecture at full size, with random weights that take next to no memory.
 
-The kernels are tried on it before any real weight loads: a failure then leaves no sharded engine half way
-through a pass, and weights of a well-chosen size show a fault that a fresh model's small ones would hide.
+The kernels are checked on it before any real weight loads. A failure then leaves no sharded engine half way through a
+step, and weights of a well-chosen size show a fault that a new model's small ones would hide.
 """
 
 import copy

@@ -1,7 +1,6 @@
 """Writes a folder that stock transformers or PEFT loads, holding one shard of it in memory at a time."""
 
-import itertools
-import shutil
+import collections
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -9,23 +8,23 @@ from typing import Any
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
-from torch import nn
-from transformers.core_model_loading import revert_weight_conversion
+from transformers.core_model_loading import dot_natural_key
 
 from distrain.errors import RunError
-from distrain.models import loading
+from distrain.models import card, loading
+from distrain.models.companions import Files, companion_files, write_files
+from distrain.models.conversion import Tensors
 from distrain.models.lazy_model import LazyModel
-from distrain.models.metadata import write_config
+from distrain.models.metadata import base_record, config_files
 from distrain.models.result import write_notes
-from distrain.models.source import ADAPTER_CONFIG, ModelSource
+from distrain.models.result_weights import ResultWeights
+from distrain.models.source import ModelSource
 from distrain.models.spec import ModelSpec
+from distrain.models.weights import FLOAT_DTYPES
 from distrain.runtime import hardware
 from distrain.runtime.files import building, write_json
 
 SHARD_BYTES = 2 * 10**9
-_WEIGHTS_AND_HIDDEN = shutil.ignore_patterns("*.safetensors*", "*.bin", "*.bin.index.json", ".*")
-
-Tensors = dict[str, torch.Tensor]
 
 
 def export(
@@ -37,17 +36,24 @@ def export(
     precision: str | None = None,
     run_id: str | None = None,
 ) -> None:
-    """`out` appears whole or not at all. An adapter stays one unless `merge` is set; all else is an ordinary model."""
-    precision = precision or source.notes.get("precision", "fp32")
-    dtype, lazy_model = hardware.DTYPES[precision], loading.reopen(source, spec)
-    notes = {"precision": precision, "prompt_style": source.notes.get("prompt_style"), "run_id": run_id}
+    """`out` appears whole or not at all. An adapter stays one unless `merge` is set; all else is an ordinary model.
+
+    Tensors that training never loaded keep their dtype, unless `precision` is given.
+    """
+    notes: dict[str, Any] = {"precision": precision or source.notes.get("precision", "fp32"), "run_id": run_id}
+    notes |= {"prompt_style": source.notes.get("prompt_style"), "card": card.facts_of(source)}
+    dtype, lazy_model = hardware.DTYPES[notes["precision"]], loading.reopen(source, spec)
+    is_adapter = source.is_adapter and not merge
     try:
+        files: Files = companion_files(source)[0]
+        files[card.CARD] = card.model_card(notes, source, lazy_model, files, is_adapter=is_adapter).encode()
         with building(out) as folder:
-            shutil.copytree(source.folder, folder, ignore=_WEIGHTS_AND_HIDDEN, dirs_exist_ok=True)
-            if lazy_model.adapter and not merge:
+            if is_adapter:
                 notes = source.notes | _write_adapter(lazy_model, source, folder, dtype) | notes
             else:
-                _write_model(lazy_model, folder, dtype)
+                files |= config_files(lazy_model.architecture, dtype)
+                _write_shards(_in_dtype(ResultWeights(lazy_model), dtype, casts_all=bool(precision)), folder)
+            write_files(files, folder)
             write_notes(folder, {key: value for key, value in notes.items() if value is not None})
     except (OSError, SafetensorError) as error:
         raise RunError(
@@ -58,22 +64,35 @@ def export(
 def _write_adapter(lazy_model: LazyModel, source: ModelSource, folder: Path, dtype: torch.dtype) -> dict[str, Any]:
     """Returns the notes that say where its base model now is."""
     adapter, base = lazy_model.adapter, source.base
-    assert adapter and base
-    # PEFT wants a tied tensor under each of its names.
-    names = {saved: lazy_model.name_of(tensor) for saved, tensor in adapter.tensors.items()}
-    _save(
-        {saved: lazy_model.value(name).to(dtype) for saved, name in names.items()}, folder / "adapter_model.safetensors"
-    )
-    adapter.save_config(folder, base.path, base.revision)
-    return {"base": {"path": base.path, "revision": base.revision, "fingerprint": base.fingerprint}}
+    assert adapter and base and lazy_model.trained
+    names = lazy_model.trained.names  # PEFT wants a tied tensor under each of its names, so add the adapter's own
+    tensors = {name: lazy_model.trained.read(name) for name in names if name.startswith("base_model.")}
+    tensors |= {
+        name: lazy_model.value(lazy_model.name_of(t)) for name, t in adapter.tensors.items() if name not in names
+    }
+    _save({name: tensor.to(dtype) for name, tensor in tensors.items()}, folder / "adapter_model.safetensors")
+    write_files(adapter.config_files(base.path, base.revision), folder)
+    return {"base": base_record(base)}
 
 
-def _write_model(lazy_model: LazyModel, folder: Path, dtype: torch.dtype) -> None:
-    (folder / ADAPTER_CONFIG).unlink(missing_ok=True)
-    write_config(lazy_model, folder, str(dtype).removeprefix("torch."))
+def _in_dtype(weights: ResultWeights, dtype: torch.dtype, *, casts_all: bool) -> Iterator[tuple[str, torch.Tensor]]:
+    """Buffers such as router biases stay in fp32, and so does what a half-precision base keeps in fp32."""
+    counts = collections.Counter(header.dtype for header in weights.headers.values())
+    is_half = counts["BF16"] + counts["F16"] > counts["F32"]
+    for name in sorted(weights.names, key=dot_natural_key):
+        value, stored = weights.read(name), weights.headers[name].dtype
+        if not value.is_floating_point() or name in weights.buffers:
+            yield name, value
+        elif (is_half and stored == "F32") or (name in weights.carried and not casts_all):
+            yield name, value.to(FLOAT_DTYPES.get(stored, dtype))
+        else:
+            yield name, value.to(dtype)
+
+
+def _write_shards(tensors: Iterable[tuple[str, torch.Tensor]], folder: Path) -> None:
     shards: list[tuple[Path, list[str]]] = []
     size = 0
-    for shard in _in_shards(_stock_tensors(lazy_model, dtype)):
+    for shard in _in_shards(tensors):
         shards.append((folder / f"shard-{len(shards)}", list(shard)))
         size += sum(tensor.nbytes for tensor in shard.values())
         _save(shard, shards[-1][0])
@@ -87,27 +106,16 @@ def _write_model(lazy_model: LazyModel, folder: Path, dtype: torch.dtype) -> Non
     write_json(folder / "model.safetensors.index.json", {"metadata": {"total_size": size}, "weight_map": weight_map})
 
 
-def _stock_tensors(lazy_model: LazyModel, dtype: torch.dtype) -> Iterator[Tensors]:
-    """A layer at a time, under the names that the hub's files use. Router biases and other buffers stay in fp32."""
-
-    def value(name: str) -> torch.Tensor:
-        merged = lazy_model.merged(name)
-        return merged.to(dtype) if isinstance(lazy_model.tensors[name], nn.Parameter) else merged
-
-    def layer_of(name: str) -> str | None:
-        return next((part for part in name.split(".") if part.isdecimal()), None)
-
-    for _, names in itertools.groupby(lazy_model.stock_names, layer_of):
-        yield revert_weight_conversion(lazy_model.model, {name: value(name) for name in names})
-
-
-def _in_shards(layers: Iterable[Tensors]) -> Iterator[Tensors]:
+def _in_shards(tensors: Iterable[tuple[str, torch.Tensor]]) -> Iterator[Tensors]:
     shard: Tensors = {}
-    for layer in layers:
-        if sum(tensor.nbytes for tensor in shard.values()) >= SHARD_BYTES:
+    size = 0
+    for name, tensor in tensors:
+        if size >= SHARD_BYTES:
             yield shard
             shard.clear()
-        shard |= layer
+            size = 0
+        shard[name] = tensor
+        size += tensor.nbytes
     yield shard
 
 

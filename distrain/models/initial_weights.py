@@ -15,11 +15,11 @@ from distrain.runtime.seeds import seeded
 
 
 class InitialWeights:
-    """Runs the architecture's own initialisation on a second skeleton, and holds one layer of it at a time."""
+    """A new model's weights, by the architecture's own initialisation. One layer of them is held at a time."""
 
     def __init__(self, model_class: type, config: PreTrainedConfig, seed: int) -> None:
         self._model_class, self._config, self._seed = model_class, config, seed
-        self._model = build_meta_model(model_class, config)
+        self._model = build_meta_model(model_class, config, with_towers=True)
         self._layers = tuple(f"{name}." for name in decoder_layers(self._model))
         self._unread: dict[str, torch.Tensor] = {}
         self.names = self._model.state_dict().keys()

@@ -1,19 +1,21 @@
 """A model whose weights are loaded on demand, so that an engine can load and shard it one layer at a time."""
 
 import functools
-from collections.abc import Callable, Iterable
-from pathlib import Path
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
-from transformers import PreTrainedConfig
 
 from distrain.errors import UserError
 from distrain.models import quantize
+from distrain.models.architecture import Architecture
+from distrain.models.conversion import ConvertedWeights
 from distrain.models.initial_weights import InitialWeights
 from distrain.models.meta import build_meta_model
-from distrain.models.weights import Weights
+from distrain.models.stored_formats import DequantizedWeights
+from distrain.models.weights import QUANTIZED, StoredWeights, Weights, rows_of
+from distrain.modules import patterns
 from distrain.modules.in_place import set_value
 from distrain.modules.moe import moe_blocks
 from distrain.runtime import hardware
@@ -29,12 +31,16 @@ class LazyModel:
     A value comes from `trained` if that has it, else from `base`, else from the seed.
     """
 
-    def __init__(self, model_class: type, config: PreTrainedConfig, seed: int, quantization: str | None) -> None:
-        self.model = build_meta_model(model_class, config)
-        self.model_class, self.config, self.seed, self.quantization = model_class, config, seed, quantization
-        self.base: Weights | None = None
+    def __init__(self, architecture: Architecture, seed: int) -> None:
+        self.architecture, self.seed = architecture, seed
+        self.model_class, self.config = architecture.model_class, architecture.config
+        self.model = build_meta_model(self.model_class, self.config, with_towers=architecture.has_towers)
+        self.config_changes: dict[str, Any] = {}  # what the run has changed in the config, besides the overrides
+        self.base: ConvertedWeights | None = None
+        self.stored_as = StoredWeights({})  # the base's names and dtypes, which a checkpoint may know without the base
         self.trained: Weights | None = None
         self.adapter: Adapter | None = None
+        self.starts_as: dict[str, str] = {}  # for a tensor that was tied in the base: the name of its twin there
         self.tensors: dict[str, Any] = {}  # a tied tensor once, under its first name
         self.aliases: dict[str, list[str]] = {}
         self.shapes: dict[str, torch.Size] = {}  # a live tensor loses its own when it is sharded or quantized
@@ -42,10 +48,10 @@ class LazyModel:
         self._add(self.model.state_dict(keep_vars=True))
         self.stock_names = list(self.tensors)
         self.parameter_names = [name for name, tensor in self.tensors.items() if isinstance(tensor, nn.Parameter)]
-        self.quantized = quantize.quantizable(self.model) if quantization else {}
+        self.quantization: str | None = None
+        self.quantized: dict[str, quantize.Quantizable] = {}
+        self._stored_in_4_bits: dict[str, Callable[[], Any]] = {}
         self._routers = {id(tensor) for block in moe_blocks(self.model) for tensor in block.router.parameters()}
-        for name in self.quantized:
-            self.tensors[name].requires_grad_(False)
 
     def _add(self, tensors: dict[str, Any]) -> None:
         for name, tensor in tensors.items():
@@ -54,10 +60,27 @@ class LazyModel:
             self.shapes.setdefault(first, tensor.shape)
             self.aliases.setdefault(first, []).append(name)
 
-    def add_adapter(self, settings: dict[str, Any] | Path) -> None:
+    def quantize(self, kind: str, skip: Sequence[str]) -> None:
+        """Marks the weights to hold in `kind`. A base that is stored in it already is used as it is."""
+        targets = quantize.quantizable(self.model)
+        skipped = patterns.select(skip, self.parameter_names, "model.quantize_skip")
+        stored = self.base and self.base.stored
+        if self.base and isinstance(stored, DequantizedWeights) and stored.format == kind != "int8":
+            for name in targets:
+                keys = self.base.stored_names(name)
+                if not keys or stored.headers[keys[0]].dtype != QUANTIZED:
+                    skipped.add(name)
+                elif self.base.is_unconverted(name):
+                    self._stored_in_4_bits[name] = functools.partial(stored.four_bit, keys[0])
+        self.quantization, self.quantized = kind, {name: targets[name] for name in targets if name not in skipped}
+        for name in self.quantized:
+            self.tensors[name].requires_grad_(False)
+
+    def add_adapter(self, config: Any) -> None:
+        """`config` is a `peft.LoraConfig`, or the arguments for one."""
         from distrain.models.lora import Adapter
 
-        self.adapter = Adapter(self.model, settings)
+        self.adapter = Adapter(self.model, config)
         self._add(self.adapter.tensors)
 
     def name_of(self, tensor: torch.Tensor) -> str:
@@ -82,12 +105,12 @@ class LazyModel:
     def value(self, name: str) -> torch.Tensor:
         """A tensor's value on the CPU, as training sees it: in fp32, and after quantization."""
         value = self._stored(name)
-        if self.quantization and name in self.quantized:
+        if self.quantization and name in self.quantized and name not in self._stored_in_4_bits:
             return quantize.round_trip(value, self.quantization, self.quantized[name], hardware.default_device())
         return value
 
     def merged(self, name: str) -> torch.Tensor:
-        """`value` with the adapter folded in."""
+        """`value` with the adapter merged."""
         return self.adapter.merged(self.tensors[name], self._value_of) if self.adapter else self.value(name)
 
     def fill(
@@ -101,12 +124,27 @@ class LazyModel:
         """Give parameters their values, or the `part` of them that this rank holds. `trained` is for working copies."""
         for parameter in list(parameters):
             name = self.name_of(parameter)
-            value = part(name, self._stored(name))
-            if self.quantization and name in self.quantized:
-                quantize.install(value.to(device), self.quantization, self.quantized[name], compute)
+            target = self.quantized.get(name)
+            if target and name in self._stored_in_4_bits:
+                packed, state = self._stored_in_4_bits[name]()
+                quantize.install(target, *quantize.as_stored(packed, state, target.transposed, compute, device))
+            elif target and self.quantization:
+                value = part(name, self._stored(name)).to(device)
+                quantize.install(target, *quantize.pack(value, self.quantization, target.transposed, compute))
             else:
                 dtype = trained if parameter.requires_grad else self.dtype_of(name, compute)
-                set_value(parameter, value.to(device, dtype).contiguous())
+                set_value(parameter, part(name, self._stored(name)).to(device, dtype).contiguous())
+
+    def rows(self, name: str, start: int, stop: int) -> torch.Tensor:
+        """Some rows of a tensor before any quantization, in its stored dtype. Where it can, it reads only those."""
+        count, *row = self.shapes[name]
+        weights = next((weights for weights in (self.trained, self.base) if self.is_in(weights, name)), None)
+        if weights and (found := self._found(weights, name)):
+            # The last rows are read to the end, so that a stored tensor with too many is noticed.
+            value = weights.read(found, slice(start, stop if stop < count else None))
+            if value.shape == (stop - start, *row):
+                return value
+        return rows_of(self._stored(name), slice(start, stop))
 
     def fill_buffers(self, device: torch.device) -> None:
         for buffer in self.model.buffers():
@@ -126,7 +164,9 @@ class LazyModel:
     @property
     def needs_base(self) -> bool:
         """Whether checkpoints leave weights out, which then have to come from the base model."""
-        return bool(self.adapter) or any(map(self._comes_from_base, self._frozen))
+        return (
+            bool(self.adapter) or bool(self.base and self.base.unused) or any(map(self._comes_from_base, self._frozen))
+        )
 
     def frozen_without_base(self) -> dict[str, torch.Tensor]:
         """The values of the frozen weights that the base model cannot give back. Checkpoints have to hold them."""
@@ -143,13 +183,17 @@ class LazyModel:
         return self.value(self.name_of(tensor))
 
     def _found(self, weights: Weights, name: str) -> str | None:
-        return next((alias for alias in self.aliases[name] if alias in weights.names), None)
+        names = [*self.aliases[name], *([self.starts_as[name]] if name in self.starts_as else [])]
+        return next((alias for alias in names if alias in weights.names), None)
 
     def _stored(self, name: str) -> torch.Tensor:
         for weights in (self.trained, self.base):
             if weights and (found := self._found(weights, name)):
                 value = weights.read(found)
-                return self._fitted(name, value.float() if value.is_floating_point() else value)
+                value = self._fitted(name, value.float() if value.is_floating_point() else value)
+                return (
+                    self.adapter.beneath(self.tensors[name], value) if self.adapter and weights is self.base else value
+                )
         if self.adapter and name in self.adapter.tensors:
             return self.adapter.initial(self.tensors[name], name, self.shapes[name], self.seed, self._value_of)
         return self._initial.read(name)

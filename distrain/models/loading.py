@@ -5,45 +5,137 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from transformers.pytorch_utils import Conv1D
 
 from distrain.checkpoint.format import Checkpoint
 from distrain.data import Corpus
 from distrain.errors import UserError
 from distrain.models import lora_targets
+from distrain.models.architecture import Architecture
+from distrain.models.conversion import ConvertedWeights
 from distrain.models.lazy_model import LazyModel
-from distrain.models.source import ModelSource, other_base
-from distrain.models.spec import ModelSpec
-from distrain.models.weights import CheckpointWeights, ConvertedWeights, FileWeights, Weights
+from distrain.models.result_weights import ResultWeights
+from distrain.models.source import ModelSource, has_weights, other_base
+from distrain.models.spec import ModelSpec, read_config
+from distrain.models.stored_formats import DequantizedWeights
+from distrain.models.weights import CheckpointWeights, FileWeights, Header, StoredWeights
 from distrain.runtime.world import World
 
 log = logging.getLogger(__name__)
 
 
-def new_model(spec: ModelSpec, seed: int) -> LazyModel:
-    """The stock model on the meta device, with no weight read or downloaded yet."""
-    return LazyModel(spec.model_class, spec.config, seed, spec.recipe.quantize)
+_UNTIED = {"tie_word_embeddings": False}
 
 
-def attach_base(lazy_model: LazyModel, spec: ModelSpec) -> None:
-    if spec.recipe.path and spec.source:
-        lazy_model.base = _weights_at(spec.source, spec, lazy_model.model)
+def starting_model(spec: ModelSpec, seed: int, world: World | None, checkpoint: Checkpoint | None = None) -> LazyModel:
+    """The model that a run starts from, or resumes with. Without `world`, no weight is looked at or downloaded."""
+    architecture, notes = spec.architecture, checkpoint.model_notes if checkpoint else {}
+    trained = CheckpointWeights(checkpoint) if checkpoint else None
+    if trained and spec.recipe.path:
+        architecture = architecture.holding(trained.names, with_towers=False).changed(notes.get("config_changes", {}))
+    lazy_model = LazyModel(architecture, seed)
+    lazy_model.trained, lazy_model.stored_as = trained, _stored_as(notes)
+    if world and spec.recipe.path and spec.source and (lazy_model.missing() or _has_base_to_carry(notes, spec.source)):
+        spec.source = spec.source.fetched(world)
+        _attach_base(lazy_model, spec.source, spec)
+        if not checkpoint:
+            lazy_model = _untied_if_stored_so(lazy_model, spec.source, spec)
         _report_missing(lazy_model, spec.source)
+    lazy_model.config_changes |= spec.changes | notes.get("config_changes", {})
+    if spec.recipe.quantize:
+        lazy_model.quantize(spec.recipe.quantize, spec.recipe.quantize_skip)
+    return lazy_model
+
+
+def _has_base_to_carry(notes: dict[str, Any], source: ModelSource) -> bool:
+    """For a checkpoint with every weight. The first release needed no base then, so it may have been deleted."""
+    if "base" in notes or "stored_as" in notes:
+        return "base" in notes
+    return bool(source.hub_name or source.checkpoint) or has_weights(Path(source.folder))
+
+
+def _stored_as(notes: dict[str, Any]) -> StoredWeights:
+    return StoredWeights({name: Header(*header) for name, header in notes.get("stored_as", {}).items()})
+
+
+def _attach_base(lazy_model: LazyModel, source: ModelSource, spec: ModelSpec) -> None:
+    stored = (
+        ResultWeights(*_reopen(source, spec)) if source.base or source.checkpoint else _files_at(source, lazy_model)
+    )
+    base = lazy_model.base = ConvertedWeights(stored, lazy_model.model)
+    if base.unused and (original := spec.architecture_at(source)).keys != lazy_model.architecture.keys:
+        never_loaded = set(ConvertedWeights(stored, LazyModel(original, 0).model).unused)
+        base.unused = [name for name in base.unused if name in never_loaded]  # an override removed the others
+    used = [name for conversion in base.conversions.values() for name in conversion.stored_names]
+    lazy_model.stored_as = StoredWeights({name: stored.headers[name] for name in used})
+
+
+def _files_at(source: ModelSource, lazy_model: LazyModel) -> StoredWeights:
+    files, keys = FileWeights(source.weight_files()), read_config(source)
+    quantization = keys.get("quantization_config") or (keys.get("text_config") or {}).get("quantization_config")
+    if not quantization:
+        return files
+    modules = lazy_model.model.named_modules()
+    transposed = {".".join([*name.split(".")[-2:], "weight"]) for name, module in modules if isinstance(module, Conv1D)}
+    return DequantizedWeights(files, quantization, transposed)
+
+
+def _untied_if_stored_so(lazy_model: LazyModel, source: ModelSource, spec: ModelSpec) -> LazyModel:
+    """As in transformers, a head that is stored with values of its own counts for more than `tie_word_embeddings`."""
+    base, embedding = lazy_model.base, lazy_model.model.get_input_embeddings().weight
+    assert base
+    names = [name for name in lazy_model.aliases[lazy_model.name_of(embedding)] if name in base.names]
+    is_asked_for = spec.recipe.config_overrides.get("tie_word_embeddings")
+    if len(names) < 2 or is_asked_for or torch.equal(base.read(names[0]).float(), base.read(names[-1]).float()):
+        return lazy_model
+    untied = LazyModel(lazy_model.architecture.changed(_UNTIED), lazy_model.seed)
+    untied.config_changes |= _UNTIED
+    _attach_base(untied, source, spec)
+    return untied
+
+
+def notes_on_the_base(lazy_model: LazyModel) -> list[str]:
+    """What a run says at its start about the fate of its base's tensors."""
+    base, notes = lazy_model.base, []
+    if base and isinstance(base.stored, DequantizedWeights):
+        stored = base.stored.format
+        fate = "used as it is" if stored == lazy_model.quantization else "dequantized as it is read"
+        notes.append(f"the base is stored in {stored}, and is {fate}; a full or merged result is unquantized")
+    if base and base.unused:
+        groups = list(dict.fromkeys(_group_of(name) for name in base.unused))
+        notes.append(
+            f"{len(base.unused):,} stored tensors that text never passes through are not loaded; a full or merged "
+            f"result carries them: {', '.join(groups[:6])}" + ", ..." * (len(groups) > 6)
+        )
+    if lazy_model.config_changes.items() >= _UNTIED.items():
+        notes.append("the base's head differs from its embedding, so they are not tied, whatever its config says")
+    return notes
+
+
+def _group_of(name: str) -> str:
+    parts = name.split(".")
+    return ".".join(parts[: 3 if parts[1:2] == ["layers"] else 2 if parts[0] == "model" else 1])
 
 
 def attach_lora(lazy_model: LazyModel, spec: ModelSpec, corpus: Corpus) -> list[int]:
-    """Adds the recipe's adapters. Returns the tokens whose rows train too, because adapters could not teach them."""
+    """Adds the recipe's adapters. Returns the tokens that they cannot teach, whose rows train by default."""
     lora = spec.recipe.lora
     if lora is None or spec.source is None:
         return []
-    stored = spec.config_at(spec.source, {})
+    stored = spec.architecture_at(spec.source).config
     tokens = set(range(stored.get_text_config().vocab_size, lazy_model.config.get_text_config().vocab_size))
     if corpus.tokenizer is not None:
         tokens |= set(corpus.tokenizer.convert_tokens_to_ids(list(spec.recipe.new_tokens)))
+        added = corpus.tokenizer.convert_tokens_to_ids([token for _, token in spec.recipe.special_tokens if token])
+        if not lora.train_tokens and (tokens or max(added, default=0) >= lazy_model.architecture.vocabulary):
+            raise UserError("A plain adapter has no place for new tokens. Remove them, or model.lora.train_tokens.")
     head = lazy_model.model.get_output_embeddings()
     if lazy_model.base and head is not None:
         name = lazy_model.name_of(head.weight)
         tokens |= set(lora_targets.unlearnable_stops(corpus.answer_stop_ids, stored, lambda: lazy_model.value(name)))
-    lazy_model.add_adapter(lora_targets.peft_settings(lazy_model.model, lora, sorted(tokens)))
+    lazy_model.add_adapter(
+        lora_targets.peft_settings(lazy_model.model, lora, sorted(tokens) if lora.train_tokens else [])
+    )
     return sorted(tokens)
 
 
@@ -66,22 +158,53 @@ def reopen(source: ModelSource, spec: ModelSpec) -> LazyModel:
 
 def _reopen(source: ModelSource, spec: ModelSpec) -> tuple[LazyModel, list[str]]:
     """Also returns the names of the tensors whose value is recorded nowhere."""
-    config, notes, base = spec.config_at(source, {}), source.notes, source.base
-    lazy_model = LazyModel(spec.class_for(config), config, notes.get("seed", 0), notes.get("quantize"))
+    notes, base, architecture = source.notes, source.base, spec.architecture_at(source)
+    if base is None and source.checkpoint is None:
+        lazy_model = LazyModel(architecture, 0)
+        _attach_base(lazy_model, source, spec)
+        lazy_model = _untied_if_stored_so(lazy_model, source, spec)
+        return lazy_model, lazy_model.missing()
+    trained = _trained_at(source)
+    architecture = architecture.holding(trained.names, with_towers=True)
     if base is None:
-        lazy_model.trained = ConvertedWeights(_stored_at(source), lazy_model.model)
+        lazy_model = LazyModel(architecture, notes.get("seed", 0))
+        lazy_model.trained, lazy_model.stored_as = trained, _stored_as(notes)
+        if lazy_model.missing():  # transformers may have renamed some since
+            lazy_model.trained = ConvertedWeights(trained, lazy_model.model)
         is_repaired = _repair(lazy_model, source, spec)
         return lazy_model, [name for name in lazy_model.missing() if not is_repaired or name in lazy_model.trainable]
     if notes.get("base", {}).get("fingerprint") not in (None, base.fingerprint):
         raise other_base(base.path, source)
-    lazy_model.base, lazy_model.trained = _weights_at(base, spec, lazy_model.model), _stored_at(source)
-    if source.is_adapter:
-        lazy_model.add_adapter(Path(source.folder))
-        if lacking := [name for name in lazy_model.trainable if not lazy_model.is_in(lazy_model.trained, name)]:
-            raise UserError(f"The adapter {source.path} lacks {lacking[0]}. Merge it with PEFT, and name the result.")
+    lazy_model = _on_its_base(source, architecture, trained, spec)
     missing = lazy_model.missing()
     seeded = notes.get("seeded", missing if "seed" in notes else [])  # the first release recorded only the seed
     return lazy_model, [name for name in missing if name not in seeded]
+
+
+def _on_its_base(source: ModelSource, architecture: Architecture, trained: StoredWeights, spec: ModelSpec) -> LazyModel:
+    notes, base = source.notes, source.base
+    assert base
+    lazy_model = LazyModel(architecture, notes.get("seed", 0))
+    _attach_base(lazy_model, base, spec)
+    if not notes:
+        lazy_model = _untied_if_stored_so(lazy_model, base, spec)
+    if notes.get("quantize"):
+        lazy_model.quantize(notes["quantize"], notes.get("quantize_skip", ()))
+    lazy_model.trained = trained
+    if not source.is_adapter:
+        return lazy_model
+    from distrain.models.stored_adapter import attach_adapter
+
+    embedding = lazy_model.model.get_input_embeddings().weight
+    first, *tied = lazy_model.aliases[lazy_model.name_of(embedding)]
+    attach_adapter(lazy_model, source, trained)
+    if notes or not tied or not lazy_model.adapter or not lazy_model.adapter.changes(embedding):
+        return lazy_model
+    untied = LazyModel(architecture.changed(_UNTIED), 0)
+    _attach_base(untied, base, spec)
+    untied.starts_as = dict.fromkeys(tied, first) | {first: tied[0]}
+    attach_adapter(untied, source, trained)
+    return untied
 
 
 def _repair(lazy_model: LazyModel, source: ModelSource, spec: ModelSpec) -> bool:
@@ -96,7 +219,7 @@ def _repair(lazy_model: LazyModel, source: ModelSource, spec: ModelSpec) -> bool
     lazy_model.seed = checkpoint.recipe["seed"]
     if model["path"]:
         try:
-            lazy_model.base = _weights_at(source.find_base(model["path"], model["revision"]), spec, lazy_model.model)
+            _attach_base(lazy_model, source.find_base(model["path"], model["revision"]), spec)
         except UserError as error:
             raise UserError(
                 f"{source.path} needs the frozen weights of {model['path']}, which cannot be read. "
@@ -106,27 +229,9 @@ def _repair(lazy_model: LazyModel, source: ModelSource, spec: ModelSpec) -> bool
     return True
 
 
-class _Merged:
-    """The weights of a reopened model, with its adapter merged."""
-
-    def __init__(self, lazy_model: LazyModel, unaccounted: list[str]) -> None:
-        found = [name for name in lazy_model.stock_names if name not in unaccounted]
-        self.names = {alias: name for name in found for alias in lazy_model.aliases[name]}
-        self._lazy_model = lazy_model
-
-    def read(self, name: str) -> torch.Tensor:
-        return self._lazy_model.merged(self.names[name])
-
-
-def _weights_at(source: ModelSource, spec: ModelSpec, model: Any) -> Weights:
-    if source.base or source.checkpoint:
-        return _Merged(*_reopen(source, spec))
-    return ConvertedWeights(_stored_at(source), model)
-
-
-def _stored_at(source: ModelSource) -> Weights:
+def _trained_at(source: ModelSource) -> StoredWeights:
     if not source.checkpoint:
-        return FileWeights(source)
+        return FileWeights(source.weight_files())
     source.verified(World(torch.device("cpu")))
     return CheckpointWeights(Checkpoint(source.checkpoint))
 

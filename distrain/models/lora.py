@@ -1,10 +1,12 @@
-"""PEFT's adapters on a skeleton: their names, their initial values, and folding them into a weight."""
+"""PEFT's LoRA adapters on a model without weights: their names, their initial values, and merging them."""
 
 import copy
+import json
 import math
+import sys
 import warnings
-from collections.abc import Callable
-from pathlib import Path
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import peft
@@ -14,13 +16,12 @@ from peft.utils.other import ModulesToSaveWrapper, TrainableTokensWrapper
 from torch import nn
 from torch.nn import functional as F
 
-from distrain.errors import UserError
 from distrain.kernels.experts import MATMULS
 from distrain.modules.in_place import extend, set_value
 from distrain.runtime.seeds import seeded
 
 ADAPTER = "default"
-Value = Callable[[torch.Tensor], torch.Tensor]  # gives the values that belong to a skeleton's tensor
+Value = Callable[[torch.Tensor], torch.Tensor]  # gives the values of a tensor on the meta device
 
 
 class _FusedLinear:
@@ -53,13 +54,15 @@ class _LowRankExperts:
 
 
 class Adapter:
-    def __init__(self, model: Any, settings: dict[str, Any] | Path) -> None:
-        """Adds the adapters, which `settings` or a folder's adapter_config.json describe, to `model` in place."""
-        self.config = _read_config(settings) if isinstance(settings, Path) else peft.LoraConfig(**settings)
+    """A LoRA adapter, added to a model in place. `config` is a `peft.LoraConfig`, or the arguments for one."""
+
+    def __init__(self, model: Any, config: Any) -> None:
+        self.config = peft.LoraConfig(**config) if isinstance(config, dict) else config
         config = copy.deepcopy(self.config)  # PEFT shortens the target names in the one that it is given
-        config.inference_mode = False
-        with warnings.catch_warnings(action="ignore"), torch.random.fork_rng(devices=[]):
-            wrapped = peft.get_peft_model(model, config)
+        config.inference_mode, config.init_lora_weights = False, True  # other initialisations need real weights
+        config.task_type = None  # which would ask for a `generate` method
+        with warnings.catch_warnings(action="ignore"), torch.random.fork_rng(devices=[]), _without_bitsandbytes():
+            self.peft_model = wrapped = peft.get_peft_model(model, config)
             saved = peft.get_peft_model_state_dict(
                 wrapped, wrapped.state_dict(keep_vars=True), save_embedding_layers=False
             )
@@ -72,7 +75,7 @@ class Adapter:
                 self._base_of[id(own)] = base
             if isinstance(module, lora.ParamWrapper):
                 extend(module, _LowRankExperts)
-            elif type(module) is lora.Linear and not module.lora_variant:
+            elif type(module) is lora.Linear and not module.lora_variant and not config.lora_bias:
                 extend(module, _FusedLinear)
 
     def initial(self, tensor: torch.Tensor, name: str, shape: torch.Size, seed: int, value: Value) -> torch.Tensor:
@@ -90,6 +93,23 @@ class Adapter:
         return value(base).norm(dim=0 if wrapper.fan_in_fan_out else 1)  # DoRA's magnitude
 
     @torch.no_grad()
+    def beneath(self, base: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
+        """A base weight as the adapter expects it: PiSSA and OLoRA moved a part of it into their first values."""
+        method, wrapper = str(self.config.init_lora_weights).lower(), self._wrapper_of.get(id(base))
+        if not method.startswith(("pissa", "olora")) or not isinstance(wrapper, lora.LoraLayer) or value.ndim < 2:
+            return value
+        twin = copy.deepcopy(wrapper).to_empty(device="cpu")
+        twin.get_base_layer().weight.data = value
+        with seeded(0, "pissa"):
+            twin.olora_init(ADAPTER) if method == "olora" else twin.pissa_init(ADAPTER, method)
+        return twin.get_base_layer().weight.data
+
+    def changes(self, base: torch.Tensor) -> bool:
+        """Whether it changes a weight in one module only, which would untie it from any other."""
+        wrapper = self._wrapper_of.get(id(base))
+        return isinstance(wrapper, lora.LoraLayer | ModulesToSaveWrapper) and not self.config.ensure_weight_tying
+
+    @torch.no_grad()
     def merged(self, base: torch.Tensor, value: Value) -> torch.Tensor:
         wrapper = self._wrapper_of.get(id(base))
         if wrapper is None:
@@ -103,12 +123,28 @@ class Adapter:
         for tensor, twin in zip(wrapper.parameters(), filled.parameters(), strict=True):
             set_value(twin, value(tensor))
         filled.merge()
-        return getattr(filled.get_base_layer(), getattr(wrapper, "parameter_name", "weight")).data
+        twins = zip(wrapper.get_base_layer().parameters(), filled.get_base_layer().parameters(), strict=True)
+        return next(twin.data for tensor, twin in twins if tensor is base)
 
-    def save_config(self, folder: Path, base_model: str, revision: str | None) -> None:
-        config = copy.deepcopy(self.config)
-        config.base_model_name_or_path, config.revision, config.inference_mode = base_model, revision, True
-        config.save_pretrained(str(folder))
+    def config_files(self, base_model: str, revision: str | None) -> dict[str, bytes]:
+        keys = self.config.to_dict() | {"base_model_name_or_path": base_model, "revision": revision}
+        text = json.dumps(keys | {"inference_mode": True}, indent=2, sort_keys=True, default=sorted)
+        return {"adapter_config.json": text.encode()}
+
+
+@contextmanager
+def _without_bitsandbytes() -> Iterator[None]:
+    """PEFT imports bitsandbytes to look for its layers, which we never use. That import can warn and call the hub."""
+    if "bitsandbytes" in sys.modules:
+        yield
+        return
+    sys.modules["bitsandbytes"] = None  # type: ignore[assignment]  # Python's way to say that a module is absent
+    try:
+        yield
+    finally:
+        del sys.modules["bitsandbytes"]
+        peft.import_utils.is_bnb_available.cache_clear()
+        peft.import_utils.is_bnb_4bit_available.cache_clear()
 
 
 def _pairs(module: Any) -> list[tuple[torch.Tensor, torch.Tensor]]:
@@ -119,12 +155,7 @@ def _pairs(module: Any) -> list[tuple[torch.Tensor, torch.Tensor]]:
         return [(module.token_adapter.base_layer.weight, module.token_adapter.trainable_tokens_delta[ADAPTER])]
     if isinstance(module, lora.LoraLayer):
         base = getattr(module.get_base_layer(), getattr(module, "parameter_name", "weight"))
-        return [(base, own) for name, own in module.named_parameters() if not name.startswith("base_layer.")]
+        own = {name: tensor for name, tensor in module.named_parameters() if not name.startswith("base_layer.")}
+        bias = getattr(module.get_base_layer(), "bias", None)
+        return [(bias if name.endswith(".bias") and bias is not None else base, t) for name, t in own.items()]
     return []
-
-
-def _read_config(folder: Path) -> Any:
-    config = peft.PeftConfig.from_pretrained(str(folder))
-    if not isinstance(config, peft.LoraConfig):
-        raise UserError(f"{folder} is not a LoRA adapter. Merge it into its base with PEFT, and name the result.")
-    return config

@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Callable, Iterable, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -46,11 +47,23 @@ def peft_settings(model: Any, lora: LoraConfig, token_ids: Sequence[int]) -> dic
 def _targets(model: Any, lora: LoraConfig) -> dict[str, Any]:
     routed = [f"{block.name}.experts" for block in moe_blocks(model)]
     layers = {name: layer for name, layer in linear_layers(model).items() if lora.experts or not _inside(name, routed)}
+    layers = {name: layer for name, layer in layers.items() if _peft_accepts(model, name)}
     if lora.targets in (None, ("all-linear",)):
         return layers
     if not _is_tied(model):  # the head can be named, unless merging its adapter would change the embedding too
         layers |= {name: model.get_submodule(name) for name in _token_layers(model)[1:]}
     return {name: layers[name] for name in _matching(lora.targets or (), layers, "model.lora.targets", "linear layer")}
+
+
+def _peft_accepts(model: Any, name: str) -> bool:
+    """Mamba's kernels read the weight of `out_proj` directly, so PEFT refuses an adapter there."""
+    from peft.tuners.tuners_utils import _check_lora_target_modules_mamba
+
+    try:
+        _check_lora_target_modules_mamba(SimpleNamespace(peft_type="LORA"), model, name.rpartition(".")[2])
+    except ValueError:
+        return False
+    return True
 
 
 def _modules_to_train(model: Any, wanted: Sequence[str]) -> list[str]:

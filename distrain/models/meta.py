@@ -1,15 +1,25 @@
-"""A model without weights, on the meta device, and the parts that it is filled and sharded by."""
+"""Builds a model on the meta device, where it has shapes and no weights."""
 
 import copy
 from typing import Any
 
 import torch
+import transformers
 from torch import nn
 from transformers import PreTrainedConfig
 from transformers.initialization import no_init_weights
 
 from distrain.errors import UserError
 from distrain.modules.moe import ROUTER_BIASES
+from distrain.modules.towers import remove_towers
+
+
+def is_multimodal(model_class: Any) -> bool:
+    return transformers.MODEL_FOR_MULTIMODAL_LM_MAPPING.get(model_class.config_class, None) is model_class
+
+
+def towers_of(model_class: type, config: PreTrainedConfig) -> list[str]:
+    return remove_towers(build_meta_model(model_class, config, with_towers=True))
 
 
 def construct(model_class: Any, config: PreTrainedConfig) -> Any:
@@ -22,13 +32,15 @@ def construct(model_class: Any, config: PreTrainedConfig) -> Any:
         raise UserError(f"{model_class.__name__} cannot be built from this config: {error}") from error
 
 
-def build_meta_model(model_class: type, config: PreTrainedConfig) -> Any:
+def build_meta_model(model_class: type, config: PreTrainedConfig, *, with_towers: bool = False) -> Any:
     """Parameters are on the meta device. Buffers are real, so rotary frequencies are the constructor's own."""
     from accelerate import init_empty_weights
 
     with init_empty_weights(include_buffers=False), no_init_weights():
         model = construct(model_class, config)
     model.tie_weights()
+    if is_multimodal(model_class) and not with_towers:
+        remove_towers(model)
     for module in model.modules():
         for name in ROUTER_BIASES:
             if isinstance(bias := getattr(module, name, None), nn.Parameter) and not bias.requires_grad:

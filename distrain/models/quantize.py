@@ -1,16 +1,17 @@
 """Frozen weights held in 4 or 8 bits, in the formats of bitsandbytes.
 
-Products run on the dequantized weight in the run's precision. So int8 does not depend on which rows share a pass, as
-it does with LLM.int8's outlier columns, and an export of the dequantized weights equals what was trained.
+Matmuls run on the dequantized weight in the run's precision. So int8 does not depend on which rows share a micro-batch,
+as it does with LLM.int8's outlier columns, and an export of the dequantized weights equals what was trained.
 """
 
+import functools
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import nn
 from torch.nn import functional as F
-from torch.nn.utils import parametrize
+from torch.nn.utils.parametrize import ParametrizationList
 from transformers.pytorch_utils import Conv1D
 
 from distrain.modules.in_place import extend, set_value
@@ -18,10 +19,13 @@ from distrain.modules.layers import linear_layers
 from distrain.modules.moe import expert_matrices, is_fused, moe_blocks
 
 BYTES_PER_WEIGHT = {"nf4": 0.516, "fp4": 0.516, "int8": 1.002}
+MOST_ELEMENTS = 2**31 - 1  # bitsandbytes takes an int32 count
 
 
 @dataclass(frozen=True)
 class Quantizable:
+    """A weight that can be quantized, as an attribute of a module."""
+
     module: Any
     attribute: str
 
@@ -42,7 +46,7 @@ def quantizable(model: Any) -> dict[str, Quantizable]:
 
 
 class Dequantize(nn.Module):
-    """A parametrization: from the packed bytes to the weight."""
+    """A parametrization from the packed bytes to the weight. `scales` has a row's for int8, else a chunk's state."""
 
     def __init__(self, scales: Any, shape: torch.Size, transposed: bool, dtype: torch.dtype) -> None:
         super().__init__()
@@ -54,7 +58,9 @@ class Dequantize(nn.Module):
         if isinstance(self.scales, torch.Tensor):
             weight = (packed * self.scales).to(self.dtype)
         else:  # FSDP before torch 2.13 may hand the bytes over in half precision, which holds them exactly
-            weight = bnb.dequantize_4bit(packed.to(torch.uint8), self.scales)
+            chunks = packed.to(torch.uint8).split([(state.shape.numel() + 1) // 2 for state in self.scales])
+            parts = [bnb.dequantize_4bit(*pair).flatten() for pair in zip(chunks, self.scales, strict=True)]
+            weight = parts[0] if len(parts) == 1 else torch.cat(parts)
         return weight.view(self.shape).mT if self.transposed else weight.view(self.shape)
 
 
@@ -63,12 +69,16 @@ def pack(weight: torch.Tensor, kind: str, transposed: bool, dtype: torch.dtype) 
 
     weight = weight.mT if transposed else weight
     rows = weight.reshape(-1, weight.shape[-1]).contiguous()
+    chunks = rows.split(len(rows) if rows.numel() <= MOST_ELEMENTS else MOST_ELEMENTS // rows.shape[1] // 128 * 64)
     if kind == "int8":
-        packed, largest, _ = bnb.int8_vectorwise_quant(rows.half())
-        scales = largest[:, None] / 127
+        parts, largest, _ = zip(*(bnb.int8_vectorwise_quant(chunk.half()) for chunk in chunks), strict=True)
+        scales: Any = torch.cat(largest)[:, None] / 127
     else:
-        packed, scales = bnb.quantize_4bit(rows.float(), blocksize=64, compress_statistics=True, quant_type=kind)
-        scales.dtype = dtype
+        options = {"blocksize": 64, "compress_statistics": True, "quant_type": kind}
+        parts, scales = zip(*(bnb.quantize_4bit(chunk.float(), **options) for chunk in chunks), strict=True)
+        for state in scales:
+            state.dtype = dtype
+    packed = parts[0] if len(parts) == 1 else torch.cat(parts)
     return packed, Dequantize(scales, weight.shape, transposed, dtype)
 
 
@@ -78,13 +88,31 @@ def round_trip(weight: torch.Tensor, kind: str, target: Quantizable, device: tor
     return dequantize(packed).contiguous().cpu()
 
 
-def install(weight: torch.Tensor, kind: str, target: Quantizable, dtype: torch.dtype) -> None:
-    packed, dequantize = pack(weight, kind, target.transposed, dtype)
-    is_plain_linear = type(target.module).forward in (nn.Linear.forward, Conv1D.forward)
-    set_value(getattr(target.module, target.attribute), packed)
-    if is_plain_linear:
-        extend(target.module, _QuantizedLinear)
-    parametrize.register_parametrization(target.module, target.attribute, dequantize, unsafe=True)
+def as_stored(
+    packed: torch.Tensor, state: Any, transposed: bool, dtype: torch.dtype, device: torch.device
+) -> tuple[torch.Tensor, Dequantize]:
+    """`pack` for a weight that bitsandbytes has stored in 4 bits."""
+    state.to(device)
+    state.dtype = dtype
+    return packed.to(device), Dequantize((state,), state.shape, transposed, dtype)
+
+
+def install(target: Quantizable, packed: torch.Tensor, dequantize: Dequantize) -> None:
+    """As `register_parametrization`, which would give each module a class, and so a compiled graph, of its own."""
+    module, parameter = target.module, getattr(target.module, target.attribute)
+    set_value(parameter, packed)
+    delattr(module, target.attribute)
+    if not hasattr(module, "parametrizations"):
+        module.parametrizations = nn.ModuleDict()
+    module.parametrizations[target.attribute] = ParametrizationList([dequantize], parameter, unsafe=True)
+    if type(module).forward in (nn.Linear.forward, Conv1D.forward):
+        extend(module, _QuantizedLinear)
+    extend(module, _dequantizing(target.attribute))
+
+
+@functools.cache
+def _dequantizing(attribute: str) -> type:
+    return type("Dequantizing", (), {attribute: property(lambda module: module.parametrizations[attribute]())})
 
 
 class _QuantizedLinear:

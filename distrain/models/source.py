@@ -1,23 +1,21 @@
 """Finds what a name such as `model.path` stands for: a hub model, a folder, an adapter, a run or a checkpoint."""
 
 import functools
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import xxhash
-from transformers.utils import cached_file
 
 from distrain.checkpoint import store
-from distrain.checkpoint.format import MANIFEST, MODEL_FOLDER, Checkpoint, DamagedCheckpoint
+from distrain.checkpoint.format import MANIFEST, MODEL_FOLDER, NOTES, Checkpoint, DamagedCheckpoint
 from distrain.errors import UserError
-from distrain.runtime.files import json_object_in, read_json, sampled_digest
+from distrain.models.hub import Hub, download
+from distrain.runtime.files import json_object_in, sampled_digest
 from distrain.runtime.run_folder import RunFolder
 from distrain.runtime.world import World
 
-NOTES = "distrain.json"  # what stock formats have no place for; see docs/checkpoints.md
 ADAPTER_CONFIG = "adapter_config.json"
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin", "adapter_model.safetensors", "adapter_model.bin")
 
@@ -26,8 +24,9 @@ _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin", "adapter_model.safete
 class ModelSource:
     """Where a model's config, tokenizer and weights are stored."""
 
-    folder: str  # holds the config and tokenizer: a local folder or a hub name
-    revision: str | None = None
+    folder: str  # holds the config and tokenizer; for a model on the hub, it is in the cache
+    hub: Hub
+    hub_name: str | None = None
     checkpoint: Path | None = None  # where the weights are, if not in the folder
     notes: dict[str, Any] = field(default_factory=dict)
     is_verified: bool = False  # whether the checkpoint's files are known to be as they were written
@@ -42,11 +41,20 @@ class ModelSource:
                 raise UserError(f"{error} Name an earlier one.") from None
         return replace(self, is_verified=True)
 
+    def fetched(self, world: World) -> "ModelSource":
+        """With its weights and its bases' downloaded, or verified."""
+        self.hub.in_turn(world, lambda: [each.weight_files() for each in self.lineage() if each.hub_name])
+        return self.verified(world)
+
     @property
     def path(self) -> str:
         """A name under which `locate` finds the same weights from any working directory."""
-        place = self.checkpoint or Path(self.folder)
-        return str(place.resolve()) if place.is_dir() else self.folder
+        return self.hub_name or str((self.checkpoint or Path(self.folder)).resolve())
+
+    @property
+    def revision(self) -> str | None:
+        """The commit of a model on the hub."""
+        return Path(self.folder).name if self.hub_name else None
 
     @property
     def is_adapter(self) -> bool:
@@ -54,17 +62,23 @@ class ModelSource:
 
     def weight_files(self) -> list[Path]:
         """Downloads them if the model is on the hub."""
-        fetch: Callable[..., str | None] = functools.partial(cached_file, self.folder, revision=self.revision)
-        try:
-            for name in _WEIGHT_FILES:
-                if file := fetch(name, _raise_exceptions_for_missing_entries=False):
-                    return [Path(file)]
-                if index := fetch(f"{name}.index.json", _raise_exceptions_for_missing_entries=False):
-                    shards = sorted(set(read_json(Path(index))["weight_map"].values()))
-                    return [Path(str(fetch(shard))) for shard in shards]
-        except OSError as error:
-            raise UserError(f"Cannot get the weights of {self.folder}: {str(error).splitlines()[0]}") from error
-        raise UserError(f"{self.folder} holds no weights. To train its architecture from scratch, use model.config.")
+        kinds = [name for name in _WEIGHT_FILES if name.startswith("adapter") == self.is_adapter]
+        choices = [[Path(self.folder, file) for file in self._files_of(name)] for name in kinds]
+        if whole := next((files for files in choices if all(map(Path.is_file, files))), None):
+            return whole
+        for files in choices:
+            if self.hub_name and self.revision:
+                download(self.hub_name, self.revision, [str(file.relative_to(self.folder)) for file in files])
+            if all(map(Path.is_file, files)):
+                return files
+            if len(files) > 1:
+                lost = next(file for file in files if not file.is_file())
+                raise UserError(f"{lost} is missing. Download or copy the model again.")
+        raise UserError(f"{self.path} holds no weights. To train its architecture from scratch, use model.config.")
+
+    def _files_of(self, name: str) -> list[str]:
+        index = json_object_in(Path(self.folder, f"{name}.index.json")).get("weight_map")
+        return sorted(set(index.values())) if index and not Path(self.folder, name).is_file() else [name]
 
     @functools.cached_property
     def fingerprint(self) -> str:
@@ -78,26 +92,38 @@ class ModelSource:
         """The recorded base model, if only the trained weights are here. One that has moved is known by its content."""
         record = self.notes.get("base")
         if not record and self.is_adapter:
-            adapter = read_json(Path(self.folder) / ADAPTER_CONFIG)
+            adapter = json_object_in(Path(self.folder) / ADAPTER_CONFIG)
+            if not adapter.get("base_model_name_or_path"):
+                raise UserError(
+                    f"{self.path} names no base model. Set base_model_name_or_path in its {ADAPTER_CONFIG}."
+                )
             record = {"path": adapter["base_model_name_or_path"], "revision": adapter.get("revision")}
         return self.find_base(record["path"], record["revision"], record.get("fingerprint")) if record else None
 
     def find_base(self, path: str, revision: str | None, fingerprint: str | None = None) -> "ModelSource":
         is_gone = Path(path).is_absolute() and not Path(path).exists()
         in_recipe = (saved_recipe(Path(self.path)) or {"model": {"path": None}})["model"]["path"] if is_gone else None
-        for place in filter(None, (self.moved_base, fingerprint and in_recipe)):
+        in_recipe = in_recipe if fingerprint and in_recipe and Path(in_recipe).expanduser().exists() else None
+        # A run's base is the commit that the run used, whatever the hub has now.
+        hub = Hub(dict(self.notes.get("hub", {})), prefers_cache=True) if self.notes else self.hub
+        for place in filter(None, (self.moved_base, in_recipe)):
             with suppress(UserError):
-                found = locate(place)
+                found = locate(place, hub=hub)
                 if fingerprint is None or found.fingerprint == fingerprint:
                     return found
         if is_gone and self.moved_base:
             raise other_base(self.moved_base, self)
+        if is_gone and not self.notes:
+            raise UserError(
+                f"The base model of {self.path} is not at {path}. "
+                f"Correct base_model_name_or_path in its {ADAPTER_CONFIG}."
+            )
         if is_gone:
             raise UserError(
                 f"{self.path} needs its base model, which is no longer at {path}. Say where it is now: export, eval "
                 "and generate take --base PATH, and `distrain export --merge` gives a model that needs no base."
             )
-        return replace(locate(path, revision, key=f"the base model of {self.path}"), moved_base=self.moved_base)
+        return replace(locate(path, revision, f"the base model of {self.path}", hub), moved_base=self.moved_base)
 
     def lineage(self) -> list["ModelSource"]:
         """This source, its base, that one's base, and so on."""
@@ -116,25 +142,29 @@ def other_base(path: str, source: ModelSource) -> UserError:
     )
 
 
-def locate(path: str, revision: str | None = None, key: str = "model.path") -> ModelSource:
-    place = Path(path).expanduser()
+def locate(path: str, revision: str | None = None, key: str = "model.path", hub: Hub | None = None) -> ModelSource:
+    place, hub = Path(path).expanduser(), hub or Hub()
     if not place.exists():
         if path.startswith((".", "/", "~")) or path.count("/") > 1 or Path(path.partition("/")[0]).is_dir():
             raise UserError(
                 f"{key}: there is no folder {path}. If it has moved, name its new place; "
                 "relative paths start at the working directory."
             )
-        return ModelSource(path, revision)
+        folder = hub.folder(path, revision)
+        return ModelSource(str(folder), hub, path, notes=json_object_in(folder / NOTES))
     if revision:
         raise UserError(f"model.revision picks a version on the hub, but {path} is a local folder. Remove it.")
-    has_weights = any(any(place.glob(f"{name}*")) for name in _WEIGHT_FILES)
-    if RunFolder(place).is_run and not has_weights:
+    if RunFolder(place).is_run and not has_weights(place):
         place = _result_of_run(RunFolder(place), key)
     checkpoint = place if (place / MANIFEST).is_file() and (place / MODEL_FOLDER).is_dir() else None
     folder = place / MODEL_FOLDER if checkpoint else place
     if (folder / NOTES).is_file() and not json_object_in(folder / NOTES):
         raise UserError(f"{folder / NOTES} is damaged. Start its run again, which rewrites it, or copy it again.")
-    return ModelSource(str(folder), None, checkpoint, json_object_in(folder / NOTES))
+    return ModelSource(str(folder), hub, None, checkpoint, json_object_in(folder / NOTES))
+
+
+def has_weights(folder: Path) -> bool:
+    return any(any(folder.glob(f"{name}*")) for name in _WEIGHT_FILES)
 
 
 def saved_recipe(path: Path) -> dict[str, Any] | None:

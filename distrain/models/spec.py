@@ -1,10 +1,9 @@
-"""The transformers config and class that a recipe asks for."""
+"""Finds the config and class that a recipe asks for, or that a stored model has."""
 
 import difflib
-import inspect
 import json
-import logging
 import math
+import re
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -15,13 +14,20 @@ from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
 
 from distrain.data import ModelLimits
 from distrain.errors import UserError
+from distrain.models.architecture import Architecture, build_config, in_both_spellings
+from distrain.models.hub import Hub
+from distrain.models.overrides import Keys, refuse_unknown_keys
 from distrain.models.source import ModelSource, locate
+from distrain.models.stored_formats import stored_format
+from distrain.models.weights import FileWeights
 from distrain.recipe import ModelConfig
 from distrain.recipe.classes import find_class
-
-log = logging.getLogger(__name__)
+from distrain.runtime.files import read_json
 
 VOCABULARY_MULTIPLE = 64
+_SET_BY_A_SAVE = ("dtype", "torch_dtype", "transformers_version")
+_POSITION_KEYS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
+_TOKEN_ROWS = re.compile(r".*\.(embed_tokens|lm_head|wte|embed_in|embed_out|word_embeddings)(\.base_layer)?\.weight")
 
 
 def model_limits(model: ModelConfig) -> ModelLimits:
@@ -31,22 +37,31 @@ def model_limits(model: ModelConfig) -> ModelLimits:
 class ModelSpec:
     """A recipe's model before any weight is read: its config, its class and where it is stored."""
 
-    def __init__(self, model: ModelConfig, moved_base: str | None = None) -> None:
-        self.recipe = model
+    def __init__(self, model: ModelConfig, moved_base: str | None = None, hub: Hub | None = None) -> None:
+        self.recipe, self.hub = model, hub or Hub()
         self.own_class = _own_class(model.model_class)
         self.source: ModelSource | None = None
+        self.changes: Keys = {}  # to a pretrained model's config, by `fit_to`
         if isinstance(model.config, dict):
-            self.config = self._config_from_keys(model.config | model.config_overrides)
+            self.architecture = self._from_keys(model.config, model.config_overrides)
         else:
             key = "model.path" if model.path else "model.config"
-            self.source = replace(locate(model.path or str(model.config), model.revision, key), moved_base=moved_base)
+            source = locate(model.path or str(model.config), model.revision, key, self.hub)
+            self.source = replace(source, moved_base=moved_base)
             self.source.lineage()
-            self.config = self.config_at(self.source, model.config_overrides)
-        self.model_class = self.class_for(self.config)
+            self.architecture = self.architecture_at(self.source).changed(model.config_overrides)
         written = (model.config if isinstance(model.config, dict) else {}) | model.config_overrides
         self._vocabulary_is_fixed = "vocab_size" in written
         if model.revision and not self.source:
             raise UserError("model.revision picks a version on the hub, but model.config is a dict. Remove it.")
+
+    @property
+    def config(self) -> PreTrainedConfig:
+        return self.architecture.config
+
+    @property
+    def model_class(self) -> Any:
+        return self.architecture.model_class
 
     def limits(self) -> ModelLimits:
         text = self.config.get_text_config()
@@ -56,63 +71,57 @@ class ModelSpec:
             tokenizer_source=_tokenizer_folder(self.source) if self.source else None,
             vocab_size=text.vocab_size if pretrained or self._vocabulary_is_fixed else None,
             max_positions=positions if positions and positions > 0 else None,
-            growable=pretrained,
+            growable=pretrained and not self._keeps_its_vocabulary,
         )
 
+    @property
+    def _keeps_its_vocabulary(self) -> bool:
+        return bool(self.recipe.lora and not self.recipe.lora.train_tokens)
+
     def fit_to(self, tokenizer: Any) -> None:
-        """Give the config the tokenizer's vocabulary and special tokens."""
-        if tokenizer is None:
-            return
-        text = self.config.get_text_config()
-        if self.recipe.path:
-            text.vocab_size = max(text.vocab_size, len(tokenizer))
-            changed = [kind for kind, token in self.recipe.special_tokens if token and kind != "pad"]
-        else:
+        """Gives the config the tokenizer's vocabulary and special tokens."""
+        if self.recipe.path is None:
+            self.architecture = self._as_new_model(tokenizer)
+        elif tokenizer is not None:
+            if not self._keeps_its_vocabulary:
+                self.architecture = self.architecture.with_vocabulary(max(self.architecture.vocabulary, len(tokenizer)))
+            kinds = [kind for kind, token in self.recipe.special_tokens if token and kind != "pad"]
+            self.changes = _token_ids(self.config.get_text_config(), tokenizer, kinds)
+            self.architecture = self.architecture.changed(self.changes)
+
+    def _as_new_model(self, tokenizer: Any) -> Architecture:
+        config, text = self.config, self.config.get_text_config()
+        if tokenizer is not None:
             if not self._vocabulary_is_fixed:
                 text.vocab_size = math.ceil(len(tokenizer) / VOCABULARY_MULTIPLE) * VOCABULARY_MULTIPLE
             if (getattr(text, "pad_token_id", None) or 0) >= text.vocab_size:
                 text.pad_token_id = None
-            changed = ["bos", "eos"]
-        # The pad id stays as it is: an embedding's padding row gets no gradient, and it is often the stop token's.
-        for kind in changed:
-            token_id = getattr(tokenizer, f"{kind}_token_id")
-            if token_id is not None or getattr(text, f"{kind}_token_id", None) not in range(text.vocab_size):
-                setattr(text, f"{kind}_token_id", token_id)
+            text.update(_token_ids(text, tokenizer, ["bos", "eos"]))
+        keys = in_both_spellings(text if self.model_class.config_class is type(text) else config)
+        if is_native(self.model_class):
+            keys.pop("auto_map", None)
+        return Architecture(self.model_class, config, keys | {"architectures": [self.model_class.__name__]}, True)
 
-    def config_at(self, source: ModelSource, overrides: dict[str, Any]) -> PreTrainedConfig:
-        base = source.base if source.is_adapter else None
-        if base:
-            config = self.config_at(base, source.notes.get("config_overrides", {}) | overrides)
-            config.get_text_config().vocab_size = source.notes.get("vocab_size", config.get_text_config().vocab_size)
-            return config
-        keys = _read_config(source)
-        if keys.get("quantization_config"):
-            raise UserError(
-                f"{source.path} holds weights that are already quantized. Name the unquantized model instead, "
-                "and set model.quantize to nf4, fp4 or int8."
-            )
-        config_class = self._config_class(keys, source)
-        _refuse_unknown_keys(config_class, overrides, keys, "model.config_overrides")
-        return _build(config_class, _overridden(keys, overrides), source)
-
-    def class_for(self, config: PreTrainedConfig) -> type:
-        if self.own_class:
-            return self.own_class
-        if is_native(type(config)) and type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
-            return transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
-        if self.source and (reference := getattr(config, "auto_map", {}).get("AutoModelForCausalLM")):
-            return self._remote_class(reference, self.source, "AutoModelForCausalLM")
-        if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
-            return transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
-        raise UserError(f"{config.model_type} is not a causal language model. Choose one that is, such as llama.")
+    def architecture_at(self, source: ModelSource) -> Architecture:
+        """As `source` was saved. An adapter has its base's, with the changes that its run made."""
+        if source.is_adapter and source.base:
+            architecture, notes = self.architecture_at(source.base), source.notes
+            architecture = architecture.changed(notes.get("config_overrides", {}))
+            vocabulary = notes.get("vocab_size") or _token_rows_in(source) or architecture.vocabulary
+            return architecture.with_vocabulary(vocabulary).changed(notes.get("config_changes", {}))
+        keys = read_config(source)
+        for part in (keys, keys.get("text_config") or {}):  # weights are dequantized as they are read
+            if self.recipe.path and part.get("quantization_config"):
+                stored_format(part["quantization_config"], source.path)
+            part.pop("quantization_config", None)
+        return self._architecture(keys, source)
 
     @property
     def config_fingerprint(self) -> str:
         """Identifies the stored config by its content, less what a save changes."""
         assert self.source
-        keys = _read_config(next(source for source in self.source.lineage() if not source.is_adapter))
-        lasting = {key: value for key, value in keys.items() if not key.startswith("_") and key not in _SET_BY_A_SAVE}
-        return xxhash.xxh3_64_hexdigest(json.dumps(lasting, sort_keys=True, default=str).encode())
+        keys = read_config(next(source for source in self.source.lineage() if not source.is_adapter))
+        return xxhash.xxh3_64_hexdigest(json.dumps(_lasting(keys), sort_keys=True).encode())
 
     @property
     def notes(self) -> list[str]:
@@ -122,17 +131,43 @@ class ModelSpec:
             ]
         return []
 
-    def _config_from_keys(self, keys: dict[str, Any]) -> PreTrainedConfig:
-        config_class = self._config_class(keys, None)
-        if not self.own_class and not {"architectures", "transformers_version"} & keys.keys():  # typed, not saved
-            _refuse_unknown_keys(config_class, keys, {}, "model.config")
-        return _build(config_class, keys, None)
+    def _from_keys(self, keys: Keys, overrides: Keys) -> Architecture:
+        typed = keys | overrides
+        if not self.own_class and not {"architectures", "transformers_version"} & typed.keys():  # typed, not saved
+            refuse_unknown_keys(self._config_class(typed, None), typed, {}, "model.config")
+            return self._architecture(typed, None)
+        return self._architecture(typed, None) if self.own_class else self._architecture(keys, None).changed(overrides)
+
+    def _architecture(self, keys: Keys, source: ModelSource | None) -> Architecture:
+        config = build_config(self._config_class(keys, source), keys, source.path if source else "")
+        named = (keys.get("architectures") or [""])[0]
+        model_class = self.own_class or self._class_for(config, named, source)
+        if self.own_class:
+            keys = keys | {"model_type": config.model_type}
+        # Such as a base saved without its head. A name that transformers lacks is that of the base's remote code.
+        if self.own_class or not named or (hasattr(transformers, named) and "ForCausalLM" not in named):
+            keys = keys | {"architectures": [model_class.__name__]}
+        return Architecture(model_class, config, keys)
+
+    def _class_for(self, config: PreTrainedConfig, named: str, source: ModelSource | None) -> type:
+        """The class that the config names. Else a trained model's is the one with towers, and a new model's is not."""
+        mappings = [transformers.MODEL_FOR_MULTIMODAL_LM_MAPPING, transformers.MODEL_FOR_CAUSAL_LM_MAPPING]
+        mappings = mappings[1:] if config.is_encoder_decoder else mappings[:: 1 if self.recipe.path else -1]
+        classes = [mapping[type(config)] for mapping in mappings if type(config) in mapping]
+        reference = getattr(config, "auto_map", {}).get("AutoModelForCausalLM")
+        if source and reference and not (classes and is_native(type(config))):
+            return self._remote_class(reference, source, "AutoModelForCausalLM")
+        if not classes:
+            raise UserError(f"{config.model_type} has no causal text decoder. Choose a model that has, such as llama.")
+        return next((cls for cls in classes if cls.__name__ == named and self.recipe.path), classes[0])
 
     def _config_class(self, keys: dict[str, Any], source: ModelSource | None) -> type:
         model_type = keys.get("model_type")
         own = getattr(self.own_class, "config_class", None)
         if own and own is not PreTrainedConfig:
             return own
+        if model_type == "mistral" and source and "layer_types" in keys:
+            return CONFIG_MAPPING["ministral"]  # as AutoConfig does
         if model_type in CONFIG_MAPPING:
             return CONFIG_MAPPING[model_type]
         if source and (reference := keys.get("auto_map", {}).get("AutoConfig")):
@@ -145,12 +180,10 @@ class ModelSpec:
     def _remote_class(self, reference: str, source: ModelSource, auto_class: str) -> type:
         from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
-        while source.is_adapter and (base := source.base):
-            source = base
         if not self.recipe.trust_remote_code:
             raise UserError(f"{source.path} needs its own code to run. Read it, then set model.trust_remote_code=true.")
         try:
-            found = get_class_from_dynamic_module(reference, source.folder, revision=source.revision)
+            found = get_class_from_dynamic_module(reference, source.folder)
         except ImportError as error:
             raise UserError(
                 f"The code of {source.path} does not run on transformers {transformers.__version__}: {error}. "
@@ -158,10 +191,6 @@ class ModelSpec:
             ) from error
         found.register_for_auto_class(auto_class)  # so that the code is saved with the result
         return found
-
-
-_SET_BY_A_SAVE = ("dtype", "torch_dtype", "transformers_version")
-_POSITION_KEYS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
 
 
 def is_native(cls: type) -> bool:
@@ -181,54 +210,29 @@ def _tokenizer_folder(source: ModelSource) -> str:
     return str(Path(source.folder).parent) if Path(source.folder).is_file() else source.folder
 
 
-def _read_config(source: ModelSource) -> dict[str, Any]:
+def _token_ids(config: PreTrainedConfig, tokenizer: Any, kinds: list[str]) -> Keys:
+    """The pad id is never among them: an embedding's padding row gets no gradient, and it is often the stop token's."""
+    ids = {f"{kind}_token_id": getattr(tokenizer, f"{kind}_token_id") for kind in kinds}
+    is_valid = {key: getattr(config, key, None) in range(config.vocab_size) for key in ids}
+    return {key: value for key, value in ids.items() if value is not None or not is_valid[key]}
+
+
+def _token_rows_in(adapter: ModelSource) -> int | None:
+    """PEFT saves the embeddings with an adapter if they were resized."""
+    headers = FileWeights(adapter.weight_files()).headers
+    return next((header.shape[0] for name, header in headers.items() if _TOKEN_ROWS.fullmatch(name)), None)
+
+
+def read_config(source: ModelSource) -> Keys:
+    path = Path(source.folder) if Path(source.folder).is_file() else Path(source.folder, "config.json")
     try:
-        keys, _ = PreTrainedConfig.get_config_dict(source.folder, revision=source.revision)
-    except (OSError, ValueError) as error:
-        raise UserError(
-            f"Cannot read the config of {source.folder}: {str(error).splitlines()[0]} Check the name; "
-            "a gated model needs HF_TOKEN, and a machine without a network needs a local folder."
-        ) from error
-    if not keys:
-        raise UserError(f"{source.folder} has no config.json. Name a model's folder, a run or a checkpoint.")
-    return keys
+        return dict(read_json(path))
+    except FileNotFoundError:
+        raise UserError(f"{source.path} has no config.json. Name a model's folder, a run or a checkpoint.") from None
+    except (OSError, ValueError, TypeError) as error:
+        raise UserError(f"Cannot read {path}: {error}. Correct it, or download it again.") from error
 
 
-def _overridden(keys: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
-    merged = dict(keys)
-    for key, value in overrides.items():
-        both_dicts = isinstance(value, dict) and isinstance(keys.get(key), dict)
-        merged[key] = _overridden(keys[key], value) if both_dicts else value
-    if "rope_theta" in overrides and "rope_theta" in (merged.get("rope_parameters") or {}):
-        merged["rope_parameters"] = merged["rope_parameters"] | {"rope_theta": merged.pop("rope_theta")}
-    if "num_hidden_layers" in overrides and "layer_types" not in overrides and keys.get("layer_types"):
-        pattern = keys["layer_types"]
-        merged["layer_types"] = [pattern[layer % len(pattern)] for layer in range(overrides["num_hidden_layers"])]
-    return merged
-
-
-def _refuse_unknown_keys(config_class: type, given: dict[str, Any], saved: dict[str, Any], key: str) -> None:
-    """transformers keeps any key that it is given, so a typo would train another model than was meant."""
-    known = {*saved, *dir(config_class), *inspect.signature(config_class).parameters, *config_class.attribute_map}  # type: ignore[attr-defined]
-    for name in given.keys() - known - _READ_BY_MANY:
-        if nearest := difflib.get_close_matches(name, sorted(known), n=1, cutoff=0.85):
-            raise UserError(f"{key}.{name} is not a key of {config_class.__name__}. The nearest is {nearest[0]}.")
-        log.warning("%s.%s is not a key of %s; the model may not read it.", key, name, config_class.__name__)
-
-
-# Keys that models or the base config read although a config class need not declare them.
-_READ_BY_MANY = {
-    *("head_dim", "rope_theta", "rope_scaling", "partial_rotary_factor", "tie_word_embeddings", "torch_dtype"),
-    *("bos_token_id", "eos_token_id", "pad_token_id", "use_cache", "num_key_value_heads", "attn_implementation"),
-}
-
-
-def _build(config_class: Any, keys: dict[str, Any], source: ModelSource | None) -> PreTrainedConfig:
-    if isinstance(theta := (keys.get("rope_parameters") or {}).get("rope_theta", keys.get("rope_theta")), str):
-        raise UserError(f"The model's rope_theta is the text {theta!r}. Write it as a number, without quotes.")
-    try:
-        config = config_class.from_dict(dict(keys))
-    except Exception as error:  # each config validates in its own way, with its own exception
-        raise UserError(f"The model's config is not valid: {' '.join(str(error).split())}") from error
-    config.name_or_path = source.path if source else ""
-    return config
+def _lasting(keys: Keys) -> Keys:
+    kept = {key: value for key, value in keys.items() if not key.startswith("_") and key not in _SET_BY_A_SAVE}
+    return {key: _lasting(value) if isinstance(value, dict) else value for key, value in kept.items()}

@@ -44,7 +44,7 @@ class ModelStats:
 
     def __init__(self, lazy_model: LazyModel) -> None:
         self._lazy_model = lazy_model
-        model, text = lazy_model.model, lazy_model.config.get_text_config()
+        model = lazy_model.model
         layers, blocks = list(decoder_layers(model).values()), moe_blocks(model)
         embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
         self.all = self._count(model.parameters())
@@ -66,9 +66,7 @@ class ModelStats:
         self.vocabulary, self.hidden = embedding.weight.shape
         self.head_trains = head is None or any(parameter.requires_grad for parameter in head.parameters())
         self.tied = head is not None and bool(set(head.parameters()) & set(embedding.parameters()))
-        heads = getattr(text, "num_attention_heads", None) or 0
-        head_width = getattr(text, "qk_head_dim", None) or getattr(text, "head_dim", None)
-        self.attention_width = heads * head_width if isinstance(heads, int) and head_width else self.hidden
+        self.attention_width = _attention_width(layers, self.hidden)
         self.activations_by_layer = [self._activations_of(layer) for layer in layers] or [
             _TYPICAL_ACTIVATIONS * self.hidden
         ]
@@ -133,6 +131,17 @@ class ModelStats:
                 share = 1 - self._idle_fraction if re.search(r"\bexperts\.\d", name) else 1
                 kept += share * (2 * inputs if ends_mlp else outputs)
         return kept
+
+
+def _attention_width(layers: list[nn.Module], hidden: int) -> float:
+    """The mean width of all query heads together. It is read from the layers, which need not be alike."""
+    widths = [
+        module.out_features
+        for layer in layers
+        for name, module in layer.named_modules()
+        if isinstance(module, nn.Linear) and re.search(r"\bq_(b_)?proj(\.base_layer)?$", name)
+    ]
+    return sum(widths) / len(layers) if widths else hidden
 
 
 def _expert_count(block: MoeBlock) -> int:

@@ -1,18 +1,29 @@
-"""Reads stored weights a tensor at a time, under the names that the live model gives them."""
+"""Reads weights a tensor at a time, from a model's files or from a checkpoint."""
 
-import copy
 import functools
-from collections import defaultdict
-from collections.abc import Collection
+import math
+import pickle
+import zipfile
+from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Any, Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from safetensors import SafetensorError, safe_open
 
 from distrain.checkpoint.format import WEIGHTS, Checkpoint
 from distrain.errors import UserError
-from distrain.models.source import ModelSource
+
+ALL_ROWS = slice(None)
+FLOAT_DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
+QUANTIZED = "quantized"
+
+
+class Header(NamedTuple):
+    """How a tensor is stored. `dtype` is as safetensors spells it, or QUANTIZED."""
+
+    dtype: str
+    shape: list[int]
 
 
 class Weights(Protocol):
@@ -21,82 +32,75 @@ class Weights(Protocol):
     @property
     def names(self) -> Collection[str]: ...
 
-    def read(self, name: str) -> torch.Tensor:
-        """A tensor on the CPU that the caller may keep and change."""
+    def read(self, name: str, rows: slice = ALL_ROWS) -> torch.Tensor:
+        """A tensor, or some rows of it, on the CPU. The caller may keep and change it."""
 
 
-class CheckpointWeights:
+class StoredWeights:
+    """Tensors under the names that a model's files give them. This base class knows them, but holds no values."""
+
+    def __init__(self, headers: Mapping[str, Header]) -> None:
+        self.headers, self.names = headers, headers.keys()
+
+    def read(self, name: str, rows: slice = ALL_ROWS) -> torch.Tensor:
+        raise KeyError(name)
+
+
+def rows_of(tensor: torch.Tensor, rows: slice) -> torch.Tensor:
+    return tensor if rows == ALL_ROWS else tensor[rows].clone()
+
+
+class CheckpointWeights(StoredWeights):
     """The model weights in a checkpoint."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.checkpoint = checkpoint
-        self.names = {key.removeprefix(WEIGHTS) for key in checkpoint.tensors if key.startswith(WEIGHTS)}
+        keys = [key for key in checkpoint.tensors if key.startswith(WEIGHTS)]
+        super().__init__({key.removeprefix(WEIGHTS): Header("F32", list(checkpoint.shape(key))) for key in keys})
 
-    def read(self, name: str) -> torch.Tensor:
-        return self.checkpoint.read(WEIGHTS + name)
+    def read(self, name: str, rows: slice = ALL_ROWS) -> torch.Tensor:
+        if rows == ALL_ROWS:
+            return self.checkpoint.read(WEIGHTS + name)
+        count, *row = self.headers[name].shape
+        span, width = range(count)[rows], math.prod(row)
+        values = self.checkpoint.read_range(WEIGHTS + name, span.start * width, (span.start + len(span)) * width)
+        return values.view(len(span), *row)
 
 
-class FileWeights:
-    """The tensors of a transformers or PEFT folder, under the names that the files give them."""
+class FileWeights(StoredWeights):
+    """The tensors in a transformers or PEFT folder."""
 
-    def __init__(self, source: ModelSource) -> None:
-        self._files = {name: file for file in source.weight_files() for name in _names_in(file)}
-        self.names = self._files.keys()
+    def __init__(self, files: list[Path]) -> None:
+        by_file = {file: _headers_in(file) for file in files}
+        self._files = {name: file for file, headers in by_file.items() for name in headers}
+        super().__init__({name: by_file[file][name] for name, file in self._files.items()})
 
-    def read(self, name: str) -> torch.Tensor:
+    def read(self, name: str, rows: slice = ALL_ROWS) -> torch.Tensor:
         file = self._files[name]
         if file.suffix == ".bin":
-            return _load_pickle(file)[name].clone()
+            return rows_of(_load_pickle(file)[name], rows).clone()
         with safe_open(file, "pt") as tensors:  # opened each time, so that its pages do not stay in this process
-            return tensors.get_tensor(name).clone()
+            return (tensors.get_tensor(name) if rows == ALL_ROWS else tensors.get_slice(name)[rows]).clone()
 
 
-class ConvertedWeights:
-    """Stored weights under the live model's names: transformers' renamings and conversions, one tensor at a time."""
-
-    def __init__(self, stored: Weights, model: Any) -> None:
-        from transformers.conversion_mapping import get_model_conversion_mapping
-        from transformers.core_model_loading import WeightConverter, dot_natural_key, rename_source_key
-
-        self._stored, self._model = stored, model
-        steps = get_model_conversion_mapping(model)
-        converters = [step for step in steps if isinstance(step, WeightConverter)]
-        renamings = [step for step in steps if not isinstance(step, WeightConverter)]
-        self._converters = {pattern: converter for converter in converters for pattern in converter.source_patterns}
-        self._sources: dict[str, list[tuple[str, str | None]]] = defaultdict(list)
-        self._made_with: dict[str, str] = {}  # a conversion with several results goes by the name of its first
-        live = model.state_dict()
-        for key in sorted(stored.names, key=dot_natural_key):
-            name, pattern = rename_source_key(key, renamings, converters, model.base_model_prefix, live)
-            if name not in live and key in live:
-                name, pattern = key, None
-            self._sources[name].append((key, pattern))
-            targets = self._converters[pattern].target_patterns if pattern else [name]
-            self._made_with |= {name.replace(targets[0], target): name for target in targets}
-        self.names = self._made_with.keys()
-
-    def read(self, name: str) -> torch.Tensor:
-        first = self._made_with[name]
-        key, pattern = self._sources[first][0]
-        if pattern is None:
-            return self._stored.read(key)
-        converter = copy.deepcopy(self._converters[pattern])
-        for key, pattern in self._sources[first]:
-            converter.add_tensor(first, key, pattern, functools.partial(self._stored.read, key))
-        result = converter.convert(first, model=self._model, config=self._model.config)[name]
-        return result[0] if isinstance(result, list) else result
-
-
-def _names_in(file: Path) -> list[str]:
+def _headers_in(file: Path) -> dict[str, Header]:
     try:
         if file.suffix == ".bin":
-            return list(_load_pickle(file))
-        with safe_open(file, "pt") as tensors:
-            return tensors.keys()
-    except (SafetensorError, RuntimeError) as error:
-        raise UserError(f"{file} cannot be read ({error}). Download or copy it again.") from error
+            spelled = {dtype: name for name, dtype in FLOAT_DTYPES.items()} | {torch.int8: "I8"}
+            tensors = {name: value for name, value in _load_pickle(file).items() if isinstance(value, torch.Tensor)}
+            return {name: Header(spelled.get(t.dtype, str(t.dtype)), list(t.shape)) for name, t in tensors.items()}
+        with safe_open(file, "pt") as stored:
+            slices = {name: stored.get_slice(name) for name in stored.keys()}  # noqa: SIM118
+            return {name: Header(part.get_dtype(), part.get_shape()) for name, part in slices.items()}
+    except (SafetensorError, RuntimeError, OSError, EOFError, pickle.UnpicklingError) as error:
+        raise UserError(f"{file} cannot be read ({str(error)[:200]}). Download or copy it again.") from error
+
+
+def _load_pickle(file: Path) -> dict[str, torch.Tensor]:
+    return _load_pickle_as_of(file, file.stat().st_mtime_ns)
 
 
 @functools.lru_cache(maxsize=1)
-def _load_pickle(file: Path) -> dict[str, torch.Tensor]:
-    return torch.load(file, map_location="cpu", weights_only=True, mmap=True)
+def _load_pickle_as_of(file: Path, _modified: int) -> dict[str, torch.Tensor]:
+    """Files from before torch 1.6 are no zip archives, and cannot be mapped into memory."""
+    return torch.load(file, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(file))

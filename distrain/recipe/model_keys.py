@@ -16,6 +16,8 @@ from distrain.recipe.section import (
 
 
 class LoraConfig(Section):
+    """The settings of LoRA adapters."""
+
     rank: PositiveCount = 16
     """The adapters' rank."""
     alpha: PositiveAmount = 32
@@ -31,24 +33,33 @@ class LoraConfig(Section):
     rslora: bool = False
     """Scale by `alpha / sqrt(rank)`."""
     dora: bool = False
-    """Learn each weight's magnitude apart from its direction."""
+    """DoRA: learn each weight's magnitude apart from its direction."""
+    train_tokens: Literal["auto", False] = "auto"
+    """Train the embedding rows of new tokens, and of stop tokens that adapters cannot teach. False leaves a plain
+    adapter, which vLLM, SGLang and llama.cpp load."""
 
 
 class TrainedTokenizer(Section):
+    """A tokenizer to train for a new model."""
+
     vocab_size: Annotated[PositiveCount, Field(gt=256)]
     """Train a byte-level BPE of this size on the training data."""
 
 
 class SpecialTokens(Section):
+    """Special tokens to set in the tokenizer."""
+
     eos: str | None = None
     """The token that ends a document or an answer. It is added if the tokenizer lacks it."""
     bos: str | None = None
     """The token that begins a row."""
     pad: str | None = None
-    """The padding token of the saved tokenizer. Training itself never goes by it."""
+    """The padding token of the saved tokenizer. Training itself never uses it."""
 
 
 class ModelConfig(Section):
+    """The model to train, and which of its weights train."""
+
     alternatives = (("path", "config"),)
 
     path: PathText | None = None
@@ -57,9 +68,9 @@ class ModelConfig(Section):
     """Train from scratch: a dict with `model_type`, a folder or a hub name. Unless the dict or `config_overrides`
     gives `vocab_size`, it is the tokenizer's, rounded up to 64."""
     revision: str | None = None
-    """The hub branch, tag or commit."""
+    """The hub branch, tag or commit. A run keeps the commit that this was at its first start."""
     config_overrides: dict[str, Any] = Field(default_factory=dict)
-    """Values to change in the model's transformers config."""
+    """Values to change in the model's config.json. Whatever they do not name stays as it is."""
     trust_remote_code: bool = False
     """Allow the model's own code to run. A class in transformers is still preferred."""
     model_class: Any = None
@@ -71,6 +82,8 @@ class ModelConfig(Section):
     """Tokens to add to the tokenizer and the model."""
     quantize: Literal["nf4", "fp4", "int8"] | None = None
     """Hold frozen weights in 4 or 8 bits. Without `lora`, only the unquantized weights train."""
+    quantize_skip: Texts = ()
+    """Patterns of weights that stay unquantized, such as `layers.[0-3]` or `self_attn`."""
     lora: LoraConfig | None = None
     """Freeze the model and train adapters. Setting any key below turns it on."""
 
@@ -96,6 +109,8 @@ class ModelConfig(Section):
             raise ValueError("set path (to tune a model) or config (to train one from scratch)")
         if self.path is None and (self.lora or self.quantize):
             raise ValueError("lora and quantize freeze the weights, so they need trained ones: set path, not config")
+        if self.quantize_skip and not self.quantize:
+            raise ValueError("quantize_skip needs model.quantize; set that, or remove quantize_skip")
         if self.path is not None and isinstance(self.tokenizer, TrainedTokenizer):
             raise ValueError("a new tokenizer would not match the weights of path; leave tokenizer out")
         if isinstance(self.config, dict) and self.tokenizer is None:

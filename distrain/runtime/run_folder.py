@@ -110,14 +110,18 @@ class RunFolder:
             with suppress(OSError):
                 self.write_status({"step": 0} | status | {"status": "failed", "error": reason})
 
-    def rewind_metrics(self, step: int) -> list[dict[str, Any]]:
-        """Drops the lines after `step`, which will be done again, and returns the rest."""
+    def metrics(self, step: int) -> list[dict[str, Any]]:
+        """The lines up to `step`."""
         lines = []
         if self.metrics_file.exists():
             for text in self.metrics_file.read_bytes().splitlines():
                 with suppress(ValueError):  # a kill may have cut the last line short
                     lines.append(json.loads(text))
-        kept = [line for line in lines if line["step"] <= step]
+        return [line for line in lines if line["step"] <= step]
+
+    def rewind_metrics(self, step: int) -> list[dict[str, Any]]:
+        """Drops the lines after `step`, which will be done again, and returns the rest."""
+        kept = self.metrics(step)
         write_atomically(self.metrics_file, "".join(json.dumps(line) + "\n" for line in kept))
         return kept
 

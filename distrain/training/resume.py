@@ -10,6 +10,7 @@ from distrain.checkpoint.format import MANIFEST, Checkpoint, Progress
 from distrain.data.fingerprints import changed_content, changed_files
 from distrain.errors import UserError
 from distrain.models import result
+from distrain.models.hub import Hub
 from distrain.models.spec import ModelSpec
 from distrain.recipe import ModelConfig, Recipe
 from distrain.recipe.saved import changes, moves, refuse_changes, saved_form
@@ -156,7 +157,7 @@ def _model_fingerprints(spec: ModelSpec, *, with_weights: bool) -> dict[str, str
 def _fingerprints_at_the_old_place(model: dict[str, Any]) -> dict[str, str]:
     """For a checkpoint of the first release, which recorded the base model only for LoRA and quantization."""
     try:
-        return _model_fingerprints(ModelSpec(ModelConfig(**model)), with_weights=True)
+        return _model_fingerprints(ModelSpec(ModelConfig(**model), hub=Hub(prefers_cache=True)), with_weights=True)
     except UserError:
         log.warning("The model is no longer at %s; its new place is taken on trust.", model["path"] or model["config"])
         return {}

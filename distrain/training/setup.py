@@ -30,11 +30,11 @@ from distrain.kernels.registry import add_kernels, select_kernels
 from distrain.kernels.trial import KernelTrial
 from distrain.models import loading
 from distrain.models.dummy import build_dummy_model, copy_with_one_layer
+from distrain.models.hub import Hub
 from distrain.models.language_model import LanguageModel
 from distrain.models.lazy_model import LazyModel
 from distrain.models.spec import ModelSpec, is_native
 from distrain.models.stats import ModelStats
-from distrain.models.weights import CheckpointWeights
 from distrain.objectives.causal_lm import CausalLM
 from distrain.objectives.moe_balance import Balancing, choose_balancing
 from distrain.optim.schedule import RunLength, Schedule, run_length
@@ -94,14 +94,11 @@ def prepare(
     """`machine` is for a plan for other hardware. Without weights, not even their files are looked at."""
     machine = machine or machine_of(recipe, world)
     candidates(recipe, machine.ranks)  # refuses a layout that cannot work, before any time goes into the data
-    spec, resumed = _model_spec(recipe), data_fingerprints(checkpoint) if checkpoint and not is_branch else None
-    corpus = prepare_corpus(recipe, spec.limits(), rank=world.rank, ranks=world.size, resumed=resumed)
+    resumed = data_fingerprints(checkpoint) if checkpoint and not is_branch else None
+    spec, pinned = _model_spec(recipe, world, Hub.of(checkpoint, is_branch=is_branch))
+    corpus = prepare_corpus(pinned, spec.limits(), rank=world.rank, ranks=world.size, resumed=resumed)
     spec.fit_to(corpus.tokenizer)
-    lazy_model = loading.new_model(spec, recipe.seed)
-    lazy_model.trained = CheckpointWeights(checkpoint) if checkpoint else None
-    if with_weights and recipe.model.path and spec.source and (recipe.model.lora or lazy_model.missing()):
-        spec.source = spec.source.verified(world)
-        loading.attach_base(lazy_model, spec)
+    lazy_model = loading.starting_model(spec, recipe.seed, world if with_weights else None, checkpoint)
     trained_tokens = loading.attach_lora(lazy_model, spec, corpus)
     if not lazy_model.trainable:
         raise UserError("Every weight of this model is frozen, so there is nothing to train. Set model.lora.")
@@ -111,16 +108,15 @@ def prepare(
 def prepare_evaluation(recipe: Recipe, world: World, moved_base: str | None = None) -> Job:
     """`prepare` for `distrain eval`: only the evaluation rows, no new adapter, and nothing that trains."""
     recipe = recipe.model_copy(update={"optim": OptimConfig(), "moe": MoeConfig(balance="none")})
-    machine, spec = machine_of(recipe, world), _model_spec(recipe, moved_base)
-    corpus = prepare_eval(recipe, spec.limits(), rank=world.rank, ranks=world.size)
+    machine, (spec, pinned) = machine_of(recipe, world), _model_spec(recipe, world, Hub(), moved_base)
+    corpus = prepare_eval(pinned, spec.limits(), rank=world.rank, ranks=world.size)
     stored_vocabulary = spec.config.get_text_config().vocab_size
     spec.fit_to(corpus.tokenizer)
     assert spec.source
-    spec.source = spec.source.verified(world)
+    spec.source = spec.source.fetched(world)
     is_changed = recipe.model.quantize or recipe.model.config_overrides
     if is_changed or spec.config.get_text_config().vocab_size != stored_vocabulary or not spec.source.base:
-        lazy_model = loading.new_model(spec, recipe.seed)
-        loading.attach_base(lazy_model, spec)
+        lazy_model = loading.starting_model(spec, recipe.seed, world)
     else:  # as it was trained, so a quantized base takes no more memory than it did then
         lazy_model = loading.reopen(spec.source, spec)
     lazy_model.model.requires_grad_(False)
@@ -140,10 +136,11 @@ def machine_of(recipe: Recipe, world: World) -> Machine:
     return Machine(world.device.type, world.size, math.gcd(*node_sizes), min(memories), max(precisions))
 
 
-def _model_spec(recipe: Recipe, moved_base: str | None = None) -> ModelSpec:
+def _model_spec(recipe: Recipe, world: World, hub: Hub, moved_base: str | None = None) -> tuple[ModelSpec, Recipe]:
+    """Also returns the recipe with its hub names pinned, for reading the data."""
     transformers.logging.set_verbosity_error()  # it would say everything once a rank, and about the dummy model too
     logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)  # it misses a kernel that is never used
-    return ModelSpec(recipe.model, moved_base)
+    return hub.in_turn(world, lambda: (ModelSpec(recipe.model, moved_base, hub), hub.pinned(recipe)))
 
 
 def _job(

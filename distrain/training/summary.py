@@ -7,6 +7,7 @@ from typing import Any
 
 from distrain.engines.base import Engine
 from distrain.engines.layout import Layout
+from distrain.models import card, loading
 from distrain.modules.moe import moe_blocks
 from distrain.runtime import hardware
 from distrain.training.setup import Job, Plan
@@ -39,7 +40,14 @@ def setup_of(job: Job, plan: Plan, engine: Engine, notes: Sequence[str] = ()) ->
         "kernels": plan.kernels.describe(stats.moe_layers > 0),
         "max_length": job.corpus.max_length,
         "estimated_memory_gib": sum(plan.memory.values()) / hardware.GIB,
-        "notes": [*job.spec.notes, *notes, *plan.kernels.notes, *engine.notes, *_notes(job, plan)],
+        "notes": [
+            *job.spec.notes,
+            *loading.notes_on_the_base(job.lazy_model),
+            *notes,
+            *plan.kernels.notes,
+            *engine.notes,
+            *_notes(job, plan),
+        ],
     }
 
 
@@ -112,9 +120,13 @@ def _tuning_facts(job: Job, setup: dict[str, Any]) -> dict[str, str]:
             facts["lora"] += "; routed experts are " + (
                 "adapted" if model.lora.experts else "not adapted (model.lora.experts)"
             )
-    if job.trained_tokens:
+    if job.trained_tokens and model.lora:
         tokens = " ".join(job.corpus.tokenizer.convert_ids_to_tokens(job.trained_tokens[:10]))
-        facts["tokens"] = f"the rows of {tokens} are made trainable, as adapters alone could not teach them"
+        facts["tokens"] = (
+            f"the rows of {tokens} are made trainable, as adapters alone could not teach them. {card.TOKEN_ROWS}"
+            if model.lora.train_tokens
+            else f"the rows of {tokens} stay frozen (model.lora.train_tokens=false), so the model may not learn to stop"
+        )
     return facts
 
 

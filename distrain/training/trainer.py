@@ -111,7 +111,7 @@ class Trainer:
         self.saved_step = None if start.is_branch else self.progress.step
         metadata = ModelMetadata(job.spec, job.lazy_model, job.corpus, job.machine.precision)
         self.writer = CheckpointWriter(folder, job.recipe.checkpoint, world, identity, metadata.write)
-        notes = world.on_rank0(metadata.tokenizer_notes)
+        notes = world.on_rank0(metadata.rehearse)
         try:
             plan = setup.plan(job, world)
             self.engine, self.loader = setup.build(job, plan, world)

@@ -266,7 +266,9 @@ def test_remote_code_runs_only_if_trusted_and_if_there_is_no_native_class(tmp_pa
         assert "model.trust_remote_code=true" in trial.refusal(capsys)
     trial.train(model__trust_remote_code=True)
     assert ("the native LlamaForCausalLM" in capsys.readouterr().out) == (model_type == "llama")
-    result = AutoModelForCausalLM.from_pretrained(trial.out / "final", trust_remote_code=True)
+    result = AutoModelForCausalLM.from_pretrained(trial.out / "final", trust_remote_code=model_type == "doubled")
+    assert json.loads((trial.out / "final" / "config.json").read_text())["auto_map"] == classes
+    assert (trial.out / "final" / "doubled.py").read_text() == REMOTE_CODE
     assert type(result).__name__ == {"doubled": "Doubled", "llama": "LlamaForCausalLM"}[model_type]
     assert_has_the_runs_loss(result, trial)
 

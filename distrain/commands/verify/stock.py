@@ -30,7 +30,7 @@ def stock_loss(checkpoint: Path, spec: ModelSpec, rows: Sequence[Row], device: t
 def _stock_model(checkpoint: Path, spec: ModelSpec) -> Any:
     """An adapter goes through PEFT, unless its base is quantized or is not a stock folder."""
     source, folder = locate(str(checkpoint)), checkpoint.parent / "exported"
-    load = spec.model_class.from_pretrained  # type: ignore[attr-defined]
+    load = spec.model_class.from_pretrained
     base = source.base if source.is_adapter else None
     if base is None or base.checkpoint or base.base or source.notes["quantize"]:
         export(source, spec, folder, merge=True, precision="fp32")
@@ -38,7 +38,7 @@ def _stock_model(checkpoint: Path, spec: ModelSpec) -> Any:
     from peft import PeftModel
 
     export(source, spec, folder, precision="fp32")
-    config = spec.config_at(base, spec.recipe.config_overrides)
-    model = load(base.folder, revision=base.revision, dtype=torch.float32, config=config)
+    config = spec.architecture_at(base).changed(spec.recipe.config_overrides).config
+    model = load(base.folder, dtype=torch.float32, config=config)
     model.resize_token_embeddings(source.notes["vocab_size"], mean_resizing=False)
     return PeftModel.from_pretrained(model, str(folder))

@@ -1,0 +1,135 @@
+"""Checks one architecture through distrain's public commands, against plain PyTorch and stock PEFT."""
+
+import contextlib
+import io
+import json
+import math
+import random
+import re
+from pathlib import Path
+from typing import Any
+
+import peft
+import torch
+from safetensors.torch import load_file
+
+from benchmarks.architectures import shrink
+from distrain.cli import main
+from tests.support import oracle
+
+TOLERANCE = 1e-3
+
+
+class Verdict(Exception):
+    """Ends a check early. Its arguments are the verdict and the reason."""
+
+
+def check(model_type: str, folder: Path) -> dict[str, Any]:
+    """`verdict` is ok, refused, crashed or wrong; or skipped, where stock transformers cannot run the type on text."""
+    result = {"type": model_type, "class": shrink.CLASS_NAMES[model_type], "verdict": "ok"}
+    try:
+        trial = _Trial(model_type, folder)
+        result["batches"] = trial.full_run()
+        trial.lora_run()
+        trial.plan_at_full_size()
+    except Verdict as verdict:
+        result |= dict(zip(("verdict", "reason"), verdict.args, strict=True))
+    return result
+
+
+@contextlib.contextmanager
+def _stock(verdict: str, doing: str) -> Any:
+    try:
+        yield
+    except Exception as error:
+        raise Verdict(verdict, f"{doing}: {type(error).__name__}: {' '.join(str(error).split())[:200]}") from error
+
+
+def _require_close(what: str, found: float, expected: float) -> None:
+    if not math.isclose(found, expected, rel_tol=TOLERANCE):
+        raise Verdict("wrong", f"{what} is {found:.6f}, where stock code gives {expected:.6f}")
+
+
+class _Trial:
+    """A tiny model of one type, and the runs on it."""
+
+    def __init__(self, model_type: str, folder: Path) -> None:
+        self.model_type, self.folder, self.base = model_type, folder, folder / "base"
+        draw = random.Random(0)
+        all_ids = [draw.choices(range(shrink.FIRST_PLAIN_TOKEN, shrink.VOCABULARY), k=length) for length in (21, 6, 13)]
+        self.rows = [{"input_ids": ids, "labels": ids} for ids in all_ids]
+        with _stock("skipped", "not shrunk"):
+            model = shrink.tiny_model(model_type)
+            model.save_pretrained(self.base)
+        if model.config.is_encoder_decoder and "ForCausalLM" not in type(model).__name__:
+            raise Verdict("skipped", "an encoder-decoder")
+        with _stock("skipped", "does not train on text alone"):
+            model = self._load(self.base).train()
+            loss = sum(oracle.summed_loss(model, row) for row in self.rows) / oracle.targets_in(self.rows)
+            loss.backward()
+            norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0, error_if_nonfinite=True)
+            self.expected = {"loss": loss.item(), "grad_norm": norm.item()}
+        (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in self.rows))
+        data = {"train": str(folder / "rows.jsonl"), "cache_dir": str(folder / "cache"), "max_length": 32, "workers": 1}
+        recipe = {
+            "output_dir": str(folder / "full"),
+            "model": {"path": str(self.base)},
+            "data": data | {"eval": data["train"]},
+            "train": {"steps": 1, "global_batch_size": len(self.rows), "precision": "fp32"},
+            "optim": {"name": "sgd", "lr": 1e-12, "schedule": "constant"},
+            "moe": {"balance": "none"},
+        }
+        (folder / "recipe.json").write_text(json.dumps(recipe))
+
+    def _load(self, folder: Path) -> Any:
+        return oracle.load(folder, shrink.model_class(self.model_type))
+
+    def _command(self, *words: str) -> None:
+        said = io.StringIO()
+        with contextlib.redirect_stdout(said), contextlib.redirect_stderr(said):
+            status = main([words[0], str(self.folder / "recipe.json"), *words[1:]])
+        if status:
+            (self.folder / "failure.log").write_text(said.getvalue())
+            reason = said.getvalue().strip().splitlines()[-1].replace(f"{self.folder}/", "")
+            raise Verdict("refused" if status == 2 else "crashed", f"{words[0]}: {reason[:300]}")
+
+    def _lines(self, run: str) -> list[dict[str, Any]]:
+        return [json.loads(line) for line in (self.folder / run / "metrics.jsonl").read_text().splitlines()]
+
+    def full_run(self) -> str:
+        """One step at a learning rate of almost 0. Returns whether its rows were packed."""
+        self._command("train")
+        for figure in ("loss", "grad_norm"):
+            _require_close(f"the first {figure}", self._lines("full")[0][figure], self.expected[figure])
+        final = self.folder / "full" / "final"
+        before, after = (load_file(folder / "model.safetensors") for folder in (self.base, final))
+        with _stock("wrong", "the result is not the base"):
+            assert before.keys() == after.keys(), sorted(before.keys() ^ after.keys())[:3]
+            torch.testing.assert_close(after, before, atol=1e-7, rtol=0)
+            before, after = (json.loads((folder / "config.json").read_text()) for folder in (self.base, final))
+            assert before == after, [key for key in before | after if before.get(key) != after.get(key)]
+        batches = json.loads((self.folder / "full" / "status.json").read_text())["setup"]["kernels"]["batches"]
+        return "padded" if "padded" in batches else "packed"
+
+    def lora_run(self) -> None:
+        out = self.folder / "lora"
+        self._command("train", f"output_dir={out}", "model.lora.rank=2", "optim.name=adamw", "optim.lr=0.02")
+        step, evaluation = self._lines("lora")
+        _require_close("LoRA's first loss", step["loss"], self.expected["loss"])
+        with _stock("wrong", "stock PEFT does not load the adapter"):
+            loss = oracle.evaluate(peft.PeftModel.from_pretrained(self._load(self.base), str(out / "final")), self.rows)
+        # The change is compared, since it is small beside the loss.
+        if not math.isclose(evaluation["eval_loss"] - step["loss"], loss - step["loss"], rel_tol=0.02, abs_tol=1e-5):
+            raise Verdict("wrong", f"the adapter's loss is {loss:.6f} in PEFT, and was {evaluation['eval_loss']:.6f}")
+        towers = "vision|visual|audio|image|projector"
+        if adapted := [name for name in load_file(out / "final/adapter_model.safetensors") if re.search(towers, name)]:
+            raise Verdict("wrong", f"{adapted[0]} adapts a tower")
+
+    def plan_at_full_size(self) -> None:
+        config = shrink.full_size_config(self.model_type)
+        with contextlib.suppress(Exception), torch.device("meta"):  # some defaults are no model at all
+            shrink.model_class(self.model_type)._from_config(config)
+            config.save_pretrained(self.folder / "full-size")
+        if (self.folder / "full-size").is_dir():
+            hardware = ("--device", "cuda", "--memory", "80", "--ranks", "8")
+            self._command("plan", f"model.path={self.folder / 'full-size'}", *hardware)

@@ -1,0 +1,33 @@
+"""Config keys for types whose default config does not build, or lacks a kind of layer that published models have."""
+
+_GLM_ROPE = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.5, "mrope_section": [8, 12, 12]}
+_GLM_TEXT = {"text_config": {"rope_parameters": _GLM_ROPE}}
+_GEMMA4 = {"num_kv_shared_layers": 12, "enable_moe_block": True, "num_experts": 8, "top_k_experts": 2}
+_GEMMA4 |= {"moe_intermediate_size": 704}
+_LATENT_MOE = {"num_experts_per_tok": 6, "first_k_dense_replace": 1}
+_HEAD = {"head_dim": 128}
+_IMAGE_TOKENS = {"vocabulary_map": {"<image>": 9, "<|extra_200|>": 10}}
+
+PUBLISHED = {
+    "bamba": {"attn_layer_indices": [1, 18, 27]},
+    "chameleon": _IMAGE_TOKENS,
+    "dbrx": {"attn_config": {"rope_theta": 5e5, "clip_qkv": 8.0}},
+    "deepseek_v2": _LATENT_MOE,
+    "dots1": _LATENT_MOE | {"n_routed_experts": 128, "n_shared_experts": 2},
+    "emu3": _IMAGE_TOKENS,
+    "gemma4": {"text_config": _GEMMA4, "vision_config": {}, "audio_config": {}},
+    "gemma4_text": _GEMMA4,
+    "glm46v": _GLM_TEXT,
+    "glm4v": _GLM_TEXT,
+    "glm4v_moe": {"text_config": _GLM_TEXT["text_config"] | _HEAD},
+    "glmga": _GLM_TEXT,
+    "granitemoehybrid": {"layer_types": ["mamba", "attention", "mamba", "mamba"] * 8},
+    "hunyuan_v1_dense": _HEAD,
+    "hunyuan_v1_moe": _HEAD | {"num_experts": 64, "moe_topk": 8},
+    "lfm2": {"full_attn_idxs": [2, 5, 8]},
+    "lfm2_moe": {"layer_types": ["conv", "conv", "full_attention", "conv"] * 8},
+    "ministral": _HEAD,
+    "nemotron": {"num_key_value_heads": 8},
+    "qwen3_omni_moe_thinker": {"text_config": _HEAD},
+    "xmod": {"default_language": "en_XX"},
+}

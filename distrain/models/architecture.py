@@ -1,0 +1,80 @@
+"""A model's class and config, and the config.json that a result gets for them."""
+
+import json
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from typing import Any
+
+import transformers
+from transformers import PreTrainedConfig
+
+from distrain.errors import UserError
+from distrain.models.meta import is_multimodal, towers_of
+from distrain.models.overrides import Keys, overridden
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """All that is needed to build a model, without its weights."""
+
+    model_class: Any
+    config: PreTrainedConfig
+    keys: Keys  # the config as it was stored or typed, with the run's changes
+    has_towers: bool = False  # whether a multimodal model is built whole
+
+    def changed(self, changes: Keys) -> "Architecture":
+        if not changes:
+            return self
+        keys = overridden(self.keys, changes, self.config)
+        return replace(self, keys=keys, config=build_config(type(self.config), keys, self.config.name_or_path))
+
+    def holding(self, names: Collection[str], *, with_towers: bool) -> "Architecture":
+        """The form of a multimodal model that has a place for these trained tensors.
+
+        They may be named for its text class, which `AutoModelForCausalLM` loads, or lie partly in its towers.
+        """
+        if not is_multimodal(self.model_class):
+            return self
+        parts = {part for name in names for part in name.split(".")}
+        if with_towers and parts & set(towers_of(self.model_class, self.config)):
+            return replace(self, has_towers=True)
+        text_class = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(self.config), self.model_class)
+        return self if parts & {"language_model", "text_model"} else replace(self, model_class=text_class)
+
+    @property
+    def vocabulary(self) -> int:
+        return self.config.get_text_config().vocab_size
+
+    def with_vocabulary(self, size: int) -> "Architecture":
+        """Per-layer embeddings that covered the whole vocabulary go on covering it."""
+        text = self.config.get_text_config()
+        keys = [key for key in ("vocab_size", "vocab_size_per_layer_input") if getattr(text, key, 0) == self.vocabulary]
+        return self if size == self.vocabulary else self.changed(dict.fromkeys(keys, size))
+
+
+def build_config(config_class: Any, keys: Keys, name: str) -> PreTrainedConfig:
+    if isinstance(theta := (keys.get("rope_parameters") or {}).get("rope_theta", keys.get("rope_theta")), str):
+        raise UserError(f"The model's rope_theta is the text {theta!r}. Write it as a number, without quotes.")
+    try:
+        config = config_class.from_dict(_decoded(keys))
+    except Exception as error:  # each config validates in its own way, with its own exception
+        raise UserError(f"The model's config is not valid: {' '.join(str(error).split())}") from error
+    config.name_or_path = name
+    return config
+
+
+def _decoded(value: Any) -> Any:
+    """A copy, with infinities as floats: transformers 5 stores them as `{"__float__": "Infinity"}`."""
+    if isinstance(value, dict):
+        return float(value["__float__"]) if "__float__" in value else {k: _decoded(v) for k, v in value.items()}
+    return [_decoded(item) for item in value] if isinstance(value, list) else value
+
+
+def in_both_spellings(config: PreTrainedConfig) -> Keys:
+    """The keys of a new model's config, such that transformers 4 reads the same model from them as 5."""
+    keys = json.loads(config.to_json_string())
+    keys |= {alias: keys[key] for alias, key in config.attribute_map.items() if key in keys and "expert" in key}
+    if "rope_theta" in (rope := dict(keys.get("rope_parameters") or {})):
+        keys |= {key: rope.pop(key) for key in ("rope_theta", "partial_rotary_factor") if key in rope}
+        keys |= {"rope_scaling": rope} if rope["rope_type"] != "default" else {}
+    return keys

@@ -1,0 +1,147 @@
+"""A model's files other than its weights and config: which are carried into a result, and the tokenizer's changes.
+
+The base's own files are kept wherever training changed nothing, since transformers 5 saves a tokenizer in a form that
+transformers 4, and so llama.cpp's converter, cannot read.
+"""
+
+import json
+import re
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoTokenizer
+
+from distrain.errors import UserError
+from distrain.models.source import ModelSource
+
+Files = dict[str, bytes]
+
+_LARGEST_COMPANION = 100 * 2**20
+_TEMPLATE, _TEMPLATES = "chat_template.jinja", "additional_chat_templates"
+_REWRITTEN = re.compile(
+    r"(?i)\..*|readme\.md|(adapter_)?config\.json|distrain\.json|(pytorch_|adapter_)?model(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?"
+)
+_OUTDATED = re.compile(  # other copies of the weights, what describes those, and the records of an earlier training
+    r".*\.(safetensors|bin|pt|pth|ckpt|h5|msgpack|ot|onnx\w*|gguf|tflite|npz|jsonl|log)(\.index\.json)?|events\.out\..*"
+    r"|(params|\w*quant\w*_config|trainer_state|recipe|status|\w+_results)\.json"
+)
+_OF_THE_TOKENIZER = re.compile(
+    rf"tokenizer[._].*|.*\.(model|tiktoken|spm)|(vocab|merges|tekken|added_tokens|special_tokens_map|chat_template)\..*"
+    rf"|{_TEMPLATES}/.*"
+)
+
+
+def companion_files(source: ModelSource) -> tuple[Files, list[str]]:
+    """The files that a result takes from a model and from its bases, and the names of those that it leaves out."""
+    files: Files = {}
+    left_out: set[str] = set()
+    for each in reversed(source.lineage()):
+        own, outdated = _companions(Path(each.folder))
+        files = (_without_tokenizer(files) if "tokenizer_config.json" in own else files) | own
+        left_out.update(outdated)
+    return files, sorted(left_out)
+
+
+def _companions(folder: Path) -> tuple[Files, list[str]]:
+    carried, left_out = {}, []
+    for path in sorted([*folder.iterdir(), *folder.glob(f"{_TEMPLATES}/*")]):
+        name = path.relative_to(folder).as_posix()
+        if _REWRITTEN.fullmatch(name) or name == _TEMPLATES:
+            continue
+        if path.is_file() and not _OUTDATED.fullmatch(name) and path.stat().st_size <= _LARGEST_COMPANION:
+            try:
+                carried[name] = path.read_bytes()
+            except OSError as error:
+                raise UserError(f"Cannot read {path}, which results carry over: {error.strerror}.") from error
+        else:
+            left_out.append(name + "/" * path.is_dir())
+    return carried, left_out
+
+
+def _without_tokenizer(files: Files) -> Files:
+    return {name: content for name, content in files.items() if not _OF_THE_TOKENIZER.fullmatch(name)}
+
+
+def saved_by(save: Callable[[str], object]) -> Files:
+    """The files that a function writes into the folder that it is given."""
+    with tempfile.TemporaryDirectory() as folder:
+        save(folder)
+        return _companions(Path(folder))[0]
+
+
+def as_json(content: Any) -> bytes:
+    return (json.dumps(content, indent=2, ensure_ascii=False) + "\n").encode()
+
+
+def write_files(files: Files, folder: Path) -> None:
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(content)
+
+
+def with_tokenizer(files: Files, tokenizer: Any, trust_remote_code: bool) -> Files:
+    """`files`, with the run's tokenizer in place of any that they hold."""
+    files, now, origin = _without_tokenizer(files), _saved(tokenizer), Path(tokenizer.name_or_path)
+    if not tokenizer.name_or_path or not any(origin.glob("tokenizer*.json")):
+        return (
+            files
+            | now
+            | {"tokenizer_config.json": as_json(_for_transformers_4(json.loads(now["tokenizer_config.json"])))}
+        )
+    untouched = AutoTokenizer.from_pretrained(origin, trust_remote_code=trust_remote_code)
+    own = {
+        name: data for name, data in _companions(origin)[0].items() if _OF_THE_TOKENIZER.fullmatch(name) or name in now
+    }
+    return files | _with_changes(own, _saved(untouched), now, tokenizer)
+
+
+def _saved(tokenizer: Any) -> Files:
+    if backend := getattr(tokenizer, "backend_tokenizer", None):
+        backend.no_truncation()  # tokenizing turns both off
+        backend.no_padding()
+    return saved_by(tokenizer.save_pretrained)
+
+
+def _with_changes(own: Files, before: Files, now: Files, tokenizer: Any) -> Files:
+    """A three-way merge: what differs between the tokenizer as saved before and after training's changes goes in."""
+    changed = {name for name in before | now if before.get(name) != now.get(name)}
+    if not changed and "tokenizer_config.json" in own:
+        return own
+    old, new, config = (json.loads(files.get("tokenizer_config.json", "{}")) for files in (before, now, own))
+    keys = _for_transformers_4({key: value for key, value in new.items() if old.get(key) != value})
+    config = config or _for_transformers_4(old)
+    files = {name: content for name, content in own.items() if name not in changed}
+    files |= {name: now[name] for name in changed & now.keys()}
+    if isinstance(config.get("extra_special_tokens"), list) and "additional_special_tokens" in keys:
+        keys["extra_special_tokens"] = keys.pop("additional_special_tokens")
+    if _TEMPLATE in changed:
+        template = {"chat_template": tokenizer.chat_template}
+        if config.pop("chat_template", None) and isinstance(tokenizer.chat_template, str):
+            keys |= template
+        if "chat_template.json" in own:  # a processor's copy
+            files["chat_template.json"] = as_json(template)
+    if changed - {"tokenizer_config.json", _TEMPLATE}:  # tokens were added, or a BOS
+        added = tokenizer.added_tokens_decoder
+        keys["added_tokens_decoder"] = {str(id_): token.__getstate__() for id_, token in added.items()}
+        keys |= {"add_bos_token": tokenizer.add_bos_token} if "add_bos_token" in config else {}
+        files.pop("tekken.json", None)
+        if "added_tokens.json" in own:
+            files["added_tokens.json"] = as_json({token.content: id_ for id_, token in added.items()})
+    if "special_tokens_map.json" in own:
+        roles = {
+            key: value for key, value in keys.items() if re.fullmatch(r"(bos|eos|pad)_token|\w+_special_tokens", key)
+        }
+        files["special_tokens_map.json"] = as_json(json.loads(own["special_tokens_map.json"]) | roles)
+    return files | {"tokenizer_config.json": as_json(config | keys)}
+
+
+def _for_transformers_4(config: dict[str, Any]) -> dict[str, Any]:
+    """The spellings that both versions read."""
+    config = dict(config)
+    if config.get("tokenizer_class") == "TokenizersBackend":
+        config["tokenizer_class"] = "PreTrainedTokenizerFast"
+    if isinstance(config.get("extra_special_tokens"), list):
+        config["additional_special_tokens"] = config.pop("extra_special_tokens")
+    return config

@@ -1,0 +1,63 @@
+"""The weights of a result: the base's, under the base's names, with the trained tensors replaced."""
+
+import functools
+import itertools
+from collections.abc import Callable, Collection
+
+import torch
+from transformers.core_model_loading import revert_weight_conversion
+
+from distrain.models.conversion import ConvertedWeights, Tensors
+from distrain.models.lazy_model import LazyModel
+from distrain.models.weights import ALL_ROWS, Header, StoredWeights, rows_of
+
+
+class ResultWeights(StoredWeights):
+    """A reopened model as stored weights, with its adapter merged. An export writes these, and a later run reads them.
+
+    A stored tensor that the model loads is made from the model's tensors. Any other is carried through from the base.
+    """
+
+    def __init__(self, lazy_model: LazyModel, left_out: Collection[str] = ()) -> None:
+        """`left_out` names tensors of the model whose value is not recorded."""
+        self._lazy_model = lazy_model
+        layout = self._layout = lazy_model.base or ConvertedWeights(lazy_model.stored_as, lazy_model.model)
+        self._first_name = {alias: name for name in lazy_model.stock_names for alias in lazy_model.aliases[name]}
+        self._groups: dict[str, tuple[list[str], Callable[[Tensors], Tensors]]] = {}
+        self._last_group: Tensors = {}
+        self.carried = set(layout.unused if lazy_model.base else ())
+        self.buffers: set[str] = set()
+        headers = {name: layout.stored.headers[name] for name in self.carried}
+        for conversion in layout.conversions.values():
+            headers |= self._add(conversion.live_names, functools.partial(layout.reverted, conversion))
+        known = {self._first_name[name] for name in layout.names} | set(left_out)
+        new = [name for name in lazy_model.stock_names if name not in known]
+        for _, names in itertools.groupby(new, _layer_of):  # these get the names that `save_pretrained` would give
+            headers |= self._add(list(names), functools.partial(revert_weight_conversion, lazy_model.model))
+        super().__init__(headers)
+
+    def _add(self, names: list[str], revert: Callable[[Tensors], Tensors]) -> dict[str, Header]:
+        """Finds out on the meta device which stored tensors these live ones become."""
+        lazy_model, known, headers = self._lazy_model, self._layout.stored.headers, {}
+        empty = {}
+        for name in names:
+            first = self._first_name[name]
+            is_buffer = not isinstance(lazy_model.tensors[first], torch.nn.Parameter)
+            empty[name] = torch.empty(lazy_model.shapes[first], device="meta", dtype=torch.int if is_buffer else None)
+        for key, tensor in revert(empty).items():
+            self._groups[key] = names, revert
+            self.buffers |= set() if tensor.is_floating_point() else {key}
+            headers[key] = Header(known[key].dtype if key in known else "", list(tensor.shape))
+        return headers
+
+    def read(self, name: str, rows: slice = ALL_ROWS) -> torch.Tensor:
+        if name in self.carried:
+            return self._layout.stored.read(name, rows)
+        if name not in self._last_group:
+            names, revert = self._groups[name]
+            self._last_group = revert({live: self._lazy_model.merged(self._first_name[live]) for live in names})
+        return rows_of(self._last_group.pop(name), rows)
+
+
+def _layer_of(name: str) -> str | None:
+    return next((part for part in name.split(".") if part.isdecimal()), None)

@@ -1,0 +1,74 @@
+"""Takes the vision and audio towers out of a multimodal model, so that only what text passes through is left.
+
+No architecture is named here. The model is run on two tokens up to its first decoder layer, and what it has passed by
+without calling is a tower or a projector. The class and all other names stay, so adapters fit the whole model.
+"""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, suppress
+from typing import Any
+
+import torch
+from torch import nn
+
+from distrain.errors import UserError
+from distrain.modules.layers import decoder_layers
+
+
+class _ReachedDecoder(Exception):
+    """Ends the trial run at the first decoder layer."""
+
+
+def remove_towers(model: Any) -> list[str]:
+    """`model` is on the meta device. Returns the attribute names of what was removed."""
+    unused = list(_unused(model, *_run_up_to_the_decoder(model), model.get_output_embeddings()))
+    for parent, name in unused:
+        setattr(parent, name, None)
+    return [name for _, name in unused]
+
+
+def _unused(module: nn.Module, called: set[nn.Module], decoder: nn.Module, head: Any) -> Iterator[tuple[Any, str]]:
+    if module is not decoder and decoder in module.modules():  # such as the separator between an image's rows
+        yield from ((module, name) for name, _ in module.named_parameters(recurse=False))
+    for name, child in module.named_children():
+        parts = set(child.modules())
+        if (head in parts or name == "lm_head") and decoder not in parts:
+            continue
+        if not parts & called:
+            comes_later = module is decoder and (isinstance(child, nn.ModuleList) or not decoder_layers(child))
+            if not comes_later and any(True for _ in child.parameters()):
+                yield module, name
+        elif not isinstance(child, nn.ModuleList):
+            yield from _unused(child, called, decoder, head)
+
+
+@torch.no_grad()
+def _run_up_to_the_decoder(model: Any) -> tuple[set[nn.Module], nn.Module]:
+    """The modules that were called, and the one that holds the decoder layers."""
+    holders = {
+        layer: model.get_submodule(name.rpartition(".")[0].rpartition(".")[0])
+        for name, layer in decoder_layers(model).items()
+    }
+    called: set[nn.Module] = set()
+
+    def note(module: nn.Module, _: Any) -> None:
+        called.add(module)
+        if module in holders:
+            raise _ReachedDecoder
+
+    zeros = {name: torch.zeros(()).expand(parameter.shape) for name, parameter in model.named_parameters()}  # no memory
+    try:
+        with ExitStack() as hooks, suppress(_ReachedDecoder):
+            for module in model.modules():
+                hooks.enter_context(module.register_forward_pre_hook(note))
+            torch.func.functional_call(
+                model.eval(), zeros, kwargs={"input_ids": torch.tensor([[1, 2]]), "use_cache": False}
+            )
+        return called, next(holders[layer] for layer in holders if layer in called)
+    except Exception as error:  # each model complains of a missing image in its own way
+        raise UserError(
+            f"{type(model).__name__} does not run on text alone ({' '.join(str(error).split())[:200]}), "
+            "and distrain trains on text only. Choose another model."
+        ) from error
+    finally:
+        model.train()
