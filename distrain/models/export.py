@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
-from transformers.core_model_loading import dot_natural_key
 
 from distrain.errors import RunError
 from distrain.models import card, loading
@@ -79,7 +78,7 @@ def _in_dtype(weights: ResultWeights, dtype: torch.dtype, *, casts_all: bool) ->
     """Buffers such as router biases stay in fp32, and so does what a half-precision base keeps in fp32."""
     counts = collections.Counter(header.dtype for header in weights.headers.values())
     is_half = counts["BF16"] + counts["F16"] > counts["F32"]
-    for name in sorted(weights.names, key=dot_natural_key):
+    for name in weights.names:
         value, stored = weights.read(name), weights.headers[name].dtype
         if not value.is_floating_point() or name in weights.buffers:
             yield name, value

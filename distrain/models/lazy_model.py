@@ -127,10 +127,9 @@ class LazyModel:
             target = self.quantized.get(name)
             if target and name in self._stored_in_4_bits:
                 packed, state = self._stored_in_4_bits[name]()
-                quantize.install(target, *quantize.as_stored(packed, state, target.transposed, compute, device))
+                quantize.install_stored(packed.to(device), state, target, compute)
             elif target and self.quantization:
-                value = part(name, self._stored(name)).to(device)
-                quantize.install(target, *quantize.pack(value, self.quantization, target.transposed, compute))
+                quantize.install(part(name, self._stored(name)).to(device), self.quantization, target, compute)
             else:
                 dtype = trained if parameter.requires_grad else self.dtype_of(name, compute)
                 set_value(parameter, part(name, self._stored(name)).to(device, dtype).contiguous())

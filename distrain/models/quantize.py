@@ -88,16 +88,18 @@ def round_trip(weight: torch.Tensor, kind: str, target: Quantizable, device: tor
     return dequantize(packed).contiguous().cpu()
 
 
-def as_stored(
-    packed: torch.Tensor, state: Any, transposed: bool, dtype: torch.dtype, device: torch.device
-) -> tuple[torch.Tensor, Dequantize]:
-    """`pack` for a weight that bitsandbytes has stored in 4 bits."""
-    state.to(device)
+def install(weight: torch.Tensor, kind: str, target: Quantizable, dtype: torch.dtype) -> None:
+    _install(target, *pack(weight, kind, target.transposed, dtype))
+
+
+def install_stored(packed: torch.Tensor, state: Any, target: Quantizable, dtype: torch.dtype) -> None:
+    """For a weight that bitsandbytes has stored in 4 bits."""
+    state.to(packed.device)
     state.dtype = dtype
-    return packed.to(device), Dequantize((state,), state.shape, transposed, dtype)
+    _install(target, packed, Dequantize((state,), state.shape, target.transposed, dtype))
 
 
-def install(target: Quantizable, packed: torch.Tensor, dequantize: Dequantize) -> None:
+def _install(target: Quantizable, packed: torch.Tensor, dequantize: Dequantize) -> None:
     """As `register_parametrization`, which would give each module a class, and so a compiled graph, of its own."""
     module, parameter = target.module, getattr(target.module, target.attribute)
     set_value(parameter, packed)

@@ -16,6 +16,7 @@ class ResultWeights(StoredWeights):
     """A reopened model as stored weights, with its adapter merged. An export writes these, and a later run reads them.
 
     A stored tensor that the model loads is made from the model's tensors. Any other is carried through from the base.
+    Read them in the order of `names`, in which those that come from one live tensor follow each other.
     """
 
     def __init__(self, lazy_model: LazyModel, left_out: Collection[str] = ()) -> None:
@@ -25,7 +26,7 @@ class ResultWeights(StoredWeights):
         self._first_name = {alias: name for name in lazy_model.stock_names for alias in lazy_model.aliases[name]}
         self._groups: dict[str, tuple[list[str], Callable[[Tensors], Tensors]]] = {}
         self._last_group: Tensors = {}
-        self.carried = set(layout.unused if lazy_model.base else ())
+        self.carried = dict.fromkeys(layout.unused if lazy_model.base else ())
         self.buffers: set[str] = set()
         headers = {name: layout.stored.headers[name] for name in self.carried}
         for conversion in layout.conversions.values():
