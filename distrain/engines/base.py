@@ -84,6 +84,7 @@ class Engine(ABC):
 
     def start(self, checkpoint: Checkpoint | None, dummy_batch: MicroBatch) -> None:
         """Get ready for the next step. The weights are already loaded."""
+        self.world.gather(None)  # some ranks may have read for much longer, and NCCL would time out
         is_finite = self._dummy_step(dummy_batch)
         if checkpoint and checkpoint.progress.updates and not is_finite:
             raise RunError(f"The model in {checkpoint.path} gives non-finite gradients. Branch off an earlier step.")
@@ -111,7 +112,8 @@ class Engine(ABC):
                 continue  # every step so far was skipped, so there was no optimizer state to save
             if shard.key not in checkpoint.tensors or checkpoint.shape(shard.key) != shard.shape:
                 raise UserError(f"{checkpoint.path} has no {shard.key} of shape {shard.shape}: it is another model's.")
-            shard.values.copy_(checkpoint.read_range(shard.key, shard.start, shard.stop))
+            if not shard.key.startswith(WEIGHTS):  # the engine was built from those
+                shard.values.copy_(checkpoint.read_range(shard.key, shard.start, shard.stop))
 
     def describe(self) -> dict[str, str]:
         """For the start-up summary."""

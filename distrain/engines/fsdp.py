@@ -13,6 +13,7 @@ from torch.distributed.tensor import DTensor
 from distrain.data.micro_batch import MicroBatch
 from distrain.engines import expert_parallel
 from distrain.engines.base import EngineContext
+from distrain.engines.sharded_reading import gather_parts, read_own_part
 from distrain.engines.torch_optimizer import TorchOptimizerEngine, squared_norm
 from distrain.engines.unused_parameters import anchor_if_needed
 from distrain.modules.layers import decoder_layers, parameters_outside_layers
@@ -35,7 +36,7 @@ class FsdpEngine(TorchOptimizerEngine):
         outside = parameters_outside_layers(model)
         for layer in decoder_layers(model).values():
             self._fill_and_shard(layer)
-        self.lazy_model.fill(outside, self.world.device, context.dtype)
+        self.lazy_model.fill(outside, self.world.device, context.dtype, self._read)
         self.module = self._shard(context.objective, self.mesh)
         anchor_if_needed(context)
         self.sharded: dict[str, Any] = {name: model.get_parameter(path) for name, path in paths.items()}
@@ -50,7 +51,7 @@ class FsdpEngine(TorchOptimizerEngine):
     def _fill_and_shard(self, layer: nn.Module) -> None:
         divided: list[Any] = [block.experts for block in moe_blocks(layer)] if self.dims.expert > 1 else []
         self._expert_parallel |= {self.lazy_model.name_of(p) for experts in divided for p in experts.parameters()}
-        self.lazy_model.fill(layer.parameters(), self.world.device, self.context.dtype, self._own_part)
+        self.lazy_model.fill(layer.parameters(), self.world.device, self.context.dtype, self._read)
         for experts in divided:
             expert_parallel.parallelize(
                 experts, self._experts_mesh.get_group("expert"), self.objective.language_model.model_forward.experts
@@ -58,10 +59,25 @@ class FsdpEngine(TorchOptimizerEngine):
             self._shard(experts, self._experts_mesh)
         self._shard(layer, self.mesh)
 
-    def _own_part(self, name: str, value: torch.Tensor) -> torch.Tensor:
-        if name not in self._expert_parallel:
-            return value
-        return value.chunk(self.dims.expert)[self.dims.expert_rank].clone()
+    def _read(self, name: str, dtype: torch.dtype) -> torch.Tensor:
+        """Only this rank's rows get values, since sharding drops the rest."""
+        lazy_model, shape = self.lazy_model, self.lazy_model.shapes[name]
+        if name in lazy_model.quantized:  # its scales depend on all of it
+            return gather_parts(read_own_part(lazy_model, name, self.world), shape, dtype, self.world)
+        held, own = self._rows_of(name)
+        tensor = torch.empty(len(held), *shape[1:], dtype=dtype, device=self.world.device)
+        if own:
+            rows = lazy_model.rows(name, own.start, own.stop).to(self.world.device)
+            tensor[own.start - held.start : own.stop - held.start] = rows
+        return tensor
+
+    def _rows_of(self, name: str) -> tuple[range, range]:
+        """The rows that this rank's module has (fewer with expert parallelism), and its own shard of those."""
+        count, parts = self.lazy_model.shapes[name][0], self.dims.expert if name in self._expert_parallel else 1
+        shard, part = divmod(self.dims.shard_rank, parts)
+        held = range(part * count // parts, (part + 1) * count // parts)
+        size = math.ceil(len(held) / (self.dims.shard // parts))
+        return held, held[shard * size : (shard + 1) * size]
 
     def _shard(self, module: nn.Module, mesh: DeviceMesh) -> Any:
         on_gpu = self.world.device.type == "cuda"
@@ -100,11 +116,7 @@ class FsdpEngine(TorchOptimizerEngine):
             master.grad = self.sharded[name].grad = None
 
     def start_of(self, name: str) -> int:
-        rows, *rest = self.lazy_model.shapes[name]
-        parts = self.dims.expert if name in self._expert_parallel else 1
-        shard, part = divmod(self.dims.shard_rank, parts)
-        rows_per_shard = math.ceil(rows // parts / (self.dims.shard // parts))
-        return (part * (rows // parts) + shard * rows_per_shard) * math.prod(rest)
+        return self._rows_of(name)[1].start * math.prod(self.lazy_model.shapes[name][1:])
 
     def saves(self, name: str) -> bool:
         return self.dims.in_first_replica

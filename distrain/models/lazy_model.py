@@ -118,10 +118,14 @@ class LazyModel:
         parameters: Iterable[nn.Parameter],
         device: torch.device,
         compute: torch.dtype,
-        part: Callable[[str, torch.Tensor], torch.Tensor] = lambda _, value: value,
+        read: Callable[[str, torch.dtype], torch.Tensor] | None = None,
         trained: torch.dtype = torch.float32,
     ) -> None:
-        """Give parameters their values, or the `part` of them that this rank holds. `trained` is for working copies."""
+        """Gives parameters their values. A sharded engine has its own way to `read` one onto the device, in a dtype.
+
+        `trained` is the dtype of the trainable ones, for engines that keep their master weights apart.
+        """
+        read = read or (lambda name, dtype: self._stored(name).to(device, dtype))
         for parameter in list(parameters):
             name = self.name_of(parameter)
             target = self.quantized.get(name)
@@ -129,16 +133,17 @@ class LazyModel:
                 packed, state = self._stored_in_4_bits[name]()
                 quantize.install_stored(packed.to(device), state, target, compute)
             elif target and self.quantization:
-                quantize.install(part(name, self._stored(name)).to(device), self.quantization, target, compute)
+                quantize.install(read(name, torch.float32), self.quantization, target, compute)
             else:
                 dtype = trained if parameter.requires_grad else self.dtype_of(name, compute)
-                set_value(parameter, part(name, self._stored(name)).to(device, dtype).contiguous())
+                set_value(parameter, read(name, dtype).contiguous())
 
     def rows(self, name: str, start: int, stop: int) -> torch.Tensor:
         """Some rows of a tensor before any quantization, in its stored dtype. Where it can, it reads only those."""
         count, *row = self.shapes[name]
         weights = next((weights for weights in (self.trained, self.base) if self.is_in(weights, name)), None)
-        if weights and (found := self._found(weights, name)):
+        is_adjusted = self.adapter and self.adapter.adjusts_base and weights is self.base
+        if weights and not is_adjusted and (found := self._found(weights, name)):
             # The last rows are read to the end, so that a stored tensor with too many is noticed.
             value = weights.read(found, slice(start, stop if stop < count else None))
             if value.shape == (stop - start, *row):

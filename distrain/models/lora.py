@@ -93,10 +93,15 @@ class Adapter:
         return value(base).norm(dim=0 if wrapper.fan_in_fan_out else 1)  # DoRA's magnitude
 
     @torch.no_grad()
+    @property
+    def adjusts_base(self) -> bool:
+        """PiSSA and OLoRA moved a part of each base weight into the adapter's first values."""
+        return str(self.config.init_lora_weights).lower().startswith(("pissa", "olora"))
+
     def beneath(self, base: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
-        """A base weight as the adapter expects it: PiSSA and OLoRA moved a part of it into their first values."""
+        """A base weight as the adapter expects it."""
         method, wrapper = str(self.config.init_lora_weights).lower(), self._wrapper_of.get(id(base))
-        if not method.startswith(("pissa", "olora")) or not isinstance(wrapper, lora.LoraLayer) or value.ndim < 2:
+        if not self.adjusts_base or not isinstance(wrapper, lora.LoraLayer) or value.ndim < 2:
             return value
         twin = copy.deepcopy(wrapper).to_empty(device="cpu")
         twin.get_base_layer().weight.data = value

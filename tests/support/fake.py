@@ -30,8 +30,8 @@ class ValuelessWeights:
     def __init__(self, shapes):
         self.shapes, self.names = shapes, shapes.keys()
 
-    def read(self, name):
-        return torch.empty(self.shapes[name])
+    def read(self, name, rows=slice(None)):
+        return torch.empty(len(range(self.shapes[name][0])[rows]), *self.shapes[name][1:])
 
 
 def make_buffers_fake(model):

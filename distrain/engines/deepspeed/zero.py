@@ -13,6 +13,7 @@ from distrain.engines.base import Engine, EngineContext
 from distrain.engines.deepspeed import config as deepspeed_config
 from distrain.engines.deepspeed.library import cpu_adam, import_deepspeed
 from distrain.engines.memory import working_precision
+from distrain.engines.sharded_reading import gather_parts, read_elements, read_own_part
 from distrain.engines.unused_parameters import anchor_if_needed
 from distrain.errors import UserError
 from distrain.objectives.base import Counts
@@ -68,12 +69,15 @@ class ZeroEngine(Engine):
         self.notes += [f"{path}: {key} has no effect: DeepSpeed does not read it" for key in sorted(config.unread)]
 
     def _fill(self) -> None:
-        self.lazy_model.fill(
-            self.lazy_model.model.parameters(),
-            self.world.device,
-            self.context.dtype,
-            trained=hardware.DTYPES[self.weights],
-        )
+        parameters, working = self.lazy_model.model.parameters(), hardware.DTYPES[self.weights]
+        self.lazy_model.fill(parameters, self.world.device, self.context.dtype, self._read, trained=working)
+
+    def _read(self, name: str, dtype: torch.dtype) -> torch.Tensor:
+        own = read_own_part(self.lazy_model, name, self.world)
+        return gather_parts(own, self.lazy_model.shapes[name], dtype, self.world)
+
+    def _unrounded(self, name: str, shard: TensorShard) -> torch.Tensor:
+        return read_elements(self.lazy_model, name, shard.start, shard.stop)
 
     def _make_optimizer(self) -> torch.optim.Optimizer:
         optim = self.context.recipe.optim
@@ -85,11 +89,10 @@ class ZeroEngine(Engine):
 
     def start(self, checkpoint: Checkpoint | None, dummy_batch: MicroBatch) -> None:
         super().start(checkpoint, dummy_batch)
-        if not checkpoint and self.weights != "fp32":  # DeepSpeed has made its masters from the rounded weights
+        if self.weights != "fp32":  # DeepSpeed has made its masters from the rounded weights
             for shard in self.trained_shards(saving=False):
                 if shard.key.startswith(WEIGHTS):
-                    value = self.lazy_model.value(shard.key.removeprefix(WEIGHTS))
-                    shard.values.copy_(value.flatten()[shard.start : shard.stop])
+                    shard.values.copy_(self._unrounded(shard.key.removeprefix(WEIGHTS), shard))
 
     def accumulate(self, batch: MicroBatch, counts: Counts | None, loss_scale: float, *, last: bool) -> None:
         self.zero.loss_scale = loss_scale

@@ -9,6 +9,7 @@ from torch import nn
 from distrain.checkpoint.format import TensorShard
 from distrain.data.micro_batch import MicroBatch
 from distrain.engines.deepspeed.zero import ZeroEngine
+from distrain.engines.sharded_reading import gather_parts, read_own_part
 from distrain.modules.layers import decoder_layers, parameters_outside_layers
 from distrain.objectives.base import Counts
 from distrain.runtime import hardware
@@ -18,6 +19,7 @@ class Zero3Engine(ZeroEngine):
     """Shards the working weights too, and gathers them one layer at a time."""
 
     def _fill(self) -> None:
+        self._own_parts: dict[str, torch.Tensor] = {}  # as they were read, until they become the master weights
         model, dtype = self.lazy_model.model, hardware.DTYPES[self.weights]
         outside = parameters_outside_layers(model)
         self._fill_as(outside, dtype)
@@ -35,9 +37,18 @@ class Zero3Engine(ZeroEngine):
         model.get_input_embeddings().register_forward_hook(lambda _, __, embedded: embedded.requires_grad_())
 
     def _fill_as(self, parameters: list[nn.Parameter], dtype: torch.dtype) -> None:
-        self.lazy_model.fill(parameters, self.world.device, dtype)
+        self.lazy_model.fill(parameters, self.world.device, dtype, self._read)
         for parameter in parameters:
             parameter.data = parameter.data.to(dtype)
+
+    def _read(self, name: str, dtype: torch.dtype) -> torch.Tensor:
+        own = read_own_part(self.lazy_model, name, self.world)
+        if name in self.trainable and self.weights != "fp32":
+            self._own_parts[name] = own
+        return gather_parts(own, self.lazy_model.shapes[name], dtype, self.world)
+
+    def _unrounded(self, name: str, shard: TensorShard) -> torch.Tensor:
+        return self._own_parts.pop(name)
 
     def accumulate(self, batch: MicroBatch, counts: Counts | None, loss_scale: float, *, last: bool) -> None:
         with torch.autograd.graph.saved_tensors_hooks(_forget_gathered, _find_gathered):
