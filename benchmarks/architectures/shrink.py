@@ -16,7 +16,7 @@ from benchmarks.architectures.published import PUBLISHED
 
 VOCABULARY = 256
 FIRST_PLAIN_TOKEN = 64  # special tokens lie below
-MOST_PARAMETERS = 60e6
+MOST_PARAMETERS = 30e6
 
 CLASS_NAMES = {**modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, **modeling_auto.MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES}
 

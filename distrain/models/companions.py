@@ -19,7 +19,7 @@ from distrain.models.source import ModelSource
 Files = dict[str, bytes]
 
 _LARGEST_COMPANION = 100 * 2**20
-_TEMPLATE, _TEMPLATES = "chat_template.jinja", "additional_chat_templates"
+_CONFIG, _TEMPLATE, _TEMPLATES = "tokenizer_config.json", "chat_template.jinja", "additional_chat_templates"
 _REWRITTEN = re.compile(
     r"(?i)\..*|readme\.md|(adapter_)?config\.json|distrain\.json|(pytorch_|adapter_)?model(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?"
 )
@@ -39,7 +39,7 @@ def companion_files(source: ModelSource) -> tuple[Files, list[str]]:
     left_out: set[str] = set()
     for each in reversed(source.lineage()):
         own, outdated = _companions(Path(each.folder))
-        files = (_without_tokenizer(files) if "tokenizer_config.json" in own else files) | own
+        files = (_without_tokenizer(files) if _CONFIG in own else files) | own
         left_out.update(outdated)
     return files, sorted(left_out)
 
@@ -81,20 +81,25 @@ def write_files(files: Files, folder: Path) -> None:
         (folder / name).write_bytes(content)
 
 
-def with_tokenizer(files: Files, tokenizer: Any, trust_remote_code: bool) -> Files:
-    """`files`, with the run's tokenizer in place of any that they hold."""
-    files, now, origin = _without_tokenizer(files), _saved(tokenizer), Path(tokenizer.name_or_path)
-    if not tokenizer.name_or_path or not any(origin.glob("tokenizer*.json")):
-        return (
-            files
-            | now
-            | {"tokenizer_config.json": as_json(_for_transformers_4(json.loads(now["tokenizer_config.json"])))}
-        )
-    untouched = AutoTokenizer.from_pretrained(origin, trust_remote_code=trust_remote_code)
-    own = {
-        name: data for name, data in _companions(origin)[0].items() if _OF_THE_TOKENIZER.fullmatch(name) or name in now
+def with_tokenizer(files: Files, tokenizer: Any, trust_remote_code: bool, keeps_its_config: bool) -> Files:
+    """`files`, with the run's tokenizer in place of any that they hold.
+
+    Unless it `keeps_its_config`, the config.json that it was loaded with, it must name its class by itself.
+    """
+    now, origin = _saved(tokenizer), Path(tokenizer.name_or_path)
+    saved, own = _for_transformers_4(json.loads(now[_CONFIG])), now | {_CONFIG: b"{}"}
+    if tokenizer.name_or_path and any(origin.glob("tokenizer*.json")):
+        stored = {_CONFIG: b"{}"} | _companions(origin)[0]
+        own = {name: data for name, data in stored.items() if _OF_THE_TOKENIZER.fullmatch(name) or name in now}
+        untouched = AutoTokenizer.from_pretrained(origin, trust_remote_code=trust_remote_code)
+        own = _with_changes(own, _saved(untouched), now, tokenizer)
+    config = json.loads(own[_CONFIG])
+    classes = {
+        (keys.get("tokenizer_class") or "").removesuffix("Fast") for keys in (_for_transformers_4(config), saved)
     }
-    return files | _with_changes(own, _saved(untouched), now, tokenizer)
+    if not config or (len(classes) > 1 and not keeps_its_config):
+        own = now | own | {_CONFIG: as_json(saved | config | {"tokenizer_class": saved["tokenizer_class"]})}
+    return _without_tokenizer(files) | own
 
 
 def _saved(tokenizer: Any) -> Files:
@@ -107,11 +112,10 @@ def _saved(tokenizer: Any) -> Files:
 def _with_changes(own: Files, before: Files, now: Files, tokenizer: Any) -> Files:
     """A three-way merge: what differs between the tokenizer as saved before and after training's changes goes in."""
     changed = {name for name in before | now if before.get(name) != now.get(name)}
-    if not changed and "tokenizer_config.json" in own:
+    if not changed:
         return own
-    old, new, config = (json.loads(files.get("tokenizer_config.json", "{}")) for files in (before, now, own))
+    old, new, config = (json.loads(files[_CONFIG]) for files in (before, now, own))
     keys = _for_transformers_4({key: value for key, value in new.items() if old.get(key) != value})
-    config = config or _for_transformers_4(old)
     files = {name: content for name, content in own.items() if name not in changed}
     files |= {name: now[name] for name in changed & now.keys()}
     if isinstance(config.get("extra_special_tokens"), list) and "additional_special_tokens" in keys:
@@ -122,7 +126,7 @@ def _with_changes(own: Files, before: Files, now: Files, tokenizer: Any) -> File
             keys |= template
         if "chat_template.json" in own:  # a processor's copy
             files["chat_template.json"] = as_json(template)
-    if changed - {"tokenizer_config.json", _TEMPLATE}:  # tokens were added, or a BOS
+    if changed - {_CONFIG, _TEMPLATE}:  # tokens were added, or a BOS
         added = tokenizer.added_tokens_decoder
         keys["added_tokens_decoder"] = {str(id_): token.__getstate__() for id_, token in added.items()}
         keys |= {"add_bos_token": tokenizer.add_bos_token} if "add_bos_token" in config else {}
@@ -134,7 +138,7 @@ def _with_changes(own: Files, before: Files, now: Files, tokenizer: Any) -> File
             key: value for key, value in keys.items() if re.fullmatch(r"(bos|eos|pad)_token|\w+_special_tokens", key)
         }
         files["special_tokens_map.json"] = as_json(json.loads(own["special_tokens_map.json"]) | roles)
-    return files | {"tokenizer_config.json": as_json(config | keys)}
+    return files | {_CONFIG: as_json(config | keys)}
 
 
 def _for_transformers_4(config: dict[str, Any]) -> dict[str, Any]:

@@ -19,7 +19,7 @@ from distrain.models.result import write_notes
 from distrain.models.result_weights import ResultWeights
 from distrain.models.source import ModelSource
 from distrain.models.spec import ModelSpec
-from distrain.models.weights import FLOAT_DTYPES
+from distrain.models.weights import FLOAT_DTYPES, FileWeights
 from distrain.runtime import hardware
 from distrain.runtime.files import building, write_json
 
@@ -63,12 +63,12 @@ def export(
 def _write_adapter(lazy_model: LazyModel, source: ModelSource, folder: Path, dtype: torch.dtype) -> dict[str, Any]:
     """Returns the notes that say where its base model now is."""
     adapter, base = lazy_model.adapter, source.base
-    assert adapter and base and lazy_model.trained
-    names = lazy_model.trained.names  # PEFT wants a tied tensor under each of its names, so add the adapter's own
-    tensors = {name: lazy_model.trained.read(name) for name in names if name.startswith("base_model.")}
-    tensors |= {
-        name: lazy_model.value(lazy_model.name_of(t)) for name, t in adapter.tensors.items() if name not in names
-    }
+    assert adapter and base
+    if source.checkpoint:  # PEFT wants a tied tensor under each of its names
+        tensors = {name: lazy_model.value(lazy_model.name_of(tensor)) for name, tensor in adapter.tensors.items()}
+    else:
+        stored = FileWeights(source.weight_files())
+        tensors = {name: stored.read(name) for name in stored.names}
     _save({name: tensor.to(dtype) for name, tensor in tensors.items()}, folder / "adapter_model.safetensors")
     write_files(adapter.config_files(base.path, base.revision), folder)
     return {"base": base_record(base)}

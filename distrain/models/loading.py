@@ -117,7 +117,7 @@ def _group_of(name: str) -> str:
     return ".".join(parts[: 3 if parts[1:2] == ["layers"] else 2 if parts[0] == "model" else 1])
 
 
-def attach_lora(lazy_model: LazyModel, spec: ModelSpec, corpus: Corpus) -> list[int]:
+def attach_lora(lazy_model: LazyModel, spec: ModelSpec, corpus: Corpus, added_tokens: set[str]) -> list[int]:
     """Adds the recipe's adapters. Returns the tokens that they cannot teach, whose rows train by default."""
     lora = spec.recipe.lora
     if lora is None or spec.source is None:
@@ -126,9 +126,12 @@ def attach_lora(lazy_model: LazyModel, spec: ModelSpec, corpus: Corpus) -> list[
     tokens = set(range(stored.get_text_config().vocab_size, lazy_model.config.get_text_config().vocab_size))
     if corpus.tokenizer is not None:
         tokens |= set(corpus.tokenizer.convert_tokens_to_ids(list(spec.recipe.new_tokens)))
-        added = corpus.tokenizer.convert_tokens_to_ids([token for _, token in spec.recipe.special_tokens if token])
+        added = corpus.tokenizer.convert_tokens_to_ids(list(added_tokens))
         if not lora.train_tokens and (tokens or max(added, default=0) >= lazy_model.architecture.vocabulary):
-            raise UserError("A plain adapter has no place for new tokens. Remove them, or model.lora.train_tokens.")
+            raise UserError(
+                "The recipe or its chat template adds tokens, and a plain adapter has no place for them. "
+                "Remove them, or model.lora.train_tokens."
+            )
     head = lazy_model.model.get_output_embeddings()
     if lazy_model.base and head is not None:
         name = lazy_model.name_of(head.weight)

@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from types import SimpleNamespace
 from typing import Any
 
@@ -47,12 +48,21 @@ def peft_settings(model: Any, lora: LoraConfig, token_ids: Sequence[int]) -> dic
 def _targets(model: Any, lora: LoraConfig) -> dict[str, Any]:
     routed = [f"{block.name}.experts" for block in moe_blocks(model)]
     layers = {name: layer for name, layer in linear_layers(model).items() if lora.experts or not _inside(name, routed)}
-    layers = {name: layer for name, layer in layers.items() if _peft_accepts(model, name)}
+    layers = {name: layer for name, layer in layers.items() if _is_one_matmul(layer) and _peft_accepts(model, name)}
     if lora.targets in (None, ("all-linear",)):
         return layers
     if not _is_tied(model):  # the head can be named, unless merging its adapter would change the embedding too
         layers |= {name: model.get_submodule(name) for name in _token_layers(model)[1:]}
     return {name: layers[name] for name in _matching(lora.targets or (), layers, "model.lora.targets", "linear layer")}
+
+
+def _is_one_matmul(layer: Any) -> bool:
+    """A subclass of `nn.Linear` may cut its weight into groups, which LoRA's update would not follow."""
+    if type(layer).forward in (nn.Linear.forward, Conv1D.forward):
+        return True
+    with suppress(RuntimeError, IndexError, TypeError):
+        return layer(torch.empty(3, layer.in_features, device="meta")).shape == (3, layer.out_features)
+    return False
 
 
 def _peft_accepts(model: Any, name: str) -> bool:

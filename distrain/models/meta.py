@@ -6,12 +6,15 @@ from typing import Any
 import torch
 import transformers
 from torch import nn
+from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedConfig
 from transformers.initialization import no_init_weights
 
 from distrain.errors import UserError
 from distrain.modules.moe import ROUTER_BIASES
 from distrain.modules.towers import remove_towers
+
+_LARGE = 2**26  # elements; more than any buffer that a constructor fills in
 
 
 def is_multimodal(model_class: Any) -> bool:
@@ -32,11 +35,22 @@ def construct(model_class: Any, config: PreTrainedConfig) -> Any:
         raise UserError(f"{model_class.__name__} cannot be built from this config: {error}") from error
 
 
+class _LargeTensorsOnMeta(TorchFunctionMode):
+    """Accelerate moves a parameter to the meta device only once it exists, and experts can exceed the memory."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (torch.empty, torch.zeros):
+            on_meta = func(*args, **(kwargs or {}) | {"device": "meta"})
+            if on_meta.numel() >= _LARGE:
+                return on_meta
+        return func(*args, **(kwargs or {}))
+
+
 def build_meta_model(model_class: type, config: PreTrainedConfig, *, with_towers: bool = False) -> Any:
     """Parameters are on the meta device. Buffers are real, so rotary frequencies are the constructor's own."""
     from accelerate import init_empty_weights
 
-    with init_empty_weights(include_buffers=False), no_init_weights():
+    with init_empty_weights(include_buffers=False), no_init_weights(), _LargeTensorsOnMeta():
         model = construct(model_class, config)
     model.tie_weights()
     if is_multimodal(model_class) and not with_towers:

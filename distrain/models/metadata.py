@@ -67,7 +67,9 @@ class ModelMetadata:
         if self.source:
             files, self.left_out = companion_files(self.source)
         if self.corpus.tokenizer is not None:
-            files = with_tokenizer(files, self.corpus.tokenizer, self.spec.recipe.trust_remote_code)
+            recipe = self.spec.recipe
+            keeps_its_config = bool(recipe.path and not recipe.tokenizer and not recipe.lora)
+            files = with_tokenizer(files, self.corpus.tokenizer, recipe.trust_remote_code, keeps_its_config)
         if self.lazy_model.adapter and self.source:
             files |= self.lazy_model.adapter.config_files(self.source.path, self.source.revision)
         else:
@@ -85,11 +87,12 @@ class ModelMetadata:
         own = keys.get("eos_token_id") if self.source else None
         own = [] if own is None else own if isinstance(own, list) else [own]
         stops = list(dict.fromkeys([*self.corpus.stop_token_ids, *own]))
-        if stops != own or not stored:
+        if set(stops) != set(own):
+            keys["eos_token_id"] = stops if len(stops) > 1 else stops[0]
+        if set(stops) != set(own) or not stored:
             keys["_from_model_config"] = False  # or transformers would take the stop tokens from config.json again
-        if stops:
+        if stops and (not stored or keys.get("pad_token_id") is None or self.spec.recipe.special_tokens.pad):
             pad = getattr(self.corpus.tokenizer, "pad_token_id", None)
-            keys |= {"eos_token_id": stops if len(stops) > 1 else stops[0]} if stops != own else {}
             keys["pad_token_id"] = stops[0] if pad is None else pad
         return keys
 

@@ -71,19 +71,15 @@ class ModelSpec:
             tokenizer_source=_tokenizer_folder(self.source) if self.source else None,
             vocab_size=text.vocab_size if pretrained or self._vocabulary_is_fixed else None,
             max_positions=positions if positions and positions > 0 else None,
-            growable=pretrained and not self._keeps_its_vocabulary,
+            growable=pretrained,
         )
-
-    @property
-    def _keeps_its_vocabulary(self) -> bool:
-        return bool(self.recipe.lora and not self.recipe.lora.train_tokens)
 
     def fit_to(self, tokenizer: Any) -> None:
         """Gives the config the tokenizer's vocabulary and special tokens."""
         if self.recipe.path is None:
             self.architecture = self._as_new_model(tokenizer)
         elif tokenizer is not None:
-            if not self._keeps_its_vocabulary:
+            if not self.recipe.lora or self.recipe.lora.train_tokens:
                 self.architecture = self.architecture.with_vocabulary(max(self.architecture.vocabulary, len(tokenizer)))
             kinds = [kind for kind, token in self.recipe.special_tokens if token and kind != "pad"]
             self.changes = _token_ids(self.config.get_text_config(), tokenizer, kinds)

@@ -22,6 +22,8 @@ _CHANGE_THE_BASE = ("loftq", "corda", "astra", "lora_ga")  # in ways that are no
 
 
 class _InMemory:
+    """Weights that are all in memory, as an adapter's can be."""
+
     def __init__(self, tensors: dict[str, torch.Tensor]) -> None:
         self._tensors, self.names = tensors, tensors.keys()
 
@@ -42,9 +44,6 @@ def attach_adapter(lazy_model: LazyModel, source: ModelSource, stored: StoredWei
     lazy_model.trained = stored
     if not source.notes:
         lazy_model.trained = _InMemory(_under_live_names(lazy_model, lazy_model.adapter.peft_model, stored))
-        placed = {alias for aliases in lazy_model.aliases.values() for alias in aliases}
-        if extra := [name for name in lazy_model.trained.names if name not in placed]:
-            log.warning("As in PEFT, %d tensors of %s are unused, such as %s", len(extra), source.path, extra[0])
     if lacking := [name for name in lazy_model.trainable if not lazy_model.is_in(lazy_model.trained, name)]:
         raise _merge_it(source, f"lacks {lacking[0]}")
 
@@ -55,13 +54,11 @@ def _under_live_names(lazy_model: LazyModel, peft_model: Any, stored: StoredWeig
     config = peft_model.peft_config[ADAPTER]
     if any(not lazy_model.is_in(stored, name) for name in lazy_model.trainable):
         tensors = convert_peft_adapter_state_dict_for_transformers(peft_model, config, tensors, ADAPTER)
-    for name in [name for name in tensors if name.startswith(_PREFIX)]:
-        stock = name.removeprefix(_PREFIX).replace(".base_layer.", ".")
-        for first in lazy_model.stock_names:
-            aliases = lazy_model.aliases[first]
-            if stock in aliases and name not in lazy_model.aliases and name not in aliases:
-                aliases.append(name)
-    return tensors
+    placed = {alias for aliases in lazy_model.aliases.values() for alias in aliases}
+    renamed = {n: n if n in placed else n.removeprefix(_PREFIX).replace(".base_layer.", ".") for n in tensors}
+    if extra := [name for name in tensors if renamed[name] not in placed]:
+        log.warning("As in PEFT, %d tensors of the adapter are unused, such as %s", len(extra), extra[0])
+    return {renamed[name]: tensor for name, tensor in tensors.items()}
 
 
 def _config_of(source: ModelSource) -> Any:

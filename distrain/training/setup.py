@@ -16,6 +16,7 @@ import transformers
 
 from distrain.checkpoint.format import Checkpoint, Progress
 from distrain.data import Corpus, prepare_corpus, prepare_eval
+from distrain.data.encode.tokenizer import added_tokens
 from distrain.data.micro_batch import MicroBatch
 from distrain.engines import planner
 from distrain.engines.base import Engine, EngineContext
@@ -99,7 +100,7 @@ def prepare(
     corpus = prepare_corpus(pinned, spec.limits(), rank=world.rank, ranks=world.size, resumed=resumed)
     spec.fit_to(corpus.tokenizer)
     lazy_model = loading.starting_model(spec, recipe.seed, world if with_weights else None, checkpoint)
-    trained_tokens = loading.attach_lora(lazy_model, spec, corpus)
+    trained_tokens = loading.attach_lora(lazy_model, spec, corpus, added_tokens(recipe))
     if not lazy_model.trainable:
         raise UserError("Every weight of this model is frozen, so there is nothing to train. Set model.lora.")
     return _job(recipe, machine, spec, corpus, lazy_model, checkpoint, trained_tokens)

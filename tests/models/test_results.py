@@ -175,3 +175,23 @@ def test_a_merge_does_not_mention_bitsandbytes(tmp_path, model_of):
     command = [sys.executable, "-m", "distrain", "export", trial.out, tmp_path / "merged", "--merge"]
     said = subprocess.run(command, capture_output=True, text=True, timeout=120, check=True).stderr
     assert said.startswith("Wrote") and said.count("\n") == 1
+
+
+def test_a_tokenizer_that_only_the_config_names_loads_from_an_adapter(tmp_path):
+    base = tiny.save_text_model(tmp_path / "base", "gpt2")
+    (base / "tokenizer_config.json").write_text('{"model_max_length": 1024}')  # as GPT-2 is published
+    final = Trial(tmp_path, base, [{"text": "a b"}], train__steps=1, model__lora={"rank": 2}).train().out / "final"
+    before, after = map(AutoTokenizer.from_pretrained, (base, final))
+    assert (type(after), after.eos_token, after.encode("a b")) == (type(before), before.eos_token, before.encode("a b"))
+
+
+@pytest.mark.parametrize("kind", ["qwen3_5", pytest.param("gemma4", marks=pytest.mark.slow)])
+def test_generate_on_a_wrapper_equals_stock(tmp_path, kind, capsys):
+    base = tiny.save_tokenizer(published.save_wrapper(tmp_path / "base", kind))
+    trial = Trial(tmp_path, base, [{"text": "abcabc"}], train__steps=5).train()
+    final = trial.out / "final"
+    tokenizer, model = AutoTokenizer.from_pretrained(final), oracle.load(final, published.stock_class(final))
+    new = model.generate(**tokenizer("ab", return_tensors="pt"), max_new_tokens=3, do_sample=False)[0, 2:]
+    capsys.readouterr()
+    assert main(["generate", str(trial.out), "ab", "--max-new-tokens", "3"]) == 0
+    assert capsys.readouterr().out == tokenizer.decode(new, skip_special_tokens=True) + "\n"
