@@ -1,6 +1,7 @@
 """What a start says about each source: its rows, what was cut or dropped, and the fields that go unused."""
 
 import json
+import shlex
 from collections import Counter, defaultdict
 
 from distrain.data.encode.findings import CONTEXT, LEARNED, SELECTS, UNUSED, WARNING, Finding
@@ -59,15 +60,17 @@ class FieldReport:
                     plain[finding.field] = f"{finding.field[:60]!r} ({count:,})"
         if plain:
             ignore = json.dumps([*self._source.spec.ignore, *plain], ensure_ascii=False, separators=(",", ":"))
+            override = shlex.quote(f"{self._source.key}.ignore={ignore}")
             lines.append(
                 f"unused field(s), with the number of records: {', '.join(plain.values())}. "
-                f"Map one with columns to use it, or silence this with {self._source.key}.ignore={ignore}"
+                f"Map one with columns to use it, or silence this with {override}"
             )
         return lines
 
     def by_role(self, learns_context: bool) -> dict[str, list[str]]:
         roles: dict[str, dict[str, None]] = defaultdict(dict)
-        for kind, field, _ in self._counts:
+        holders = {field.partition(".")[0] for _, field, _ in self._counts if "." in field}  # lists of messages
+        for kind, field, _ in (finding for finding in self._counts if finding.field not in holders):
             roles[LEARNED if kind == CONTEXT and learns_context else kind][field] = None
         for field in [field for field in roles[UNUSED] if self._names.ignores(field)]:
             roles["ignored"][field] = roles[UNUSED].pop(field)

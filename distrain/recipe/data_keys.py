@@ -49,6 +49,13 @@ class Source(Section):
         is_dataset_dict = isinstance(value, dict) and hasattr(value, "column_names")
         return value if isinstance(value, dict | Source) and not is_dataset_dict else {"path": value}
 
+    @field_validator("ignore")
+    @classmethod
+    def _names_not_a_list_as_text(cls, names: tuple[str, ...]) -> tuple[str, ...]:
+        if any(name.startswith("[") for name in names):  # a shell has removed the quotes
+            raise ValueError("""needs a JSON list, which a shell needs in quotes: 'KEY=["id","date"]'""")
+        return names
+
     @field_validator("path")
     @classmethod
     def _text_or_dataset(cls, value: Any) -> Any:

@@ -54,6 +54,8 @@ def test_columns_decide_the_shape(bench):
         ({"path": "a.jsonl", "columns": {"question": "prompt"}}, "Its keys are our names"),
         ({"path": "a.jsonl", "columns": {"prompt": "promt"}}, "line 1: there is no field 'promt'.*mean 'prompt'"),
         ({"path": "a.jsonl", "columns": {"system": "sys"}}, "no row has the field 'sys'"),
+        ({"path": "a.jsonl", "ignore": "[id,date]"}, "needs a JSON list"),
+        ({"path": "a.jsonl", "columns": {"text": "prompt"}, "ignore": "prompt"}, "which columns .* uses"),
         ([{"path": "a.jsonl", "name": "x"}] * 2, "have the name 'x'"),
     ],
 )

@@ -46,7 +46,7 @@ class Values:
 
     def account(self) -> None:
         for ours, theirs in self.theirs.items():
-            if theirs in self._taken and ours not in CHAT_FIELDS:
+            if theirs in self._taken:
                 self.findings.add(_ROLES.get(ours, CONTEXT), theirs)
         for name, value in self.record.items():
             if name in self._taken or is_blank(value):
