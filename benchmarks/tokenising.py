@@ -4,6 +4,7 @@
 
 The text is Python's library source. distrain's time runs from the file to a finished cache; the tokenizer's is for
 strings that are already in memory, and for chats already rendered. Loading the tokenizer is in neither.
+A second table has the time and memory for one long chat, of which `max_length` keeps only the start.
 """
 
 import argparse
@@ -13,6 +14,7 @@ import statistics
 import sysconfig
 import tempfile
 import time
+import tracemalloc
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -27,6 +29,11 @@ from distrain.data.workers import usable_cores
 
 BATCH = 1000
 MAX_LENGTH = 2048
+# Like Qwen3's, this template writes a block into the last answer only, so that each answer becomes a row.
+REWRITING_TEMPLATE = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ '<think></think>' if loop.last and m.role == 'assistant' }}"
+    "{{ m.content }}<|im_end|>{% endfor %}{{ '<|im_start|>assistant\n' if add_generation_prompt }}"
+)
 
 
 def passages(characters: int, size: int) -> list[str]:
@@ -56,10 +63,10 @@ def jobs(tokenizer: Any, characters: int) -> Iterator[tuple[str, str, str, list[
     yield "chats of 4 messages, 2 KB", "a.jsonl", lines({"messages": chat} for chat in chats), rendered
 
 
-def seconds(work: Callable[..., object], *arguments: Any) -> float:
-    began = time.perf_counter()
+def seconds(work: Callable[..., object], *arguments: Any, clock: Callable[[], float] = time.perf_counter) -> float:
+    began = clock()
     work(*arguments)
-    return time.perf_counter() - began
+    return clock() - began
 
 
 def in_batches(encode: Callable[[list[str]], object], texts: list[str]) -> None:
@@ -67,12 +74,27 @@ def in_batches(encode: Callable[[list[str]], object], texts: list[str]) -> None:
         encode(texts[at : at + BATCH])
 
 
-def time_distrain(tokenizer: Any, name: str, content: str) -> tuple[float, int]:
+def time_distrain(tokenizer: Any, name: str, content: str, **timing: Any) -> tuple[float, int]:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, name).write_text(content, encoding="utf-8")
         data, cache = DataConfig(train=Path(folder, name)), Cache(f"{folder}/cache")
         tokenising = Tokenising(find_sources(data.train, "train", cache), data, tokenizer, cache, MAX_LENGTH)
-        return seconds(tokenising.run), tokenising.tokens_made
+        return seconds(tokenising.run, **timing), tokenising.tokens_made
+
+
+def long_chats(tokenizer: Any, repeats: int) -> None:
+    print("\n| template | messages | CPU seconds | peak of Python's memory | tokens cached |\n" + "| --- " * 5 + "|")
+    for kind, template in [("keeps earlier turns", tokenizer.chat_template), ("rewrites them", REWRITING_TEMPLATE)]:
+        tokenizer.chat_template = template
+        for count in (200, 2000):
+            turns = enumerate(passages(count * 120, 120))
+            chat = json.dumps({"messages": [{"role": ("user", "assistant")[at % 2], "content": t} for at, t in turns]})
+            times = [time_distrain(tokenizer, "a.jsonl", chat, clock=time.process_time)[0] for _ in range(repeats)]
+            tracemalloc.start()
+            tokens = time_distrain(tokenizer, "a.jsonl", chat)[1]
+            peak = tracemalloc.get_traced_memory()[1] / 2**20
+            tracemalloc.stop()
+            print(f"| {kind} | {count:,} | {statistics.median(times):.2f} | {peak:.1f} MiB | {tokens:,} |", flush=True)
 
 
 def main() -> None:
@@ -92,6 +114,7 @@ def main() -> None:
             runs.append([tokens / ours, *(seconds(in_batches, encode, texts) / ours for encode in peers)])
         speed, to_call, to_rust = map(statistics.median, zip(*runs, strict=True))
         print(f"| {job} | {speed:,.0f} | {to_call:.2f} | {to_rust:.2f} |", flush=True)
+    long_chats(tokenizer, args.repeats)
 
 
 if __name__ == "__main__":

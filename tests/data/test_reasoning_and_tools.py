@@ -148,7 +148,7 @@ def test_a_template_that_wants_json_text_gets_it_and_unlisted_tools_are_counted(
     ("answer", "calls", "message"),
     [
         (JOINS_TEXT, [CALL | {"arguments": "{at: 1"}], r"tool_calls\[0\].arguments' is text, but must be an object"),
-        (JOINS_TEXT.replace("m.tool_calls", "(m.tool_calls or [])[:1]"), [CALL, CALL], "several 'tool_calls'"),
+        (JOINS_TEXT.replace("m.tool_calls", "(m.tool_calls or [])[:1]"), [CALL, CALL], "only one in a message"),
         (JOINS_TEXT.replace(" + c.function.arguments", ""), [CALL], "does not render 'tool_calls'"),
     ],
 )
@@ -166,6 +166,21 @@ def test_a_turn_may_end_with_the_next_roles_marker(bench):
     ]
     corpus = bench.corpus("a.jsonl", chat_template=name)
     assert corpus.tokenizer.decode(corpus.answer_stop_ids) == "<|im_start|><|call|>"
+
+
+def test_a_template_that_would_have_the_question_learned_is_refused(bench):
+    question = {"role": "user", "content": "What is the capital of France?"}
+    echo = {"messages": [question, ANSWER | {"content": f"You asked: {question['content']}"}]}
+    assert "You asked" in last_turn(bench, echo, template(bench))
+    with pytest.raises(UserError, match=r"repeats 'messages\[0\]' in the answer"):
+        last_turn(bench, {"messages": [question, ANSWER]}, template(bench, "{{ messages[0].content + m.content }}"))
+
+
+def test_learning_everything_leaves_out_the_reasoning_and_calls_of_an_unlearned_message(bench):
+    bad = {"role": "assistant", "content": "B", "reasoning": "R", "tool_calls": [CALL], "weight": 0}
+    name = bench.write("a.jsonl", [{"messages": [USER, bad, USER, ANSWER]}])
+    [text] = bench.texts(name, chat_template=template(bench, FIELD.replace("{{ m.content }}", JOINS_TEXT)), learn="all")
+    assert '⟧[THINK]R[/THINK]Blook{"at": "é"}<|im_end|>⟦<|im_start|>user' in text
 
 
 def test_a_later_system_message_that_the_template_drops_is_refused(bench):

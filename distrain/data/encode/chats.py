@@ -4,9 +4,9 @@ import itertools
 from typing import NamedTuple
 
 from distrain.data.encode.messages import Chat
-from distrain.data.encode.template import ChatTemplate, shared_start
+from distrain.data.encode.template import MARK, ChatTemplate, shared_start
 from distrain.data.encode.text import TextEncoder
-from distrain.data.encode.turns import Said, Turn, TurnRenderer
+from distrain.data.encode.turns import Answer, Turn, TurnRenderer
 from distrain.data.read.records import MAX_MESSAGES, RowError
 
 _ALWAYS_RENDERED = 16  # messages; measuring a chat this short would cost more than it can save
@@ -49,7 +49,7 @@ def render_chat(chat: Chat, turns: TurnRenderer, encoder: TextEncoder, learn: st
 
 
 def _first_answer_past(
-    max_length: int, chat: Chat, said: dict[int, Said], template: ChatTemplate, encoder: TextEncoder
+    max_length: int, chat: Chat, said: dict[int, Answer], template: ChatTemplate, encoder: TextEncoder
 ) -> int | None:
     """An early answer whose prompt alone fills a row. Reasoning is not counted, as later prompts may drop it."""
     if len(chat.messages) <= _ALWAYS_RENDERED:
@@ -66,7 +66,7 @@ def _first_answer_past(
     return None
 
 
-def _answers(chat: Chat, learned: dict[int, Said], turns: TurnRenderer, encoder: TextEncoder) -> RenderedChat:
+def _answers(chat: Chat, learned: dict[int, Answer], turns: TurnRenderer, encoder: TextEncoder) -> RenderedChat:
     rows: list[list[Span]] = []
     stops: list[str] = []
     turn: Turn | None = None
@@ -91,9 +91,9 @@ def _add_turn(rows: list[list[Span]], turn: Turn, earlier: Turn | None, encoder:
         rows.append([Span(turn.prompt, False), *spans])
 
 
-def _everything(chat: Chat, said: dict[int, Said], turns: TurnRenderer) -> RenderedChat:
+def _everything(chat: Chat, said: dict[int, Answer], turns: TurnRenderer) -> RenderedChat:
     template = turns.template
-    whole = template.render(chat.messages, chat.tools)
+    whole = rendering = template.render(chat.messages, chat.tools)
     for at in (at for at in said if at < len(chat.messages)):
         turns.check_prompt(chat, at, whole)
         turns.check_answer(chat, at, said[at], whole)
@@ -102,25 +102,20 @@ def _everything(chat: Chat, said: dict[int, Said], turns: TurnRenderer) -> Rende
         whole, stop, _ = template.split_at_stop(whole, "tool_calls" in chat.messages[-1])
     spans, done = [], 0
     for at in sorted(at for at in chat.unlearned if at < len(chat.messages)):
-        start, end = _place_of(chat, at, template, whole, done)
+        start, end = (max(done, place) for place in _place_of(chat, at, template, rendering))
+        if (stop_at := whole.find(stop, end, end + max(len(template.closing), len(stop)))) >= 0:
+            end = stop_at + len(stop)
         spans += [Span(whole[done:start], True), Span(whole[start:end], False)]
         done = end
     return RenderedChat([[*spans, Span(whole[done:], True)]], [stop])
 
 
-def _place_of(chat: Chat, at: int, template: ChatTemplate, whole: str, earliest: int) -> tuple[int, int]:
-    """Where a message's text and stop token lie in `whole`: from where another text would first differ."""
-    message = chat.messages[at]
-    other = "\u2603" if not message["content"].startswith("\u2603") else "x"
-    bare = {"role": message["role"]} if message["role"] == "assistant" else message  # no reasoning, and no calls
+def _place_of(chat: Chat, at: int, template: ChatTemplate, whole: str) -> tuple[int, int]:
+    """Where all that a message says lies in `whole`, found by rendering the chat with another text in its place."""
+    message, other = chat.messages[at], "\u2603" + MARK
+    bare = {"role": "assistant"} if message["role"] == "assistant" else message  # no reasoning, and no calls
     before, after = chat.messages[:at], chat.messages[at + 1 :]
     rendered = template.try_render([*before, bare | {"content": other}, *after], chat.tools)
     rendered = rendered or template.render([*before, message | {"content": other}, *after], chat.tools)
-    start = max(earliest, len(shared_start(whole, rendered)))
-    if template.stop and message["role"] == "assistant":
-        end = whole.find(message["content"].strip(), start) + len(message["content"].strip())
-        stop_at = whole.find(template.stop, max(start, end))
-        if stop_at >= 0:
-            return start, stop_at + len(template.stop)
-    end = max(start, len(template.render(chat.messages, chat.tools)) - (len(rendered) - start - len(other)))
-    return start, end + len(template.stop) if template.stop and whole.startswith(template.stop, end) else end
+    start = min(len(shared_start(whole, rendered)), len(rendered.partition(other)[0]))
+    return start, max(start, len(whole) - len(rendered.partition(other)[2]))

@@ -6,7 +6,7 @@ this one stands in for a record that is refused today.
 
 from distrain.data.encode.messages import Chat, function_of
 from distrain.data.encode.template import ChatTemplate, shared_start
-from distrain.data.encode.turns import Said, Turn, TurnRenderer
+from distrain.data.encode.turns import Answer, Turn, TurnRenderer
 from distrain.data.encode.values import from_json_text
 from distrain.data.read.fields import MASKS, MESSAGE_SWITCHES, FieldNames, fold
 
@@ -40,9 +40,11 @@ class ReleasedTemplate(ChatTemplate):
 class ReleasedRenderer(TurnRenderer):
     """Hands the messages to the template as they are stored, and trusts what it renders."""
 
-    def prepare(self, chat: Chat) -> dict[int, Said]:
+    def prepare(self, chat: Chat) -> dict[int, Answer]:
         template = self.template
-        said = {at: Said(message, "", "") for at, message in enumerate(chat.messages) if message["role"] == "assistant"}
+        said = {
+            at: Answer(message, "", "") for at, message in enumerate(chat.messages) if message["role"] == "assistant"
+        }
         for message, _, _ in said.values():
             message["content"] = message["content"].removesuffix(template.stop or template.tokenizer.eos_token or "")
             for function in map(function_of, message.get("tool_calls", ())):
@@ -50,7 +52,7 @@ class ReleasedRenderer(TurnRenderer):
                     function["arguments"] = from_json_text(function["arguments"])
         return said
 
-    def turn(self, chat: Chat, at: int, said: Said) -> Turn:
+    def turn(self, chat: Chat, at: int, said: Answer) -> Turn:
         template = self.template
         prompt = template.render(chat.messages[:at], chat.tools, prompt=True)
         for history, tools in ((chat.messages[:at], chat.tools), (template.question, None)):
@@ -67,5 +69,5 @@ class ReleasedRenderer(TurnRenderer):
     def check_prompt(self, chat: Chat, at: int, prompt: str) -> None:
         pass
 
-    def check_answer(self, chat: Chat, at: int, said: Said, written: str) -> None:
+    def check_answer(self, chat: Chat, at: int, said: Answer, written: str) -> None:
         pass

@@ -15,6 +15,7 @@ from distrain.data.read.records import RowError
 
 _LINKS = ("role", "content", "tool_calls", "tool_call_id", *REASONING_FIELDS)
 _NOT_LETTERS = re.compile(r"\\[nrtbf]|[\W_]")
+_MARKUP_LENGTH = 24  # a shorter question may be part of the template's own markup by chance
 _NO_REASONING = (
     "the chat template has no format for reasoning. Put it in the content, such as between <think> and </think>, "
     "or use a template that has one"
@@ -30,7 +31,7 @@ class Turn(NamedTuple):
     tail: str  # what the template writes after that
 
 
-class Said(NamedTuple):
+class Answer(NamedTuple):
     """What the assistant says in one message, however the record stored it."""
 
     message: Message  # without the reasoning
@@ -45,7 +46,7 @@ class TurnRenderer:
         self.template = template
         self._is_rendered: dict[tuple[str, str, bool], bool] = {}  # by role, field, and whether the message is first
 
-    def prepare(self, chat: Chat) -> dict[int, Said]:
+    def prepare(self, chat: Chat) -> dict[int, Answer]:
         """Puts the messages in the form that the template takes. Returns the assistant's, by their index."""
         chat.tools = chat.tools and list(map(_standard_tool, chat.tools))
         said = {}
@@ -64,7 +65,7 @@ class TurnRenderer:
                 self._account_for_other_fields(chat, at)
         return said
 
-    def _prepare_answer(self, chat: Chat, at: int) -> Said:
+    def _prepare_answer(self, chat: Chat, at: int) -> Answer:
         template, message, place = self.template, chat.messages[at], chat.places[at]
         message["content"] = message["content"].removesuffix(template.stop or template.tokenizer.eos_token or "")
         if "tool_calls" in message:
@@ -80,16 +81,16 @@ class TurnRenderer:
             stored["content"], message["content"] = template.reasoning.split(message["content"], place)
         keys = [key for key, text in stored.items() if text]
         if not keys:
-            return Said(message, "", "")
+            return Answer(message, "", "")
         if len({stored[key] for key in keys}) > 1:
             raise RowError(f"field {place!r} has one reasoning in {keys[0]!r} and another in {keys[-1]!r}. Keep one")
         reasoning, field = stored[keys[0]], chat.field_name(at, keys[0])
         if not template.reasoning:
             chat.findings.add(UNUSED, field, _NO_REASONING)
-            return Said(message, "", "")
+            return Answer(message, "", "")
         message["content"] = without_gap(message["content"])
         chat.messages[at] = template.reasoning.store(message, reasoning)
-        return Said(message, reasoning, field)
+        return Answer(message, reasoning, field)
 
     def _standard_call(self, call: Message, place: str) -> Message:
         function = function_of(call)
@@ -126,12 +127,17 @@ class TurnRenderer:
                 return self.template.try_render(messages, chat.tools, prompt=message["role"] != "assistant")
 
             if key == "content":
-                self._is_rendered[kind] = MARK in rendered(message | {key: MARK})
+                changed = rendered(message | {key: MARK})
+                is_rendered = MARK in changed
             else:
-                self._is_rendered[kind] = rendered(message) != rendered({k: message[k] for k in message.keys() - {key}})
+                changed = rendered(message)
+                is_rendered = changed != rendered({other: message[other] for other in message.keys() - {key}})
+            if not changed:  # the template fails on this chat, which says nothing about the next
+                return False
+            self._is_rendered[kind] = is_rendered
         return self._is_rendered[kind]
 
-    def turn(self, chat: Chat, at: int, said: Said) -> Turn:
+    def turn(self, chat: Chat, at: int, said: Answer) -> Turn:
         template = self.template
         prompt = template.render(chat.messages[:at], chat.tools, prompt=True)
         if said.reasoning and template.reasoning and template.reasoning.is_closed_after(prompt):
@@ -147,16 +153,19 @@ class TurnRenderer:
         turn = Turn(prompt, *template.split_at_stop(written, "tool_calls" in said.message))
         self.check_prompt(chat, at, prompt)
         self.check_answer(chat, at, said, turn.answer)
+        asked = chat.messages[at - 1]["content"].strip()
+        if len(asked) > _MARKUP_LENGTH and asked in turn.answer and not _shows(" ".join(_leaves(said[:2])), asked):
+            raise RowError(f"the chat template repeats {chat.places[at - 1]!r} in the answer. Set data.chat_template")
         return turn
 
-    def _continuation(self, prompt: str, whole: str, said: Said) -> str | None:
+    def _continuation(self, prompt: str, whole: str, said: Answer) -> str | None:
         """What `whole` adds to the prompt, if that is something which the model could generate."""
         if not whole.startswith(prompt):
             return None
         written, reasoning = whole[len(prompt) :], self.template.reasoning
         return written if not reasoning or reasoning.is_complete(prompt, written, said.reasoning) else None
 
-    def _rendered_alone(self, message: Message, prompt: str, said: Said) -> str:
+    def _rendered_alone(self, message: Message, prompt: str, said: Answer) -> str:
         """The answer, where the template renders a finished turn differently from how the model generates one."""
         template, reasoning = self.template, self.template.reasoning
         short_prompt = template.render(template.question, prompt=True)
@@ -191,21 +200,18 @@ class TurnRenderer:
                     f"the chat template does not render {chat.tools_field!r}. "
                     f"Add it to the source's ignore, or {OTHER_TEMPLATE}"
                 )
-            chat.findings.add(
-                UNUSED, chat.tools_field, "the chat template lists no tools; name them in a system prompt"
-            )
+            chat.findings.add(UNUSED, chat.tools_field, "the chat template lists none; name them in a system prompt")
 
-    def check_answer(self, chat: Chat, at: int, said: Said, written: str) -> None:
+    def check_answer(self, chat: Chat, at: int, said: Answer, written: str) -> None:
         functions = [call["function"] for call in said.message.get("tool_calls", ())]
         names = [function["name"] for function in functions]
         for function in functions:
             times = max(written.count(text) for text in (function["name"], json.dumps(function["name"])[1:-1]))
             arguments = _leaves(from_json_text(function["arguments"]))
             if times < names.count(function["name"]) or not all(_shows(written, text) for text in arguments):
-                which = "several 'tool_calls' in one message" if self.template.renders_calls else "'tool_calls'"
-                which = which if len(functions) > 1 else "'tool_calls' as they are here"
+                hint = " (some take only one in a message)" if len(functions) > 1 else ""
                 raise RowError(
-                    f"field {chat.places[at]!r}: the chat template does not render {which}. "
+                    f"field {chat.places[at]!r}: the chat template does not render 'tool_calls' in full{hint}. "
                     f"Remove the row, or {OTHER_TEMPLATE}"
                 )
         if functions:
@@ -238,7 +244,7 @@ def _shows(rendered: str, text: str) -> bool:
 
 def _leaves(value: Any) -> Iterator[str]:
     """The keys, strings and whole numbers in a JSON value. Templates spell the other values in their own ways."""
-    if isinstance(value, dict | list):
+    if isinstance(value, dict | list | tuple):
         for item in [*value, *value.values()] if isinstance(value, dict) else value:
             yield from _leaves(item)
     elif type(value) in (str, int):

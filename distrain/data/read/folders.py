@@ -50,7 +50,8 @@ class Listing:
 
     def files_in(self, match: Path) -> list[Path]:
         """A match's files in name order, without hidden ones, the token cache and what runs wrote."""
-        if not self._may_be_data(match):
+        below = match.relative_to(self.root).parts
+        if not all(self._may_be_data(self.root.joinpath(*below[: depth + 1])) for depth in range(len(below))):
             return []
         if not match.is_dir():
             return [match]
@@ -121,13 +122,10 @@ class Listing:
         return not is_hidden
 
     def _may_be_data(self, path: Path) -> bool:
-        if path == self.root:
-            return True
-        top, *below = path.relative_to(self.root).parts
-        if self._is_run(self.root) and _is_written_by_a_run(self.root / top):
+        """Neither the token cache, nor a run's folder, nor a file that a run wrote into the root."""
+        if self._is_run(self.root) and path.parent == self.root and _is_written_by_a_run(path):
             return False
-        folders = [self.root.joinpath(top, *below[:depth]) for depth in range(len(below) + path.is_dir())]
-        return not any(self._is_run(folder) or folder.absolute() == self._cache_root for folder in folders)
+        return not (os.path.isdir(path) and (self._is_run(path) or path.absolute() == self._cache_root))  # noqa: PTH112
 
     def _looks_like_a_run(self, folder: Path) -> bool:
         if self.rules.output_dir and folder.resolve() == Path(self.rules.output_dir).expanduser().resolve():

@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from distrain.data.cache import Cache, key_of
+from distrain.data.cache import Cache, is_whole, key_of
 from distrain.data.read.in_memory import choose_split, store
 from distrain.errors import UserError
 from distrain.recipe import Source
@@ -69,7 +69,7 @@ def download(source: Source, role: str, cache: Cache) -> list[Path] | Path:
 def _noted_files(note: Path) -> list[Path] | Path | None:
     noted = json_object_in(note)
     if "folder" in noted:
-        return Path(noted["folder"]) if Path(noted["folder"]).is_dir() else None
+        return Path(noted["folder"]) if is_whole(Path(noted["folder"])) else None
     files = list(map(Path, noted.get("files", ())))
     return files if all(map(Path.is_file, files)) else None
 
