@@ -1,16 +1,20 @@
-"""Builds the real FSDP engine for a Qwen3-30B-A3B-shaped model as one rank of many, and takes a step without values.
+"""Checks `distrain plan` against the real engine, which takes a step as one rank of many on tensors without values.
 
-    python -m benchmarks.simulate [--ranks 64 1024] [--layers 48]
+    python -m benchmarks.simulate                                       every shape in full, with LoRA and with QLoRA
+    python -m benchmarks.simulate Qwen3-30B-A3B full --ranks 1024       some of them; key=value changes the recipe
 
 The process group and the tensors are PyTorch's fake ones, so it needs no GPU and sends nothing. It counts the bytes of
-live tensors and sets them beside `distrain plan`'s estimate. Routing is taken to be even, and layers are not compiled.
+live tensors in the largest micro-batch, and shares no code with the planner's own measurement. Routing is taken to be
+even, and layers are not compiled. It fails if a plan is more than 10% off.
 """
 
 import argparse
 import json
+import sys
 import tempfile
-import time
 import weakref
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -18,32 +22,48 @@ from unittest import mock
 import numpy as np
 import torch
 import torch.distributed as dist
+from bitsandbytes import functional as bnb
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.distributed.tensor import DTensor
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from benchmarks.shapes import SHAPES
 from distrain import load_recipe
-from distrain.data.packing import balance_across_ranks
+from distrain.commands.plan import machine_for
+from distrain.commands.plan.assumptions import assumed_job, expected_kernels
 from distrain.data.row import Row
-from distrain.engines import expert_parallel, memory
+from distrain.engines import expert_parallel
 from distrain.engines.fsdp import FsdpEngine
-from distrain.engines.planner import Machine
-from distrain.kernels import attention, linear_cross_entropy
+from distrain.engines.layout import Layout
+from distrain.kernels import linear_cross_entropy, registry
 from distrain.models.lazy_model import LazyModel
+from distrain.runtime.gpus import known_gpu
 from distrain.runtime.hardware import GIB
 from distrain.runtime.parallel import ParallelDims
 from distrain.runtime.world import World
-from distrain.training.setup import Job, Plan, build, plan_with, prepare
+from distrain.training.setup import Job, Plan, build, plan_with
 from tests.support import fake
 
-QWEN3_30B = {
-    **{"model_type": "qwen3_moe", "vocab_size": 151936, "hidden_size": 2048, "head_dim": 128},
-    **{"num_attention_heads": 32, "num_key_value_heads": 4, "max_position_embeddings": 40960},
-    **{"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768, "norm_topk_prob": True},
-}
-ROW, ROWS_A_STEP = 4096, 4096
+TOLERANCE = 0.1
+_LORA = ["model.lora.rank=16", "model.lora.dropout=0.05"]
+METHODS = {"full": [], "LoRA": _LORA, "QLoRA": [*_LORA, "model.quantize=nf4"]}
+# H100s. The other cases have one.
+RANKS = {(shape, "full"): 8 for shape in SHAPES} | {("Llama-70B", "full"): 64, ("Llama-70B", "LoRA"): 8}
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """The GiB of tensors at the peak, without what `plan` adds for the runtime."""
+
+    layout: Layout
+    planned: float
+    counted: float
+
+    @property
+    def error(self) -> float:
+        return self.planned / self.counted - 1
 
 
 class LiveBytes(TorchDispatchMode):
@@ -61,97 +81,112 @@ class LiveBytes(TorchDispatchMode):
         storages = [tensor.untyped_storage() for tensor in tree_leaves(result) if isinstance(tensor, FakeTensor)]
         new = [storage for storage in storages if id(storage) not in self.storages]
         self.storages.update({id(storage): storage for storage in new})
-        if any(storage.nbytes() > 1 << 27 for storage in new):
+        if any(storage.nbytes() > 1 << 26 for storage in new):
             self.peak = max(self.peak, sum(storage.nbytes() for storage in self.storages.values()))
         return result
 
 
-def simulate(ranks: int, layers: int, overrides: list[str]) -> dict[str, object]:
-    world, machine = World(torch.device("cpu"), 0, ranks, 8), Machine("cuda", ranks, 8, 80 * GIB, "bf16")
+def simulate(config: dict[str, Any], ranks: int, overrides: list[str]) -> Comparison:
     with tempfile.TemporaryDirectory() as folder:
-        recipe = load_recipe(_recipe(Path(folder), layers), ["layout.compile=false", *overrides])
-        job = prepare(recipe, World(world.device), machine=machine)
-    plan = plan_with(job, fake.gpu_kernels(has_experts=True))
-    return {
-        "layout": plan.layout,
-        "planned": (sum(plan.memory.values()) - plan.memory["runtime"]) / GIB,
-        "counted": peak_of_a_step(job, plan, world) / GIB,
-        "sent": memory.bytes_sent(plan.layout, job.stats, "bf16", ranks, ROWS_A_STEP * ROW / ranks) / GIB,
+        Path(folder, "config.json").write_text(json.dumps(config))
+        length = 1024 if config["model_type"] == "qwen3_5_text" else 4096  # its layers loop over a row, which is slow
+        keys = {
+            "model": {"path": folder},
+            "data": {"train": "none.jsonl", "max_length": length},
+            "train": {"global_batch_size": 16 * ranks, "steps": 1000},
+            "layout": {"compile": False},
+        }
+        recipe = load_recipe(keys, overrides)
+        job = assumed_job(recipe, machine_for(recipe, ranks, card=known_gpu("H100")))
+    plan = plan_with(job, expected_kernels(job))
+    added = {
+        registry.GROUPED_MM: plan.kernels.has("experts"),
+        registry.WORKING_WEIGHTS: plan.layout.suits_working_weights,
     }
+    for kernel in filter(added.get, added):
+        plan = replace(plan, kernels=plan.kernels.with_kernel(kernel))
+    planned = sum(plan.memory.values()) - plan.memory["runtime"]
+    return Comparison(plan.layout, planned / GIB, peak_of_a_step(job, plan) / GIB)
 
 
-def _recipe(folder: Path, layers: int) -> dict[str, Any]:
-    (folder / "config.json").write_text(json.dumps(QWEN3_30B | {"num_hidden_layers": layers}))
-    (folder / "row.jsonl").write_text(json.dumps({"input_ids": [1] * ROW}))
-    return {
-        "model": {"config": folder},
-        "data": {"train": folder / "row.jsonl", "max_length": ROW, "cache_dir": folder / "cache"},
-        "train": {"global_batch_size": ROWS_A_STEP, "steps": 10_000},
-    }
-
-
-def peak_of_a_step(job: Job, plan: Plan, world: World) -> int:
-    """A first update creates the optimizer state. The step then has two micro-batches, so that gradients accumulate."""
-    rows = [Row(np.ones(ROW, dtype=int), np.ones(ROW, dtype=int))] * max(1, plan.layout.micro_tokens // ROW)
-    expert_ranks = plan.layout.expert_parallel or 1
-    even = [len(rows) * ROW * job.stats.experts_chosen // expert_ranks] * expert_ranks
-    dist.init_process_group("fake", rank=0, world_size=world.size, store=FakeStore())
+def peak_of_a_step(job: Job, plan: Plan) -> int:
+    """In a step that has already accumulated gradients, and after an update that has created the optimizer state."""
+    ranks = 1 if plan.layout.engine == "ddp" else job.machine.ranks  # DDP's buckets are the gradients themselves
+    length = job.corpus.max_length
+    rows = [Row(np.ones(length, dtype=int), np.ones(length, dtype=int))] * max(1, plan.layout.micro_tokens // length)
+    choices = len(rows) * length * job.stats.experts_chosen
     job.lazy_model.base = fake.ValuelessWeights(job.lazy_model.shapes)
-    with (
-        mock.patch.object(attention, "_window_of", fake.window_on_the_host),
-        mock.patch.object(expert_parallel, "message_sizes", lambda *_: [even, even]),
+    dist.init_process_group("fake", rank=0, world_size=ranks, store=FakeStore())
+    with _as_on_a_gpu(), FakeTensorMode(allow_non_fake_inputs=True), LiveBytes() as live:
+        engine, loader = build(job, plan, World(torch.device("cpu"), 0, ranks, min(ranks, 8)))
+        live.peak = 0  # loading goes through host memory, which cannot be told from the device's here
+        job.lazy_model.model.get_input_embeddings().sparse = False  # only a CPU's is
+        _update(engine)
+        for parameter in job.lazy_model.model.parameters():
+            parameter.grad = torch.zeros_like(parameter) if parameter.requires_grad else None
+        with mock.patch.object(expert_parallel, "message_sizes", lambda _, __, n: [[choices // n] * n] * 2):
+            engine.accumulate(loader.collate(rows), None, 1.0, last=True)
+        _update(engine)
+    dist.destroy_process_group()
+    return live.peak
+
+
+def _update(engine: Any) -> None:
+    """Without reading the gradient norm."""
+    engine.gradient_norm()
+    engine.optimizer.step()
+    engine.clear_gradients()
+
+
+def _as_on_a_gpu() -> ExitStack:
+    """Gives a CPU's fake tensors a GPU's dropout and head, and keeps from them what needs values."""
+    stack = ExitStack()
+    for patch in (
+        mock.patch.object(torch.nn.Dropout, "forward", lambda self, x: torch.native_dropout(x, self.p, True)[0]),
+        mock.patch.dict(linear_cross_entropy.CHUNK_LOGITS, cpu=linear_cross_entropy.CHUNK_LOGITS["cuda"]),
+        mock.patch.object(linear_cross_entropy, "_gap", lambda *_: 0),
         mock.patch.object(LazyModel, "fill_buffers", lambda self, _: fake.make_buffers_fake(self.model)),
         mock.patch.object(ParallelDims, "mesh", fake.on_the_host(ParallelDims.mesh)),
         mock.patch.object(FsdpEngine, "start"),  # its dummy step reads the gradient norm
         mock.patch.object(dist.ProcessGroup, "set_timeout"),
         mock.patch("torch.utils.weakref", getweakrefs=lambda _: []),  # a fake tensor's own would forbid `set_value`
-        mock.patch.dict(linear_cross_entropy.CHUNK_LOGITS, cpu=linear_cross_entropy.CHUNK_LOGITS["cuda"]),
-        mock.patch.object(linear_cross_entropy, "_gap", lambda *_: 0),
-        FakeTensorMode(allow_non_fake_inputs=True),
-        LiveBytes() as live,
+        mock.patch.dict(bnb.name2qmap, dynamic=bnb.create_dynamic_map()),  # making it reads values
     ):
-        engine, loader = build(job, plan, world)
-        batch = loader.collate(rows)
-        for micro_batches in (0, 2):
-            for index in range(micro_batches):
-                engine.accumulate(batch, None, 1.0, last=index == micro_batches - 1)
-            engine.gradient_norm()
-            engine.optimizer.step()
-            engine.clear_gradients()
-    dist.destroy_process_group()
-    return live.peak
+        stack.enter_context(patch)  # type: ignore[arg-type]
+    return stack
 
 
-def balancing(ranks: int) -> tuple[float, float]:
-    """Seconds to balance a step of chats across the ranks, and the busiest rank's work over the mean."""
-    lengths = np.clip(np.random.default_rng(0).lognormal(6.5, 1, ROWS_A_STEP), 20, ROW).astype(int)
-    attention_cost, times = 6.5e-5, []
-    for _ in range(9):
-        started = time.perf_counter()
-        assignment = balance_across_ranks(lengths, ranks, attention_cost)
-        times.append(time.perf_counter() - started)
-    loads = [(lengths * (1 + attention_cost * lengths))[assigned].sum() for assigned in assignment]
-    return float(np.median(times)), max(loads) / np.mean(loads)
+def _layout_words(layout: Layout) -> str:
+    words = {
+        layout.engine: True,
+        f"HSDP {layout.shard_ranks}": layout.shard_ranks,
+        f"EP {layout.expert_parallel}": layout.expert_parallel,
+        f"{layout.micro_tokens:,} tokens": True,
+        "checkpointed": layout.recompute,
+    }
+    return ", ".join(word for word, applies in words.items() if applies)
 
 
-def main() -> None:
+def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("overrides", nargs="*", metavar="key=value")
-    parser.add_argument("--ranks", type=int, nargs="+", default=[64, 1024])
-    parser.add_argument("--layers", type=int, default=48)
-    args = parser.parse_args()
-    for ranks in args.ranks:
-        found, (seconds, busiest) = simulate(ranks, args.layers, args.overrides), balancing(ranks)
-        print(f"{ranks} ranks: {found['layout']}")
-        print(
-            f"  tensors at the peak: {found['counted']:.1f} GiB counted, {found['planned']:.1f} planned; "
-            f"{found['sent']:.0f} GiB sent a step"
-        )
-        print(
-            f"  balancing {ROWS_A_STEP:,} rows: {seconds * 1000:.1f} ms; the busiest rank has {busiest:.4f} "
-            "of the mean work"
-        )
+    parser.add_argument("words", nargs="*", metavar="WORD", help=f"key=value, or one of {', '.join(SHAPES | METHODS)}")
+    parser.add_argument("--ranks", type=int, help="default: enough for each case")
+    parser.add_argument("--layers", type=int, help="fewer take less time")
+    args = parser.parse_intermixed_args()
+    overrides = [word for word in args.words if word not in SHAPES | METHODS]
+    shapes, methods = ([name for name in names if name in args.words] or names for names in (SHAPES, METHODS))
+    print("| shape | method | GPUs | layout | GiB planned | GiB counted | difference |\n" + "| --- " * 7 + "|")
+    errors = []
+    for shape in shapes:
+        config = SHAPES[shape] | ({"num_hidden_layers": args.layers} if args.layers else {})
+        for method in methods:
+            ranks = args.ranks or RANKS.get((shape, method), 1)
+            found = simulate(config, ranks, [*METHODS[method], *overrides])
+            sizes = f"{found.planned:.1f} | {found.counted:.1f} | {found.error:+.1%}"
+            print(f"| {shape} | {method} | {ranks} | {_layout_words(found.layout)} | {sizes} |", flush=True)
+            errors.append(abs(found.error))
+    return int(max(errors) > TOLERANCE)
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

@@ -1,6 +1,6 @@
 """Pretrain a mixture-of-experts model of 7B parameters, 1B of them active, on 8 GPUs of 80 GB.
 
-    distrain plan recipes/moe_pretrain_7b.py --ranks 8 --memory 80 --device cuda data.train=my/corpus
+    distrain plan recipes/moe_pretrain_7b.py --ranks 8 --gpu H100 --row-tokens 4096
     accelerate launch --num_processes 8 -m distrain recipes/moe_pretrain_7b.py data.train=my/corpus
 
 The layout is left to `auto`. This recipe has been planned, but not yet run on GPUs.

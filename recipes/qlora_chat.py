@@ -29,5 +29,5 @@ recipe = Recipe(
     train=TrainConfig(global_batch_size=4, epochs=2),
     # A paged optimizer moves its state to the CPU when a long batch needs the GPU's memory.
     optim=OptimConfig(name="paged_adamw_32bit", lr=2e-4, schedule="constant", warmup_ratio=0.1, max_grad_norm=0.3),
-    layout=LayoutConfig(engine="ddp", recompute=True),
+    layout=LayoutConfig(recompute=True),  # DDP if the model fits one GPU, else FSDP
 )

@@ -3,7 +3,7 @@
 import json
 import logging
 import shutil
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -22,18 +22,22 @@ from distrain.runtime.world import World
 
 log = logging.getLogger(__name__)
 
+STREAMED_FILE_BYTES = 1 << 30
+
+_Entry = tuple[str, tuple[int, ...], str, str, int, int]  # a shard's key, whole shape, dtype, file, start and stop
+
 
 @dataclass
 class _Written:
     """What one rank wrote, or why it could not."""
 
     files: dict[str, str] = field(default_factory=dict)
-    pieces: list[tuple[str, tuple[int, ...], str, str, int, int]] = field(default_factory=list)
+    pieces: list[_Entry] = field(default_factory=list)
     failure: str | None = None
 
 
 class CheckpointWriter:
-    """Saves a run's state in a background thread, and prunes the older checkpoints."""
+    """Saves a run's state, in a background thread or streamed, and prunes the older checkpoints."""
 
     def __init__(
         self,
@@ -50,12 +54,16 @@ class CheckpointWriter:
         self._saving: Future[None] | None = None
 
     def save(self, pieces: Iterable[TensorShard], progress: Progress, *, background: bool) -> None:
-        """In the background, a copy in host memory is written while training goes on."""
+        """In the background, a copy in host memory is written while training goes on.
+
+        Otherwise the tensors are streamed: the host holds one file of them at a time.
+        """
         self.wait()
-        held = [replace(piece, values=piece.values.to("cpu", copy=background)) for piece in pieces]
-        self._saving = self._thread.submit(self._write, held, replace(progress))
-        if not background:
-            self.wait()
+        if background:
+            held = [replace(piece, values=piece.values.to("cpu", copy=True)) for piece in pieces]
+            self._saving = self._thread.submit(self._write, [held], replace(progress))
+        else:
+            self._write(_in_files(pieces), progress)
 
     def wait(self, seconds: float | None = None) -> None:
         saving, self._saving = self._saving, None
@@ -66,21 +74,20 @@ class CheckpointWriter:
     def failed(self) -> bool:
         return bool(self._saving and self._saving.done() and self._saving.exception())
 
-    def _write(self, pieces: list[TensorShard], progress: Progress) -> None:
+    def _write(self, files: Iterable[list[TensorShard]], progress: Progress) -> None:
         unfinished = self.folder.checkpoints / (UNFINISHED + self.folder.checkpoint(progress.step).name)
-        written = self.world.gather(self._write_share(unfinished, pieces), self.world.saving_group)
-        pieces.clear()
+        written = self.world.gather(self._write_share(unfinished, files), self.world.saving_group)
         self.world.on_rank0(lambda: self._commit(unfinished, written, progress), self.world.saving_group)
 
-    def _write_share(self, unfinished: Path, pieces: list[TensorShard]) -> _Written:
-        shard = unfinished / f"shard-{self.world.rank:05}.safetensors"
+    def _write_share(self, unfinished: Path, files: Iterable[list[TensorShard]]) -> _Written:
         written = _Written()
         try:
             unfinished.mkdir(parents=True, exist_ok=True)
             paths = []
-            if pieces:
-                save_file({piece.key: piece.values for piece in pieces}, shard)
-                paths.append(shard)
+            for index, pieces in enumerate(filter(None, files)):
+                paths.append(unfinished / f"shard-{self.world.rank:05}{f'-{index}' if index else ''}.safetensors")
+                written.pieces += _write_file(pieces, paths[-1])
+                pieces.clear()
             if self.world.rank == 0:
                 self.describe_model(unfinished / MODEL_FOLDER)
                 paths += [path for path in (unfinished / MODEL_FOLDER).rglob("*") if path.is_file()]
@@ -91,9 +98,6 @@ class CheckpointWriter:
             if not isinstance(error, OSError | SafetensorError) and "os error" not in str(error):
                 raise
             return _Written(failure=str(error))
-        for piece in pieces:
-            dtype = str(piece.values.dtype).removeprefix("torch.")
-            written.pieces.append((piece.key, piece.shape, dtype, shard.name, piece.start, piece.stop))
         return written
 
     def _commit(self, unfinished: Path, written: list[_Written], progress: Progress) -> None:
@@ -122,6 +126,23 @@ class CheckpointWriter:
             f"Could not save {path}: {failure}. {state}. "
             "If the disk is full, free some space; then run the same command."
         )
+
+
+def _in_files(pieces: Iterable[TensorShard]) -> Iterator[list[TensorShard]]:
+    file: list[TensorShard] = []
+    size = 0
+    for piece in pieces:
+        file.append(replace(piece, values=piece.values.to("cpu")))
+        size += piece.values.nbytes
+        if size >= STREAMED_FILE_BYTES:
+            yield file
+            file, size = [], 0
+    yield file
+
+
+def _write_file(pieces: list[TensorShard], path: Path) -> list[_Entry]:
+    save_file({piece.key: piece.values for piece in pieces}, path)
+    return [(p.key, p.shape, str(p.values.dtype).removeprefix("torch."), path.name, p.start, p.stop) for p in pieces]
 
 
 def _index(written: list[_Written]) -> dict[str, Any]:

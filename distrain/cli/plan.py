@@ -1,4 +1,4 @@
-"""`distrain plan`: will a run fit, and on which layout."""
+"""`distrain plan`: will a run fit, on which layout, and how long will it take."""
 
 import argparse
 import json
@@ -11,44 +11,81 @@ from distrain.recipe import load_recipe
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_recipe(parser)
-    parser.add_argument("--ranks", type=positive_int, metavar="N", help="default: one a GPU here, or one")
-    parser.add_argument("--memory", type=float, metavar="GIB", help="one rank's memory; default: this machine's")
-    parser.add_argument("--device", choices=["cpu", "cuda"], help="default: this machine's")
-    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    add = parser.add_argument
+    add("--ranks", type=positive_int, metavar="N", help="default: one for each GPU here, or one")
+    add("--gpu", metavar="NAME", help="a known card, such as H100, A100-40 or 4090; gives the memory and the hours")
+    add("--memory", type=float, metavar="GIB", help="one rank's memory; default: the card's, or this machine's")
+    add("--host-memory", type=float, metavar="GIB", help="one node's; default: this machine's, or enough on another")
+    add("--device", choices=["cpu", "cuda"], help="default: this machine's")
+    add("--row-tokens", type=positive_int, metavar="N", help="a mean row length, in place of the data")
+    add("--json", action="store_true", help="print one JSON object")
 
 
 def run(args: argparse.Namespace) -> None:
     recipe = load_recipe(args.recipe, args.overrides)
-    if args.memory is not None and not 0 < args.memory < 1e6:
-        raise UserError("--memory is one rank's memory in GiB, such as 80.")
+    for flag, whose, size in [("--memory", "rank", args.memory), ("--host-memory", "node", args.host_memory)]:
+        if size is not None and not 0 < size < 1e6:
+            raise UserError(f"{flag} is one {whose}'s memory in GiB, such as 80.")
     from distrain.commands.plan import forecast
 
-    plan = forecast(recipe, ranks=args.ranks, memory_gib=args.memory, device=args.device)
-    print(json.dumps(plan) if args.json else "\n".join(_lines(plan)))
-
-
-def _verdict(plan: dict[str, Any]) -> str:
-    limit, total = plan["memory_limit_gib"], plan["memory_gib"]
-    needs = f"Needs {plan['estimated_memory_gib']:,.1f} GiB per {'GPU' if plan['device'] == 'cuda' else 'rank'}."
-    fix = (
-        "it fits."
-        if plan["fits"]
-        else "it does not fit. Add ranks, or set layout.offload, model.lora or model.quantize."
+    plan = forecast(
+        recipe,
+        ranks=args.ranks,
+        memory_gib=args.memory,
+        device=args.device,
+        gpu=args.gpu,
+        host_memory_gib=args.host_memory,
+        row_tokens=args.row_tokens,
     )
-    return f"{needs} The limit is {limit:,.1f} ({limit / total:.0%} of {total:,.4g}), so {fix}"
+    print(json.dumps(plan) if args.json else "\n".join(_lines(plan)))
 
 
 def _lines(plan: dict[str, Any]) -> list[str]:
     chosen = {key: json.dumps(value).strip('"') for key, value in plan["layout"].items() if value is not None}
-    facts = {
-        "for": f"{plan['ranks']} rank(s) on {plan['device']} (--device), {plan['precision']}",
-        "parameters": ", ".join(f"{count:,} {kind.replace('_', ' ')}" for kind, count in plan["parameters"].items()),
-        "length": f"{plan['steps']:,} steps, about {plan['tokens']:,} tokens",
-        "epochs": ", ".join(f"{epochs:,.2f} over {source}" for source, epochs in plan["passes"].items()),
-        "checkpoint": f"{plan['checkpoint_gib']:,.2f} GiB each",
-        "layout": " ".join(f"layout.{key}={value}" for key, value in chosen.items()),
-        "traffic": f"{plan['sent_gib_per_step']:,.2f} GiB sent by each rank in a step",
-        "memory": _verdict(plan),
-    }
-    lines = [f"{name:11} {fact}" for name, fact in facts.items()]
-    return lines + [f"  {part:16}{size:8.2f}" for part, size in plan["memory_by_part_gib"].items()]
+    length = plan["steps"] and f"{plan['steps']:,} steps, about {plan['tokens']:,} tokens"
+    facts = [
+        ("for", f"{plan['ranks']} rank(s) on {plan.get('gpu', plan['device'])}, {plan['precision']}"),
+        ("parameters", ", ".join(f"{count:,} {kind.replace('_', ' ')}" for kind, count in plan["parameters"].items())),
+        ("length", length or "unknown without the data; set train.steps or train.tokens"),
+        ("epochs", ", ".join(f"{epochs:,.2f} over {source}" for source, epochs in plan["passes"].items())),
+        ("time", "gpu" in plan and _time(plan)),
+        ("checkpoint", f"{plan['checkpoint_gib']:,.2f} GiB each"),
+        ("layout", " ".join(f"layout.{key}={value}" for key, value in chosen.items())),
+        ("traffic", f"{plan['sent_gib_per_step']:,.2f} GiB sent by each rank in a step"),
+        ("host", _host(plan)),
+        ("memory", _verdict(plan)),
+        *(("", f"{part:16}{size:8.2f}") for part, size in plan["memory_by_part_gib"].items()),
+        *(("note", note) for note in plan["notes"]),
+        ("advice", not plan["fits"] and _advice(plan["advice"])),
+    ]
+    return [f"{name:11} {fact}" for name, fact in facts if fact]
+
+
+def _time(plan: dict[str, Any]) -> str:
+    speed = f"{plan['tokens_per_second']:,.0f} tokens/s, assuming {plan['mfu']:.0%} MFU"
+    return f"about {plan['hours']:,.2f} hours at {speed}" if plan["hours"] else speed
+
+
+def _host(plan: dict[str, Any]) -> str:
+    needs, limit = plan["host_memory_gib"], plan["host_memory_limit_gib"]
+    if limit is None:
+        return f"Needs {needs:,.1f} GiB per node, which is taken to be there (--host-memory)."
+    return f"Needs {needs:,.1f} GiB per node. The limit is {limit:,.1f}, so {_fit(needs, limit)}."
+
+
+def _verdict(plan: dict[str, Any]) -> str:
+    needs, limit, total = plan["estimated_memory_gib"], plan["memory_limit_gib"], plan["memory_gib"]
+    return (
+        f"Needs {needs:,.1f} GiB per {'GPU' if plan['device'] == 'cuda' else 'rank'}. "
+        f"The limit is {limit:,.1f} ({limit / total:.0%} of {total:,.4g}), so {_fit(needs, limit)}."
+    )
+
+
+def _fit(needs: float, limit: float) -> str:
+    return "it fits" if needs <= limit else "it does not fit"
+
+
+def _advice(changes: list[str]) -> str:
+    if not changes:
+        return "No single change makes it fit. It needs more memory, or a smaller model."
+    return f"It fits with {'any one of these' if len(changes) > 1 else 'this'}: {'; '.join(changes)}"

@@ -13,8 +13,8 @@ from distrain.errors import UserError
 from distrain.recipe import Recipe, SlurmConfig, load_recipe
 from distrain.recipe.saved import SHELL_KEYS, changes, refuse_changes, saved_form
 from distrain.runtime.secrets import HIDDEN
-from distrain.slurm.options import overruled_variables, parse
-from distrain.slurm.sbatch import submit
+from distrain.slurm.options import allocation, decides_memory, overruled_variables, parse
+from distrain.slurm.sbatch import largest_node_mib, submit
 from distrain.slurm.script import job_folder, job_script, sbatch_options
 
 log = logging.getLogger(__name__)
@@ -35,21 +35,44 @@ def run(args: argparse.Namespace) -> None:
 
     recipe = store_datasets(recipe)
     _refuse_another_run(recipe)
-    script = job_script(recipe, args.nodes)
+    job_script(recipe, args.nodes)  # it refuses what cannot go into a script, before the slower checks
     for path, problem in _unreadable_inputs(recipe):
         if not args.dry_run and not _may_come_later(path, recipe.slurm):
             raise UserError(f"{problem}\nIf only the compute nodes have it, name it in slurm.setup: test -e PATH")
         log.warning("%s", problem)
     if overruled := overruled_variables(sbatch_options(recipe, args.nodes), os.environ):
         log.warning("The recipe wins over %s, which `submit` does not pass to sbatch.", ", ".join(overruled))
+    memory = _memory_request(recipe, args.nodes)
+    script = job_script(recipe, args.nodes, memory)
     if args.dry_run:
-        _show(recipe, args.nodes)
+        _show(recipe, args.nodes, memory)
         return
     logs = job_folder(recipe).slurm
     job = submit(script, logs, unset=overruled)
     print(f"Submitted batch job {job}")
     log.info("Follow it:       tail -F %s", shlex.quote(str(logs / f"{job}.log")))
     log.info("Save and stop:   scancel --signal=USR1 %s", job)
+
+
+def _memory_request(recipe: Recipe, nodes: int) -> str | None:
+    """The value of `--mem`, unless the user has chosen one or the cluster does not count memory."""
+    options = sbatch_options(recipe, nodes)
+    if decides_memory(options, os.environ):
+        return None
+    largest = largest_node_mib(parse(options).get("partition") or os.environ.get("SBATCH_PARTITION"))
+    if largest == 1:  # Slurm's default for a node whose memory is not configured
+        return None
+    from distrain.commands.plan.slurm_memory import gib_to_request
+
+    try:
+        gib = gib_to_request(recipe, *allocation(options))
+    except Exception as error:  # the model, or code that it needs, may be on the compute nodes only
+        log.warning("No memory is requested, as the run cannot be planned here. Add --mem to slurm.args. %s", error)
+        return None
+    if largest and gib * 1024 > largest:
+        log.warning("The run could use %d GiB per node, and the largest has %d. It asks for all.", gib, largest // 1024)
+        return "0"
+    return f"{gib}G"
 
 
 def _refuse_hidden_secrets(slurm: SlurmConfig) -> None:
@@ -99,9 +122,9 @@ def _refuse_another_run(recipe: Recipe) -> None:
         refuse_changes(changes(saved_form(load_recipe(folder.recipe_file)), saved_form(recipe)), folder.path)
 
 
-def _show(recipe: Recipe, nodes: int) -> None:
+def _show(recipe: Recipe, nodes: int, memory: str | None) -> None:
     without_secrets = SlurmConfig(**saved_form(recipe)["slurm"])
-    print(job_script(recipe.model_copy(update={"slurm": without_secrets}), nodes), end="")
+    print(job_script(recipe.model_copy(update={"slurm": without_secrets}), nodes, memory), end="")
     if without_secrets != recipe.slurm:
         log.warning("Secrets in the slurm keys are hidden here. A submitted job gets them as they are.")
     if not (logs := job_folder(recipe).slurm).is_dir():

@@ -47,6 +47,8 @@ class Layout:
 
 @dataclass(frozen=True)
 class _Supports:
+    """What one engine can run with."""
+
     optimizers: tuple[str, ...]
     offloads: tuple[str, ...]
     quantization: bool
@@ -54,13 +56,16 @@ class _Supports:
 
 
 _ELEMENTWISE = ("adamw", "sgd")  # DeepSpeed flattens its shards, and keeps their state in fp32
+_ON_ANY_SHARD = (*_ELEMENTWISE, "muon", "paged_adamw_32bit")  # 8-bit state depends on where its blocks begin
 SUPPORT = {
-    "ddp": _Supports((*_ELEMENTWISE, "muon", "adamw_8bit", "paged_adamw_32bit"), ("none",), quantization=True),
-    "fsdp": _Supports((*_ELEMENTWISE, "muon"), ("none", "all"), quantization=True, groups=True),
+    "ddp": _Supports((*_ON_ANY_SHARD, "adamw_8bit"), ("none",), quantization=True),
+    "fsdp": _Supports(_ON_ANY_SHARD, ("none", "all"), quantization=True, groups=True),
     "zero2": _Supports(_ELEMENTWISE, ("none", "optimizer"), quantization=True),
     "zero1": _Supports(_ELEMENTWISE, ("none", "optimizer"), quantization=True),
     "zero3": _Supports(_ELEMENTWISE, ("none", "optimizer", "all"), quantization=False),
 }
+# By `layout.offload`, the fastest first. With offload ZeRO-2 still keeps whole weights and fp32 gradients on the GPU.
+_AUTO_ENGINES = {"none": ("ddp", "fsdp"), "optimizer": ("zero2", "zero3"), "all": ("zero3", "fsdp")}
 
 
 def candidates(recipe: Recipe, ranks: int) -> list[Layout]:
@@ -71,9 +76,10 @@ def candidates(recipe: Recipe, ranks: int) -> list[Layout]:
     if asked.engine in working:
         return [asked]
     if asked.engine == "auto" and working:
-        preferred = [engine for engine in working if engine in ("ddp", "fsdp")]
-        engines = ["zero3"] if asked.offload == "all" and "zero3" in working else preferred or working[:1]
-        return [replace(asked, engine=engine) for engine in engines[: None if ranks > 1 else 1]]
+        engines = [engine for engine in _AUTO_ENGINES[asked.offload] if engine in working]
+        if ranks == 1 and asked.offload == "none":  # there is nothing to shard among
+            engines = engines[:1]
+        return [replace(asked, engine=engine) for engine in engines[: 1 if asked.offload == "all" else None]]
     engine = "fsdp" if asked.engine == "auto" else asked.engine
     nearest = min(working, key=_NEAREST[engine].index, default=None)
     key, value = _obstacle(engine, asked, recipe) or ("", "")

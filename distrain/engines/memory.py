@@ -19,7 +19,7 @@ class StateMemory:
     weights: float
     gradients: float
     optimizer: float
-    unreduced: float = 0  # one layer's whole gradients, during backward
+    unreduced: float = 0  # one layer's whole gradients and the head's, during backward
     unreduced_last: float = 0  # the embeddings' and the head's, when the activations are gone
 
 
@@ -52,18 +52,25 @@ def state_memory(
         return StateMemory(whole, gradients, state)
     dims = layout.parallel_dims(ranks)
     own_part = (layout.offload == "none" or device == "cpu") / dims.shard  # of what may be offloaded
-    if not shards_weights(layout):  # from stage 2 on, DeepSpeed has a rank's gradients twice: summing, and summed
-        copies = 1 + 1 / dims.shard if layout.engine == "zero1" else 2 * own_part
-        return StateMemory(whole, gradients * copies, (masters + state) * own_part)
+    if not shards_weights(layout):
+        # From stage 2 on, DeepSpeed has a rank's gradients twice: summing, and summed. Offload moves only the second.
+        copies = 1 + 1 / dims.shard if layout.engine == "zero1" else 1 / dims.shard + own_part
+        reducing = (2 * working + FP32_BYTES) * min(stats.largest_tensor, stats.all.trainable)
+        return StateMemory(whole, gradients * copies, (masters + state) * own_part, unreduced_last=reducing)
     padding = _expert_padding(stats, dims.shard) if layout.engine == "fsdp" else 1
     of_layer = 1 + _routed_fraction(stats) * (padding / dims.expert - 1)
     gathered = stats.outside_layers.stored_bytes(compute, compute)
     gathered += _GATHERED_LAYERS * of_layer * stats.largest_layer.stored_bytes(compute, compute)
-    trained_together = (of_layer * stats.largest_layer.trainable, stats.outside_layers.trainable)
-    unreduced = [(compute + FP32_BYTES) * count for count in trained_together]
+    layer, outside = stats.largest_layer.trainable, stats.outside_layers.trainable
+    head = stats.vocabulary * stats.hidden * stats.head_trains  # its gradient waits for the embeddings'
+    unreduced = (
+        compute * (min(of_layer, 1) * layer + head) + FP32_BYTES * of_layer * layer,
+        (compute + FP32_BYTES) * outside,
+    )
     if layout.engine == "fsdp":
         own_part *= 1 + (padding - 1) * stats.routed.count / stats.all.count
-        own = stats.all.stored_bytes(FP32_BYTES, compute) * own_part
+        scales = stats.all.quantized_bytes % (stats.all.quantized / 2 or 1)  # what is beyond 4 or 8 bits is not sharded
+        own = (stats.all.stored_bytes(FP32_BYTES, compute) - scales) * own_part + scales
         return StateMemory(own + gathered, gradients * own_part, state * own_part, *unreduced)
     own = whole / dims.shard * (layout.offload != "all" or device == "cpu")
     return StateMemory(own + gathered, 2 * gradients * own_part, (masters + state) * own_part, *unreduced)

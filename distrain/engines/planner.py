@@ -5,14 +5,16 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from distrain.engines import memory
+from distrain.engines.activations import ActivationMeter
 from distrain.engines.layout import Layout, candidates, shard_choices
 from distrain.engines.memory import FP32_BYTES
 from distrain.kernels.base import KernelConfig
-from distrain.kernels.linear_cross_entropy import CHUNK_LOGITS
+from distrain.kernels.linear_cross_entropy import BLOCKS_PER_CHUNK, CHUNK_LOGITS
+from distrain.kernels.registry import COMPILATION
 from distrain.models.stats import ModelStats
 from distrain.optim.build import STATE_BYTES
 from distrain.recipe import Recipe
-from distrain.runtime.hardware import GIB
+from distrain.runtime.hardware import DTYPES, GIB
 
 USABLE_MEMORY_FRACTION = 0.9  # the rest is for fragmentation and for the estimate's error
 # What a process holds besides tensors: the libraries on a CPU; the CUDA context, NCCL and cuBLAS on a GPU.
@@ -26,9 +28,10 @@ _CPU_MICRO_TOKENS_MULTIPLE = 128
 _CPU_ACTIVATION_BYTES = 0.75 * GIB  # a CPU's matmuls are at full speed well before its memory is full
 _CPU_QUANTIZED_ALLOWANCE = 1.4  # every micro-batch dequantizes every weight twice, so larger ones pay
 
-# Activations.
-_EAGER_HALF_PRECISION_OVERHEAD = 1.3  # uncompiled, half-precision layers keep their norms' values in fp32 as well
-_BACKWARD_FRACTION_OF_A_LAYER = 0.5  # the gradients alive during a layer's backward, relative to its activations
+# Activations, beside those that are measured.
+_COMPILED_ACTIVATIONS_FRACTION = 0.77  # in half precision, compiled layers save no fp32 values of their norms
+_EXPERT_PARALLEL_COPIES = 3  # of the routed tokens, on their way to the experts and back
+_SOFT_CAP_COPIES = 3  # of a chunk of logits, in fp32
 _STOCK_LOSS_EXTRA_BYTES_PER_LOGIT = 10  # the stock head's fp32 cross-entropy, beside the logits and their gradient
 
 # On an H100 compilation takes about a minute and should save a quarter of the time, so it needs some five minutes.
@@ -47,6 +50,7 @@ class Machine:
     ranks_per_node: int
     memory: float  # one rank's, in bytes
     precision: str  # what `train.precision` resolves to on it
+    host_memory: float = math.inf  # one node's, in bytes
 
     @property
     def itemsize(self) -> int:
@@ -60,34 +64,34 @@ class Workload:
     recipe: Recipe
     stats: ModelStats
     kernels: KernelConfig
+    activations: ActivationMeter
     steps: int
     mean_row: float  # in tokens
-    longest_row: int
-    saves_in_background: bool
+    largest_row: int  # in tokens, with the padding between its documents on the padded path
 
-    def tokens_per_rank(self, machine: Machine) -> int:
-        """In a step that is on the large side."""
-        rows = math.ceil(self.recipe.train.global_batch_size / machine.ranks)
-        spread = min(self.mean_row, self.longest_row - self.mean_row) * math.sqrt(rows)
-        return math.ceil(min(rows * self.longest_row, max(self.longest_row, rows * self.mean_row + spread)))
+    def tokens_per_rank(self, machine: Machine) -> float:
+        """In a typical step."""
+        return self.recipe.train.global_batch_size * self.mean_row / machine.ranks
+
+    def largest_micro_batch(self, layout: Layout) -> int:
+        """In tokens. A row is never split, and at worst all of a step's rows are as large as the largest."""
+        rows = 1 if self.kernels.one_row_per_micro_batch else self.recipe.train.global_batch_size
+        return max(self.largest_row, min(layout.micro_tokens, rows * self.largest_row))
 
     def checkpoint_bytes(self) -> float:
         return self.stats.all.trainable * (FP32_BYTES + STATE_BYTES[self.recipe.optim.name])
 
 
 def estimate(work: Workload, layout: Layout, machine: Machine) -> dict[str, float]:
-    """Bytes by part, at the peak of one rank."""
-    state = memory.state_memory(
-        layout, work.stats, work.recipe.optim.name, machine.precision, machine.device, machine.ranks
-    )
-    tokens = max(work.longest_row, min(layout.micro_tokens, work.tokens_per_rank(machine)))
-    saved, transient = _activations(work, layout, machine, tokens)
-    head = _head(work, layout, machine, tokens)
+    """Bytes by part, at the peak of one rank's device in the largest micro-batch."""
+    state, tokens = _state(work, layout, machine), work.largest_micro_batch(layout)
+    saved, transient, outside = _activations(work, layout, machine, tokens)
+    head = _head(work, layout, machine, tokens) + outside
     # The head, the layers' backward and the last reduction follow each other, so each counts for what it adds.
     in_backward = max(0, transient + state.unreduced - head)
     activations = saved + min(transient, in_backward)
     unreduced = max(in_backward - transient, state.unreduced_last - activations - head, 0)
-    parts = {
+    return {
         "weights": state.weights,
         "gradients": state.gradients + unreduced,
         "optimizer": state.optimizer,
@@ -95,24 +99,30 @@ def estimate(work: Workload, layout: Layout, machine: Machine) -> dict[str, floa
         "head": head,
         "runtime": _RUNTIME_BYTES[machine.device],
     }
-    if machine.device == "cpu" and work.saves_in_background:
-        parts["checkpoint copy"] = work.checkpoint_bytes() / (layout.shard_ranks or machine.ranks)
-    return parts
 
 
-def _activations(work: Workload, layout: Layout, machine: Machine, tokens: int) -> tuple[float, float]:
-    """What a micro-batch saves for backward, and what one layer's backward adds to that."""
-    stats, itemsize, is_half = work.stats, machine.itemsize, machine.precision != "fp32"
-    bytes_per_value = tokens * itemsize * (_EAGER_HALF_PRECISION_OVERHEAD if is_half and not layout.compile else 1)
-    saved = bytes_per_value * sum(stats.activations_by_layer)
-    if is_half and memory.working_precision(layout, machine.precision, machine.device) == "fp32":
-        saved += itemsize * (stats.all.trainable - stats.outside_layers.trainable)  # autocast's copies
-    transient = bytes_per_value * max(stats.activations_by_layer) * _BACKWARD_FRACTION_OF_A_LAYER
-    if stats.routed.quantized:
-        transient += itemsize * stats.routed.quantized / stats.moe_layers  # one layer's experts, dequantized
+def _state(work: Workload, layout: Layout, machine: Machine) -> memory.StateMemory:
+    optimizer = work.recipe.optim.name
+    return memory.state_memory(layout, work.stats, optimizer, machine.precision, machine.device, machine.ranks)
+
+
+def _activations(work: Workload, layout: Layout, machine: Machine, tokens: int) -> tuple[float, float, float]:
+    """What the layers save for backward, what one adds to that while it runs, and what is saved after the last."""
+    stats, itemsize = work.stats, machine.itemsize
+    working = memory.working_precision(layout, machine.precision, machine.device)
+    has_half_norms = memory.shards_weights(layout) or stats.all.trainable == stats.all.count  # frozen ones are in fp32
+    found = work.activations.at(tokens, DTYPES[working if has_half_norms else "fp32"])
+    fraction = _COMPILED_ACTIVATIONS_FRACTION if layout.compile and machine.precision != "fp32" else 1
+    saved, transient = fraction * found.saved, found.transient
     if layout.recompute and stats.layers:
-        return tokens * itemsize * stats.layers * stats.hidden, saved / stats.layers + transient
-    return saved, transient
+        saved, transient = tokens * itemsize * stats.layers * stats.hidden, found.layer_peak
+    if working != machine.precision:  # the matrices' copies; with checkpointing, autocast keeps them through forward
+        copies = itemsize * (stats.all.trainable - stats.outside_layers.trainable)
+        saved, transient = (saved, transient + copies) if layout.recompute else (saved + copies, transient)
+    transient += stats.largest_quantized * (itemsize + FP32_BYTES * (work.recipe.model.quantize == "int8"))
+    if layout.expert_parallel:
+        transient += _EXPERT_PARALLEL_COPIES * tokens * stats.experts_chosen * stats.hidden * itemsize
+    return saved, transient, found.outside
 
 
 def _head(work: Workload, layout: Layout, machine: Machine, tokens: int) -> float:
@@ -120,20 +130,27 @@ def _head(work: Workload, layout: Layout, machine: Machine, tokens: int) -> floa
     logits, weights = tokens * stats.vocabulary, stats.vocabulary * stats.hidden
     if not work.kernels.has("head"):
         return logits * (2 * machine.itemsize + _STOCK_LOSS_EXTRA_BYTES_PER_LOGIT)
-    is_in_place = machine.precision == "fp32" or layout.compile  # else an fp32 copy lies between two half ones
-    chunk = min(logits, CHUNK_LOGITS[machine.device]) * (FP32_BYTES + (0 if is_in_place else 2 * machine.itemsize))
+    per_logit: float = FP32_BYTES
+    if not layout.compile:
+        per_logit *= 1 if work.kernels.setting("head").is_none else 1 + _SOFT_CAP_COPIES
+        if machine.precision != "fp32":  # the chunk is widened a block at a time
+            per_logit = machine.itemsize + (per_logit + FP32_BYTES) / BLOCKS_PER_CHUNK
+    chunk = min(logits, CHUNK_LOGITS[machine.device]) * per_logit
     return chunk + weights * memory.head_bytes_per_weight(layout, stats, machine.precision, machine.device)
 
 
 def fits(work: Workload, layout: Layout, machine: Machine) -> bool:
-    return sum(estimate(work, layout, machine).values()) <= USABLE_MEMORY_FRACTION * machine.memory
+    state, limit = _state(work, layout, machine), USABLE_MEMORY_FRACTION * machine.memory
+    could_fit = state.weights + state.gradients + state.optimizer <= limit  # else no activations need be measured
+    return could_fit and sum(estimate(work, layout, machine).values()) <= limit
 
 
 def choose_layout(work: Workload, machine: Machine) -> Layout:
     """The fastest that fits, or else the one that needs least."""
-    layouts = list(_by_speed(work, machine))
+    # With offload, ZeRO-3 sends the gradients to the host in each micro-batch, which costs more than anything else.
+    layouts = sorted(_by_speed(work, machine), key=lambda layout: layout.engine == "zero3")
     fitting = (layout for layout in layouts if fits(work, layout, machine))
-    return next(fitting, None) or min(layouts, key=lambda layout: sum(estimate(work, layout, machine).values()))
+    return next(fitting, None) or min(layouts[::-1], key=lambda layout: sum(estimate(work, layout, machine).values()))
 
 
 def choose_evaluation_layout(work: Workload, machine: Machine) -> Layout:
@@ -166,16 +183,20 @@ def _micro_batch_sizes(work: Workload, machine: Machine) -> list[list[int]]:
     most, least = _MAX_MICRO_TOKENS[machine.device], _MIN_FAST_MICRO_TOKENS[machine.device]
     if machine.device == "cpu":
         room = _CPU_ACTIVATION_BYTES * (_CPU_QUANTIZED_ALLOWANCE if work.stats.all.quantized else 1)
-        tokens = room / (FP32_BYTES * sum(work.stats.activations_by_layer))
+        tokens = room / (FP32_BYTES * work.stats.rough_activations)
         most = int(min(most, max(2 * least, tokens - tokens % _CPU_MICRO_TOKENS_MULTIPLE)))
-    else:  # every micro-batch gathers or casts all the experts, however few of them a token uses
+    else:  # no more than a rank's share of a step can fill, so that the budget is for a size that occurs
+        most = min(most, math.ceil(work.recipe.train.global_batch_size / machine.ranks) * work.largest_row)
+        # Every micro-batch gathers or casts all the experts, however few of them a token uses.
         least = min(most, least * work.stats.all.count // work.stats.active)
-    sizes = [most >> halvings for halvings in range(_MICRO_BATCH_SIZES_TRIED)]
+    sizes = [most >> halvings for halvings in range(_MICRO_BATCH_SIZES_TRIED) if most >> halvings]
     fast = [size for size in sizes if size >= least]
     return [fast, sizes[len(fast) :]]
 
 
 def _compiles(work: Workload, layout: Layout, machine: Machine) -> bool:
+    if COMPILATION.name in work.kernels.refused:
+        return False
     if isinstance(given := work.recipe.layout.compile, bool):
         return given
     flops = work.steps * work.tokens_per_rank(machine) * work.stats.flops_per_token

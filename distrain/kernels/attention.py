@@ -13,6 +13,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.nn import attention as torch_attention
 from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -71,6 +72,7 @@ def _describe_mask(*, mask_function: Callable[..., torch.Tensor], **_: Any) -> P
     return replace(sequences, window=windows[number])
 
 
+@unset_fake_temporarily()  # it reads values, also while memory is measured on fake tensors
 def _window_of(mask_function: Callable[..., torch.Tensor], max_seqlen: int, device: torch.device) -> int | None:
     window = int(probe_window(mask_function, max_seqlen, device))
     return None if window == max_seqlen else window

@@ -13,7 +13,7 @@ from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 from distrain.modules.moe import expert_matrices
 
-LOOPED, GROUPED = "distrain_looped", "distrain_grouped"
+LOOPED, GROUPED, SHAPES_ONLY = "distrain_looped", "distrain_grouped", "distrain_shapes_only"
 
 # (inputs_SD, weight_EDF, ends_E) -> outputs_SF, where ends_E says where each expert's run of inputs ends.
 GroupedMatmul = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
@@ -30,6 +30,8 @@ def looped_matmul(inputs_SD: torch.Tensor, weight_EDF: torch.Tensor, ends_E: tor
 
 
 MATMULS: dict[str, GroupedMatmul] = {LOOPED: looped_matmul, GROUPED: grouped_matmul}
+# For measuring memory on fake tensors of any dtype: it saves what the other two save.
+MATMULS[SHAPES_ONLY] = lambda inputs_SD, weight_EDF, _: inputs_SD @ weight_EDF[0]
 
 
 class _Loop(torch.autograd.Function):

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 # Logits in one chunk. Each chunk also passes over the whole weight gradient, so much smaller ones are slower.
 CHUNK_LOGITS = {"cpu": 3 << 24, "cuda": 1 << 28}
-_BLOCKS = 8  # in half precision, a chunk's fp32 values exist for one of so many blocks at a time
+BLOCKS_PER_CHUNK = 8  # in half precision, a chunk's fp32 values exist for one of so many blocks at a time
 _ALIGNMENT = 64  # elements
 
 
@@ -58,7 +58,7 @@ def loss_and_gradient(
         loss, gradient_CV = _loss_and_gradient(logits_CV, target_C, transform, gain)
         return loss, None if gradient_CV is None else gradient_CV.to(logits_CV.dtype)
     losses = []
-    for logits, target in zip(logits_CV.chunk(_BLOCKS), target_C.chunk(_BLOCKS), strict=True):
+    for logits, target in zip(logits_CV.chunk(BLOCKS_PER_CHUNK), target_C.chunk(BLOCKS_PER_CHUNK), strict=True):
         loss, gradient = _loss_and_gradient(logits, target, transform, gain)
         losses.append(loss)
         if gradient is not None:
@@ -212,7 +212,7 @@ class _Gradients:
         if self.by_weight is not None and self.by_weight.dtype == gradient_CV.dtype:
             self.by_weight.addmm_(gradient_CV.T, hidden_CD, alpha=self.weight_factor)
         elif self.by_weight is not None:
-            size = -(-len(weight_VD) // (_BLOCKS * _ALIGNMENT)) * _ALIGNMENT
+            size = -(-len(weight_VD) // (BLOCKS_PER_CHUNK * _ALIGNMENT)) * _ALIGNMENT
             for rows, gradient in zip(self.by_weight.split(size), gradient_CV.T.split(size), strict=True):
                 rows.add_(gradient @ hidden_CD, alpha=self.weight_factor)
         if self.by_bias is not None:

@@ -1,16 +1,14 @@
 """The list of kernels: where each is available, how it is checked, and how it is applied."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from dataclasses import replace
 from importlib.util import find_spec
-from typing import Any
 
 import torch
 
 from distrain.kernels import allocator, device_checks, model_checks
 from distrain.kernels.base import Kernel, KernelConfig, Unsupported
 from distrain.kernels.experts import GROUPED, LOOPED
-from distrain.kernels.linear_cross_entropy import LogitTransform
 from distrain.kernels.trial import KernelTrial
 from distrain.modules.moe import is_fused, moe_blocks
 
@@ -169,13 +167,6 @@ def add_kernels(trial: KernelTrial, chosen: KernelConfig) -> KernelConfig:
             except Exception as error:
                 chosen = chosen.without(kernel.name, _reason(error))
     return chosen
-
-
-def usual_kernels(*, is_own_code: bool, has_fused_experts: bool, turned_off: Collection[str] = ()) -> KernelConfig:
-    """What most architectures get, for a plan that cannot afford to check."""
-    usual: dict[Kernel, Any] = {SORTED_EXPERTS: None} if has_fused_experts else {}
-    usual |= {} if is_own_code else {PACKING: None, CHUNKED_HEAD: LogitTransform()}
-    return KernelConfig({kernel: setting for kernel, setting in usual.items() if not kernel.is_among(turned_off)})
 
 
 def _failure(check: Callable[..., object]) -> str | None:

@@ -1,22 +1,20 @@
 """A model's sizes, counted on the meta device: for the start-up summary, the memory estimate and the FLOP count."""
 
-import math
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
 from torch import nn
-from transformers.pytorch_utils import Conv1D
 
 from distrain.models.lazy_model import LazyModel
 from distrain.models.quantize import BYTES_PER_WEIGHT
 from distrain.modules.layers import decoder_layers, parameters_outside_layers
-from distrain.modules.moe import MoeBlock, expert_matrices, experts_chosen, is_fused, moe_blocks
+from distrain.modules.moe import MoeBlock, experts_chosen, is_fused, moe_blocks
 
-# Values saved for backward, for each token, in multiples of the hidden size.
-_NORM_ACTIVATIONS = {False: 4.0, True: 6.0}  # two norms' inputs and outputs; if they train, the value in between
-_TYPICAL_ACTIVATIONS = 16  # for a model without a list of layers
+# For the rough count of the values that a layer saves for each token.
+_NORM_ACTIVATIONS = {False: 4, True: 6}  # times the hidden size: two norms' inputs and outputs; more if they train
+_ACTIVATIONS_PER_MATMUL_WIDTH = 1.25  # the MLP's activation function adds to the matmuls' own
 
 
 @dataclass(frozen=True)
@@ -67,9 +65,9 @@ class ModelStats:
         self.head_trains = head is None or any(parameter.requires_grad for parameter in head.parameters())
         self.tied = head is not None and bool(set(head.parameters()) & set(embedding.parameters()))
         self.attention_width = _attention_width(layers, self.hidden)
-        self.activations_by_layer = [self._activations_of(layer) for layer in layers] or [
-            _TYPICAL_ACTIVATIONS * self.hidden
-        ]
+        sizes = {name: shape.numel() for name, shape in lazy_model.shapes.items()}
+        self.largest_tensor = max(sizes.values())
+        self.largest_quantized = max((sizes[name] for name in lazy_model.quantized), default=0)
 
     def _count(self, parameters: Iterable[torch.Tensor]) -> ParameterCounts:
         counts = [0, 0, 0]
@@ -115,22 +113,13 @@ class ModelStats:
             + squared_lengths * self.flops_per_token_pair
         )
 
-    def _activations_of(self, layer: nn.Module) -> float:
-        """How many values one layer saves for backward, for each token."""
-        trains_in_full = self._lazy_model.adapter is None and not self._lazy_model.quantized
-        kept = _NORM_ACTIVATIONS[trains_in_full] * self.hidden
-        for name, module in layer.named_modules():
-            if is_fused(module) and not hasattr(module, "base_layer"):
-                up, down = (math.prod(getattr(module, m).shape[1:]) / self.hidden for m in expert_matrices(module))
-                kept += self.experts_chosen * (self.hidden + up + 3 * down)
-            elif name.endswith("q_norm"):  # its input and what lies between; the keys' norm is much narrower
-                kept += 2 * self.attention_width
-            elif isinstance(module, nn.Linear | Conv1D) and "lora_" not in name:
-                outputs, inputs = module.weight.shape[:: -1 if isinstance(module, Conv1D) else 1]
-                ends_mlp = outputs == self.hidden and re.search("mlp|ffn|feed_forward|fc2|expert", name)
-                share = 1 - self._idle_fraction if re.search(r"\bexperts\.\d", name) else 1
-                kept += share * (2 * inputs if ends_mlp else outputs)
-        return kept
+    @property
+    def rough_activations(self) -> float:
+        """About how many values the layers save for each token. `engines.activations` measures it."""
+        weights = self.active - (self.outside_layers.count if self.layers else 0)
+        norms = _NORM_ACTIVATIONS[self.all.trainable == self.all.count] * self.layers
+        routed_inputs = self.experts_chosen * self.moe_layers
+        return _ACTIVATIONS_PER_MATMUL_WIDTH * weights / self.hidden + (norms + routed_inputs) * self.hidden
 
 
 def _attention_width(layers: list[nn.Module], hidden: int) -> float:

@@ -5,6 +5,7 @@ import gc
 import os
 import platform
 import resource
+from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
@@ -12,23 +13,11 @@ import torch
 
 from distrain.errors import UserError
 from distrain.runtime.cuda_check import refuse_unusable_gpus
+from distrain.runtime.gpus import find_gpu
 from distrain.runtime.rendezvous import RANKS_PER_GPU
 
 GIB = 1 << 30
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
-
-# Dense half-precision TFLOP/s, by a part of the device's name. The first match counts.
-_PEAK_TFLOPS = {
-    "H100 PCIe": 756,
-    "H100 NVL": 835,
-    "H200 NVL": 835,
-    "H100": 989,
-    "H200": 989,
-    "B200": 2250,
-    "A100": 312,
-    "L40S": 362,
-    "V100": 125,
-}
 
 
 def default_device() -> torch.device:
@@ -59,19 +48,34 @@ def device_name(device: torch.device) -> str:
 
 
 def peak_flops(device: torch.device, precision: str) -> float | None:
-    if precision == "fp32":
-        return None
-    name = device_name(device)
-    return next((tflops * 1e12 / ranks_per_gpu() for part, tflops in _PEAK_TFLOPS.items() if part in name), None)
+    gpu = find_gpu(device_name(device))
+    return gpu.tflops * 1e12 / ranks_per_gpu() if gpu and precision != "fp32" else None
 
 
 def total_memory(device: torch.device, local_ranks: int) -> int:
     """One rank's share in bytes. Never free memory, which would make `auto` depend on the moment."""
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory // ranks_per_gpu()
-    cgroup = Path("/sys/fs/cgroup/memory.max")
-    limit = cgroup.read_text().strip() if cgroup.is_file() else ""
-    return min(psutil.virtual_memory().total, int(limit) if limit.isdecimal() else 1 << 62) // local_ranks
+    return host_memory() // local_ranks
+
+
+def host_memory() -> int:
+    """The bytes that this node's ranks may use together: the machine's, or less under Slurm or in a container."""
+    limits = [psutil.virtual_memory().total, *_cgroup_limits(Path("/proc/self/cgroup"), Path("/sys/fs/cgroup"))]
+    per_cpu = int(os.environ.get("SLURM_MEM_PER_CPU", 0)) * int(os.environ.get("SLURM_CPUS_ON_NODE", 0))
+    mebibytes = int(os.environ.get("SLURM_MEM_PER_NODE", per_cpu))  # 0 means all
+    return min([*limits, mebibytes << 20] if mebibytes else limits)
+
+
+def _cgroup_limits(membership: Path, root: Path) -> Iterator[int]:
+    """Those of this process's cgroup and of the ones above it, in both versions of cgroups."""
+    for line in membership.read_text().splitlines() if membership.is_file() else ():
+        _, controllers, group = line.split(":", 2)
+        if controllers in ("", "memory"):
+            own, name = Path(group.lstrip("/")), "memory.limit_in_bytes" if controllers else "memory.max"
+            files = [root / controllers / folder / name for folder in (own, *own.parents)]
+            texts = [file.read_text().strip() for file in files if os.access(file, os.R_OK)]
+            yield from map(int, filter(str.isdecimal, texts))
 
 
 def peak_memory(device: torch.device) -> int:

@@ -71,6 +71,20 @@ def overruled_variables(options: Sequence[str], environ: Mapping[str, str]) -> l
     ]
 
 
+def decides_memory(options: Sequence[str], environ: Mapping[str, str]) -> bool:
+    variables = any(name.startswith("SBATCH_MEM_PER_") for name in environ)
+    return variables or any("mem" in _subjects(name) for name in parse(options))
+
+
+def allocation(options: Sequence[str]) -> tuple[int, int, str | None]:
+    """The nodes, the ranks on each, and the words that ask for GPUs or their type. Without GPUs, those are None."""
+    given = parse(options)
+    nodes = _leading_number(given["nodes"]) or 1
+    _, gpus = _gpus_per_node(given, nodes) or ("", 0)
+    words = " ".join(given.get(name, "") for name in ("gres", "gpus", "gpus-per-node", "constraint"))
+    return nodes, _leading_number(given.get("ntasks-per-node", "")) or gpus or 1, words if gpus else None
+
+
 def _subjects(name: str, value: str = "") -> set[str]:
     """What an option decides."""
     if name in ("gres", "tres-per-task"):

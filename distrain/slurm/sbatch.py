@@ -1,7 +1,8 @@
-"""Hands a script to sbatch."""
+"""Hands a script to sbatch, and asks sinfo about the nodes."""
 
 import logging
 import os
+import re
 import shutil
 import subprocess
 from pathlib import Path
@@ -10,6 +11,8 @@ from distrain.errors import UserError
 from distrain.runtime.secrets import redact
 
 log = logging.getLogger(__name__)
+
+_SINFO_SECONDS = 20
 
 
 def submit(script: str, log_folder: Path, unset: list[str]) -> str:
@@ -35,3 +38,19 @@ def submit(script: str, log_folder: Path, unset: list[str]) -> str:
     if remarks:
         log.warning("%s", remarks)
     return answer.stdout.strip().rpartition("\n")[2].partition(";")[0]  # JOB;CLUSTER, after any greeting of the site's
+
+
+def largest_node_mib(partitions: str | None) -> int | None:
+    """The most memory of a node in these partitions, or in the default one. None if Slurm does not say."""
+    command = [
+        "sinfo",
+        "--noheader",
+        "--exact",
+        "--format=%P %m",
+        *([f"--partition={partitions}"] if partitions else []),
+    ]
+    try:
+        listed = subprocess.run(command, capture_output=True, text=True, timeout=_SINFO_SECONDS).stdout
+    except (OSError, subprocess.TimeoutExpired):
+        return None
+    return max(map(int, re.findall(r" (\d+)" if partitions else r"\* (\d+)", listed)), default=None)

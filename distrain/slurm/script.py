@@ -18,12 +18,12 @@ _IN_SCRIPT = RunFolder("$output_dir")
 _PATHS = f"status_file={_IN_SCRIPT.status_file}\nslurm_dir={_IN_SCRIPT.slurm}"
 
 
-def job_script(recipe: Recipe, nodes: int) -> str:
+def job_script(recipe: Recipe, nodes: int, memory: str | None = None) -> str:
     """The script holds the recipe, so editing the recipe's file changes neither a waiting job nor a requeued one."""
     folder = job_folder(recipe)
     return _script(
         usage="# Written by `distrain submit`.",
-        header=directives.header(sbatch_options(recipe, nodes)),
+        header=directives.header(sbatch_options(recipe, nodes, memory)),
         python=sys.executable,
         setup="\n".join(recipe.slurm.setup),
         find_recipe=f"""\
@@ -37,14 +37,14 @@ RECIPE""",
     )
 
 
-def sbatch_options(recipe: Recipe, nodes: int) -> list[str]:
+def sbatch_options(recipe: Recipe, nodes: int, memory: str | None = None) -> list[str]:
     folder = job_folder(recipe)
     place = {
         "job-name": recipe.log.name or folder.path.name,
         "chdir": str(Path.cwd()),
         "output": directives.log_pattern(folder.slurm),
     }
-    return job_options(recipe.slurm, nodes, place)
+    return job_options(recipe.slurm, nodes, place | ({"mem": memory} if memory else {}))
 
 
 def job_folder(recipe: Recipe) -> RunFolder:

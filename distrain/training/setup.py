@@ -17,17 +17,19 @@ import transformers
 from distrain.checkpoint.format import Checkpoint, Progress
 from distrain.data import Corpus, prepare_corpus, prepare_eval
 from distrain.data.encode.tokenizer import added_tokens
-from distrain.data.micro_batch import MicroBatch
+from distrain.data.micro_batch import MicroBatch, document_lengths
 from distrain.engines import planner
+from distrain.engines.activations import ActivationMeter
 from distrain.engines.base import Engine, EngineContext
 from distrain.engines.create import create_engine
 from distrain.engines.deepspeed import config as deepspeed_config
+from distrain.engines.host_memory import HostMemory, host_memory
 from distrain.engines.layout import Layout, candidates
 from distrain.engines.planner import Machine, Workload
 from distrain.errors import UserError
 from distrain.kernels.activation_checkpointing import checkpoint_layers
 from distrain.kernels.base import KernelConfig
-from distrain.kernels.registry import add_kernels, select_kernels
+from distrain.kernels.registry import COMPILATION, add_kernels, select_kernels
 from distrain.kernels.trial import KernelTrial
 from distrain.models import loading
 from distrain.models.dummy import build_dummy_model, copy_with_one_layer
@@ -39,12 +41,13 @@ from distrain.models.stats import ModelStats
 from distrain.objectives.causal_lm import CausalLM
 from distrain.objectives.moe_balance import Balancing, choose_balancing
 from distrain.optim.schedule import RunLength, Schedule, run_length
-from distrain.recipe import MoeConfig, OptimConfig, Recipe
+from distrain.recipe import DataConfig, MoeConfig, OptimConfig, Recipe
 from distrain.runtime import hardware
 from distrain.runtime.world import World
 from distrain.training.batch_loader import BatchLoader
 
 BASE_MODEL, MODEL_CONFIG = "base model", "model config"  # among a checkpoint's fingerprints; the rest are the data's
+_ROWS_SEARCHED_FOR_PADDING = 4096
 
 
 @dataclass(frozen=True)
@@ -81,6 +84,7 @@ class Plan:
     workload: Workload
     memory: dict[str, float]  # one rank's estimated peak in bytes, by part
     fits: bool
+    host: HostMemory
 
 
 def prepare(
@@ -91,13 +95,15 @@ def prepare(
     is_branch: bool = False,
     machine: Machine | None = None,
     with_weights: bool = True,
+    corpus: Corpus | None = None,
 ) -> Job:
-    """`machine` is for a plan for other hardware. Without weights, not even their files are looked at."""
+    """`machine` and `corpus` are for a plan. Without weights, not even their files are looked at."""
     machine = machine or machine_of(recipe, world)
     candidates(recipe, machine.ranks)  # refuses a layout that cannot work, before any time goes into the data
     resumed = data_fingerprints(checkpoint) if checkpoint and not is_branch else None
-    spec, pinned = _model_spec(recipe, world, Hub.of(checkpoint, is_branch=is_branch))
-    corpus = prepare_corpus(pinned, spec.limits(), rank=world.rank, ranks=world.size, resumed=resumed)
+    to_read = recipe.model_copy(update={"data": DataConfig.model_construct(train=())}) if corpus else recipe
+    spec, pinned = _model_spec(to_read, world, Hub.of(checkpoint, is_branch=is_branch))
+    corpus = corpus or prepare_corpus(pinned, spec.limits(), rank=world.rank, ranks=world.size, resumed=resumed)
     spec.fit_to(corpus.tokenizer)
     lazy_model = loading.starting_model(spec, recipe.seed, world if with_weights else None, checkpoint)
     trained_tokens = loading.attach_lora(lazy_model, spec, corpus, added_tokens(recipe))
@@ -131,10 +137,10 @@ def data_fingerprints(checkpoint: Checkpoint) -> dict[str, str]:
 def machine_of(recipe: Recipe, world: World) -> Machine:
     """The same on all ranks, so that they choose alike also where nodes differ."""
     precision = hardware.choose_precision(recipe.train.precision, world.device)
-    own = (hardware.total_memory(world.device, world.local_size), world.local_size, precision)
-    memories, node_sizes, precisions = zip(*world.gather(own), strict=True)
-    # "bf16" sorts first, so it is taken only if all ranks have it.
-    return Machine(world.device.type, world.size, math.gcd(*node_sizes), min(memories), max(precisions))
+    own = (hardware.total_memory(world.device, world.local_size), hardware.host_memory(), world.local_size, precision)
+    memories, host_memories, node_sizes, precisions = zip(*world.gather(own), strict=True)
+    precision = max(precisions)  # "bf16" sorts first, so it is taken only if all ranks have it
+    return Machine(world.device.type, world.size, math.gcd(*node_sizes), min(memories), precision, min(host_memories))
 
 
 def _model_spec(recipe: Recipe, world: World, hub: Hub, moved_base: str | None = None) -> tuple[ModelSpec, Recipe]:
@@ -168,18 +174,25 @@ def plan(job: Job, world: World) -> Plan:
     """
     with torch.random.fork_rng(devices=[]):
         trial = kernel_trial(job, world.device)
-        planned = plan_with(job, select_kernels(trial).common_to_all(world.gather))
-        layout, kernels = world.gather(planned.layout)[0], planned.kernels
-        trial.wants_compilation = layout.compile
-        trial.wants_working_weights = job.trains and layout.suits_working_weights
-        kernels = add_kernels(trial, kernels).common_to_all(world.gather)
-    return replace(planned, kernels=kernels, layout=replace(layout, compile=kernels.has("compile")))
+        kernels = select_kernels(trial).common_to_all(world.gather)
+        planned = _with_the_layouts_kernels(job, trial, kernels, world)
+        if failure := planned.kernels.refused.get(COMPILATION.name):  # uncompiled layers need more memory
+            planned = _with_the_layouts_kernels(job, trial, kernels.without(COMPILATION.name, failure), world)
+    return planned
 
 
-def kernel_trial(job: Job, device: torch.device) -> KernelTrial:
+def _with_the_layouts_kernels(job: Job, trial: KernelTrial, kernels: KernelConfig, world: World) -> Plan:
+    planned = plan_with(job, kernels)
+    layout = world.gather(planned.layout)[0]
+    trial.wants_compilation = layout.compile
+    trial.wants_working_weights = job.trains and layout.suits_working_weights
+    return replace(planned, layout=layout, kernels=add_kernels(trial, kernels).common_to_all(world.gather))
+
+
+def kernel_trial(job: Job, device: torch.device, config: transformers.PreTrainedConfig | None = None) -> KernelTrial:
     lazy_model, dtype, rows = job.lazy_model, hardware.DTYPES[job.machine.precision], job.corpus.train
     return KernelTrial(
-        build_dummy_model(lazy_model.model_class, lazy_model.config, device),
+        build_dummy_model(lazy_model.model_class, config or lazy_model.config, device),
         lazy_model.model,
         partial(copy_with_one_layer, lazy_model, device, dtype),
         device,
@@ -193,14 +206,29 @@ def kernel_trial(job: Job, device: torch.device) -> KernelTrial:
 
 def plan_with(job: Job, kernels: KernelConfig) -> Plan:
     """The plan for given kernels, which needs neither the other ranks nor the hardware."""
-    rows = job.corpus.train
-    work = Workload(
-        job.recipe, job.stats, kernels, job.length.steps, rows.mean_length, rows.longest, _saves_before_the_end(job)
-    )
-    layout = (planner.choose_layout if job.trains else planner.choose_evaluation_layout)(work, job.machine)
+    work, machine = workload_of(job, kernels), job.machine
+    layout = (planner.choose_layout if job.trains else planner.choose_evaluation_layout)(work, machine)
     _refuse_what_cannot_work(job, kernels, layout)
-    memory = planner.estimate(work, layout, job.machine)
-    return Plan(kernels, layout, work, memory, planner.fits(work, layout, job.machine))
+    memory, host = planner.estimate(work, layout, machine), host_memory(work, layout, machine)
+    host = host if _saves_before_the_end(job) else replace(host, checkpoint_copy=0)
+    if machine.device == "cpu" and host.checkpoint_copy and host.has_room_for_copy:
+        memory["checkpoint copy"] = host.checkpoint_copy / machine.ranks_per_node
+    return Plan(kernels, layout, work, memory, planner.fits(work, layout, machine), host)
+
+
+def workload_of(job: Job, kernels: KernelConfig) -> Workload:
+    rows, dtype = job.corpus.train, hardware.DTYPES[job.machine.precision]
+    meter = ActivationMeter(job.lazy_model, job.stats, kernels, dtype, job.machine.device, rows.longest)
+    largest_row = rows.longest if kernels.packed else _largest_padded_row(job)
+    return Workload(job.recipe, job.stats, kernels, meter, job.length.steps, rows.mean_length, largest_row)
+
+
+def _largest_padded_row(job: Job) -> int:
+    """Each document of a window of text is padded to the window's longest. Only the run's first rows are searched."""
+    rows = job.corpus.train
+    ids = rows.pick(0, min(job.length.rows, rows.rows_per_epoch, _ROWS_SEARCHED_FOR_PADDING))
+    documents = (document_lengths(rows.row(int(id))) for id in ids)
+    return max(rows.longest, *(len(lengths) * max(lengths) for lengths in documents))
 
 
 def _saves_before_the_end(job: Job) -> bool:

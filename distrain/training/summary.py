@@ -7,6 +7,7 @@ from typing import Any
 
 from distrain.engines.base import Engine
 from distrain.engines.layout import Layout
+from distrain.engines.planner import USABLE_MEMORY_FRACTION
 from distrain.models import card, loading
 from distrain.modules.moe import moe_blocks
 from distrain.runtime import hardware
@@ -40,6 +41,7 @@ def setup_of(job: Job, plan: Plan, engine: Engine, notes: Sequence[str] = ()) ->
         "kernels": plan.kernels.describe(stats.moe_layers > 0),
         "max_length": job.corpus.max_length,
         "estimated_memory_gib": sum(plan.memory.values()) / hardware.GIB,
+        "host_memory_gib": plan.host.needed / hardware.GIB,
         "notes": [
             *job.spec.notes,
             *loading.notes_on_the_base(job.lazy_model),
@@ -152,8 +154,24 @@ def _keys_without_effect(job: Job) -> list[str]:
     return notes
 
 
+def memory_notes(plan: Plan) -> list[str]:
+    host, failure = plan.host, plan.workload.activations.failure
+    least, with_copy, available = (size / hardware.GIB for size in (host.least, host.with_copy, host.available))
+    notes = {
+        f"the activations could not be measured ({failure}), so the memory estimate is a rough count": failure,
+        f"a node has {available:,.1f} GiB of host memory, and this run may be killed: it needs {least:,.1f}": (
+            not host.fits
+        ),
+        f"training waits while checkpoints are streamed to the disk: saving in the background needs {with_copy:,.1f} "
+        f"GiB of host memory per node, and the limit is {USABLE_MEMORY_FRACTION:.0%} of {available:,.1f}": (
+            not host.has_room_for_copy
+        ),
+    }
+    return [note for note, applies in notes.items() if applies]
+
+
 def _notes(job: Job, plan: Plan) -> list[str]:
-    notes = _keys_without_effect(job)
+    notes = _keys_without_effect(job) + memory_notes(plan)
     if not plan.fits:
         notes.append("no layout is expected to fit; this one needs least. See `distrain plan`")
     if (flag := os.environ.get("ACCELERATE_MIXED_PRECISION", "no")) not in ("no", job.machine.precision):

@@ -119,6 +119,7 @@ class Trainer:
             if not isinstance(error, UserError):
                 folder.mark_failed(_reason(error))
             raise
+        self._has_room_for_copy = plan.host.has_room_for_copy
         facts = summary.setup_of(job, plan, self.engine, notes)
         for line in summary.opening_lines(job, plan, facts):
             log.info(line)
@@ -191,7 +192,7 @@ class Trainer:
             if report.step < last and (signal_number or report.step == settings.stop_at_step):
                 return signal.Signals(signal_number).name if signal_number else "train.stop_at_step"
             if report.step < last and (minutes_are_up or self._save_is_due()):
-                self._save(background=True)
+                self._save(background=self._has_room_for_copy)
         return None
 
     def _reports(self) -> Iterator[StepReport]:

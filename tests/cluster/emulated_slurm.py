@@ -41,6 +41,8 @@ PreemptMode=REQUEUE
 GresTypes=gpu
 NodeName=n1 NodeHostname={host} NodeAddr=127.0.0.1 Port={ports[1]} CPUs=8 Gres=gpu:h100:2
 NodeName=n2 NodeHostname={host} NodeAddr=127.0.0.1 Port={ports[2]} CPUs=8 Gres=gpu:h100:2
+NodeName=n3 NodeHostname=n3 NodeAddr=127.0.0.1 Port={ports[3]} CPUs=32 RealMemory=256000 State=DOWN
+PartitionName=sized Nodes=n3
 PartitionName=main Nodes=n1,n2 Default=YES PriorityTier=1 GraceTime=60
 PartitionName=urgent Nodes=n1,n2 PriorityTier=2 PreemptMode=OFF
 """
@@ -106,7 +108,7 @@ class EmulatedSlurm:
 
     def _write_files(self) -> None:
         host = socket.gethostname().partition(".")[0]
-        config = CONFIG.format(host=host, user=getpass.getuser(), folder=self.folder, ports=_free_ports(3))
+        config = CONFIG.format(host=host, user=getpass.getuser(), folder=self.folder, ports=_free_ports(4))
         (self.folder / "slurm.conf").write_text(config)
         # Slurm hands out a GPU only if it has a device file; no job opens these.
         (self.folder / "gres.conf").write_text("Name=gpu Type=h100 File=/dev/null\nName=gpu Type=h100 File=/dev/zero\n")

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shlex
 import subprocess
 import sys
@@ -9,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks.shapes import SHAPES
 from distrain.runtime.bundled import bundled
 from tests.cluster.emulated_slurm import wait_until
 
@@ -203,3 +205,22 @@ def test_a_failing_setup_line_starts_no_rank(slurm, workdir):
 def test_a_refusal_is_passed_on(slurm, workdir):
     with pytest.raises(AssertionError, match=r"error: Slurm refused the job:\n.*invalid partition specified: nowhere"):
         submit(slurm, "finish", "slurm.partition=nowhere")
+
+
+def test_the_job_requests_the_memory_that_is_planned(slurm, distrain, workdir, monkeypatch):
+    """The partition's one node, of 250 GiB, is down: the jobs wait, and Slurm shows what they asked for."""
+    for name in ("SLURM_CONF", "PATH"):
+        monkeypatch.setenv(name, slurm.environment[name])
+    write_recipe("")
+
+    def requested(layers, *overrides):
+        (workdir / "model").mkdir(exist_ok=True)
+        (workdir / "model/config.json").write_text(json.dumps(SHAPES["Qwen3-8B"] | {"num_hidden_layers": layers}))
+        done = distrain("submit", "recipe.json", "slurm.partition=sized", "data.max_length=64", *overrides)
+        assert done.status == 0, done.err
+        return slurm.job(re.search(r"batch job (\d+)", done.out)[1])["MinMemoryNode"]
+
+    state_and_copy = (16 + 12) * 1.63e9 / 2**30
+    assert state_and_copy / 0.9 < int(requested(2).removesuffix("G")) < 2 * state_and_copy
+    assert requested(2, "slurm.args=--mem=3G") == "3G"
+    assert requested(48) == "0"  # more than the node has, so all of it

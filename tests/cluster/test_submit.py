@@ -14,7 +14,8 @@ KEYS = {"output_dir": "run", "model": {"path": "m"}, "data": {"train": "d"}}
 
 
 @pytest.fixture
-def submit(distrain, workdir):
+def submit(distrain, workdir, monkeypatch):
+    monkeypatch.setenv("SBATCH_MEM_PER_NODE", "1G")  # or the model would be looked up, to plan its memory
     (workdir / "recipe.json").write_text(json.dumps(KEYS))
     return lambda *words: distrain("submit", "recipe.json", *words)
 
@@ -148,6 +149,6 @@ def test_a_data_set_in_memory_is_stored_for_the_job(distrain, workdir):
 
     data = 'dict(train=__import__("datasets").Dataset.from_dict(dict(text=["a", "b"])))'
     (workdir / "in_memory.py").write_text(f'recipe = dict(model=dict(path="m"), data={data})')
-    script = distrain("submit", "in_memory.py", "--dry-run").out
+    script = distrain("submit", "in_memory.py", "--dry-run", "slurm.args=--mem=0").out
     frozen = json.loads(script.partition("<<'RECIPE'")[2].partition("\nRECIPE\n")[0])
     assert list(load_from_disk(frozen["data"]["train"][0]["path"])["text"]) == ["a", "b"]

@@ -13,7 +13,7 @@ from transformers.masking_utils import chunked_causal_mask_function
 from benchmarks import count
 from distrain.kernels import attention, compilation, experts
 from distrain.kernels.activation_checkpointing import checkpoint_layers
-from tests.support import fake, oracle, stand_ins, tiny
+from tests.support import oracle, stand_ins, tiny
 from tests.support.micro_batches import batch_of, objective_of
 from tests.support.runs import EPS, RATE, Trial, assert_like_oracle
 
@@ -49,9 +49,8 @@ def test_what_the_kernels_are_given_is_within_their_limits_and_means_the_same(mo
 
 
 @pytest.mark.parametrize(("kind", "lora"), [*((kind, None) for kind in KINDS), *WITH_LORA])
-def test_no_pass_reads_a_value_from_the_device(monkeypatch, kind, lora):
+def test_no_pass_reads_a_value_from_the_device(kind, lora):
     """Reading a fake tensor's value raises, so a host sync anywhere in forward or backward fails this."""
-    monkeypatch.setattr(attention, "_window_of", fake.window_on_the_host)
     with on_fake_tensors(kind, lora) as objective:
         checkpoint_layers(objective.language_model.model)
         objective(batch_of([19, 3, 30])).backward()
@@ -75,7 +74,6 @@ def test_a_layer_compiles_to_one_graph_once_for_all_lengths(monkeypatch, kind, l
     monkeypatch.setattr(
         compilation, "compiled", functools.partial(compilation.compiled, backend=counter, fullgraph=True)
     )
-    monkeypatch.setattr(attention, "_window_of", fake.window_on_the_host)
     monkeypatch.setattr(attention, "DENSE_BACKEND", SDPBackend.FLASH_ATTENTION)
     torch.compiler.reset()
     compilation._compiled_forward.cache_clear()

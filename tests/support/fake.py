@@ -3,14 +3,15 @@
 import torch
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 
-from distrain.kernels import attention, registry
+from distrain.kernels import registry
+from distrain.kernels.base import KernelConfig
+from distrain.kernels.linear_cross_entropy import LogitTransform
 
 
 def gpu_kernels(has_experts):
-    kernels = registry.usual_kernels(is_own_code=False, has_fused_experts=has_experts)
-    for kernel in (registry.VARLEN_ATTENTION, registry.GROUPED_QUERY_ATTENTION, registry.WORKING_WEIGHTS):
-        kernels = kernels.with_kernel(kernel)
-    return kernels.with_kernel(registry.GROUPED_MM) if has_experts else kernels
+    usual = [registry.PACKING, registry.VARLEN_ATTENTION, registry.GROUPED_QUERY_ATTENTION, registry.WORKING_WEIGHTS]
+    experts = [registry.SORTED_EXPERTS, registry.GROUPED_MM] if has_experts else []
+    return KernelConfig(dict.fromkeys(usual + experts) | {registry.CHUNKED_HEAD: LogitTransform()})
 
 
 def on_the_host(function):
@@ -21,9 +22,6 @@ def on_the_host(function):
             return function(*arguments, **options)
 
     return with_values
-
-
-window_on_the_host = on_the_host(attention._window_of)
 
 
 class ValuelessWeights:

@@ -205,7 +205,8 @@ def test_what_cannot_work_is_refused_with_the_nearest_choice(tmp_path, model_of,
 def test_the_launchers_flags_choose_the_engine(monkeypatch, variables, overrides, expected):
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
-    assert [(layout.engine, layout.offload) for layout in candidates(load_recipe(MINIMAL, overrides), 2)] == [expected]
+    found = [(layout.engine, layout.offload) for layout in candidates(load_recipe(MINIMAL, overrides), 2)]
+    assert found == [expected, *([("zero3", "optimizer")] if overrides == ["layout.offload=optimizer"] else [])]
 
 
 @pytest.mark.parametrize(

@@ -2,20 +2,28 @@
 
 import pytest
 
-from benchmarks.simulate import simulate
+from benchmarks.shapes import SHAPES
+from benchmarks.simulate import METHODS, TOLERANCE, simulate
 from tests.support.ranks import Ranks
+
+HSDP = ["layout.shard_ranks=16", "layout.expert_parallel=8", "layout.recompute=true"]
+MORE_RANKS_THAN_EXPERTS = ["layout.shard_ranks=256", "layout.expert_parallel=1", "layout.micro_tokens=4096"]
+CASES = {
+    "HSDP and expert parallelism": ("Qwen3-30B-A3B", 1024, HSDP),
+    "padded experts": ("Qwen3-30B-A3B", 1024, MORE_RANKS_THAN_EXPERTS),
+    "the padded path": ("Gemma-2-9B", 1, METHODS["LoRA"]),
+    "sharded QLoRA with dropout": ("Qwen3-8B", 8, [*METHODS["QLoRA"], "layout.engine=fsdp"]),
+}
+
+
+def errors():
+    return {
+        name: simulate(SHAPES[shape] | {"num_hidden_layers": 3}, ranks, overrides).error
+        for name, (shape, ranks, overrides) in CASES.items()
+    }
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "layout",
-    [
-        ["shard_ranks=16", "expert_parallel=8", "micro_tokens=16384", "recompute=true"],
-        ["shard_ranks=256", "expert_parallel=1", "micro_tokens=4096", "recompute=false"],  # more ranks than experts
-    ],
-    ids=" ".join,
-)
-def test_a_rank_of_1024_holds_what_is_planned(layout):
-    overrides = [f"layout.{word}" for word in layout]
-    (found,) = Ranks(1, simulate, 1024, 4, overrides, env={"CUDA_VISIBLE_DEVICES": ""}).results()
-    assert found["counted"] == pytest.approx(found["planned"], rel=0.15)
+def test_a_rank_holds_what_is_planned():
+    (found,) = Ranks(1, errors, env={"CUDA_VISIBLE_DEVICES": ""}).results(300)
+    assert found == pytest.approx(dict.fromkeys(CASES, 0), abs=TOLERANCE)

@@ -1,0 +1,105 @@
+"""Stand-ins for what a plan may have to do without: the data, and a device that can check a large model's kernels."""
+
+import copy
+import logging
+import math
+import re
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import PreTrainedConfig
+
+from distrain.data import Corpus
+from distrain.data.encode.tokenizer import adapt_tokenizer, load_tokenizer
+from distrain.data.row import Row
+from distrain.engines.planner import Machine
+from distrain.errors import UserError
+from distrain.kernels.base import KernelConfig
+from distrain.kernels.registry import GROUPED_QUERY_ATTENTION, VARLEN_ATTENTION, select_kernels
+from distrain.models.spec import VOCABULARY_MULTIPLE, model_limits
+from distrain.modules.distinct_layers import copy_with_distinct_layers
+from distrain.recipe import Recipe, TrainedTokenizer
+from distrain.runtime.world import World
+from distrain.training.setup import Job, kernel_trial, prepare
+
+log = logging.getLogger(__name__)
+
+_LARGEST_CHECKED_WHOLE = 5e7  # parameters
+_NARROW = 256  # no kernel depends on the width of the vocabulary or the MLP
+
+
+@dataclass(frozen=True)
+class AssumedRows:
+    """Takes the place of `TrainRows`, with only the lengths known."""
+
+    mean_length: float
+    longest: int
+    rows_per_epoch: int = 1 << 30  # unknown, so the run is taken to be long
+
+    def pick(self, *_: int) -> list[int]:
+        return [0]
+
+    def row(self, _: int) -> Row:
+        return Row(np.zeros(self.longest, dtype=int), np.zeros(self.longest, dtype=int))
+
+    def epochs(self, _: int) -> dict[str, float]:
+        return {}
+
+
+def assumed_job(recipe: Recipe, machine: Machine, row_tokens: int | None = None) -> Job:
+    """No data is read. Rows have `row_tokens` tokens on average, and some are as long as `data.max_length` allows."""
+    limits, tokenizer = model_limits(recipe.model), None
+    longest = limits.row_length(recipe.data.max_length)
+    if row_tokens and row_tokens > longest:
+        if recipe.data.max_length or row_tokens > (limits.max_positions or math.inf):
+            raise UserError(
+                f"--row-tokens is {row_tokens:,}, but rows are cut to {longest:,} tokens. "
+                "Lower it, or raise data.max_length."
+            )
+        log.warning("Rows are cut to %d tokens by default. This plan is for data.max_length=%d.", longest, row_tokens)
+        longest = row_tokens
+    if not isinstance(recipe.model.tokenizer, TrainedTokenizer):
+        if (tokenizer := load_tokenizer(recipe, limits)) is not None:
+            adapt_tokenizer(tokenizer, recipe)
+    elif limits.vocab_size is None:
+        size = math.ceil(recipe.model.tokenizer.vocab_size / VOCABULARY_MULTIPLE) * VOCABULARY_MULTIPLE
+        recipe = changed(recipe, "model", config_overrides=recipe.model.config_overrides | {"vocab_size": size})
+    rows: Any = AssumedRows(row_tokens or longest, longest)
+    corpus = Corpus(tokenizer, longest, [], rows, [], [], {}, {}, {})
+    return prepare(recipe, World(torch.device("cpu")), machine=machine, with_weights=False, corpus=corpus)
+
+
+def changed(recipe: Recipe, section: str, **keys: Any) -> Recipe:
+    return recipe.model_copy(update={section: getattr(recipe, section).model_copy(update=keys)})
+
+
+def expected_kernels(job: Job) -> KernelConfig:
+    """Those that pass their checks on this CPU, and the GPU's own, which are taken to pass.
+
+    A large model is checked with one layer of each kind and a narrow vocabulary and MLP, which takes seconds.
+    """
+    cpu, trial = torch.device("cpu"), None
+    if job.stats.all.count > _LARGEST_CHECKED_WHOLE:
+        with suppress(UserError):  # the architecture ties these widths to others
+            trial = kernel_trial(job, cpu, _narrowed(copy.deepcopy(job.lazy_model.config)))
+            trial.model, _ = copy_with_distinct_layers(trial.model)
+    kernels = select_kernels(trial or kernel_trial(job, cpu))
+    if job.machine.device == "cuda" and job.machine.precision != "fp32" and kernels.packed:
+        for kernel in (VARLEN_ATTENTION, GROUPED_QUERY_ATTENTION):
+            if not kernel.is_among(job.recipe.layout.kernels_turned_off):
+                kernels = kernels.with_kernel(kernel)
+    return kernels
+
+
+def _narrowed(config: PreTrainedConfig) -> PreTrainedConfig:
+    for key, value in vars(config).items():
+        if isinstance(value, PreTrainedConfig):
+            _narrowed(value)
+        elif type(value) is int and re.search("vocab_size|intermediate_size", key):
+            setattr(config, key, min(value, _NARROW))
+        elif key == "pad_token_id" and value:
+            setattr(config, key, 0)
+    return config
