@@ -92,12 +92,12 @@ class Adapter:
                 return nn.init.kaiming_uniform_(torch.empty(shape), a=math.sqrt(5))
         return value(base).norm(dim=0 if wrapper.fan_in_fan_out else 1)  # DoRA's magnitude
 
-    @torch.no_grad()
     @property
     def adjusts_base(self) -> bool:
         """PiSSA and OLoRA moved a part of each base weight into the adapter's first values."""
         return str(self.config.init_lora_weights).lower().startswith(("pissa", "olora"))
 
+    @torch.no_grad()
     def beneath(self, base: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
         """A base weight as the adapter expects it."""
         method, wrapper = str(self.config.init_lora_weights).lower(), self._wrapper_of.get(id(base))
