@@ -72,16 +72,18 @@ class LiveBytes(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.storages: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-        self.peak = 0
+        self.peak, self.is_watching = 0, False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if any(issubclass(kind, DTensor) for kind in types):
             return NotImplemented  # it comes back as operations on the local tensors
         result = func(*args, **(kwargs or {}))
+        if isinstance(result, torch.device):  # most calls only ask for that
+            return result
         storages = [tensor.untyped_storage() for tensor in tree_leaves(result) if isinstance(tensor, FakeTensor)]
         new = [storage for storage in storages if id(storage) not in self.storages]
         self.storages.update({id(storage): storage for storage in new})
-        if any(storage.nbytes() > 1 << 26 for storage in new):
+        if self.is_watching and any(storage.nbytes() > 1 << 26 for storage in new):
             self.peak = max(self.peak, sum(storage.nbytes() for storage in self.storages.values()))
         return result
 
@@ -119,11 +121,11 @@ def peak_of_a_step(job: Job, plan: Plan) -> int:
     dist.init_process_group("fake", rank=0, world_size=ranks, store=FakeStore())
     with _as_on_a_gpu(), FakeTensorMode(allow_non_fake_inputs=True), LiveBytes() as live:
         engine, loader = build(job, plan, World(torch.device("cpu"), 0, ranks, min(ranks, 8)))
-        live.peak = 0  # loading goes through host memory, which cannot be told from the device's here
         job.lazy_model.model.get_input_embeddings().sparse = False  # only a CPU's is
         _update(engine)
         for parameter in job.lazy_model.model.parameters():
             parameter.grad = torch.zeros_like(parameter) if parameter.requires_grad else None
+        live.is_watching = True  # loading went through host memory, which cannot be told from the device's here
         with mock.patch.object(expert_parallel, "message_sizes", lambda _, __, n: [[choices // n] * n] * 2):
             engine.accumulate(loader.collate(rows), None, 1.0, last=True)
         _update(engine)
