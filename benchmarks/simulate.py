@@ -117,7 +117,9 @@ def peak_of_a_step(job: Job, plan: Plan) -> int:
     length = job.corpus.max_length
     rows = [Row(np.ones(length, dtype=int), np.ones(length, dtype=int))] * max(1, plan.layout.micro_tokens // length)
     choices = len(rows) * length * job.stats.experts_chosen
-    job.lazy_model.base = fake.ValuelessWeights(job.lazy_model.shapes)
+    job.lazy_model.base = fake.ValuelessWeights(
+        {name: job.lazy_model.shapes[name] for name in job.lazy_model.stock_names}
+    )
     dist.init_process_group("fake", rank=0, world_size=ranks, store=FakeStore())
     with _as_on_a_gpu(), FakeTensorMode(allow_non_fake_inputs=True), LiveBytes() as live:
         engine, loader = build(job, plan, World(torch.device("cpu"), 0, ranks, min(ranks, 8)))

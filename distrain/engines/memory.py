@@ -69,7 +69,8 @@ def state_memory(
     )
     if layout.engine == "fsdp":
         own_part *= 1 + (padding - 1) * stats.routed.count / stats.all.count
-        scales = stats.all.quantized_bytes % (stats.all.quantized / 2 or 1)  # what is beyond 4 or 8 bits is not sharded
+        # The quantization scales, which are all that is beyond 4 or 8 bits a weight, are not sharded.
+        scales = stats.all.quantized_bytes % (stats.all.quantized / 2 or 1)
         own = (stats.all.stored_bytes(FP32_BYTES, compute) - scales) * own_part + scales
         return StateMemory(own + gathered, gradients * own_part, state * own_part, *unreduced)
     own = whole / dims.shard * (layout.offload != "all" or device == "cpu")
