@@ -85,7 +85,7 @@ def _corpus(
         answer_stop_ids=answer_stops,
         prompt_style=_prompt_style(data, train),
         fingerprints=fingerprints,
-        fields={source.label: source.fields.by_role(data.learn == "all") for source in setup.loaded},
+        fields={rows.source.title: rows.fields.by_role(data.learn == "all") for rows in setup.loaded},
     )
 
 
@@ -157,9 +157,9 @@ def _report_files(source: FoundSource) -> None:
     paths = [file.path for file in source.files]
     if paths not in ([], [Path(source.spec.path)]) and any(file.format != "arrow" for file in source.files):
         suffixes = ", ".join(f"{n:,} {suffix}" for suffix, n in Counter(path.suffix for path in paths).most_common())
-        log.info(f"{source.label}: reading {listed(paths)} ({suffixes})")
+        log.info(f"{source.title}: reading {listed(paths)} ({suffixes})")
     for warning in source.warnings:
-        log.warning(f"{source.label}: {warning}")
+        log.warning(f"{source.title}: {warning}")
 
 
 def _tokenizer(recipe: Recipe, limits: ModelLimits, train: list[FoundSource], cache: Cache) -> Any:

@@ -70,14 +70,14 @@ class SourceRows:
             fix = "Raise data.max_length" if too_long else "Point the source at data with something to learn"
             raise UserError(f"{self.label} has no rows to learn from: {'; '.join(notes) or 'it is empty'}. {fix}.")
         shapes = sorted({_SHAPE_NAMES[style.partition(":")[0]] for style in self.styles}) or ["flat token ids"]
-        log.info(f"{self.label}: {len(self.rows):,} rows, {self.rows.tokens:,} tokens ({', '.join(shapes)})")
+        log.info(f"{self.source.title}: {len(self.rows):,} rows, {self.rows.tokens:,} tokens ({', '.join(shapes)})")
         if self.counts["several rows"]:
             log.info(
                 f"{self.label}: {self.counts['several rows']:,} chat(s) became several rows, "
                 "as a later prompt does not repeat the earlier turns token for token"
             )
         for note in notes + self.fields.warnings():
-            log.warning(f"{self.label}: {note}")
+            log.warning(f"{self.source.title}: {note}")
 
 
 def check_vocabulary(parts: list[StoredPart], vocabulary: int | None) -> None:

@@ -34,6 +34,11 @@ class FoundSource:
     lenient: bool = False  # whether a run of the first release reads it
 
     @property
+    def title(self) -> str:
+        """The label in reports, where one folder may be a source of both data.train and data.eval."""
+        return f"{self.label} ({self.key})" if "eval" in self.key and self.key not in self.label else self.label
+
+    @property
     def is_flat(self) -> bool:
         return self.spec.dtype is not None
 
