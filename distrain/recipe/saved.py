@@ -20,6 +20,7 @@ FREE_TO_CHANGE = (
     "train.eval_every",
     "data.workers",
     "data.cache_dir",
+    *("data.train.N.ignore", "data.eval.N.ignore"),  # the fingerprints tell if it changes the rows
 )
 # These may name another path at a resume, if the content there is the same.
 KNOWN_BY_CONTENT = (

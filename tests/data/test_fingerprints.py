@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import distrain
 from distrain import UserError
 from distrain.data import changed_content, changed_files
 
@@ -77,3 +78,24 @@ def test_ignore_may_change_unless_it_changes_the_rows(bench):
     without_system = bench.corpus({"path": "a.jsonl", "ignore": "system"}).fingerprints
     assert changed_content(before, without_system)[0].startswith("data.train.0.ignore: ")
     assert changed_content(without_system, before)[0].startswith("data.train.0.ignore: ")
+
+
+@pytest.mark.slow
+def test_a_run_inside_its_data_folder_resumes_with_another_ignore(bench):
+    bench.write("d/a.jsonl", [{"system": "s", "prompt": "Q", "completion": "A", "id": number} for number in range(4)])
+    config = {"model_type": "llama", "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+    config |= {"num_attention_heads": 2, "num_key_value_heads": 2}
+
+    def train(stop_at_step, *ignore):
+        recipe = {
+            "output_dir": "d/run",
+            "model": {"config": config, "tokenizer": bench.tokenizer_folders["bytes"]},
+            "data": {"train": {"path": "d", "ignore": ignore}, "cache_dir": "cache", "workers": 1},
+            "train": {"steps": 2, "global_batch_size": 2, "precision": "fp32", "stop_at_step": stop_at_step},
+        }
+        return distrain.train(distrain.load_recipe(recipe))["status"]
+
+    train(1)
+    with pytest.raises(UserError, match=r"data\.train\.0\.ignore: it now leaves out other fields"):
+        train(None, "system")
+    assert train(None, "id") == train(None, "id") == "finished"
