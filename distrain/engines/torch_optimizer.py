@@ -65,7 +65,8 @@ class TorchOptimizerEngine(Engine):
         on_host = HostCopy(norm)
         for group in self.optimizer.param_groups:
             group["lr"] = lr
-        if self.optimizer.defaults.get("fused"):
+        # In fp32 a CPU clips first: it has no wait to avoid, and its results stay bit-equal to earlier releases'.
+        if self.optimizer.defaults.get("fused") and (norm.is_cuda or self.context.precision != "fp32"):
             self._fused_step(norm, loss_scale)
         elif math.isfinite(on_host.read().item()):
             if (factor := self._gradient_factor(on_host.read(), loss_scale).item()) != 1:

@@ -17,6 +17,7 @@ def compiled(function: Callable[..., Any], **options: Any) -> Callable[..., Any]
     torch._dynamo.config.optimize_ddp = False  # a graph a layer already lets DDP reduce while backward goes on
     shape_config.use_duck_shape = False  # or a count of documents that happens to equal a width is tied to it
     torch._dynamo.config.specialize_float = True  # a layer's epsilon and scale never change
+    torch._dynamo.config.recompile_limit = 64  # kinds of layer times attention kernels; past it layers run uncompiled
     return torch.compile(function, dynamic=True, **options)
 
 

@@ -13,6 +13,7 @@ from distrain.kernels.trial import KernelTrial
 from distrain.modules.moe import is_fused, moe_blocks
 
 _HOPPER, _BLACKWELL = 9, 10  # major compute capabilities
+_ANY_KERNEL = "any kernel"
 
 SORTED_EXPERTS = Kernel(
     name="sorting tokens by expert",
@@ -144,7 +145,7 @@ def select_kernels(trial: KernelTrial) -> KernelConfig:
     """Every kernel that is available here, is not turned off, and passes its check."""
     chosen = KernelConfig()
     if failure := _failure(lambda: trial.stock_logits):
-        return chosen.without("any kernel", failure)
+        return chosen.without(_ANY_KERNEL, failure)
     chosen = add_kernels(trial, chosen)
     if trial.is_own_code:  # it may do anything on any input, which no check can rule out
         return chosen.without("sequence packing and the chunked head", "the model runs its own code or its own loss")
@@ -156,7 +157,7 @@ def select_kernels(trial: KernelTrial) -> KernelConfig:
 
 def add_kernels(trial: KernelTrial, chosen: KernelConfig) -> KernelConfig:
     """Checks the available kernels that `chosen` has neither enabled nor refused."""
-    for kernel in KERNELS:
+    for kernel in () if _ANY_KERNEL in chosen.refused else KERNELS:
         if kernel not in chosen.enabled and kernel.name not in chosen.refused and kernel.is_available(trial, chosen):
             try:
                 if kernel.is_among(trial.turned_off):

@@ -1,14 +1,17 @@
+import math
 from unittest import mock
 
 import pytest
 import torch
 import transformers
 
-from distrain import OptimConfig
+from distrain import OptimConfig, load_recipe
 from distrain.cli import main
 from distrain.optim import muon
 from distrain.optim.muon import Muon, MuonMatrices
 from distrain.optim.schedule import Schedule
+from distrain.runtime.world import join
+from distrain.training.setup import build, plan, prepare
 from tests.support.ranks import Ranks
 from tests.support.runs import Trial, assert_same_run
 
@@ -58,6 +61,31 @@ def test_muon_is_torchs_on_matrices_and_adamw_on_the_rest(dtype):
             optimizer.step()
     assert (ours[0] - torch.stack(theirs[:2])).norm() < 0.03 * (ours[0] - start).norm()  # torch iterates in bf16
     torch.testing.assert_close(ours[1], theirs[2])
+
+
+@pytest.mark.parametrize(("precision", "limit"), [("bf16", 0.25), ("fp16", 0.25), ("fp16", None)])
+def test_fused_adamw_unscales_and_clips_by_itself(tmp_path, model_of, monkeypatch, precision, limit):
+    monkeypatch.delattr(torch, "_foreach_mul_")
+    trial = Trial(tmp_path, model_of("llama"), train__steps=1, train__precision=precision, optim__max_grad_norm=limit)
+    moments = [state for key, state in trial.train().saved_state().items() if "/exp_avg/" in key]
+    norm = torch.cat([moment.flatten() for moment in moments]).norm() / (1 - 0.9)
+    assert norm == pytest.approx(limit or trial.steps()[0]["grad_norm"], rel=1e-5)
+
+
+def test_fused_adamw_skips_by_itself(tmp_path, model_of):
+    file, *overrides = Trial(tmp_path, model_of("llama"), train__precision="bf16").words()
+    job = prepare(load_recipe(file, overrides), world := join(1))
+    engine, loader = build(job, plan(job, world), world)
+
+    def state_after_a_step(loss_scale):
+        engine.accumulate(loader.collate([job.corpus.train.row(1)]), None, loss_scale, last=True)
+        assert math.isfinite(engine.update(0.1, 1.0)) == math.isfinite(loss_scale)
+        counts = [state["step"].clone() for state in engine.optimizer.state.values()]
+        return [*counts, *(shard.values.clone() for shard in engine.trained_shards(saving=True))]
+
+    before = state_after_a_step(1.0)
+    for loss_scale in (math.nan, math.inf):
+        torch.testing.assert_close(state_after_a_step(loss_scale), before, atol=0, rtol=0)
 
 
 def train_and_list_iterations(words):
