@@ -200,7 +200,7 @@ def _compiles(work: Workload, layout: Layout, machine: Machine) -> bool:
     if isinstance(given := work.recipe.layout.compile, bool):
         return given
     flops = work.steps * work.tokens_per_rank(machine) * work.stats.flops_per_token
-    is_suited = work.kernels.packed and layout.suits_compilation and not work.stats.all.quantized
+    is_suited = work.kernels.packed and layout.suits_compilation
     return machine.device == "cuda" and flops > _FLOPS_THAT_REPAY_COMPILATION and is_suited
 
 

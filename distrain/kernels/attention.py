@@ -157,7 +157,7 @@ def _fused(*inputs_THd: torch.Tensor, sequences: PackedSequences, scale: float) 
             output_BHLd = F.scaled_dot_product_attention(
                 query, key, value, is_causal=True, scale=scale, enable_gqa=bool(is_grouped)
             )
-        return output_BHLd.transpose(1, 2).flatten(0, 1)
+        return output_BHLd.transpose(1, 2).reshape_as(inputs_THd[0])
     options: dict[str, Any] = {"scale": scale, "window_size": (sequences.window - 1 if sequences.window else -1, 0)}
     options |= _GQA_OPTION if is_grouped else {}
     return varlen_attn(query, key, value, cu_seqlens, cu_seqlens, max_seqlen, max_seqlen, **options)  # type: ignore[return-value]

@@ -70,6 +70,7 @@ def test_the_grouped_products_strides_suit_cuda(is_transposed):
 @pytest.mark.slow
 @pytest.mark.parametrize(("kind", "lora"), [("llama", None), ("deepseek_v3", None), *WITH_LORA])
 def test_a_layer_compiles_to_one_graph_once_for_all_lengths(monkeypatch, kind, lora):
+    is_dense_too = (kind, lora) == ("llama", None)
     counter = CompileCounterWithBackend("aot_eager")
     monkeypatch.setattr(
         compilation, "compiled", functools.partial(compilation.compiled, backend=counter, fullgraph=True)
@@ -80,14 +81,14 @@ def test_a_layer_compiles_to_one_graph_once_for_all_lengths(monkeypatch, kind, l
     with on_fake_tensors(kind, lora) as objective:
         compilation.compile_layers(objective.language_model.model)
         forward = objective.language_model.model_forward
-        forward.use_cudnn_attention({24})
+        forward.use_cudnn_attention({24} if is_dense_too else ())
         forward.refresh_working_weights()
         compilations = []
         for lengths in ([24] * 3, [19, 3, 31], [100], [7] * 9, [24] * 5):
             objective(batch_of(lengths)).backward()
             compilations.append(counter.frame_count)
     compilation._compiled_forward.cache_clear()
-    assert compilations[1:] == [2 * compilations[0]] * 4 > [0]  # once for cuDNN, and once for the varlen kernel
+    assert compilations[1:] == [(1 + is_dense_too) * compilations[0]] * 4 > [0]  # cuDNN's is a graph of its own
 
 
 @pytest.mark.slow
