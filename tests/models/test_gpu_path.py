@@ -11,9 +11,13 @@ from torch.nn.attention import SDPBackend
 from transformers.masking_utils import chunked_causal_mask_function
 
 from benchmarks import count
+from distrain import load_recipe
+from distrain.engines.planner import Machine
 from distrain.kernels import attention, compilation, experts
 from distrain.kernels.activation_checkpointing import checkpoint_layers
-from tests.support import oracle, stand_ins, tiny
+from distrain.runtime.world import World
+from distrain.training.setup import plan_with, prepare
+from tests.support import fake, oracle, stand_ins, tiny
 from tests.support.micro_batches import batch_of, objective_of
 from tests.support.runs import EPS, RATE, Trial, assert_like_oracle
 
@@ -98,6 +102,13 @@ def test_compiled_layers_train_as_plain_pytorch_does(tmp_path, model_of):
     assert trial.status()["setup"]["compile"], trial.status()["setup"]["notes"]
     model = oracle.load(trial.model)
     assert_like_oracle(trial, model, oracle.train(model, trial.batches(), [RATE] * 3, eps=EPS, balance=0.5))
+
+
+def test_auto_compiles_a_long_quantized_run_on_a_gpu(tmp_path, model_of):
+    keys = {"model__lora": {"rank": 4}, "model__quantize": "nf4", "train__steps": 10**10}
+    file, *overrides = Trial(tmp_path, model_of("llama"), **keys).words()
+    job = prepare(load_recipe(file, overrides), World(torch.device("cpu")), machine=Machine("cuda", 1, 1, 8e10, "bf16"))
+    assert plan_with(job, fake.gpu_kernels(has_experts=False)).layout.compile
 
 
 @pytest.mark.parametrize(
