@@ -28,6 +28,7 @@ from distrain.checkpoint.format import Progress
 from distrain.data import micro_batch
 from distrain.engines.planner import Machine
 from distrain.kernels import attention, compilation, linear_cross_entropy
+from distrain.models import quantize
 from distrain.models.lazy_model import LazyModel
 from distrain.runtime.hardware import GIB
 from distrain.runtime.world import World
@@ -51,11 +52,11 @@ _READS_WHAT_IT_WRITES = ("embedding", "index_select", "index", "gather")
 
 
 class BytesMoved(TorchDispatchMode):
-    """By operation, and by whether it works on tensors of a weight's shape."""
+    """The bytes that operations read and write, by operation and by whether it works on tensors of a weight's shape."""
 
-    def __init__(self, weight_sizes: set[Any]) -> None:
+    def __init__(self, weight_shapes: set[Any]) -> None:
         super().__init__()
-        self.weight_sizes, self.bytes = weight_sizes, Counter[tuple[str, str]]()
+        self.weight_shapes, self.bytes = weight_shapes, Counter[tuple[str, str]]()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result, name = func(*args, **(kwargs or {})), func.overloadpacket.__name__
@@ -70,7 +71,7 @@ class BytesMoved(TorchDispatchMode):
             read = written
         elif any(part in name for part in _READS_NOTHING):
             read = []
-        on_weights = any(_is_weight(tensor, self.weight_sizes) for tensor in read + written)
+        on_weights = any(_is_weight(tensor, self.weight_shapes) for tensor in read + written)
         moved = sum(min(tensor.nbytes, tensor.untyped_storage().nbytes()) for tensor in read + written)
         self.bytes["weights" if on_weights else "activations", name] += moved
         return result
@@ -132,6 +133,8 @@ def fake_run(config: dict[str, Any], overrides: list[str], row: int = ROW) -> It
             {name: job.lazy_model.shapes[name] for name in job.lazy_model.stock_names}
         )
         plan = plan_with(job, fake.gpu_kernels(has_experts=job.stats.moe_layers > 0))
+        if kind := recipe.model.quantize:  # bitsandbytes makes its code book at first use, from real values
+            quantize.pack(torch.ones(1, 64), kind, False, torch.bfloat16)
         with mode:
             engine, loader = build(job, plan, world)
         job.lazy_model.model.get_input_embeddings().sparse = False  # only a CPU's is
@@ -154,8 +157,8 @@ def count_step(job: Any, steps: Iterator[Any]) -> tuple[BytesMoved, int]:
     shapes = [shape for shape in job.lazy_model.shapes.values() if len(shape) > 1]
     with HostSyncs():
         next(steps)
-    sizes = {tuple(sorted(shape)) for shape in shapes} | {shape.numel() for shape in shapes}
-    with HostSyncs() as syncs, BytesMoved(sizes) as moved:
+    in_any_view = {tuple(sorted(shape)) for shape in shapes} | {shape.numel() for shape in shapes}
+    with HostSyncs() as syncs, BytesMoved(in_any_view) as moved:
         next(steps)
     return moved, syncs.count
 

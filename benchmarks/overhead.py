@@ -1,4 +1,4 @@
-"""The share of a step that goes to anything but the passes and the update: data, logging and bookkeeping.
+"""The share of a step that goes to anything but forward, backward and the update: data, logging and bookkeeping.
 
 python -m benchmarks.overhead RECIPE [key=value ...]
 

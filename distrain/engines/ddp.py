@@ -21,7 +21,7 @@ _SYNC_BUFFERS = "forward_sync_buffers" if torch.__version__ >= "2.13" else "broa
 
 
 class DdpEngine(TorchOptimizerEngine):
-    """Every rank holds the whole model in fp32. Matmuls read working copies in the compute dtype, or autocast's."""
+    """The DDP engine. Every rank holds the whole model in fp32, and matmuls read copies in the compute dtype."""
 
     def __init__(self, context: EngineContext) -> None:
         super().__init__(context)

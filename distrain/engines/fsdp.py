@@ -23,7 +23,7 @@ from distrain.runtime.world import ensure_process_group
 
 
 class FsdpEngine(TorchOptimizerEngine):
-    """Shards each layer's weights, gradients and optimizer state along dimension 0, within groups of ranks."""
+    """The FSDP engine. It shards weights, gradients and optimizer state along dimension 0, within groups of ranks."""
 
     def __init__(self, context: EngineContext) -> None:
         super().__init__(context)

@@ -32,7 +32,7 @@ class _Forward:
 
 @dataclass(frozen=True)
 class Comparison:
-    """Compares two functions of the same inputs, forward and backward."""
+    """A comparison of two functions of the same inputs, forward and backward."""
 
     dtype: torch.dtype  # the compute dtype
     weights: Sequence[torch.Tensor] = ()  # that both functions use, and whose gradients are compared too
@@ -100,4 +100,7 @@ def _projected(gradient: torch.Tensor) -> torch.Tensor:
     """A random projection of a matrix's rows. It keeps errors and zeros, in a fraction of the memory."""
     if gradient.ndim < 2:
         return gradient
-    return gradient.float() @ noise((gradient.shape[-1], _PROJECTED_COLUMNS), torch.float32, gradient.device)
+    projected = gradient.float() @ noise((gradient.shape[-1], _PROJECTED_COLUMNS), torch.float32, gradient.device)
+    if gradient.ndim == 3:  # a kernel that skips idle experts may get this memory next, and must find no zeros
+        gradient.fill_(torch.nan)
+    return projected

@@ -17,7 +17,7 @@ _Place = tuple[nn.Module, str, nn.Parameter]  # a module, the name of one of its
 
 
 class WorkingWeights:
-    """Puts the working copies in the masters' places while a decoder layer runs.
+    """A model's working copies, which take the masters' places while a decoder layer runs.
 
     Create it once the weights are loaded, and call `refresh` whenever they have changed.
     """

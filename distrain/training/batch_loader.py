@@ -46,7 +46,7 @@ class RankBatch:
 
 @dataclass(frozen=True)
 class BatchLoader:
-    """Balances a global batch across the ranks, and splits this rank's rows into micro-batches."""
+    """The data loader. It balances a global batch across the ranks, and splits this rank's rows into micro-batches."""
 
     world: World
     dims: ParallelDims

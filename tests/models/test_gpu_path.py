@@ -63,7 +63,7 @@ def test_no_pass_reads_a_value_from_the_device(kind, lora):
 
 
 @pytest.mark.parametrize("is_transposed", [False, True])
-def test_the_grouped_products_strides_suit_cuda(is_transposed):
+def test_the_grouped_matmuls_strides_suit_cuda(is_transposed):
     with FakeTensorMode():
         inputs = torch.empty(37, 64, dtype=torch.bfloat16, device="cuda")
         weight = torch.empty(4, 64, 64, dtype=torch.bfloat16, device="cuda")

@@ -19,7 +19,7 @@ def test_each_row_goes_to_one_rank_and_no_rank_leads_by_more_than_a_row(lengths,
 
 @seeded
 @given(row_lengths, st.integers(1, 1000), st.integers(1, 5))
-def test_flat_groups_keep_to_the_limit(lengths, limit, at_least):
+def test_packed_groups_keep_to_the_limit(lengths, limit, at_least):
     groups = pack_sequences(lengths, limit, at_least)
     assert sorted(row for group in groups for row in group) == list(range(len(lengths)))
     assert all(len(group) == 1 or 0 < sum(lengths[row] for row in group) <= limit for group in groups)

@@ -12,7 +12,7 @@ ENGINES = [
     *[(engine, "none") for engine in ("ddp", "fsdp", "zero1", "zero2", "zero3")],
     *[("zero1", "optimizer"), ("zero2", "optimizer"), ("zero3", "optimizer"), ("zero3", "all"), ("fsdp", "all")],
 ]
-# Six rows a step. On 2 ranks, at 40 tokens a pass, the steps take 1, 3 and 2 passes.
+# Six rows a step. On 2 ranks, at 40 tokens a micro-batch, the steps take 1, 3 and 2 micro-batches.
 VARYING = (5, 9, 12, 3, 7, 4, 38, 33, 30, 36, 31, 35, 30, 25, 22, 2, 3, 2)
 TUNED = {"optim__weight_decay": 0.1, "optim__max_grad_norm": 0.5, "moe__balance": "none"}
 BALANCED = TUNED | {"moe__balance": "loss", "moe__balance_weight": 0.5, "moe__z_loss_weight": 0.05}
@@ -51,7 +51,7 @@ def test_balance_loss_of_each_family(tmp_path, model_of, kind):
 @slow
 @pytest.mark.parametrize("kind", ["qwen3", "qwen2_moe"])
 @pytest.mark.parametrize(("engine", "offload"), ENGINES)
-def test_every_engine_with_varying_numbers_of_passes(tmp_path, model_of, kind, engine, offload):
+def test_every_engine_with_varying_numbers_of_micro_batches(tmp_path, model_of, kind, engine, offload):
     trial = trial_of(tmp_path, model_of, kind, tiny.make_rows(VARYING))
     trial.train(2, layout__engine=engine, layout__offload=offload, layout__micro_tokens=40, train__global_batch_size=6)
     compare(trial, size=6)

@@ -37,7 +37,7 @@ class _Watched(dict[str, Any]):
 
 
 class ZeroEngine(Engine):
-    """Shards the fp32 master weights and the optimizer state; at stage 2 the gradients too."""
+    """The ZeRO engine. It shards the fp32 master weights and the optimizer state; at stage 2 the gradients too."""
 
     def __init__(self, context: EngineContext) -> None:
         super().__init__(context)

@@ -16,7 +16,7 @@ from distrain.runtime import hardware
 
 
 class Zero3Engine(ZeroEngine):
-    """Shards the working weights too, and gathers them one layer at a time."""
+    """The ZeRO-3 engine. It shards the working weights too, and gathers them one layer at a time."""
 
     def _fill(self) -> None:
         self._own_parts: dict[str, torch.Tensor] = {}  # as they were read, until they become the master weights
