@@ -183,6 +183,8 @@ def main() -> None:
     parser.add_argument("--operations", action="store_true", help="also list the operations on weights")
     args = parser.parse_args()
     overrides = [word for word in args.words if "=" in word]
+    if any(word.startswith(("layout.kernels", "layout.engine", "layout.compile")) for word in overrides):
+        parser.error("the engine and the kernels are fixed: DDP, with the variable-length and grouped kernels")
     print("| case | weights, gradients and optimizer, GB | activations, GB | host syncs | graphs | graph breaks |")
     print("| --- " * 6 + "|")
     for case in [word for word in args.words if "=" not in word] or CASES:
