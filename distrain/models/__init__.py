@@ -1,1 +1,1 @@
-"""Stock transformers models: finding them, building them a layer at a time, and making them fast."""
+"""Stock transformers models: finding, reading, adapting, quantizing and exporting them."""

@@ -51,7 +51,7 @@ def facts_of(source: ModelSource) -> dict[str, Any]:
     sources = recipe["data"]["train"]
     on_hub = [each["path"] for each in sources if any(key.startswith(f"datasets/{each['path']}@") for key in pins)]
     lines = run.metrics(step) if run else []
-    figures = {key: line[key] for line in lines for key in line if re.match("loss$|eval_(loss|perplexity)", key)}
+    figures = {key: line[key] for line in lines for key in line if re.match("loss$|eval_loss|perplexity", key)}
     return (source.notes.get("origin") or {"base": Path(recipe["model"]["path"] or "").name}) | {
         "datasets": list(dict.fromkeys(on_hub)),
         "data": [each["path"] if each["path"] in on_hub else _local_name(each) for each in sources],
@@ -131,8 +131,8 @@ def _table(heading: str, values: dict[str, Any]) -> str:
 
 
 def _cell(value: Any) -> str:
-    if isinstance(value, float):
-        return f"{value:.4f}" if value >= 0.01 else f"{value:g}"
+    if isinstance(value, int | float):
+        return f"{value:.5g}" if isinstance(value, float) else str(value)
     return _code(value if isinstance(value, str) else json.dumps(value))
 
 

@@ -23,7 +23,6 @@ from distrain.runtime.world import World
 
 log = logging.getLogger(__name__)
 
-
 _UNTIED = {"tie_word_embeddings": False}
 
 

@@ -49,6 +49,7 @@ def _targets(model: Any, lora: LoraConfig) -> dict[str, Any]:
     routed = [f"{block.name}.experts" for block in moe_blocks(model)]
     layers = {name: layer for name, layer in linear_layers(model).items() if lora.experts or not _inside(name, routed)}
     layers = {name: layer for name, layer in layers.items() if _is_one_matmul(layer) and _peft_accepts(model, name)}
+    layers = {name: layers[name] for name in _found_again_by_peft(model, layers)}
     if lora.targets in (None, ("all-linear",)):
         return layers
     if not _is_tied(model):  # the head can be named, unless merging its adapter would change the embedding too
@@ -74,6 +75,16 @@ def _peft_accepts(model: Any, name: str) -> bool:
     except ValueError:
         return False
     return True
+
+
+def _found_again_by_peft(model: Any, names: Iterable[str]) -> list[str]:
+    """PEFT applies the base's renamings to an adapter as it loads it, and loses a layer that one catches by mistake."""
+    import peft
+    from peft.utils.transformers_weight_conversion import convert_peft_adapter_state_dict_for_transformers as convert
+
+    keys = {name: [f"base_model.model.{name}.lora_{half}.weight" for half in "AB"] for name in names}
+    loaded = convert(model, peft.LoraConfig(), {key: torch.empty(1, 1) for pair in keys.values() for key in pair})
+    return [name for name, pair in keys.items() if pair[0] in loaded]
 
 
 def _modules_to_train(model: Any, wanted: Sequence[str]) -> list[str]:

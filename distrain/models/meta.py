@@ -9,6 +9,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedConfig
 from transformers.initialization import no_init_weights
+from transformers.models.auto.modeling_auto import MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES
 
 from distrain.errors import UserError
 from distrain.modules.moe import ROUTER_BIASES
@@ -17,8 +18,14 @@ from distrain.modules.towers import remove_towers
 _LARGE = 2**26  # elements; more than any buffer that a constructor fills in
 
 
+def multimodal_class(config_class: Any) -> Any:
+    """The class of transformers that has both towers and a text decoder for this kind of config, if there is one."""
+    name = MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES.get(getattr(config_class, "model_type", ""))
+    return name and getattr(transformers, name)
+
+
 def is_multimodal(model_class: Any) -> bool:
-    return transformers.MODEL_FOR_MULTIMODAL_LM_MAPPING.get(model_class.config_class, None) is model_class
+    return multimodal_class(model_class.config_class) is model_class
 
 
 def towers_of(model_class: type, config: PreTrainedConfig) -> list[str]:

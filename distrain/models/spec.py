@@ -16,6 +16,7 @@ from distrain.data import ModelLimits
 from distrain.errors import UserError
 from distrain.models.architecture import Architecture, build_config, in_both_spellings
 from distrain.models.hub import Hub
+from distrain.models.meta import multimodal_class
 from distrain.models.overrides import Keys, refuse_unknown_keys
 from distrain.models.source import ModelSource, locate
 from distrain.models.stored_formats import stored_format
@@ -147,15 +148,14 @@ class ModelSpec:
 
     def _class_for(self, config: PreTrainedConfig, named: str, source: ModelSource | None) -> type:
         """The class that the config names. Else a trained model's is the one with towers, and a new model's is not."""
-        mappings = [transformers.MODEL_FOR_MULTIMODAL_LM_MAPPING, transformers.MODEL_FOR_CAUSAL_LM_MAPPING]
-        mappings = mappings[1:] if config.is_encoder_decoder else mappings[:: 1 if self.recipe.path else -1]
-        classes = [mapping[type(config)] for mapping in mappings if type(config) in mapping]
+        wrapper = is_native(type(config)) and not config.is_encoder_decoder and multimodal_class(type(config))
+        classes = [cls for cls in (wrapper, transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)) if cls]
         reference = getattr(config, "auto_map", {}).get("AutoModelForCausalLM")
         if source and reference and not (classes and is_native(type(config))):
             return self._remote_class(reference, source, "AutoModelForCausalLM")
         if not classes:
             raise UserError(f"{config.model_type} has no causal text decoder. Choose a model that has, such as llama.")
-        return next((cls for cls in classes if cls.__name__ == named and self.recipe.path), classes[0])
+        return next((cls for cls in classes if cls.__name__ == named), classes[0]) if self.recipe.path else classes[-1]
 
     def _config_class(self, keys: dict[str, Any], source: ModelSource | None) -> type:
         model_type = keys.get("model_type")

@@ -1,4 +1,4 @@
-"""Recognises the parts of any architecture: linear layers, routers, and routed and shared experts."""
+"""Finds the MoE blocks of any architecture: routers, and routed and shared experts."""
 
 import re
 from dataclasses import dataclass
@@ -11,6 +11,8 @@ ROUTER_BIASES = ("e_score_correction_bias", "expert_bias")
 
 @dataclass(frozen=True)
 class MoeBlock:
+    """One layer's mixture of experts: its router, routed experts and shared experts."""
+
     name: str
     block: nn.Module
     router: nn.Module

@@ -20,13 +20,15 @@ _SOFTMAXES = (torch.softmax, torch.Tensor.softmax, F.softmax)
 
 @dataclass(frozen=True)
 class Routing:
+    """What one router decided for a micro-batch's tokens."""
+
     logits_TE: torch.Tensor
     probabilities_TE: torch.Tensor  # each token's sum to 1, also where the router scores with a sigmoid
     chosen_TK: torch.Tensor
 
 
 class RouterRecorder:
-    """Holds one block's latest routing until it is taken."""
+    """A holder of one block's latest routing until it is taken."""
 
     def __init__(self, block: MoeBlock, experts_chosen: int | None) -> None:
         self.bias, self.experts_chosen = block.bias, experts_chosen
@@ -61,7 +63,7 @@ class RouterRecorder:
 
 @contextmanager
 def discarding_routing(layer: nn.Module) -> Iterator[None]:
-    """For a layer's recomputation, whose logits would keep all its activations alive until the next pass."""
+    """For activation checkpointing: recomputed logits would keep a layer's activations alive until the next forward."""
     try:
         yield
     finally:
@@ -79,7 +81,7 @@ class _RecordedRouter:
 
 
 class _Float32Matmuls(TorchFunctionMode):
-    """Routers differ in what they take and return, but in all of them the last product gives the logits."""
+    """Routers differ in what they take and return, but in all of them the last matmul gives the logits."""
 
     def __init__(self, recorder: RouterRecorder) -> None:
         super().__init__()

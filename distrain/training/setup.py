@@ -14,7 +14,7 @@ from pathlib import Path
 import torch
 import transformers
 
-from distrain.checkpoint.format import Checkpoint, Progress
+from distrain.checkpoint.format import MANIFEST, Checkpoint, Progress
 from distrain.data import Corpus, prepare_corpus, prepare_eval
 from distrain.data.encode.tokenizer import added_tokens
 from distrain.data.micro_batch import MicroBatch, document_lengths
@@ -115,7 +115,9 @@ def prepare(
 def prepare_evaluation(recipe: Recipe, world: World, moved_base: str | None = None) -> Job:
     """`prepare` for `distrain eval`: only the evaluation rows, no new adapter, and nothing that trains."""
     recipe = recipe.model_copy(update={"optim": OptimConfig(), "moe": MoeConfig(balance="none")})
-    machine, (spec, pinned) = machine_of(recipe, world), _model_spec(recipe, world, Hub(), moved_base)
+    path = Path(recipe.model.path or "")
+    hub = Hub.of(Checkpoint(path) if (path / MANIFEST).is_file() else None, is_branch=False)
+    machine, (spec, pinned) = machine_of(recipe, world), _model_spec(recipe, world, hub, moved_base)
     corpus = prepare_eval(pinned, spec.limits(), rank=world.rank, ranks=world.size)
     stored_vocabulary = spec.config.get_text_config().vocab_size
     spec.fit_to(corpus.tokenizer)

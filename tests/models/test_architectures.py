@@ -1,8 +1,11 @@
 """Any architecture equals plain PyTorch: on the fast path, or on the plain one with a note that says why."""
 
+import json
+
 import pytest
 import transformers
 
+from distrain.cli import main
 from tests.support import oracle, tiny
 from tests.support.runs import RATE, Trial, assert_like_oracle
 
@@ -50,3 +53,11 @@ def test_longrope_rows_get_their_own_frequencies(tmp_path):
 def test_a_quoted_rope_theta_is_refused(tmp_path, model_of, capsys):
     trial = Trial(tmp_path, model_of("llama"), model__config_overrides={"rope_theta": "1e6"})
     assert "rope_theta is the text '1e6'" in trial.refusal(capsys)
+
+
+def test_plan_reads_sizes_from_the_layers_and_allocates_no_experts(tmp_path, capsys):
+    """Gemma 4's layers differ in head width, and one layer of these experts would take 2 TB."""
+    experts = {"enable_moe_block": True, "num_experts": 2**14, "top_k_experts": 2, "moe_intermediate_size": 2**12}
+    transformers.AutoConfig.for_model("gemma4_text", **experts).save_pretrained(tmp_path / "base")
+    assert main(["plan", *Trial(tmp_path, tmp_path / "base").words("--json")]) == 0
+    assert json.loads(capsys.readouterr().out)["parameters"]["routed_experts"] == 30 * 2**14 * 3 * 2**12 * 2304

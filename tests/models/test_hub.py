@@ -80,6 +80,7 @@ def scenario(folder, port):
     hub.requests.clear()
     Ranks(2, command, trial.words()).results()
     assert command(["export", str(trial.out), str(folder / "merged"), "--merge"]) == 0
+    assert command(["eval", str(trial.out)]) == 0
     assert hub.requests == []
     assert_same_run(trial, unbroken, exactly=False)
     adapter = json.loads((trial.out / "final" / "adapter_config.json").read_text())

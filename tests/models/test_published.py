@@ -227,3 +227,10 @@ def test_a_sample_of_the_architecture_sweep(tmp_path, model_type):
         pytest.skip("this transformers does not have it")
     result = check.check(model_type, tmp_path)
     assert result["verdict"] == "ok", result
+
+
+@slow
+def test_verify_and_inspect_on_a_quantized_wrapper(tmp_path, layout_of):
+    trial = Trial(tmp_path, layout_of("mistral3"), model__lora=LORA)
+    assert main(["verify", *trial.words()]) == 0
+    assert main(["inspect", *trial.words()]) == 0

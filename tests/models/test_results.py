@@ -160,7 +160,7 @@ def test_the_model_card_names_no_path_and_its_code_runs(tmp_path, lora, monkeypa
     loss = trial.evaluations()[-1]["eval_loss"]
     for folder in (trial.out / "final", merged(trial)):
         card = (folder / "README.md").read_text()
-        assert all(text in card for text in ("my-base", "rows.jsonl", "optim.lr", f"{loss:.4f}"))
+        assert all(text in card for text in ("my-base", "rows.jsonl", "optim.lr", f"{loss:.5g}"))
         assert not any(text in card for text in (str(tmp_path), "hf_secret", "own card"))
         assert yaml.safe_load(card.split("---")[1])["license"] == "apache-2.0"
         monkeypatch.chdir(folder)

@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from distrain.data.row import Row
 from distrain.models.export import export
 from distrain.models.source import locate
-from distrain.models.spec import ModelSpec
+from distrain.models.spec import ModelSpec, read_config
 
 
 @torch.no_grad()
@@ -32,7 +32,13 @@ def _stock_model(checkpoint: Path, spec: ModelSpec) -> Any:
     source, folder = locate(str(checkpoint)), checkpoint.parent / "exported"
     load = spec.model_class.from_pretrained
     base = source.base if source.is_adapter else None
-    if base is None or base.checkpoint or base.base or source.notes["quantize"]:
+    if (
+        base is None
+        or base.checkpoint
+        or base.base
+        or source.notes["quantize"]
+        or "quantization_config" in read_config(base)
+    ):
         export(source, spec, folder, merge=True, precision="fp32")
         return load(folder, dtype=torch.float32)
     from peft import PeftModel

@@ -107,7 +107,7 @@ def _weight_sums(engine: Engine) -> list[float]:
 
 def _shortened(recipe: Recipe, ranks: int) -> Recipe:
     """A few small steps at the full learning rate. Dropout is off, since its masks rightly differ with the split."""
-    config = ModelSpec(recipe.model).config.to_dict()
+    config = ModelSpec(recipe.model).config.get_text_config().to_dict()
     fractions = [key for key, value in config.items() if isinstance(value, float) and value]
     dropouts = [key for key in fractions if re.search("dropout|pdrop|jitter", key)]
     overrides = [
