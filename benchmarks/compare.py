@@ -103,6 +103,7 @@ def parse_arguments(on_gpu: bool) -> argparse.Namespace:
     parser.add_argument(
         "--compile", action=argparse.BooleanOptionalAction, default=on_gpu, help="run torch_compile too"
     )
+    parser.add_argument("--precision", choices=["bf16", "fp32"], default="bf16" if on_gpu else "fp32")
     parser.add_argument("--peer", action="append", choices=PEERS, help="only this peer setting; may be repeated")
     parser.add_argument("--alone", action="store_true", help="no peer")
     parser.add_argument("--rows", type=int, help="rows per step, in place of the job's")
@@ -121,8 +122,8 @@ def parse_arguments(on_gpu: bool) -> argparse.Namespace:
 def main() -> None:
     on_gpu = torch.cuda.is_available()
     args = parse_arguments(on_gpu)
-    device, precision, dtype = ("cuda", "bf16", torch.bfloat16) if on_gpu else ("cpu", "fp32", torch.float32)
-    ceiling = matmul_ceiling(device, dtype)
+    device, precision = "cuda" if on_gpu else "cpu", args.precision
+    ceiling = matmul_ceiling(device, torch.bfloat16 if precision == "bf16" else torch.float32)
     name = (
         torch.cuda.get_device_name()
         if on_gpu
