@@ -5,6 +5,7 @@ from typing import Any
 
 from distrain.errors import RunError, UserError
 from distrain.recipe import (
+    BestConfig,
     CheckpointConfig,
     DataConfig,
     LayoutConfig,
@@ -12,7 +13,9 @@ from distrain.recipe import (
     LoraConfig,
     ModelConfig,
     MoeConfig,
+    ObjectiveConfig,
     OptimConfig,
+    ParameterGroup,
     Recipe,
     SlurmConfig,
     Source,
@@ -22,6 +25,7 @@ from distrain.recipe import (
 from distrain.runtime.environment import prepare_environment
 
 __all__ = [
+    "BestConfig",
     "CheckpointConfig",
     "DataConfig",
     "LayoutConfig",
@@ -29,7 +33,9 @@ __all__ = [
     "LoraConfig",
     "ModelConfig",
     "MoeConfig",
+    "ObjectiveConfig",
     "OptimConfig",
+    "ParameterGroup",
     "Recipe",
     "RunError",
     "SlurmConfig",

@@ -22,7 +22,7 @@ from distrain.models.source import ModelSource, locate
 from distrain.models.stored_formats import stored_format
 from distrain.models.weights import FileWeights
 from distrain.recipe import ModelConfig
-from distrain.recipe.classes import find_class
+from distrain.recipe.classes import find_code
 from distrain.runtime.files import read_json
 
 VOCABULARY_MULTIPLE = 64
@@ -194,7 +194,7 @@ def is_native(cls: type) -> bool:
 
 
 def _own_class(reference: Any) -> type | None:
-    found = find_class(reference) if reference else None
+    found = find_code(reference, "model.model_class") if reference else None
     if found and not (isinstance(found, type) and issubclass(found, transformers.PreTrainedModel)):
         raise UserError(f"model.model_class: {reference} must be a subclass of transformers.PreTrainedModel.")
     return found

@@ -3,18 +3,22 @@
 from distrain.recipe.data_keys import DataConfig, Source
 from distrain.recipe.load import load_recipe
 from distrain.recipe.model_keys import LoraConfig, ModelConfig, SpecialTokens, TrainedTokenizer
+from distrain.recipe.objective_keys import ObjectiveConfig
 from distrain.recipe.schema import (
+    BestConfig,
     CheckpointConfig,
     LayoutConfig,
     LogConfig,
     MoeConfig,
     OptimConfig,
+    ParameterGroup,
     Recipe,
     TrainConfig,
 )
 from distrain.recipe.slurm_keys import SlurmConfig
 
 __all__ = [
+    "BestConfig",
     "CheckpointConfig",
     "DataConfig",
     "LayoutConfig",
@@ -22,7 +26,9 @@ __all__ = [
     "LoraConfig",
     "ModelConfig",
     "MoeConfig",
+    "ObjectiveConfig",
     "OptimConfig",
+    "ParameterGroup",
     "Recipe",
     "SlurmConfig",
     "Source",

@@ -1,10 +1,11 @@
-"""Running a user's Python file, and naming a class in it as text and finding it again."""
+"""Running a user's Python file, and naming a class or function in it as text and finding it again."""
 
 import functools
 import importlib
 import sys
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from distrain.errors import UserError
 
@@ -22,26 +23,34 @@ def run_file(path: Path) -> ModuleType:
     return module
 
 
-def class_reference(cls: type) -> str:
-    """`module:Class` for an installed module, else `file.py:Class`, which another process can find too."""
-    file = getattr(sys.modules.get(cls.__module__), "__file__", None)
-    stands_alone = "." not in cls.__module__ and file and "site-packages" not in Path(file).parts
-    return f"{file if stands_alone else cls.__module__}:{cls.__qualname__}"
+def reference_to(code: Any) -> Any:
+    """`module:name` for an installed module, else `file.py:name`, which another process can find too."""
+    if not callable(code):
+        return code
+    named = code if hasattr(code, "__qualname__") else type(code)
+    file = getattr(sys.modules.get(named.__module__), "__file__", None)
+    stands_alone = "." not in named.__module__ and file and "site-packages" not in Path(file).parts
+    name = named.__qualname__ if named is code else f"<{named.__name__} object>"
+    return f"{file if stands_alone else named.__module__}:{name}"
 
 
-def find_class(reference: type | str) -> type:
-    if isinstance(reference, type):
+def find_code(reference: Any, key: str) -> Any:
+    """The class or function that the recipe's `key` holds or names."""
+    if callable(reference):
         return reference
     place, _, name = reference.rpartition(":")
     _make_importable(Path.cwd())
     try:
         module = run_file(Path(place)) if place.endswith(".py") else importlib.import_module(place)
-        return functools.reduce(getattr, name.split("."), module)  # type: ignore[return-value]
-    except (ImportError, OSError, AttributeError) as error:
+        found = functools.reduce(getattr, name.split("."), module)
+    except (ImportError, OSError, AttributeError, SyntaxError, ValueError) as error:
         raise UserError(
-            f"model.model_class: cannot load {reference} ({error}). Write it as module:Class, with the module "
-            "installed or in the working directory, or as path/to/file.py:Class."
+            f"{key}: cannot load {reference} ({error}). Define it at the top level of a file, and write "
+            "path/to/file.py:name, or module:name for a module that is installed or in the working directory."
         ) from error
+    if not callable(found):
+        raise UserError(f"{key}: {reference} is a {type(found).__name__}. Name a function or a class.")
+    return found
 
 
 def _make_importable(folder: Path) -> None:

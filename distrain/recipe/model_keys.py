@@ -2,10 +2,10 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, field_serializer, field_validator, model_validator
+from pydantic import Field, field_validator, model_validator
 
-from distrain.recipe.classes import class_reference
 from distrain.recipe.section import (
+    AS_REFERENCE,
     Fraction,
     PathText,
     PositiveAmount,
@@ -25,7 +25,8 @@ class LoraConfig(Section):
     dropout: Annotated[Fraction, Field(lt=1)] = 0.0
     """Dropout on the adapters' input."""
     targets: Annotated[Texts, Field(min_length=1)] | None = None
-    """Names of the linear layers to adapt, such as `q_proj`. Null: all but the head and the routers."""
+    """Patterns of the linear layers to adapt, such as `q_proj` or `layers.1?.mlp`. Null: all but the head and the
+    routers."""
     experts: bool = False
     """Adapt the routed experts too."""
     also_train: Texts = ()
@@ -73,7 +74,7 @@ class ModelConfig(Section):
     """Values to change in the model's config.json. Whatever they do not name stays as it is."""
     trust_remote_code: bool = False
     """Allow the model's own code to run. A class in transformers is still preferred."""
-    model_class: Any = None
+    model_class: Annotated[Any, AS_REFERENCE] = None
     """Your own `PreTrainedModel`: the class, `"module:Class"` or `"file.py:Class"`."""
     tokenizer: TrainedTokenizer | PathText | None = None
     """A hub name or folder, or `{"vocab_size": N}`. Null: the model's own."""
@@ -86,6 +87,14 @@ class ModelConfig(Section):
     """Patterns of weights that stay unquantized, such as `layers.[0-3]` or `self_attn`."""
     lora: LoraConfig | None = None
     """Freeze the model and train adapters. Setting any key below turns it on."""
+    adapter: PathText | None = None
+    """Go on training this LoRA adapter (a folder, run or hub name), with a new optimizer and schedule. Its settings are
+    its own, and so is its base unless `path` is given."""
+    freeze: Texts = ()
+    """Patterns of weights that do not train, such as `embed_tokens` or `layers.[0-3]`."""
+    upcycle: dict[str, Any] | None = None
+    """Turn the dense model of `path` into an MoE with these config keys (`model_type`, `num_experts`, ...). Each expert
+    starts as a copy of its layer's MLP."""
 
     @field_validator("config", mode="before")
     @classmethod
@@ -99,19 +108,20 @@ class ModelConfig(Section):
             return value
         raise ValueError('needs a class, or text such as "my_models:MyModel"')
 
-    @field_serializer("model_class", when_used="json")
-    def _class_as_text(self, value: Any) -> str | None:
-        return class_reference(value) if isinstance(value, type) else value
-
     @model_validator(mode="after")
     def _has_a_start(self) -> Self:
-        if self.path is None and self.config is None:
+        is_pretrained = self.path or self.adapter
+        if not is_pretrained and self.config is None:
             raise ValueError("set path (to tune a model) or config (to train one from scratch)")
-        if self.path is None and (self.lora or self.quantize):
+        if self.adapter and self.config is not None:
+            raise ValueError("an adapter needs the trained weights of its base; remove config")
+        if self.upcycle is not None and (not self.path or self.lora or self.adapter or self.quantize):
+            raise ValueError("upcycle trains all of a dense model; set path, and no lora, adapter or quantize")
+        if not is_pretrained and (self.lora or self.quantize):
             raise ValueError("lora and quantize freeze the weights, so they need trained ones: set path, not config")
         if self.quantize_skip and not self.quantize:
             raise ValueError("quantize_skip needs model.quantize; set that, or remove quantize_skip")
-        if self.path is not None and isinstance(self.tokenizer, TrainedTokenizer):
+        if is_pretrained and isinstance(self.tokenizer, TrainedTokenizer):
             raise ValueError("a new tokenizer would not match the weights of path; leave tokenizer out")
         if isinstance(self.config, dict) and self.tokenizer is None:
             raise ValueError('a model from a config dict needs tokenizer: a hub name, a folder or {"vocab_size": N}')

@@ -10,6 +10,7 @@ from distrain.recipe.schema import Recipe
 from distrain.recipe.section import Section
 
 _TEXT_KEYS = {"output_dir", "path", "revision", "name", "project", "split", "subset", "partition", "account"}
+_TEXT_KEYS |= {"adapter", "teacher", "reference", "samples"}
 
 
 def apply_override(keys: dict[str, Any], override: str) -> None:

@@ -19,6 +19,9 @@ A recipe is a Python file that defines `recipe`, or a JSON, YAML or TOML file (U
 `key=value` overrides a key by its dotted path, such as `data.train.0.weight=2`; the value is read as JSON, else as
 text. Paths start at the working directory. Only the model and `data.train` are required.
 
+A **pattern** names weights. It matches any run of whole dotted parts of a name, with the shell's `*`, `?` and `[0-9]`:
+`embed_tokens`, `layers.[0-3]`, `layers.1?.mlp`, `lora_B`. One that matches nothing is refused.
+
 Of the keys that say the same thing in different ways (`model.path` and `.config`; `data.eval`, `.eval_rows` and
 `.eval_fraction`; `train.steps`, `.epochs` and `.tokens`; `optim.warmup_steps` and `.warmup_ratio`) one may be set, and
 overriding it clears the others.
@@ -26,6 +29,7 @@ overriding it clears the others.
 These may change between a stop and a resume: {", ".join(f"`{key}`" for key in FREE_TO_CHANGE)}.
 These may name another path, if the content is the same: {", ".join(f"`{key}`" for key in KNOWN_BY_CONTENT)}.
 """
+_LISTS = ("data.train", "optim.groups")
 _TABLE = "\n| key | default | meaning |\n| --- | --- | --- |"
 
 
@@ -43,7 +47,7 @@ def _rows(section: type[Section], prefix: str) -> Iterator[str]:
             yield _row(prefix + key, field)
         inner = section.section_at(key)
         if inner and prefix + key != "data.eval":
-            yield from _rows(inner, f"{prefix}{key}.N." if prefix + key == "data.train" else f"{prefix}{key}.")
+            yield from _rows(inner, f"{prefix}{key}.N." if prefix + key in _LISTS else f"{prefix}{key}.")
 
 
 def _row(key: str, field: FieldInfo) -> str:

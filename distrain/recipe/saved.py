@@ -18,16 +18,20 @@ FREE_TO_CHANGE = (
     "slurm",
     "train.stop_at_step",
     "train.eval_every",
+    "train.eval_at_start",
+    "train.best.patience",
+    "callbacks",
     "data.workers",
     "data.cache_dir",
     *("data.train.N.ignore", "data.eval.N.ignore"),  # the fingerprints tell if it changes the rows
 )
 # These may name another path at a resume, if the content there is the same.
 KNOWN_BY_CONTENT = (
-    *("model.path", "model.config", "model.tokenizer"),
+    *("model.path", "model.config", "model.tokenizer", "objective.teacher"),
     *("data.train.N.path", "data.eval.N.path", "data.chat_template"),
 )
 SHELL_KEYS = ("setup", "args")  # of the `slurm` section
+_ADDRESSES = ("data.train", "data.eval", "model.path", "model.adapter", "objective.teacher", "objective.reference")
 _LISTED_CHANGES = 20
 
 
@@ -39,8 +43,8 @@ def saved_form(recipe: Recipe) -> dict[str, Any]:
     keys = recipe.model_dump(mode="json")
     for key in SHELL_KEYS:
         keys["slurm"][key] = redact_all(keys["slurm"][key], redact_shell)
-    for holder, key in [(keys["data"], "train"), (keys["data"], "eval"), (keys["model"], "path")]:
-        holder[key] = redact_all(holder[key], redact_address)
+    for section, key in (dotted.split(".") for dotted in _ADDRESSES):
+        keys[section][key] = redact_all(keys[section][key], redact_address)
     return keys
 
 
@@ -71,13 +75,13 @@ def _all_differences(before: dict[str, Any], now: dict[str, Any]) -> Iterator[tu
 
 def _is_a_move(key: str, before: Any, now: Any) -> bool:
     are_texts = isinstance(before, str) and isinstance(now, str)
-    if key == "model.model_class" and are_texts:
-        return _is_same_class(before, now)
+    if key in ("model.model_class", "objective.name") and are_texts:
+        return _is_same_code(before, now)
     return key == "model.revision" or (are_texts and re.sub(r"\.\d+\.", ".N.", key) in KNOWN_BY_CONTENT)
 
 
-def _is_same_class(before: str, now: str) -> bool:
-    """Whether the `file.py` of `file.py:Class` has only moved."""
+def _is_same_code(before: str, now: str) -> bool:
+    """Whether the `file.py` of `file.py:name` has only moved."""
     (old, _, old_name), (new, _, new_name) = before.rpartition(":"), now.rpartition(":")
     if old_name != new_name or not (old.endswith(".py") and Path(new).is_file()):
         return False

@@ -1,4 +1,4 @@
-"""The recipe, and its keys other than `model`, `data` and `slurm`. The docstrings are the text of docs/reference.md."""
+"""The recipe, and its keys that have no file of their own. The docstrings are the text of docs/reference.md."""
 
 from typing import Annotated, Literal, Self
 
@@ -6,19 +6,33 @@ from pydantic import Field, model_validator
 
 from distrain.recipe.data_keys import DataConfig
 from distrain.recipe.model_keys import ModelConfig
+from distrain.recipe.objective_keys import ObjectiveConfig
 from distrain.recipe.section import (
     Amount,
     Count,
     Fraction,
+    Function,
     OneOrMany,
     PathText,
     PositiveAmount,
     PositiveCount,
     Section,
+    Texts,
 )
 from distrain.recipe.slurm_keys import SlurmConfig
 
 AutoFlag = Literal["auto"] | bool
+
+
+class BestConfig(Section):
+    """The `train.best` keys: which checkpoint becomes the result, and early stopping."""
+
+    metric: str = "eval_loss"
+    """A field of an evaluation's line in metrics.jsonl, or a number that a callback returns."""
+    mode: Literal["min", "max"] = "min"
+    """Whether its lowest or its highest value is the best."""
+    patience: PositiveCount | None = None
+    """Early stopping: finish the run after this many evaluations without improvement."""
 
 
 class TrainConfig(Section):
@@ -40,9 +54,24 @@ class TrainConfig(Section):
     """The compute dtype, for mixed precision. Trained weights always have fp32 master copies."""
     eval_every: PositiveCount | None = None
     """Steps between evaluations. There is always a last one when there is evaluation data."""
+    eval_at_start: bool = False
+    """Also evaluate before the first step, as step 0."""
+    best: BestConfig | None = None
+    """Keep the checkpoint of the best evaluated step, and make `final/` of it. Setting any key below turns it on."""
 
 
 Beta = Annotated[Fraction, Field(lt=1)]
+
+
+class ParameterGroup(Section):
+    """Weights with a learning rate or weight decay of their own."""
+
+    match: Annotated[Texts, Field(min_length=1)]
+    """Patterns of the weights in this group."""
+    lr_scale: Amount = 1.0
+    """Their learning rate, as a multiple of the schedule's."""
+    weight_decay: Amount | None = None
+    """Their weight decay, that of norms and biases too. Null: as without the group."""
 
 
 class OptimConfig(Section):
@@ -73,6 +102,8 @@ class OptimConfig(Section):
     warm-up (null: all the rest)."""
     min_lr_ratio: Fraction = 0.0
     """The learning rate decays to this fraction of `lr`."""
+    groups: Annotated[tuple[ParameterGroup, ...], OneOrMany] = ()
+    """Parameter groups. A weight is in the first that matches it. LoRA+ is `{"match": "lora_B", "lr_scale": 16}`."""
 
     @model_validator(mode="after")
     def _decay_needs_a_schedule(self) -> Self:
@@ -171,6 +202,15 @@ class CheckpointConfig(Section):
     """Checkpoints at multiples of this step are saved and kept for good, also if a resume changes this key."""
     resume_from: PathText | None = None
     """Branch from another run's checkpoint into this, new `output_dir`. Schedule and data mixture may differ."""
+    restart_schedule: bool = False
+    """With `resume_from`: steps, data and schedule count from the branch point, and the optimizer's state is kept.
+    This is how to anneal."""
+
+    @model_validator(mode="after")
+    def _restart_needs_a_branch(self) -> Self:
+        if self.restart_schedule and not self.resume_from:
+            raise ValueError("restart_schedule needs checkpoint.resume_from; set that, or remove restart_schedule")
+        return self
 
 
 class LogConfig(Section):
@@ -186,6 +226,10 @@ class LogConfig(Section):
     """The tracker's run name. Null: the name of `output_dir`."""
     profile: PositiveCount | None = None
     """Write a PyTorch profiler trace of this step."""
+    samples: tuple[str, ...] | PathText = ()
+    """Prompts, or a file of them, to answer greedily at each evaluation."""
+    sample_tokens: PositiveCount = 128
+    """The most tokens in such an answer."""
 
 
 class Recipe(Section):
@@ -195,8 +239,11 @@ class Recipe(Section):
     """Where the run lives."""
     seed: Annotated[Count, Field(lt=2**63)] = 0
     """The one seed for weights, split, order and dropout."""
+    callbacks: Annotated[tuple[Function, ...], OneOrMany] = ()
+    """Functions, or `"file.py:function"`, that get a `distrain.Step` after each step and its evaluation."""
     model: ModelConfig
     data: DataConfig
+    objective: ObjectiveConfig = ObjectiveConfig()
     train: TrainConfig = TrainConfig()
     optim: OptimConfig = OptimConfig()
     moe: MoeConfig = MoeConfig()

@@ -4,7 +4,9 @@ import os
 import typing
 from typing import Annotated, Any, ClassVar, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, PlainSerializer, model_validator
+
+from distrain.recipe.classes import reference_to
 
 
 def _path_as_text(value: Any) -> Any:
@@ -21,6 +23,18 @@ def _as_list(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else [value]
 
 
+def is_function(value: Any) -> bool:
+    return callable(value) or (isinstance(value, str) and ":" in value)
+
+
+def _function(value: Any) -> Any:
+    if not is_function(value):
+        raise ValueError('needs a function, or text such as "file.py:function"')
+    return value
+
+
+AS_REFERENCE = PlainSerializer(reference_to, when_used="json")
+Function = Annotated[Any, AfterValidator(_function), AS_REFERENCE]
 PathText = Annotated[str, BeforeValidator(_path_as_text), Field(min_length=1)]
 Count = Annotated[int, BeforeValidator(_not_a_flag), Field(ge=0)]
 PositiveCount = Annotated[int, BeforeValidator(_not_a_flag), Field(gt=0)]
