@@ -47,7 +47,7 @@ def run(args: argparse.Namespace) -> None:
     if args.eval and not corpus.eval:
         raise UserError("The recipe has no evaluation rows. Set data.eval, data.eval_rows or data.eval_fraction.")
     _describe(corpus)
-    _print_rows(corpus, args)
+    _print_rows(corpus, args, recipe.objective.takes_pairs)
 
 
 def _describe(corpus: "Corpus") -> None:
@@ -69,16 +69,17 @@ def _describe(corpus: "Corpus") -> None:
         log.info(f"{label}: {describe_lengths(rows.lengths(sample(len(rows))), len(rows))}")
 
 
-def _print_rows(corpus: "Corpus", args: argparse.Namespace) -> None:
+def _print_rows(corpus: "Corpus", args: argparse.Namespace, are_pairs: bool) -> None:
     from distrain.data.preview import show_rows
 
     rows = _eval_rows(corpus) if args.eval else _train_rows(corpus)
     if args.json:
         for row in itertools.islice(rows, args.rows):
-            print(json.dumps({"input_ids": row.input_ids.tolist(), "labels": row.labels.tolist()}))
+            split = {"rejected_start": int(row.starts[1])} if are_pairs else {}
+            print(json.dumps({"input_ids": row.input_ids.tolist(), "labels": row.labels.tolist(), **split}))
     else:
         shown = itertools.islice(rows, _SHOWN_ROWS if args.rows is None else args.rows)
-        show_rows(list(enumerate(shown)), corpus.tokenizer, sys.stdout)
+        show_rows(list(enumerate(shown)), corpus.tokenizer, sys.stdout, are_pairs)
     sys.stdout.flush()  # so that a closed pipe shows here, where it is handled
 
 

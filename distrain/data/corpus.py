@@ -3,7 +3,7 @@
 import logging
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -118,10 +118,12 @@ class _Setup:
         data = recipe.data
         max_length = limits.row_length(data.max_length)
         self.cache = Cache(data.cache_dir)
-        rules = FolderRules(recipe.output_dir, lenient=lenient)
+        rules = FolderRules(recipe.output_dir, lenient=lenient and not recipe.objective.takes_pairs)
         found = {"eval": find_sources(data.eval or (), "eval", self.cache, rules)}
         if "train" in roles or isinstance(recipe.model.tokenizer, TrainedTokenizer):
             found["train"] = find_sources(data.train, "train", self.cache, rules_with_eval(rules, found["eval"]))
+        if recipe.objective.takes_pairs:
+            found = {role: [_as_pairs(source, recipe) for source in sources] for role, sources in found.items()}
         self.sources = [source for role in roles for source in found[role]]
         for source in self.sources:
             _report_files(source)
@@ -142,6 +144,8 @@ class _Setup:
         for rows in loaded:  # `ignore` may change at a resume, unless that changes the rows
             if checksum := rows.counts["changed by ignore"]:
                 files[f"{rows.source.key}.ignore"] = str(checksum)
+        if self.sources[0].has_pairs:
+            files["rows"] = "pairs"
         return loaded, self.tokenising.fingerprints | files
 
     def _settle_template(self, used: bool) -> None:
@@ -151,6 +155,15 @@ class _Setup:
             log.info(f"The tokenizer begins a text with {self.tokenizer.bos_token}, so the chat template now does too")
         else:
             self.tokenizer.chat_template = self.given_template
+
+
+def _as_pairs(source: FoundSource, recipe: Recipe) -> FoundSource:
+    objective = f"objective.name={recipe.objective.name}"
+    if recipe.data.learn == "all":
+        raise UserError(f"data.learn=all would learn the prompts, but {objective} compares only answers. Remove it.")
+    for file in (file for file in source.files if file.format in ("text", "flat")):
+        raise UserError(f"{file.path} is running text, but {objective} needs rows with chosen and rejected. Remove it.")
+    return replace(source, has_pairs=True)
 
 
 def _report_files(source: FoundSource) -> None:

@@ -13,11 +13,13 @@ from distrain.errors import UserError
 from distrain.runtime.files import read_json, write_json
 
 _ENTRY = np.dtype([("start", "<i8"), ("length", "<i4"), ("part", "<i4")])
-_CHUNK_ROWS = 1 << 16
+_CHUNK_ROWS = 1 << 16  # even, so that a pair is never split
 
 
 class Examples:
     """A source's rows where each is one example, or one document under `data.pack=false`."""
+
+    _entry = _ENTRY
 
     def __init__(self, parts: list[StoredPart], max_length: int, overlong: str, cache: Cache) -> None:
         self._parts, self._max_length, self._overlong = parts, max_length, overlong
@@ -26,7 +28,7 @@ class Examples:
         self.counts: Counter[str] = Counter(read_json(folder / "counts.json"))
         self.tokens, self.longest = self.counts["tokens"], self.counts["longest"]
         self._index = (
-            mapped(folder / "index.bin", _ENTRY, 0, version_of(folder)) if self.tokens else np.empty(0, _ENTRY)
+            mapped(folder / "index.bin", self._entry, 0, version_of(folder)) if self.tokens else np.empty(0, _ENTRY)
         )
 
     def __len__(self) -> int:
@@ -36,7 +38,9 @@ class Examples:
         return self._index["length"][indices].astype(np.int64)
 
     def row(self, index: int) -> Row:
-        start, length, which = self._index[index].tolist()
+        return self._stored(*self._index[index].tolist())
+
+    def _stored(self, start: int, length: int, which: int) -> Row:
         part = self._parts[which]
         ids = part.array("tokens")[start : start + length].astype(np.int64)
         if part.summary.kind == "text":
@@ -47,14 +51,17 @@ class Examples:
         counts: Counter[str] = Counter()
         with (folder / "index.bin").open("wb") as index:
             for which, examples in self._chunks():
-                kept = examples[self._keeps(examples, self._parts[which], counts)]
-                entries = np.empty(len(kept), dtype=_ENTRY)
-                entries["start"], entries["part"] = kept["start"], which
-                entries["length"] = np.minimum(kept["length"], self._max_length)
+                entries = self._entries(examples, which, counts)
                 index.write(entries.tobytes())
                 counts["tokens"] += int(entries["length"].sum())
                 counts["longest"] = max(counts["longest"], int(entries["length"].max(initial=0)))
         write_json(folder / "counts.json", counts)
+
+    def _entries(self, examples: np.ndarray, which: int, counts: Counter[str]) -> np.ndarray:
+        entries = np.empty(len(examples), dtype=_ENTRY)
+        entries["start"], entries["part"] = examples["start"], which
+        entries["length"] = np.minimum(examples["length"], self._max_length)
+        return entries[self._keeps(examples, self._parts[which], counts)]
 
     def _chunks(self) -> Iterator[tuple[int, np.ndarray]]:
         for which, part in enumerate(self._parts):
@@ -79,6 +86,34 @@ class Examples:
         counts["cut tokens"] += int((examples["length"][too_long & has_target] - self._max_length).sum())
         counts["no target left"] += int((~has_target).sum())
         return has_target
+
+
+class Pairs(Examples):
+    """A source's preference pairs. Each is stored as two examples, and `max_length` bounds each of the two."""
+
+    _entry = np.dtype([*_ENTRY.descr, ("chosen_length", "<i4"), ("rejected_start", "<i8")])
+
+    def row(self, index: int) -> Row:
+        start, length, which, split, rejected_start = self._index[index].tolist()
+        chosen, rejected = self._stored(start, split, which), self._stored(rejected_start, length - split, which)
+        ids, labels = np.append(chosen.input_ids, rejected.input_ids), np.append(chosen.labels, rejected.labels)
+        return Row(ids, labels, np.array([0, split]))
+
+    def _entries(self, examples: np.ndarray, which: int, counts: Counter[str]) -> np.ndarray:
+        pairs, tokens = examples.reshape(-1, 2), self._parts[which].array("tokens")
+        starts, lengths = pairs["start"], np.minimum(pairs["length"], self._max_length)
+        longer = pairs[:, 0].copy()
+        longer["length"], longer["first_learned"] = pairs["length"].max(1), pairs["first_learned"].max(1)
+        differ = np.ones(len(pairs), dtype=bool)
+        needed = longer["first_learned"] + 1 if self._overlong == "truncate" else longer["length"]
+        for at in np.flatnonzero((lengths[:, 0] == lengths[:, 1]) & (needed <= self._max_length)):
+            chosen, rejected = (tokens[start : start + lengths[at, 0]] for start in starts[at])
+            differ[at] = (chosen != rejected).any()
+        counts["same answers"] += int((~differ).sum())
+        entries = np.empty(len(pairs), dtype=self._entry)
+        entries["start"], entries["rejected_start"], entries["part"] = starts[:, 0], starts[:, 1], which
+        entries["length"], entries["chosen_length"] = lengths.sum(1), lengths[:, 0]
+        return entries[differ][self._keeps(longer[differ], self._parts[which], counts)]
 
 
 def _documents(part: StoredPart, chunk: slice) -> np.ndarray:

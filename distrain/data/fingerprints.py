@@ -18,7 +18,7 @@ from distrain.errors import UserError
 from distrain.recipe import DataConfig
 
 _FILES_NAMED_SINGLY = 16
-_SETTINGS = ("tokenizer", "template")
+_SETTINGS = ("tokenizer", "template", "rows")  # the last only for preference pairs
 _READING = "reading"  # 1 for a run that the first release started, whose own checkpoints lack the key
 _SOURCE = re.compile(r"data\.(train|eval)\.\d+(\.ignore)?")
 

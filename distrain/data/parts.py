@@ -8,7 +8,7 @@ from pathlib import Path
 import xxhash
 
 from distrain.data.encode.encoder import Located, format_fields
-from distrain.data.read.fields import FieldNames
+from distrain.data.read.fields import FieldNames, PairNames
 from distrain.data.read.formats import read_records
 from distrain.data.read.records import DataFile, Passage
 from distrain.data.read.sources import FoundSource
@@ -39,11 +39,15 @@ class Part:
     def reading(self) -> list[object]:
         """All that decides, besides the bytes, which records come out."""
         decoding = [(file.format, file.compression, file.encoding, file.is_prose) for file in self.files]
-        return [decoding, self.names.columns, sorted(self.names.skipped), self.names.lenient]
+        return [decoding, self.names.columns, sorted(self.names.skipped), self.names.lenient] + [
+            "pairs"
+        ] * self.names.takes_pairs
 
 
 def parts_of(source: FoundSource, data: DataConfig) -> list[Part]:
-    names = FieldNames(source.spec.columns, format_fields(data), source.spec.ignore, source.lenient)
+    names = (PairNames if source.has_pairs else FieldNames)(
+        source.spec.columns, format_fields(data), source.spec.ignore, source.lenient
+    )
     return [Part(tuple(bundle), names) for bundle in bundles_of(source.files)]
 
 

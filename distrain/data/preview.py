@@ -19,7 +19,7 @@ def describe_lengths(lengths: np.ndarray, of_rows: int) -> str:
     return f"{of_rows:,} rows; length percentiles in tokens: {figures}{sample}"
 
 
-def show_rows(rows: list[tuple[int, Row]], tokenizer: Any, stream: TextIO) -> None:
+def show_rows(rows: list[tuple[int, Row]], tokenizer: Any, stream: TextIO, are_pairs: bool = False) -> None:
     from rich.console import Console
     from rich.text import Text
 
@@ -29,12 +29,20 @@ def show_rows(rows: list[tuple[int, Row]], tokenizer: Any, stream: TextIO) -> No
     in_colour = console.color_system is not None and not console.no_color
     if rows:
         console.print(Text(f"Learned tokens are {'green' if in_colour else 'within ⟦ ⟧'}."))
-    for place, row in rows:
-        console.print(Text(f"\nrow {place + 1}: {len(row):,} tokens, {row.learned:,} learned", style="bold"))
+    titled = [(f"row {place + 1}", row) for place, row in rows]
+    if are_pairs:
+        titled = [(f"{title}, {name}", side) for title, row in titled for name, side in _sides(row)]
+    for title, row in titled:
+        console.print(Text(f"\n{title}: {len(row):,} tokens, {row.learned:,} learned", style="bold"))
         text = Text()
         for piece, learned in _runs(row, tokenizer):
             text.append(piece if in_colour or not learned else f"⟦{piece}⟧", style="green" if learned else "dim")
         console.print(text)
+
+
+def _sides(pair: Row) -> list[tuple[str, Row]]:
+    parts = {"chosen": slice(pair.starts[1]), "rejected": slice(pair.starts[1], None)}
+    return [(name, Row(pair.input_ids[part], pair.labels[part])) for name, part in parts.items()]
 
 
 def _runs(row: Row, tokenizer: Any) -> list[tuple[str, bool]]:

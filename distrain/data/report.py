@@ -14,6 +14,7 @@ _COUNTED = {
     "cut": "{n} example(s) are longer than data.max_length={limit} and were truncated, by {cut_tokens} tokens in all",
     "dropped": "{n} example(s) are longer than data.max_length={limit} and were dropped",
     "no target left": "{n} example(s) were dropped, as truncating to data.max_length={limit} leaves them no target",
+    "same answers": "{n} pair(s) were dropped, as both answers are the same within data.max_length={limit}",
     "cut messages": "{n} more message(s) of long chats lie past data.max_length={limit}, and were not tokenised",
     "nothing to learn": "{n} record(s) were dropped, as they have no answer or label to learn",
     "empty": "{n} empty document(s) were skipped",

@@ -9,10 +9,10 @@ IGNORE_INDEX = -100
 
 @dataclass(frozen=True)
 class Row:
-    """One example, or one window of running text."""
+    """One example, one window of running text, or a preference pair: two documents, the chosen answer's first."""
 
     input_ids: np.ndarray
-    # Aligned to input_ids. A document's first token has nothing before it, so it is always NOT_LEARNED.
+    # Aligned to input_ids. A document's first token has nothing before it, so it is always IGNORE_INDEX.
     labels: np.ndarray
     # Where each document in the row begins; the first is 0. Documents do not see each other.
     starts: np.ndarray = field(default_factory=lambda: np.zeros(1, dtype=np.int64))

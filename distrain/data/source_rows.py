@@ -5,7 +5,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from distrain.data.cache import Cache
-from distrain.data.examples import Examples
+from distrain.data.examples import Examples, Pairs
 from distrain.data.limits import past_the_vocabulary
 from distrain.data.read.fields import fold
 from distrain.data.read.flat import FlatFile
@@ -54,7 +54,7 @@ class SourceRows:
             self.rows = _flat_windows(files, rules, source.lenient)
             self.digests = [file.digest for file in files]
         else:
-            self.rows = _cached_rows([part for part in parts if part.summary.tokens], rules, cache)
+            self.rows = _cached_rows([part for part in parts if part.summary.tokens], rules, cache, source.has_pairs)
             self.digests = [digest for part in parts for digest in part.digests]
         if isinstance(self.rows, Examples):
             self.counts += self.rows.counts
@@ -70,7 +70,8 @@ class SourceRows:
             fix = "Raise data.max_length" if too_long else "Point the source at data with something to learn"
             raise UserError(f"{self.label} has no rows to learn from: {'; '.join(notes) or 'it is empty'}. {fix}.")
         shapes = sorted({_SHAPE_NAMES[style.partition(":")[0]] for style in self.styles}) or ["flat token ids"]
-        log.info(f"{self.source.title}: {len(self.rows):,} rows, {self.rows.tokens:,} tokens ({', '.join(shapes)})")
+        unit = "pairs" if self.source.has_pairs else "rows"
+        log.info(f"{self.source.title}: {len(self.rows):,} {unit}, {self.rows.tokens:,} tokens ({', '.join(shapes)})")
         if self.counts["several rows"]:
             log.info(
                 f"{self.label}: {self.counts['several rows']:,} chat(s) became several rows, "
@@ -104,11 +105,11 @@ def _flat_windows(files: list[FlatFile], rules: RowRules, lenient: bool) -> Wind
     return Windows([FlatText(file, rules.eos) for file in files], rules.max_length)
 
 
-def _cached_rows(parts: list[StoredPart], rules: RowRules, cache: Cache) -> Windows | Examples:
+def _cached_rows(parts: list[StoredPart], rules: RowRules, cache: Cache, has_pairs: bool) -> Windows | Examples:
     check_vocabulary(parts, rules.vocabulary)
     for part in parts:
         if part.summary.kind != parts[0].summary.kind:
             raise mixed_kinds(str(part.part.paths[0]), str(part.summary.kind))
     if parts and (parts[0].summary.kind == "examples" or not rules.pack):
-        return Examples(parts, rules.max_length, rules.overlong, cache)
+        return (Pairs if has_pairs else Examples)(parts, rules.max_length, rules.overlong, cache)
     return Windows([CachedText(part) for part in parts], rules.max_length)

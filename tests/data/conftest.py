@@ -83,9 +83,11 @@ class Bench:
     def stock(self, kind="bytes"):
         return AutoTokenizer.from_pretrained(self.tokenizer_folders[kind])
 
-    def recipe(self, train, *, seed=0, model=None, **data):
+    def recipe(self, train, *, seed=0, model=None, objective="lm", **data):
         data = {"train": train, "cache_dir": "cache", "workers": 1, **data}
-        return load_recipe({"seed": seed, "model": model or {"path": "model"}, "data": data})
+        return load_recipe(
+            {"seed": seed, "model": model or {"path": "model"}, "data": data, "objective": {"name": objective}}
+        )
 
     def limits(self, kind="bytes", **changes):
         source = self.tokenizer_folders.get(kind, kind)

@@ -32,6 +32,14 @@ def test_json_is_every_row_in_file_order_and_nothing_else(bench, command):
     assert (len(held), sorted(training + held)) == (2, sorted(out.splitlines()))
 
 
+def test_both_answers_of_a_pair_are_shown(bench, command, monkeypatch):
+    monkeypatch.delenv("FORCE_COLOR", raising=False)
+    bench.write("a.jsonl", [{"prompt": "Q", "chosen": "A", "rejected": "B"}])
+    _, out, _ = command("objective.name=dpo")
+    assert "chosen: 3 tokens, 2 learned\nQ⟦A</s>⟧\n\nrow 1, rejected: 3 tokens, 2 learned\nQ⟦B</s>⟧" in out
+    assert json.loads(command("--json", "objective.name=dpo")[1])["rejected_start"] == 3
+
+
 def test_rows_are_shown_with_the_learned_part_marked(command, monkeypatch):
     monkeypatch.delenv("FORCE_COLOR", raising=False)
     monkeypatch.delenv("NO_COLOR", raising=False)

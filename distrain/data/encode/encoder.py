@@ -32,7 +32,7 @@ class RecordEncoder:
     def encode(self, batch: list[Located], names: FieldNames) -> Encoded:
         out = Encoded()
         released = ReleasedNames(names.columns, names.format_fields) if names.lenient else None
-        ignoring_none = FieldNames(names.columns, names.format_fields) if names.skipped else None
+        ignoring_none = type(names)(names.columns, names.format_fields) if names.skipped else None
         drafts: list[Draft] = []
         for file_index, file, record in batch:
             findings = Findings(names)

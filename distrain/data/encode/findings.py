@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from distrain.data.read.fields import MEDIA, FieldNames, is_blank, objection
+from distrain.data.read.fields import MEDIA, FieldNames, is_blank
 from distrain.data.read.records import RowError
 
 LEARNED, CONTEXT, SELECTS, UNUSED = "learned", "context", "says what is learned", "unused"
@@ -37,7 +37,7 @@ class Findings:
             self.add(UNUSED, field)
 
     def check(self, field: str, value: Any) -> None:
-        if cause := objection("image" if value is MEDIA else field, value):
+        if cause := self.names.objection("image" if value is MEDIA else field, value):
             self.refuse(field, cause)
 
     def refuse(self, field: str, cause: str) -> None:

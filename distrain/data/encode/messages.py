@@ -131,7 +131,7 @@ class Chat:
 
 def conversation(values: Values) -> Chat:
     name = next(name for name in (*values.names.columns, *CHAT_FIELDS) if name in CHAT_FIELDS and name in values.values)
-    chat = _chat_of(values, name)
+    chat = chat_of(values, name)
     if not chat.messages or chat.messages[-1]["role"] != "assistant":
         for other, value in values.record.items():
             if fold(other) in ANSWER_FIELDS and not is_blank(value):
@@ -156,35 +156,44 @@ def holds_messages(value: Any) -> bool:
 
 def prompt_and_completion(values: Values) -> Chat:
     """TRL's form, in which both are lists of messages and only the completion's are learned."""
-    chat = _chat_of(values, "prompt")
-    chat.is_prompt = False
-    if holds_messages(values.values["completion"]):
-        chat.extend(values.items("completion"), values.theirs["completion"])
-    else:
-        _add_answer(chat, values, "completion")
+    chat = chat_of(values, "prompt", is_prompt=True)
+    add_answer(chat, values, "completion")
     return chat
 
 
 def instruction_chat(values: Values) -> Chat:
-    chat = _chat_of(values, None)
+    chat = instruction_prompt(values)
+    _add_text_answer(chat, values, "output")
+    return chat
+
+
+def instruction_prompt(values: Values) -> Chat:
+    chat = chat_of(values, None)
     for at, pair in enumerate(values.items("history")):
         if not isinstance(pair, list) or len(pair) != 2:
             raise wrong_type(f"history[{at}]", pair, "a question and its answer, in a list of two")
         chat.add("user", as_text(pair[0], f"history[{at}][0]"), f"history[{at}][0]")
         chat.add("assistant", as_text(pair[1], f"history[{at}][1]"), f"history[{at}][1]")
     chat.add("user", "\n\n".join(filter(None, (values.text("instruction"), values.text("input")))), "instruction")
-    _add_answer(chat, values, "output")
     return chat
 
 
-def _add_answer(chat: Chat, values: Values, name: str) -> None:
+def add_answer(chat: Chat, values: Values, name: str) -> None:
+    chat.is_prompt = False
+    if holds_messages(values.values[name]):
+        chat.extend(values.items(name), values.theirs[name])
+    else:
+        _add_text_answer(chat, values, name)
+
+
+def _add_text_answer(chat: Chat, values: Values, name: str) -> None:
     reasoning = {"reasoning_content": text} if (text := values.text("reasoning_content")) else {}
     chat.add("assistant", values.text(name), values.theirs[name], reasoning)
 
 
-def _chat_of(values: Values, name: str | None) -> Chat:
+def chat_of(values: Values, name: str | None, *, is_prompt: bool = False) -> Chat:
     """The record's tools, template variables and system prompt, and the messages of its field `name`."""
-    chat = Chat(values.findings, is_prompt=name == "prompt")
+    chat = Chat(values.findings, is_prompt=is_prompt)
     if offered := next((key for key in ("tools", "functions") if values.items(key)), None):
         chat.tools, chat.tools_field = list(map(from_json_text, values.items(offered))), values.theirs[offered]
     for at, tool in enumerate(chat.tools or ()):

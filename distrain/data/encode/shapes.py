@@ -3,6 +3,7 @@
 import copy
 import inspect
 import itertools
+import os
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -10,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from distrain.data.encode import messages
+from distrain.data.encode import messages, pairs
 from distrain.data.encode.chats import RenderedChat, Span, render_chat
 from distrain.data.encode.findings import Findings, Tally
 from distrain.data.encode.prompts import PLAIN_FORMATS, PromptFormat, first_fitting
@@ -20,6 +21,7 @@ from distrain.data.encode.text import TextEncoder
 from distrain.data.encode.token_ids import ids_and_labels
 from distrain.data.encode.turns import TurnRenderer
 from distrain.data.encode.values import Values
+from distrain.data.read.fields import PAIR_FIELDS
 from distrain.data.read.records import Passage, RowError
 from distrain.data.row import IGNORE_INDEX
 from distrain.recipe import DataConfig
@@ -76,6 +78,8 @@ class ExampleMaker:
             draft = _learnable([TokenizedExample(*ids_and_labels(values))], out)
         elif values.shape == "text":
             draft = self.document(Passage(values.text("text")), out, split_at_eos=False)
+        elif values.shape == "pair":
+            draft = self._pair(values, out)
         elif chat := self._as_chat(values):
             values.account()  # a field that is refused explains more than the template's error
             return self._rendered(chat, out)
@@ -91,13 +95,6 @@ class ExampleMaker:
         if self.tokenizer is None:
             raise RowError("this is text, but the model has no tokenizer. Set model.tokenizer to a folder or hub name")
 
-    def _end_token(self) -> int:
-        if self.eos is None:
-            raise RowError(
-                'the tokenizer has no EOS token to end this with. Set model.special_tokens.eos, such as "</s>"'
-            )
-        return self.eos
-
     def document(self, passage: Passage, out: Encoded, *, split_at_eos: bool) -> list[TokenizedExample]:
         self._need_tokenizer()
         if not passage.text and not passage.before:
@@ -107,8 +104,8 @@ class ExampleMaker:
         if not passage.before:
             ids = self.text.opened(ids)
             out.styles["text"] += 1
-        if passage.last and ids[-1:] != [self._end_token()]:
-            ids.append(self._end_token())
+        if passage.last:
+            ids = self._ended(ids)
         array = np.array(ids, dtype=np.int32)
         ends = [len(ids)] if passage.last else []
         if split_at_eos and self.eos_text and self.eos_text in passage.text:
@@ -129,6 +126,54 @@ class ExampleMaker:
         if not values.names.is_released:
             _need_instruction(values)
         return messages.instruction_chat(values) if self.tokenizer.chat_template else None
+
+    def _pair(self, values: Values, out: Encoded) -> Draft:
+        """Two examples, the chosen answer's first; or none."""
+        self._need_tokenizer()
+        asked, is_chat = pairs.prompt_field(values), pairs.has_messages(values)
+        if is_instruction := asked in ("instruction", "input"):
+            _need_instruction(values)
+        noticed = [Encoded(), Encoded()]  # apart, as what holds for both answers counts once
+        draft: Draft
+        if is_chat or (is_instruction and not self.formats and self.tokenizer.chat_template):
+            chosen, rejected = map(self._rendered, pairs.both_chats(values), noticed)
+            if len(chosen.rows) > 1 or len(rejected.rows) > 1:
+                raise RowError(
+                    "an answer of the pair has several turns, and the chat template rewrites the earlier ones, so "
+                    "they make no single row. Set data.learn=last_answer, or set data.chat_template"
+                )
+            draft = RenderedChat(chosen.rows + rejected.rows if chosen.rows and rejected.rows else [], [])
+        else:
+            draft = self._text_pair(values, asked, noticed)
+            if not all(map(_has_target, draft)):
+                draft = _learnable([], out)
+        out.counts += noticed[0].counts | noticed[1].counts
+        out.styles += noticed[0].styles | noticed[1].styles
+        out.stops += noticed[0].stops | noticed[1].stops
+        return draft
+
+    def _text_pair(self, values: Values, asked: str | None, noticed: list[Encoded]) -> list[TokenizedExample]:
+        texts = [values.text(side) for side in PAIR_FIELDS]
+        if asked or self.formats:
+            values.shape = {"prompt": "completion", None: "formatted"}.get(asked, "instruction")
+            prompt = self._prompt(values, noticed[0])
+            return [self._completion(prompt, text, out) for text, out in zip(texts, noticed, strict=True)]
+        pairs.refuse_unread_prompt(values)
+        # The common start is found in the ids, so that it never ends within a token.
+        texts = [_after_system(values, text) for text in texts]
+        both = [self._ended(self.text.opened(self.text.encode(text))) for text in texts]
+        start = len(os.path.commonprefix([ids[:-1] for ids in both]))  # noqa: RUF071 - these are not paths
+        if start <= len(self.text.opening):
+            raise pairs.no_prompt()
+        noticed[0].styles["completion"] = noticed[0].stops[self.eos_text] = 1
+        return [_example([(ids[:start], False), (ids[start:], True)]) for ids in both]
+
+    def _ended(self, ids: list[int]) -> list[int]:
+        if self.eos is None:
+            raise RowError(
+                'the tokenizer has no EOS token to end this with. Set model.special_tokens.eos, such as "</s>"'
+            )
+        return ids if ids[-1:] == [self.eos] else [*ids, self.eos]
 
     def _prompt(self, values: Values, out: Encoded) -> str:
         if values.shape != "completion" and values.items("history"):
@@ -155,9 +200,7 @@ class ExampleMaker:
 
     def _completion(self, prompt: str, completion: str, out: Encoded) -> TokenizedExample:
         asked = self.text.opened(self.text.encode(prompt))
-        answer = self.text.encode(completion, prompt)
-        if answer[-1:] != [self._end_token()]:
-            answer.append(self._end_token())
+        answer = self._ended(self.text.encode(completion, prompt))
         out.stops[self.eos_text] += 1
         out.counts["empty answer"] += not completion
         out.counts["empty prompt"] += not prompt
@@ -212,9 +255,13 @@ def _after_system(values: Values, prompt: str) -> str:
     return f"{system}\n\n{prompt}" if (system := values.text("system")) else prompt
 
 
+def _has_target(example: TokenizedExample) -> bool:
+    return example.labels is not None and bool((example.labels != IGNORE_INDEX).any())
+
+
 def _learnable(examples: Iterable[TokenizedExample], out: Encoded) -> list[TokenizedExample]:
     """Those of one record's examples that have a target."""
-    kept = [piece for piece in examples if piece.labels is not None and (piece.labels != IGNORE_INDEX).any()]
+    kept = list(filter(_has_target, examples))
     out.counts["nothing to learn"] += not kept
     return kept
 

@@ -7,7 +7,16 @@ from typing import Any
 import numpy as np
 
 from distrain.data.encode.findings import CONTEXT, LEARNED, SELECTS, UNUSED, Findings
-from distrain.data.read.fields import CHAT_FIELDS, HELD_OUT_SPLITS, MASKS, PANDAS_CALL, fold, is_blank, is_missing
+from distrain.data.read.fields import (
+    CHAT_FIELDS,
+    HELD_OUT_SPLITS,
+    MASKS,
+    PAIR_FIELDS,
+    PANDAS_CALL,
+    fold,
+    is_blank,
+    is_missing,
+)
 from distrain.data.read.records import TOO_DEEP, RowError, is_too_deep
 
 _LIST_FIELDS = frozenset((*CHAT_FIELDS, *MASKS, "input_ids", "labels", "attention_mask", "tools", "functions"))
@@ -45,9 +54,10 @@ class Values:
         return self.values[name]
 
     def account(self) -> None:
+        roles = dict.fromkeys(PAIR_FIELDS, LEARNED) if self.names.takes_pairs else _ROLES
         for ours, theirs in self.theirs.items():
             if theirs in self._taken:
-                self.findings.add(_ROLES.get(ours, CONTEXT), theirs)
+                self.findings.add(roles.get(ours, CONTEXT), theirs)
         for name, value in self.record.items():
             if name in self._taken or is_blank(value):
                 continue

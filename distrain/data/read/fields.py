@@ -13,6 +13,7 @@ CHAT_FIELDS = ("messages", "conversations", "conversation")
 MASKS = ("completion_mask", "assistant_masks")  # TRL's
 REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 MESSAGE_SWITCHES = ("weight", "loss", "loss_scale", "train", "training")  # OpenAI's, ms-swift's and Axolotl's
+PAIR_FIELDS = ("chosen", "rejected")
 ANSWER_FIELDS = ("completion", "output", "response", "answer")
 HELD_OUT_SPLITS = ("validation", "valid", "val", "dev", "eval", "test")  # in the order in which data.eval takes one
 PANDAS_CALL = 'Save the table with df.to_json(path, orient="records", lines=True), or with df.to_parquet(path)'
@@ -28,11 +29,15 @@ _SHAPES = (
     ("formatted", ("completion",)),
     ("text", ("text",)),
 )
-_OPTIONAL_FIELDS = {"labels", "attention_mask", *MASKS, "system", "history", "reasoning_content"}
-_OPTIONAL_FIELDS |= {"tools", "functions", "chat_template_kwargs"}
+_TEMPLATE_FIELDS = ("tools", "functions", "chat_template_kwargs")
+_OPTIONAL_FIELDS = {"labels", "attention_mask", *MASKS, "system", "history", "reasoning_content", *_TEMPLATE_FIELDS}
 OUR_FIELDS = frozenset(name for _, needed in _SHAPES for name in needed) | _OPTIONAL_FIELDS
+_PROMPT_FIELDS = frozenset((*CHAT_FIELDS, "prompt", "instruction", "input", "system", "history", *_TEMPLATE_FIELDS))
 
-_PAIRS = "belongs to a preference pair, and this run learns one answer to a row. Save only the good answers"
+_PAIRS = (
+    "belongs to a preference pair, and this run learns one answer to a row. "
+    "Set objective.name to dpo, ipo, simpo or orpo, or save only the good answers"
+)
 _VERDICT = "marks a bad answer. Keep only the rows to learn"
 # Names by which other trainers change what is learned, and why a row cannot be learned without them.
 _OBJECTIONS = {
@@ -65,17 +70,6 @@ def is_blank(value: Any) -> bool:
     return is_missing(value) or (hasattr(value, "__len__") and not len(value))
 
 
-def objection(field: str, value: Any) -> str | None:
-    """Why a record cannot be learned with this field left unused; None for plain metadata."""
-    cause = _objection_to(field)
-    if not cause or is_blank(value):
-        return None
-    spelled = str(value).casefold() if isinstance(value, str | int | float) and cause != _PAIRS else ""
-    if cause == _VERDICT:  # such a field may also hold a class, or the letter of the right choice
-        return cause if spelled in ("false", "no") or (spelled in ("0", "0.0") and "label" not in field) else None
-    return None if spelled in (("false", "0") if "masked" in field else ("true", "1", "1.0")) else cause
-
-
 @lru_cache(maxsize=1024)
 def _objection_to(field: str) -> str | None:
     key = fold(field).rpartition(".")[2]
@@ -98,6 +92,7 @@ class FieldNames:
     """How one source's fields are read: its `columns`, the prompt formats' fields, and its `ignore`."""
 
     is_released = False  # see encode/released.py
+    takes_pairs = False
 
     def __init__(
         self,
@@ -109,9 +104,11 @@ class FieldNames:
         self.columns = {fold(ours): theirs for ours, theirs in columns.items()}
         self.format_fields = {fold(name) for name in format_fields}
         self.ignored, self.lenient = set(map(fold, ignore)), lenient
-        self._known = OUR_FIELDS | self.format_fields
+        self._known = (_PROMPT_FIELDS | {*PAIR_FIELDS} if self.takes_pairs else OUR_FIELDS) | self.format_fields
         self._renamings: dict[tuple[str, ...], dict[str, str]] = {}
         for ours in self.columns.keys() - self._known:
+            if ours in PAIR_FIELDS:
+                raise UserError(f"columns has the key {ours!r}, which {_PAIRS}.")
             raise UserError(
                 f"columns has the key {ours!r}. Its keys are our names ({', '.join(sorted(self._known))}) and its "
                 'values are the file\'s: {"prompt": "question", "completion": "answer"}.'
@@ -132,6 +129,16 @@ class FieldNames:
         """Whether the field is ignored, and could otherwise be read or refused."""
         return fold(field) in self.skipped or fold(field).rpartition(".")[2] in self.skipped
 
+    def objection(self, field: str, value: Any) -> str | None:
+        """Why a record cannot be learned with this field left unused; None for plain metadata."""
+        cause = _objection_to(field)
+        if not cause or is_blank(value) or (cause == _PAIRS and self.takes_pairs):  # such as `score_chosen`
+            return None
+        spelled = str(value).casefold() if isinstance(value, str | int | float) and cause != _PAIRS else ""
+        if cause == _VERDICT:  # such a field may also hold a class, or the letter of the right choice
+            return cause if spelled in ("false", "no") or (spelled in ("0", "0.0") and "label" not in field) else None
+        return None if spelled in (("false", "0") if "masked" in field else ("true", "1", "1.0")) else cause
+
     @staticmethod
     def watches(name: str) -> bool:
         """Whether an unused field's value decides if its record is refused."""
@@ -139,6 +146,8 @@ class FieldNames:
 
     def _possible_shapes(self) -> list[tuple[str, tuple[str, ...]]]:
         """A mapping says which shape the user means, whatever other fields the rows have."""
+        if self.takes_pairs:
+            return [("pair", PAIR_FIELDS)]
         meant = {shape for shape, needed in _SHAPES if self.columns.keys() & needed}
         if meant & {"completion", "instruction"}:
             meant.add("formatted")
@@ -179,7 +188,7 @@ class FieldNames:
     def no_shape(self, record: Mapping[str, Any]) -> RowError:
         renaming = self.renaming(list(record))
         for name in record:
-            if _objection_to(name) == _PAIRS and not self.columns and not self.ignores(name):
+            if _objection_to(name) == _PAIRS and not (self.takes_pairs or self.uses(name) or self.ignores(name)):
                 columns = '{"messages": "chosen"}' if "prompt" not in renaming else '{"completion": "chosen"}'
                 return RowError(f"field {name!r} {_PAIRS}, or give the source columns {columns} and ignore rejected")
         for ours, theirs in self.columns.items():
@@ -194,7 +203,7 @@ class FieldNames:
             if all(name in renaming for name in needed):
                 empty = next(renaming[name] for name in needed if is_blank(record[renaming[name]]))
                 return RowError(f"field {empty!r} is null or empty. Fill it in, or remove the row")
-        return RowError(f"{self._what_is_missing(record, renaming)}. {_SHAPE_HELP}")
+        return RowError(f"{self._what_is_missing(record, renaming)}. {_PAIR_HELP if self.takes_pairs else _SHAPE_HELP}")
 
     def _what_is_missing(self, record: Mapping[str, Any], renaming: Mapping[str, str]) -> str:
         for _, needed in self._shapes:
@@ -206,6 +215,16 @@ class FieldNames:
         return f"the fields ({_listed(record)}) make no known row"
 
 
+class PairNames(FieldNames):
+    """The fields of preference rows: a prompt of any shape, and two answers."""
+
+    takes_pairs = True
+
+
+_PAIR_HELP = (
+    "Under this objective.name a row is a pair, with chosen and rejected; unpaired rows, such as KTO's, cannot be "
+    'used. Map other names in the source: {"path": ..., "columns": {"chosen": "better", "rejected": "worse"}}'
+)
 _SHAPE_HELP = (
     "A row has text; prompt and completion; instruction (or input) and output; messages; or input_ids. Map other "
     'names in the source: {"path": ..., "columns": {"prompt": "question", "completion": "answer"}}'

@@ -32,6 +32,7 @@ class FoundSource:
     key: str  # its place in the recipe, such as data.train.0
     warnings: tuple[str, ...] = ()  # of files that are left out
     lenient: bool = False  # whether a run of the first release reads it
+    has_pairs: bool = False  # whether it is read as preference rows
 
     @property
     def title(self) -> str:

@@ -1,0 +1,119 @@
+"""A preference record as two chats, the prompt with each answer, in which only the answers are learned."""
+
+import json
+import re
+
+from distrain.data.encode.findings import UNUSED
+from distrain.data.encode.messages import Chat, Message, add_answer, chat_of, holds_messages, instruction_prompt
+from distrain.data.encode.values import Values, from_json_text
+from distrain.data.read.fields import CHAT_FIELDS, PAIR_FIELDS, REASONING_FIELDS, fold, is_blank
+from distrain.data.read.records import RowError
+
+_PROMPT_FIELDS = (*CHAT_FIELDS, "prompt", "instruction", "input")
+_LIKE_A_PROMPT = re.compile(r"question|query|problem|context|task|\w+_prompt|prompt_text")
+_ONE_MESSAGE = re.compile(r"""(?s)\s*\{.*["'](role|from)["']\s*:\s*["'](assistant|gpt|function_call)["'].*\}\s*\Z""")
+
+
+def prompt_field(values: Values) -> str | None:
+    """None if the prompt is only the answers' common start."""
+    return next(
+        (n for n in (*values.names.columns, *_PROMPT_FIELDS) if n in _PROMPT_FIELDS and n in values.values), None
+    )
+
+
+def has_messages(values: Values) -> bool:
+    """Whether the prompt or an answer is messages. An answer that is one message is made a list."""
+    for side in PAIR_FIELDS:
+        answer = values.values[side]
+        if isinstance(answer, dict):
+            values.values[side] = [answer]
+        elif isinstance(answer, str) and _ONE_MESSAGE.match(answer) and holds_messages(f"[{answer}]"):
+            values.values[side] = from_json_text(f"[{answer}]")
+    asked = prompt_field(values)
+    return asked in CHAT_FIELDS or any(holds_messages(values.values.get(name)) for name in ("prompt", *PAIR_FIELDS))
+
+
+def refuse_unread_prompt(values: Values) -> None:
+    """Two answers to a question in another field may begin alike by chance."""
+    for name, value in values.record.items():
+        if _LIKE_A_PROMPT.fullmatch(fold(name)) and not is_blank(value):
+            columns = json.dumps({"prompt": name})
+            values.findings.refuse(name, f"looks like the pair's prompt. Set the source's columns to {columns}")
+
+
+def no_prompt() -> RowError:
+    return RowError(
+        "the pair has no prompt, and its answers have no common start to take as one. "
+        'Add a prompt, or name its field in the source: "columns": {"prompt": "question"}'
+    )
+
+
+def both_chats(values: Values) -> list[Chat]:
+    (chosen, given), (rejected, _) = (_with_answer(values, side) for side in PAIR_FIELDS)
+    shared = zip(chosen.messages[:-1], rejected.messages[:-1], strict=False)
+    same = [_said(first) == _said(second) for first, second in shared]
+    start = [*same, False].index(False)
+    if given is not None and given < start and chosen.messages[given]["role"] == "assistant":
+        start = given
+    for chat in (chosen, rejected):
+        if chat.messages[start]["role"] != "assistant":
+            raise RowError(
+                f"field {chat.places[start]!r} is where an answer should begin, but is of role "
+                f"{chat.messages[start]['role']!r}. A pair is one prompt and two answers. Correct it, or remove the row"
+            )
+        chat.unlearned |= set(range(start))
+    if all(message["role"] == "system" for message in chosen.messages[:start]):
+        raise no_prompt()
+    return [chosen, rejected]
+
+
+def _with_answer(values: Values, side: str) -> tuple[Chat, int | None]:
+    """The chat of one side, and how many of its messages the record gives as the prompt."""
+    name = prompt_field(values)
+    if not holds_messages(values.values[side]):
+        # ms-swift has the chosen answer as the end of a chat, and the rejected one as text.
+        name = name or next((other for other in PAIR_FIELDS if holds_messages(values.values[other])), None)
+    elif not values.items(side):
+        raise RowError(f"field {values.theirs[side]!r} has no messages. Fill it in, or remove the row")
+    chat = _prompt(values, name)
+    own = chat_of(values, side) if holds_messages(values.values[side]) else None
+    if own and (not name or _has_own_prompt(own)):
+        texts = {message["content"].strip() for message in own.messages}
+        is_repeated = all(m["content"].strip() in texts for m in chat.messages if m["role"] != "assistant")
+        if is_repeated or chat.messages[-1]["role"] == "user":
+            if name and not is_repeated:
+                values.findings.add(UNUSED, values.theirs[name], "the answers are whole chats, with another prompt")
+            return own, None
+    elif name and chat.messages and chat.messages[-1]["role"] == "assistant":
+        _drop_copy_of_chosen(chat, values, name)
+    given = len(chat.messages)
+    add_answer(chat, values, side)
+    return chat, given
+
+
+def _prompt(values: Values, name: str | None) -> Chat:
+    if name in ("instruction", "input"):
+        return instruction_prompt(values)
+    if name == "prompt" and not holds_messages(values.values[name]):
+        chat = chat_of(values, None)
+        chat.add("user", values.text(name), values.theirs[name])
+        return chat
+    return chat_of(values, name, is_prompt=True)
+
+
+def _has_own_prompt(chat: Chat) -> bool:
+    return next((message["role"] for message in chat.messages if message["role"] != "system"), "user") != "assistant"
+
+
+def _drop_copy_of_chosen(chat: Chat, values: Values, name: str) -> None:
+    chosen = chat_of(values, None)
+    add_answer(chosen, values, "chosen")
+    if name not in PAIR_FIELDS and _said(chosen.messages[-1]) != _said(chat.messages[-1]):
+        raise RowError(f"field {values.theirs[name]!r} is the pair's prompt, but ends with an answer. Remove that one")
+    chat.messages.pop()
+    chat.places.pop()
+    chat.unlearned.discard(len(chat.messages))
+
+
+def _said(message: Message) -> list[object]:
+    return [message.get(key) or None for key in ("role", "content", "tool_calls", *REASONING_FIELDS)]
