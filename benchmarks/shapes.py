@@ -8,7 +8,7 @@ def _shape(
 ) -> Any:
     sizes = {"vocab_size": vocabulary, "hidden_size": hidden, "intermediate_size": mlp, "num_hidden_layers": layers}
     attention = dict(zip(("num_attention_heads", "num_key_value_heads", "head_dim"), heads, strict=True))
-    return {"model_type": kind, "max_position_embeddings": 131072, **sizes, **attention, **keys}
+    return {"model_type": kind, "max_position_embeddings": 1 << 20, **sizes, **attention, **keys}
 
 
 SHAPES: dict[str, dict[str, Any]] = {

@@ -37,7 +37,8 @@ from distrain.data.row import Row
 from distrain.engines import expert_parallel
 from distrain.engines.fsdp import FsdpEngine
 from distrain.engines.layout import Layout
-from distrain.kernels import linear_cross_entropy, registry
+from distrain.kernels import activation_offload, linear_cross_entropy, registry, tiling
+from distrain.kernels.experts import TokenPermutation
 from distrain.models.lazy_model import LazyModel
 from distrain.runtime.gpus import known_gpu
 from distrain.runtime.hardware import GIB
@@ -116,7 +117,6 @@ def peak_of_a_step(job: Job, plan: Plan) -> int:
     ranks = 1 if plan.layout.engine == "ddp" else job.machine.ranks  # DDP's buckets are the gradients themselves
     length = job.corpus.max_length
     rows = [Row(np.ones(length, dtype=int), np.ones(length, dtype=int))] * max(1, plan.layout.micro_tokens // length)
-    choices = len(rows) * length * job.stats.experts_chosen
     job.lazy_model.base = fake.ValuelessWeights(
         {name: job.lazy_model.shapes[name] for name in job.lazy_model.stock_names}
     )
@@ -128,8 +128,7 @@ def peak_of_a_step(job: Job, plan: Plan) -> int:
         for parameter in job.lazy_model.model.parameters():
             parameter.grad = torch.zeros_like(parameter) if parameter.requires_grad else None
         live.is_watching = True  # loading went through host memory, which cannot be told from the device's here
-        with mock.patch.object(expert_parallel, "message_sizes", lambda _, __, n: [[choices // n] * n] * 2):
-            engine.accumulate(loader.collate(rows), None, 1.0, last=True)
+        engine.accumulate(loader.collate(rows), None, 1.0, last=True)
         _update(engine)
     dist.destroy_process_group()
     return live.peak
@@ -151,7 +150,10 @@ def _as_on_a_gpu() -> ExitStack:
         mock.patch.object(linear_cross_entropy, "_gap", lambda *_: 0),
         mock.patch.object(LazyModel, "fill_buffers", lambda self, _: fake.make_buffers_fake(self.model)),
         mock.patch.object(ParallelDims, "mesh", fake.on_the_host(ParallelDims.mesh)),
+        mock.patch.object(activation_offload, "host_block", lambda like: like.new_empty(()).expand_as(like)),
+        mock.patch.object(tiling, "most_among", lambda _, count, __: count),
         mock.patch.object(FsdpEngine, "start"),  # its dummy step reads the gradient norm
+        _even_routing(),
         mock.patch.object(dist.ProcessGroup, "set_timeout"),
         mock.patch("torch.utils.weakref", getweakrefs=lambda _: []),  # a fake tensor's own would forbid `set_value`
         mock.patch.dict(bnb.name2qmap, dynamic=bnb.create_dynamic_map()),  # making it reads values
@@ -160,13 +162,28 @@ def _as_on_a_gpu() -> ExitStack:
     return stack
 
 
+def _even_routing() -> Any:
+    choices = []
+
+    def permutation(chosen_TK: torch.Tensor) -> TokenPermutation:
+        choices.append(chosen_TK.numel())
+        return TokenPermutation(chosen_TK)
+
+    def sizes(_: Any, __: Any, ranks: int) -> list[list[int]]:
+        return [[(choices[-1] + rank) // ranks for rank in range(ranks)]] * 2
+
+    return mock.patch.multiple(expert_parallel, TokenPermutation=permutation, message_sizes=sizes)
+
+
 def _layout_words(layout: Layout) -> str:
     words = {
         layout.engine: True,
         f"HSDP {layout.shard_ranks}": layout.shard_ranks,
         f"EP {layout.expert_parallel}": layout.expert_parallel,
         f"{layout.micro_tokens:,} tokens": True,
-        "checkpointed": layout.recompute,
+        "selectively " * (layout.recompute == "selective") + "checkpointed": layout.recompute,
+        "tiled": layout.tile_tokens,
+        "inputs offloaded": layout.offload_activations,
     }
     return ", ".join(word for word, applies in words.items() if applies)
 

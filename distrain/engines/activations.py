@@ -22,9 +22,11 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from distrain.data.micro_batch import collate
 from distrain.data.row import Row
 from distrain.engines.memory import FP32_BYTES
+from distrain.kernels.activation_checkpointing import is_fused_attention
 from distrain.kernels.base import KernelConfig
 from distrain.kernels.experts import SHAPES_ONLY
 from distrain.kernels.registry import GROUPED_QUERY_ATTENTION, PACKING
+from distrain.kernels.tiling import tile_modules
 from distrain.models.language_model import LanguageModel
 from distrain.models.lazy_model import LazyModel
 from distrain.models.spec import is_native
@@ -34,6 +36,7 @@ from distrain.modules.distinct_layers import copy_with_distinct_layers
 _NOT_WORTH_MEASURING = 64 << 20  # bytes, by the rough count
 _MEASURED_TOKENS = {"cpu": 512, "cuda": 4096}  # or one row. Rows do not see each other, so more need more in proportion
 _MOST_OPERATIONS = 1000  # in one layer's forward; only a layer that loops over a row's tokens needs more
+_MOST_TILES = 8  # more take longer to measure, and save little more
 _SHORT_ROW = 128  # for such a layer, which would take minutes on a long one
 _ROUGH_BYTES_PER_VALUE = 4  # half-precision layers keep some of their values in fp32 as well
 _ROUGH_BYTES_PER_SCORE, _ROUGH_HEAD_WIDTH = 8, 64  # of attention that keeps all its scores
@@ -47,6 +50,7 @@ class Activations:
     transient: float  # the most that a layer's forward or backward adds to what that layer saves
     layer_peak: float  # the most that one layer holds; with activation checkpointing, that replaces both
     outside: float  # saved by the rest of the model, without the head
+    attention: float  # the results of all the layers' fused attention, which selective checkpointing keeps
 
     def times(self, factor: float) -> "Activations":
         return Activations(*(factor * size for size in astuple(self)))
@@ -62,30 +66,31 @@ class ActivationMeter:
         self.lazy_model, self.stats, self.kernels = lazy_model, stats, kernels
         self.dtype, self.device, self.row = dtype, device, row
         self.failure: str | None = None  # why the rough count had to do
-        self._per_token: dict[torch.dtype, Activations] = {}
+        self._per_token: dict[tuple[torch.dtype, int], Activations] = {}
 
-    def at(self, tokens: int, norms: torch.dtype) -> Activations:
+    def at(self, tokens: int, norms: torch.dtype, tile_tokens: int | None = None) -> Activations:
         """`norms` is the dtype in which the engine holds the weights that are no matrices."""
         rough = self._rough_count(tokens)
         if rough.saved < _NOT_WORTH_MEASURING or self.failure:
             return rough
+        key = norms, min(math.ceil(tokens / (tile_tokens or tokens)), _MOST_TILES)
         try:
-            if norms not in self._per_token:
-                self._per_token[norms] = self._measure(norms)
+            if key not in self._per_token:
+                self._per_token[key] = self._measure(*key)
         except Exception as error:  # whatever stops a model on fake tensors need not stop it on real ones
             self.failure = (str(error) or type(error).__name__).splitlines()[0][:120]
             return rough
-        return self._per_token[norms].times(tokens)
+        return self._per_token[key].times(tokens)
 
-    def _measure(self, norms: torch.dtype) -> Activations:
+    def _measure(self, norms: torch.dtype, tiles: int) -> Activations:
         if not is_native(self.lazy_model.model_class):  # it might keep a fake tensor somewhere, and fail on it later
             raise NotImplementedError("the model runs its own code")
         try:
-            return self._run(norms, self.row, _MOST_OPERATIONS)
+            return self._run(norms, tiles, self.row, _MOST_OPERATIONS * tiles)
         except _TooManyOperations:
-            return self._run(norms, min(self.row, _SHORT_ROW), math.inf)
+            return self._run(norms, tiles, min(self.row, _SHORT_ROW), math.inf)
 
-    def _run(self, norms: torch.dtype, row: int, most_operations: float) -> Activations:
+    def _run(self, norms: torch.dtype, tiles: int, row: int, most_operations: float) -> Activations:
         fake_mode, live = FakeTensorMode(allow_non_fake_inputs=True), _LiveBytes()
 
         def fake(tensor: torch.Tensor) -> torch.Tensor:
@@ -100,6 +105,8 @@ class ActivationMeter:
         probes = {_LayerProbe(layer, live, most_operations): count for layer, count in counts.items()}
         model = self._with_kernels(copied, row)
         rows = [Row(np.ones(row, dtype=int), np.ones(row, dtype=int))] * max(1, _MEASURED_TOKENS[self.device] // row)
+        if tiles > 1:
+            tile_modules(copied, self.kernels.tileable, math.ceil(len(rows) * row / tiles))
         with fake_mode, live, _CudaDropout() if self.device == "cuda" else nullcontext(), torch.enable_grad():
             hidden_ND = model.hidden_states(collate(rows, packed=self.kernels.packed, device=torch.device("cpu")))
         return Activations(
@@ -107,6 +114,7 @@ class ActivationMeter:
             transient=max(probe.peak - probe.saved for probe in probes),
             layer_peak=max(probe.peak for probe in probes),
             outside=live.now + hidden_ND.numel() * FP32_BYTES,  # with their gradient, which the head adds up
+            attention=sum(probe.attention * count for probe, count in probes.items()),
         ).times(1 / (len(rows) * row))
 
     def _with_kernels(self, copied: nn.Module, row: int) -> LanguageModel:
@@ -123,8 +131,8 @@ class ActivationMeter:
         per_token = _ROUGH_BYTES_PER_VALUE * stats.rough_activations / layers
         if not self.kernels.packed and self.lazy_model.model.config._attn_implementation == "eager":
             per_token += _ROUGH_BYTES_PER_SCORE * self.row * stats.attention_width / _ROUGH_HEAD_WIDTH
-        layer = tokens * per_token
-        return Activations(saved=layers * layer, transient=layer / 2, layer_peak=1.5 * layer, outside=0)
+        layer, attention = tokens * per_token, tokens * layers * stats.attention_width * self.dtype.itemsize
+        return Activations(layers * layer, transient=layer / 2, layer_peak=1.5 * layer, outside=0, attention=attention)
 
 
 class _TooManyOperations(Exception):
@@ -136,7 +144,7 @@ class _LiveBytes(TorchDispatchMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self.now = self.peak = 0
+        self.now = self.peak = self.attention = 0  # the last is the bytes of fused attention's results, alive or not
         self.operations_left = math.inf
         self._seen: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 
@@ -151,6 +159,7 @@ class _LiveBytes(TorchDispatchMode):
             raise _TooManyOperations
         result = func(*args, **(kwargs or {}))
         self._seen.update(_storages((args, kwargs)))  # a view of a weight is nothing new
+        self.attention += sum(storage.nbytes() for storage in _storages(result)) * is_fused_attention(func, args)
         for storage in _storages(result):
             if storage not in self._seen:
                 self._seen.add(storage)
@@ -171,7 +180,7 @@ class _LayerProbe:
     """Runs a layer's backward right after its forward, and notes what the layer saved and the most that it held."""
 
     def __init__(self, layer: nn.Module, live: _LiveBytes, most_operations: float) -> None:
-        self.live, self.most_operations, self.saved, self.peak = live, most_operations, 0, 0
+        self.live, self.most_operations, self.saved, self.peak, self.attention = live, most_operations, 0, 0, 0
         self._forward, layer.forward = layer.forward, self._forward_and_backward
 
     def _forward_and_backward(self, hidden: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -182,10 +191,10 @@ class _LayerProbe:
             kept.add(tensor.untyped_storage())
             return tensor.detach()
 
-        self.live.operations_left = self.most_operations
+        self.live.operations_left, self.live.attention = self.most_operations, 0
         with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
             output = self._forward(hidden, *args, **kwargs)
-        self.live.operations_left = math.inf
+        self.live.operations_left, self.attention = math.inf, self.live.attention
         result = tree_leaves(output)[0]
         self.saved = self.live.now - start - result.nbytes + hidden.nbytes * (hidden.untyped_storage() in kept)
         with torch.autocast("cpu", enabled=False):  # by the input only: the weights' gradients are the engine's

@@ -1,4 +1,4 @@
-"""What a node needs of its own memory: the processes, offloaded state, and tensors on their way to or from a disk."""
+"""What a node needs of its own memory: the processes, what is offloaded, and tensors on their way to or from a disk."""
 
 from dataclasses import dataclass
 
@@ -50,9 +50,9 @@ def host_memory(work: Workload, layout: Layout, machine: Machine) -> HostMemory:
         return HostMemory(ranks * sum(planner.estimate(work, layout, machine).values()), 0, copy, machine.host_memory)
     largest = (HALF_BYTES + FP32_BYTES) * work.stats.largest_tensor  # as it is stored, and widened
     streaming = ranks * (largest + STREAMED_FILE_BYTES)
-    return HostMemory(
-        ranks * (_PROCESS_BYTES + _offloaded(work, layout, machine)), streaming, copy, machine.host_memory
-    )
+    inputs = layout.offload_activations * work.stats.layers * planner.layer_input_bytes(work, layout, machine)
+    training = ranks * (_PROCESS_BYTES + _offloaded(work, layout, machine) + inputs)
+    return HostMemory(training, streaming, copy, machine.host_memory)
 
 
 def _offloaded(work: Workload, layout: Layout, machine: Machine) -> float:

@@ -4,7 +4,7 @@ import math
 import os
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from distrain.engines.deepspeed import config as deepspeed_config
 from distrain.errors import UserError
@@ -19,11 +19,13 @@ class Layout:
     engine: str = "ddp"
     offload: str = "none"
     micro_tokens: int = 1
-    recompute: bool = False
+    recompute: bool | Literal["selective"] = False
     compile: bool = False
     shard_ranks: int | None = None
     expert_parallel: int | None = None
     deepspeed: str | None = None
+    tile_tokens: int | None = None
+    offload_activations: bool = False
 
     def parallel_dims(self, ranks: int, rank: int = 0) -> ParallelDims:
         shard = 1 if self.engine == "ddp" else self.shard_ranks or ranks
@@ -32,12 +34,12 @@ class Layout:
     @property
     def suits_compilation(self) -> bool:
         """Compiled layers keep views of their weights for backward, which ZeRO-3 then cannot free."""
-        return self.engine != "zero3" or self.recompute
+        return self.engine != "zero3" or bool(self.recompute)
 
     @property
     def suits_working_weights(self) -> bool:
         """They take the memory of the copies that autocast keeps for backward, which activation checkpointing frees."""
-        return self.engine == "ddp" and not self.recompute
+        return self.engine == "ddp" and not self.recompute and not self.tile_tokens
 
     @property
     def has_groups(self) -> bool:
@@ -72,6 +74,11 @@ def candidates(recipe: Recipe, ranks: int) -> list[Layout]:
     """The engines that the recipe, its DeepSpeed file and the launcher's flags leave open, the fastest first."""
     asked = _asked_for(recipe)
     _check_groups(recipe, ranks)
+    if recipe.layout.offload_activations is True and not recipe.layout.recompute:
+        raise UserError(
+            "layout.offload_activations moves the inputs of checkpointed layers, and layout.recompute is false. "
+            "The nearest choice that works is layout.recompute=selective."
+        )
     working = [engine for engine in SUPPORT if not _obstacle(engine, asked, recipe)]
     if asked.engine in working:
         return [asked]
@@ -89,9 +96,9 @@ def candidates(recipe: Recipe, ranks: int) -> list[Layout]:
 
 def for_one_process(recipe: Recipe) -> Recipe:
     """The recipe on the plainest layout, which changes nothing that is learned."""
-    wanted = recipe.layout
-    layout = LayoutConfig(engine="ddp", micro_tokens=wanted.micro_tokens, recompute=wanted.recompute, compile=False)
-    return recipe.model_copy(update={"layout": layout.model_copy(update={"kernels": wanted.kernels})})
+    kept = ("micro_tokens", "recompute", "tile_tokens", "offload_activations", "kernels")
+    layout = LayoutConfig(engine="ddp", compile=False).model_copy(update={k: getattr(recipe.layout, k) for k in kept})
+    return recipe.model_copy(update={"layout": layout})
 
 
 def shard_choices(layout: Layout, ranks: int, ranks_per_node: int) -> list[Layout]:

@@ -114,7 +114,7 @@ def bytes_sent(layout: Layout, stats: ModelStats, precision: str, ranks: int, to
     experts = 2 * stats.routed.stored_bytes(compute, compute) + FP32_BYTES * stats.routed.trainable
     within_group = _ring(dims.shard) * (2 * weights + gradients - experts)
     within_group += _ring(dims.shard // dims.expert) * experts / dims.expert
-    all_to_alls = _ALL_TO_ALLS_PER_FORWARD * (2 + layout.recompute) * stats.moe_layers
+    all_to_alls = _ALL_TO_ALLS_PER_FORWARD * (2 + bool(layout.recompute or layout.tile_tokens)) * stats.moe_layers
     dispatched = _ring(dims.expert) * all_to_alls * tokens * stats.experts_chosen * stats.hidden * compute
     return micro_batches * within_group + _all_reduce(dims.replicate) * gradients / dims.shard + dispatched
 

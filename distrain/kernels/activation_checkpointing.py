@@ -1,28 +1,93 @@
 """Activation checkpointing: a decoder layer keeps only its input, and runs again in backward."""
 
 import functools
-from contextlib import nullcontext
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
 
+from distrain.kernels.activation_offload import ActivationOffload
 from distrain.modules.in_place import extend
 from distrain.modules.layers import decoder_layers
 from distrain.modules.router import discarding_routing
 
 
-def checkpoint_layers(model: nn.Module) -> None:
+def checkpoint_layers(model: nn.Module, *, selective: bool = False, offload: bool = False) -> None:
     """It goes inside a layer's `forward`, so that the hooks that gather sharded weights stay outside it."""
+    shared = ActivationOffload() if offload else None
     for layer in decoder_layers(model).values():
         extend(layer, _Checkpointed)
+        vars(layer).update(keeps_attention=selective, input_offload=shared)
 
 
 class _Checkpointed:
+    keeps_attention: bool
+    input_offload: ActivationOffload | None
+
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        forward = functools.partial(super().forward, **kwargs)  # type: ignore[misc]
         if not torch.is_grad_enabled():
-            return forward(*args)
-        contexts = nullcontext(), discarding_routing(self)  # for the first time, and for the second
-        return checkpoint(forward, *args, use_reentrant=False, context_fn=lambda: contexts)
+            return super().forward(*args, **kwargs)  # type: ignore[misc]
+        args = args or (kwargs.pop("hidden_states"),)
+        forward = functools.partial(super().forward, **kwargs)  # type: ignore[misc]
+        first = KeptAttention() if self.keeps_attention else None
+        contexts = first or nullcontext(), _recomputing(self, first)
+        with self.input_offload.of(args[0]) if self.input_offload else nullcontext():
+            return checkpoint(forward, *args, use_reentrant=False, context_fn=lambda: contexts)
+
+
+@contextmanager
+def _recomputing(layer: nn.Module, first: "KeptAttention | None") -> Iterator[None]:
+    with discarding_routing(layer), first.replaying() if first else nullcontext():
+        yield
+
+
+class KeptAttention(TorchDispatchMode):
+    """Selective checkpointing: keeps the results of fused attention, whose cost grows with the square of the length.
+
+    torch's own contexts for this want both passes to run the same operations, which the hooks of a sharded engine do
+    not, and they would keep attention with dropout, after which the second pass draws other masks.
+    """
+
+    supports_higher_order_operators = True
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.results: deque[Any] = deque()
+        self._replays = False
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True  # or a compiled layer would run uncompiled
+
+    def replaying(self) -> "KeptAttention":
+        self._replays = True
+        return self
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not is_fused_attention(func, args):
+            return func(*args, **(kwargs or {}))
+        if self._replays:
+            return self.results.popleft()
+        result = func(*args, **(kwargs or {}))
+        self.results.append(tree_map_only(torch.Tensor, torch.Tensor.detach, result))
+        return result
+
+
+def is_fused_attention(func: Any, args: tuple[Any, ...]) -> bool:
+    """Whether an operator is the forward of an attention kernel, without dropout."""
+    if (names := _attention_arguments(func)) is None:
+        return False
+    return not dict(zip(names, args, strict=False)).get("dropout_p")
+
+
+@functools.cache
+def _attention_arguments(func: Any) -> list[str] | None:
+    name, schema = func.__name__, getattr(func, "_schema", None)
+    is_forward = schema and ("attention" in name or "attn" in name) and "backward" not in name and not schema.is_mutable
+    return [argument.name for argument in schema.arguments] if schema and is_forward else None

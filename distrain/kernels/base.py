@@ -35,6 +35,7 @@ class KernelConfig:
     enabled: Mapping[Kernel, Any] = field(default_factory=dict)  # with their settings; a part's last one wins
     refused: Mapping[str, str] = field(default_factory=dict)  # reasons, by name
     one_row_per_micro_batch: bool = False
+    tileable: frozenset[str] = frozenset()  # the classes of the modules that `layout.tile_tokens` applies to
 
     def with_kernel(self, kernel: Kernel, setting: Any = None) -> Self:
         return replace(self, enabled={**self.enabled, kernel: setting})

@@ -9,6 +9,7 @@ import torch
 from distrain.kernels import allocator, device_checks, model_checks
 from distrain.kernels.base import Kernel, KernelConfig, Unsupported
 from distrain.kernels.experts import GROUPED, LOOPED
+from distrain.kernels.tiling import tokenwise_classes
 from distrain.kernels.trial import KernelTrial
 from distrain.modules.moe import is_fused, moe_blocks
 
@@ -149,6 +150,7 @@ def select_kernels(trial: KernelTrial) -> KernelConfig:
     chosen = add_kernels(trial, chosen)
     if trial.is_own_code:  # it may do anything on any input, which no check can rule out
         return chosen.without("sequence packing and the chunked head", "the model runs its own code or its own loss")
+    chosen = replace(chosen, tileable=tokenwise_classes(trial.model, lambda: trial.run(trial.rows[:1], chosen)))
     for check in [model_checks.check_rope, *([] if chosen.packed else [model_checks.check_padding])]:
         if failure := _failure(lambda check=check: check(trial, chosen)):
             return replace(chosen.without("several rows in one micro-batch", failure), one_row_per_micro_batch=True)

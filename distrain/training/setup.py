@@ -18,7 +18,7 @@ from distrain.checkpoint.format import MANIFEST, Checkpoint, Progress
 from distrain.data import Corpus, prepare_corpus, prepare_eval
 from distrain.data.encode.tokenizer import added_tokens
 from distrain.data.micro_batch import MicroBatch, document_lengths
-from distrain.engines import planner
+from distrain.engines import auto_layout, planner
 from distrain.engines.activations import ActivationMeter
 from distrain.engines.base import Engine, EngineContext
 from distrain.engines.create import create_engine
@@ -30,6 +30,7 @@ from distrain.errors import UserError
 from distrain.kernels.activation_checkpointing import checkpoint_layers
 from distrain.kernels.base import KernelConfig
 from distrain.kernels.registry import COMPILATION, add_kernels, select_kernels
+from distrain.kernels.tiling import tile_modules
 from distrain.kernels.trial import KernelTrial
 from distrain.models import loading
 from distrain.models.dummy import build_dummy_model, copy_with_one_layer
@@ -209,7 +210,7 @@ def kernel_trial(job: Job, device: torch.device, config: transformers.PreTrained
 def plan_with(job: Job, kernels: KernelConfig) -> Plan:
     """The plan for given kernels, which needs neither the other ranks nor the hardware."""
     work, machine = workload_of(job, kernels), job.machine
-    layout = (planner.choose_layout if job.trains else planner.choose_evaluation_layout)(work, machine)
+    layout = (auto_layout.choose_layout if job.trains else auto_layout.choose_evaluation_layout)(work, machine)
     _refuse_what_cannot_work(job, kernels, layout)
     memory, host = planner.estimate(work, layout, machine), host_memory(work, layout, machine)
     host = host if _saves_before_the_end(job) else replace(host, checkpoint_copy=0)
@@ -266,7 +267,11 @@ def build(job: Job, plan: Plan, world: World) -> tuple[Engine, BatchLoader]:
         hardware.keep_freed_memory()
     model = LanguageModel(lazy_model.model, plan.kernels, hardware.DTYPES[precision], job.corpus.max_length)
     if layout.recompute:
-        checkpoint_layers(lazy_model.model)
+        checkpoint_layers(
+            lazy_model.model, selective=layout.recompute == "selective", offload=layout.offload_activations
+        )
+    if layout.tile_tokens:
+        tile_modules(lazy_model.model, plan.kernels.tileable, layout.tile_tokens)
     objective, dims = CausalLM(model, job.balancing).train(), layout.parallel_dims(world.size, world.rank)
     engine = create_engine(EngineContext(job.recipe, layout, dims, precision, lazy_model, job.stats, objective, world))
     loader = BatchLoader(world, dims, plan.kernels, layout.micro_tokens, job.stats, objective.count)

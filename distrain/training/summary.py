@@ -89,7 +89,9 @@ def _layout_words(layout: Layout) -> list[str]:
         f"HSDP in groups of {layout.shard_ranks}": layout.shard_ranks,
         f"expert parallelism over {layout.expert_parallel} ranks": layout.expert_parallel,
         f"micro-batches of up to {layout.micro_tokens:,} tokens": True,
-        "activation checkpointing": layout.recompute,
+        "selective " * (layout.recompute == "selective") + "activation checkpointing": layout.recompute,
+        "layer inputs in host memory": layout.offload_activations,
+        f"tiles of {layout.tile_tokens or 0:,} tokens": layout.tile_tokens,
         "torch.compile": layout.compile,
     }
     return [word for word, applies in words.items() if applies]
@@ -132,7 +134,7 @@ def _tuning_facts(job: Job, setup: dict[str, Any]) -> dict[str, str]:
     return facts
 
 
-def _keys_without_effect(job: Job) -> list[str]:
+def _keys_without_effect(job: Job, plan: Plan) -> list[str]:
     """Those that are not at their default, though the rest of the recipe leaves them nothing to do."""
     recipe, method = job.recipe, job.balancing.method
     is_sgd = recipe.optim.name == "sgd"
@@ -145,6 +147,10 @@ def _keys_without_effect(job: Job) -> list[str]:
         "train.eval_every": not job.corpus.eval and "there is no evaluation data",
         "log.profile": (recipe.log.profile or 0) > job.length.steps and "the run ends before that step",
         "layout.recompute": not job.stats.layers and "the model has no list of layers",
+        "layout.tile_tokens": recipe.layout.tile_tokens and not plan.kernels.tileable and "no module can be tiled",
+        "layout.offload_activations": (
+            plan.layout.offload_activations and job.machine.device == "cpu" and "a CPU has no other memory"
+        ),
     }
     notes = []
     for key, reason in reasons.items():
@@ -171,7 +177,7 @@ def memory_notes(plan: Plan) -> list[str]:
 
 
 def _notes(job: Job, plan: Plan) -> list[str]:
-    notes = _keys_without_effect(job) + memory_notes(plan)
+    notes = _keys_without_effect(job, plan) + memory_notes(plan)
     if not plan.fits:
         notes.append("no layout is expected to fit; this one needs least. See `distrain plan`")
     if (flag := os.environ.get("ACCELERATE_MIXED_PRECISION", "no")) not in ("no", job.machine.precision):

@@ -11,7 +11,7 @@ from transformers import GenerationConfig
 
 from distrain.checkpoint.format import Checkpoint
 from distrain.cli import main
-from distrain.engines import planner
+from distrain.engines import auto_layout
 from distrain.engines.torch_optimizer import TorchOptimizerEngine
 from distrain.kernels import registry
 from distrain.models.lazy_model import LazyModel
@@ -86,8 +86,8 @@ def plant(monkeypatch, fault):
             GenerationConfig, "save_pretrained", lambda _, *to: save(GenerationConfig(eos_token_id=7), *to)
         )
     elif fault == "no activation checkpointing, beside another note":
-        choose = planner.choose_layout
-        monkeypatch.setattr(planner, "choose_layout", lambda *given: replace(choose(*given), recompute=False))
+        choose = auto_layout.choose_layout
+        monkeypatch.setattr(auto_layout, "choose_layout", lambda *given: replace(choose(*given), recompute=False))
         return {"layout__recompute": True, "moe__bias_rate": 0.5}
     elif fault == "padding without a word":
         monkeypatch.setattr(registry, "KERNELS", [kernel for kernel in registry.KERNELS if kernel.part != "batches"])

@@ -90,7 +90,8 @@ def _memory(plan: Plan, machine: Machine) -> dict[str, Any]:
 def _time(job: Job, plan: Plan, card: Gpu, tokens: int | None) -> dict[str, Any]:
     stats, layout = job.stats, plan.layout
     slower = [stats.moe_layers, stats.all.quantized, not plan.kernels.packed, layout.offload != "none"]
-    mfu = _MFU * _MFU_ON_A_SLOWER_PATH ** sum(map(bool, slower)) * (_MFU_WITH_CHECKPOINTING if layout.recompute else 1)
+    mfu = _MFU * _MFU_ON_A_SLOWER_PATH ** sum(map(bool, slower))
+    mfu *= _MFU_WITH_CHECKPOINTING if layout.recompute or layout.tile_tokens else 1
     flops_per_token = stats.flops(tokens=1, targets=1, squared_lengths=round(job.corpus.train.mean_length))
     speed = mfu * card.tflops * 1e12 * job.machine.ranks / flops_per_token
     return {"gpu": card.name, "mfu": mfu, "tokens_per_second": speed, "hours": tokens and tokens / speed / 3600}

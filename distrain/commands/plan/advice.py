@@ -8,6 +8,7 @@ import torch
 
 from distrain.commands.plan.assumptions import AssumedRows, changed
 from distrain.engines import planner
+from distrain.engines.auto_layout import choose_layout
 from distrain.engines.host_memory import host_memory
 from distrain.engines.planner import Machine, Workload
 from distrain.errors import UserError
@@ -16,7 +17,7 @@ from distrain.runtime.world import World
 from distrain.training.setup import Job, Plan, prepare, workload_of
 
 _MOST_RANKS, _SHORTEST_ROW = 1024, 128
-_KEYS_THAT_CAN_COST_MEMORY = ("engine", "micro_tokens", "recompute", "shard_ranks")
+_KEYS_THAT_COST_MEMORY = ("engine", "micro_tokens", "recompute", "tile_tokens", "offload_activations", "shard_ranks")
 
 Attempts = Iterator[tuple[str, Workload, Machine]]  # the least change first
 
@@ -34,13 +35,13 @@ def changes_that_fit(job: Job, plan: Plan) -> list[str]:
 
 def _fits(work: Workload, machine: Machine) -> bool:
     with suppress(UserError):  # the change does not go with the rest of the recipe
-        layout = planner.choose_layout(work, machine)
+        layout = choose_layout(work, machine)
         return planner.fits(work, layout, machine) and host_memory(work, layout, machine).fits
     return False
 
 
 def _left_to_auto(job: Job, plan: Plan) -> Attempts:
-    defaults = {key: getattr(LayoutConfig(), key) for key in _KEYS_THAT_CAN_COST_MEMORY}
+    defaults = {key: getattr(LayoutConfig(), key) for key in _KEYS_THAT_COST_MEMORY}
     pinned = {key: value for key, value in defaults.items() if getattr(job.recipe.layout, key) != value}
     for keys in [*({key: value} for key, value in pinned.items()), pinned]:
         words = " ".join(f"layout.{key}={value or 'null'}" for key, value in keys.items())
