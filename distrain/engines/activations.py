@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.autograd.graph import get_gradient_edge
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -36,7 +37,7 @@ from distrain.modules.distinct_layers import copy_with_distinct_layers
 _NOT_WORTH_MEASURING = 64 << 20  # bytes, by the rough count
 _MEASURED_TOKENS = {"cpu": 512, "cuda": 4096}  # or one row. Rows do not see each other, so more need more in proportion
 _MOST_OPERATIONS = 1000  # in one layer's forward; only a layer that loops over a row's tokens needs more
-_MOST_TILES = 8  # more take longer to measure, and save little more
+MOST_TILES = 8  # that are measured, and that `auto` cuts a row into: more save little more
 _SHORT_ROW = 128  # for such a layer, which would take minutes on a long one
 _ROUGH_BYTES_PER_VALUE = 4  # half-precision layers keep some of their values in fp32 as well
 _ROUGH_BYTES_PER_SCORE, _ROUGH_HEAD_WIDTH = 8, 64  # of attention that keeps all its scores
@@ -73,7 +74,7 @@ class ActivationMeter:
         rough = self._rough_count(tokens)
         if rough.saved < _NOT_WORTH_MEASURING or self.failure:
             return rough
-        key = norms, min(math.ceil(tokens / (tile_tokens or tokens)), _MOST_TILES)
+        key = norms, min(math.ceil(tokens / (tile_tokens or tokens)), MOST_TILES)
         try:
             if key not in self._per_token:
                 self._per_token[key] = self._measure(*key)
@@ -198,7 +199,8 @@ class _LayerProbe:
         result = tree_leaves(output)[0]
         self.saved = self.live.now - start - result.nbytes + hidden.nbytes * (hidden.untyped_storage() in kept)
         with torch.autocast("cpu", enabled=False):  # by the input only: the weights' gradients are the engine's
-            torch.autograd.grad(result, hidden, torch.empty_like(result))
+            # Given tensors in place of edges, it would leave `_CudaDropout`, which a tile's second pass needs.
+            torch.autograd.grad(get_gradient_edge(result), get_gradient_edge(hidden), torch.empty_like(result))
         self.peak = self.live.peak - start
         return tree_map_only(torch.Tensor, lambda tensor: tensor.detach().requires_grad_(tensor.requires_grad), output)
 

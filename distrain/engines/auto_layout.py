@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from distrain.engines import memory
+from distrain.engines.activations import MOST_TILES
 from distrain.engines.host_memory import host_memory
 from distrain.engines.layout import Layout, candidates, shard_choices
 from distrain.engines.memory import FP32_BYTES
@@ -72,6 +73,7 @@ def _open(wanted: Any, choices: list[Any]) -> list[Any]:
 def _for_long_rows(work: Workload, machine: Machine) -> list[dict[str, Any]]:
     """What may be added when not even the smallest micro-batch fits, the cheapest first."""
     wanted, tile = work.recipe.layout, min(_fast_tokens(work, machine), _MAX_MICRO_TOKENS[machine.device])
+    tile = max(tile, math.ceil(work.largest_row / MOST_TILES))
     tiles = _open(wanted.tile_tokens, [None, tile] if tile < work.largest_row else [None])
     offloads = _open(wanted.offload_activations, [False, True] if machine.device == "cuda" else [False])
     return [
