@@ -27,7 +27,7 @@ from distrain import load_recipe
 from distrain.checkpoint.format import Progress
 from distrain.data import micro_batch
 from distrain.engines.planner import Machine
-from distrain.kernels import attention, compilation, linear_cross_entropy
+from distrain.kernels import compilation, linear_cross_entropy, packed_sequences
 from distrain.models import quantize
 from distrain.models.lazy_model import LazyModel
 from distrain.runtime.hardware import GIB
@@ -120,11 +120,11 @@ def fake_run(config: dict[str, Any], overrides: list[str], row: int = ROW) -> It
     world, mode = World(torch.device("cpu")), FakeTensorMode(allow_non_fake_inputs=True)
     with (
         tempfile.TemporaryDirectory() as folder,
-        mock.patch.object(micro_batch, "_send", lambda values, _: mode.from_tensor(torch.from_numpy(values))),
+        mock.patch.object(micro_batch, "send", lambda values, _: mode.from_tensor(torch.from_numpy(values))),
         mock.patch.object(LazyModel, "fill_buffers", lambda self, _: fake.make_buffers_fake(self.model)),
         mock.patch("torch.utils.weakref", getweakrefs=lambda _: []),  # a fake tensor's own would forbid `set_value`
         mock.patch.dict(linear_cross_entropy.CHUNK_LOGITS, cpu=linear_cross_entropy.CHUNK_LOGITS["cuda"]),
-        mock.patch.object(attention, "_window_of", lambda *_: None),  # a run reads it once, in its first step
+        mock.patch.object(packed_sequences, "_pattern_of", lambda *_: {}),  # a run reads it once, in its first step
         mock.patch.object(linear_cross_entropy, "_gap", lambda *_: 0),
     ):
         recipe = load_recipe(_recipe(Path(folder), config, row), overrides)

@@ -64,18 +64,18 @@ def collate(rows: Sequence[Row], *, packed: bool, device: torch.device) -> Micro
     labels = lay_out(np.where(positions > 0, np.concatenate([row.labels for row in rows]), IGNORE_INDEX), IGNORE_INDEX)
     learned = np.flatnonzero(labels != IGNORE_INDEX)
     return MicroBatch(
-        input_ids_BL=_send(lay_out(np.concatenate([row.input_ids for row in rows]), 0), device),
-        position_ids_BL=_send(lay_out(positions, 0), device),
-        row_BL=_send(lay_out(np.repeat(np.arange(len(rows)), [len(row) for row in rows]), len(rows)), device),
-        cu_seqlens=_send(cu_seqlens.astype(np.int32), device),
-        predictor_N=_send(learned - 1, device),
-        target_N=_send(labels.ravel()[learned], device),
+        input_ids_BL=send(lay_out(np.concatenate([row.input_ids for row in rows]), 0), device),
+        position_ids_BL=send(lay_out(positions, 0), device),
+        row_BL=send(lay_out(np.repeat(np.arange(len(rows)), [len(row) for row in rows]), len(rows)), device),
+        cu_seqlens=send(cu_seqlens.astype(np.int32), device),
+        predictor_N=send(learned - 1, device),
+        target_N=send(labels.ravel()[learned], device),
         document_lengths=tuple(lengths.tolist()),
         rows=len(rows),
         weight=weight,
     )
 
 
-def _send(values: np.ndarray, device: torch.device) -> torch.Tensor:
+def send(values: np.ndarray, device: torch.device) -> torch.Tensor:
     tensor = torch.from_numpy(values)
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)

@@ -103,8 +103,8 @@ class ActivationMeter:
 
         # A quantized weight saves what a frozen one does, nothing, so the copy needs no quantization.
         copied, counts = copy_with_distinct_layers(self.lazy_model.model, fake)
-        probes = {_LayerProbe(layer, live, most_operations): count for layer, count in counts.items()}
         model = self._with_kernels(copied, row)
+        probes = {_LayerProbe(layer, live, most_operations): count for layer, count in counts.items()}
         rows = [Row(np.ones(row, dtype=int), np.ones(row, dtype=int))] * max(1, _MEASURED_TOKENS[self.device] // row)
         if tiles > 1:
             tile_modules(copied, self.kernels.tileable, math.ceil(len(rows) * row / tiles))
@@ -120,7 +120,9 @@ class ActivationMeter:
 
     def _with_kernels(self, copied: nn.Module, row: int) -> LanguageModel:
         """In place of a device's kernel, one that saves the same tensors and runs on fake ones."""
-        portable = {kernel: None for kernel in (PACKING, GROUPED_QUERY_ATTENTION) if kernel in self.kernels.enabled}
+        portable = {
+            k: setting for k, setting in self.kernels.enabled.items() if k in (PACKING, GROUPED_QUERY_ATTENTION)
+        }
         model = LanguageModel(copied, KernelConfig(portable), self.dtype, row).train()
         model.model_forward.varlen = self.kernels.has("attention")
         if self.kernels.has("experts"):

@@ -1,30 +1,26 @@
 """Attention over packed sequences, which do not attend to each other.
 
-It goes in through the attention and mask registries of transformers. What reaches a layer as its mask is a
-`PackedSequences`, so each layer gets the window that the architecture itself would have masked it with.
+It goes in through the attention registry of transformers. Each call takes the fastest kernel that can serve it, or else
+the portable code.
 """
 
 import inspect
-import itertools
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
-from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.nn import attention as torch_attention
 from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.varlen import varlen_attn
-from transformers import AttentionInterface, AttentionMaskInterface
+from transformers import AttentionInterface
 
+from distrain.kernels import portable_attention
 from distrain.kernels.base import Unsupported
 from distrain.kernels.experts import compute_dtype
+from distrain.kernels.packed_sequences import PACKED, PackedSequences
 
-PACKED = "distrain_packed"
 DENSE_BACKEND = SDPBackend.CUDNN_ATTENTION
+VARLEN_OPERATORS = torch.ops.torch_attn  # the forward and the backward behind `varlen_attn`
 # Before it had this option, torch handed grouped heads to the kernel as they came.
 _GQA_OPTION = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
 
@@ -32,61 +28,22 @@ _GQA_OPTION = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_a
 _INERT = {"position_ids", "sliding_window", "use_cache", "cache_position", "position_embeddings", "is_causal"}
 
 
-@dataclass(frozen=True)
-class PackedSequences:
-    """The boundaries of the sequences in a packed micro-batch. It takes the place of an attention mask."""
+class AttentionCall(NamedTuple):
+    """What one kind of layer asks of attention."""
 
-    cu_seqlens: torch.Tensor
-    lengths: tuple[int, ...]
-    max_seqlen: int  # a bound that is the same for all batches, so that compiled layers stay as they are
-    use_kernel: bool
-    repeats_kv: bool = True  # for a kernel that does not take fewer key and value heads than query heads
-    is_dense: bool = False  # the lengths are equal, and cuDNN takes them as a batch
-    window: int | None = None  # how many tokens a token sees, itself included; 0 for a pattern that is no window
-    calls: set[tuple[Any, ...]] | None = None  # collects the shapes of the calls, for the kernel's check
+    shapes: tuple[torch.Size, ...]  # of a token's query, key and value
+    window: int | None
+    dropout: float
+    has_sinks: bool
+    softcap: float | None
 
-    def __getitem__(self, index: tuple[slice, ...]) -> "PackedSequences":
-        """Some models slice their mask to the tokens that need logits, which in training are all of them."""
-        if any(part.start or part.stop is not None for part in index):
-            raise Unsupported("it cuts its attention mask")
-        return self
+    @property
+    def width(self) -> int:
+        return _padded_width(self.shapes[0][-1], self.shapes[2][-1])
 
-
-_forward: ContextVar[tuple[PackedSequences, list[int | None], Iterator[int]]] = ContextVar("forward")
-
-
-@contextmanager
-def attending_within(sequences: PackedSequences, windows: list[int | None]) -> Iterator[None]:
-    """For one forward pass. The first fills `windows`, in the order of the model's masks, and so waits for a GPU."""
-    token = _forward.set((sequences, windows, itertools.count()))
-    try:
-        yield
-    finally:
-        _forward.reset(token)
-
-
-def _describe_mask(*, mask_function: Callable[..., torch.Tensor], **_: Any) -> PackedSequences:
-    sequences, windows, numbers = _forward.get()
-    if (number := next(numbers)) == len(windows):
-        windows.append(_window_of(mask_function, sequences.max_seqlen, sequences.cu_seqlens.device))
-    return replace(sequences, window=windows[number])
-
-
-@unset_fake_temporarily()  # it reads values, also while memory is measured on fake tensors
-def _window_of(mask_function: Callable[..., torch.Tensor], max_seqlen: int, device: torch.device) -> int | None:
-    window = int(probe_window(mask_function, max_seqlen, device))
-    return None if window == max_seqlen else window
-
-
-def probe_window(mask_function: Callable[..., torch.Tensor], max_seqlen: int, device: torch.device) -> torch.Tensor:
-    """How many tokens the last one sees, or 0 if the mask is no sliding window.
-
-    It runs on the model's device, as the function may hold tensors there. Chunked attention's does.
-    """
-    zero, keys = torch.zeros(1, dtype=torch.long, device=device), torch.arange(max_seqlen, device=device)
-    window = mask_function(zero, zero, keys[-1], keys).sum()
-    queries = torch.stack([keys[0], window.clamp(max=max_seqlen - 1), keys[max_seqlen // 2], keys[-1]])[:, None]
-    return window * (mask_function(zero, zero, queries, keys) == (keys <= queries) & (keys > queries - window)).all()
+    @property
+    def is_grouped(self) -> bool:
+        return self.shapes[0] != self.shapes[1]
 
 
 def use_flash_implementation(name: str | None) -> None:
@@ -99,58 +56,84 @@ def use_flash_implementation(name: str | None) -> None:
 
 def _attend(
     module: Any,
-    query_BHTd: torch.Tensor,
-    key_BHTd: torch.Tensor,
-    value_BHTd: torch.Tensor,
+    query_BHLd: torch.Tensor,
+    key_BHLd: torch.Tensor,
+    value_BHLd: torch.Tensor,
     attention_mask: Any = None,
     dropout: float = 0.0,
     scaling: float | None = None,
+    softcap: float | None = None,
+    s_aux: torch.Tensor | None = None,  # the sinks
     **extras: Any,
 ) -> tuple[torch.Tensor, None]:
-    sequences = attention_mask
+    sequences, dtype = attention_mask, compute_dtype(value_BHLd)
     _refuse_unsupported(sequences, extras)
-    dtype = compute_dtype(value_BHTd)
-    query, key, value = (tensor.squeeze(0).transpose(0, 1).to(dtype) for tensor in (query_BHTd, key_BHTd, value_BHTd))
+    query, key, value = (t.transpose(1, 2).flatten(0, 1).to(dtype) for t in (query_BHLd, key_BHLd, value_BHLd))
+    if len(key) != len(query):
+        raise Unsupported("its attention has other keys than its tokens'")
     if sequences.calls is not None:
-        sequences.calls.add((query.shape[1:], key.shape[1:], value.shape[1:], sequences.window, dropout))
+        shapes = (query.shape[1:], key.shape[1:], value.shape[1:])
+        sequences.calls.add(AttentionCall(shapes, sequences.window, dropout, s_aux is not None, softcap))
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-    return attend(query, key, value, sequences, scale, dropout)[None], None
+    output_THd = attend(query, key, value, s_aux, sequences=sequences, scale=scale, dropout=dropout, softcap=softcap)
+    return output_THd.unflatten(0, (len(query_BHLd), -1)), None
 
 
 def _refuse_unsupported(sequences: Any, extras: dict[str, Any]) -> None:
     if not isinstance(sequences, PackedSequences) or sequences.window == 0:
-        raise Unsupported("its attention mask is neither causal nor a sliding window")
+        raise Unsupported("its attention mask is neither causal, a sliding window nor chunked")
     for name, value in extras.items():
         if name not in _INERT and isinstance(value, torch.Tensor | float):
             raise Unsupported(f"its attention takes {name}")
+
+
+def _padded_width(query_width: int, value_width: int) -> int:
+    """Flash kernels want one width, a multiple of 8, for queries, keys and values. Zeros change no score."""
+    return (max(query_width, value_width) + 7) // 8 * 8
 
 
 def attend(
     query_THd: torch.Tensor,
     key_THd: torch.Tensor,
     value_THd: torch.Tensor,
+    sinks_H: torch.Tensor | None = None,  # for each head, a score that joins the softmax and has no value
+    *,
     sequences: PackedSequences,
     scale: float,
     dropout: float = 0.0,
+    softcap: float | None = None,
 ) -> torch.Tensor:
-    # Flash kernels want one width, a multiple of 8, for all three. Zeros change no score.
     value_width = value_THd.shape[-1]
-    width = (max(query_THd.shape[-1], value_width) + 7) // 8 * 8
+    width = _padded_width(query_THd.shape[-1], value_width)
     padded = [
         t if t.shape[-1] == width else F.pad(t, (0, width - t.shape[-1])) for t in (query_THd, key_THd, value_THd)
     ]
-    if sequences.use_kernel and not dropout:
-        output_THd = _fused(*padded, sequences=sequences, scale=scale)
+    if softcap and sequences.softcap_kernel and sinks_H is None and not dropout:
+        bounds = (sequences.cu_seqlens, sequences.cu_seqlens, sequences.max_seqlen, sequences.max_seqlen)
+        options = {"softmax_scale": scale, "causal": True, "window_size": _window_size(sequences), "softcap": softcap}
+        output_THd = sequences.softcap_kernel(*padded, *bounds, **options)
+    elif sequences.use_kernel and width not in sequences.too_wide and not dropout and not softcap:
+        output_THd = _fused(*padded, sinks_H=sinks_H, sequences=sequences, scale=scale)
     else:
-        output_THd = _sdpa_per_sequence(*padded, sequences=sequences, scale=scale, dropout=dropout)
+        output_THd = portable_attention.attend(padded, sinks_H, sequences, scale, dropout, softcap)
     return output_THd if value_width == width else output_THd[..., :value_width].contiguous()
 
 
-def _fused(*inputs_THd: torch.Tensor, sequences: PackedSequences, scale: float) -> torch.Tensor:
+def _window_size(sequences: PackedSequences) -> tuple[int, int]:
+    return sequences.window - 1 if sequences.window else -1, 0
+
+
+def _fused(
+    *inputs_THd: torch.Tensor, sinks_H: torch.Tensor | None, sequences: PackedSequences, scale: float
+) -> torch.Tensor:
     query, key, value = inputs_THd
     if sequences.repeats_kv and query.shape[1] != key.shape[1]:
         key, value = (t.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for t in (key, value))
     cu_seqlens, max_seqlen, is_grouped = sequences.cu_seqlens, sequences.max_seqlen, query.shape[1] != key.shape[1]
+    if sinks_H is not None:
+        return _VarlenWithSinks.apply(
+            query, key, value, sinks_H.float(), cu_seqlens, max_seqlen, scale, _window_size(sequences)[0]
+        )
     if sequences.is_dense and not sequences.window:
         query, key, value = (t.unflatten(0, (len(cu_seqlens) - 1, -1)).transpose(1, 2) for t in (query, key, value))
         with sdpa_kernel(DENSE_BACKEND):
@@ -158,36 +141,40 @@ def _fused(*inputs_THd: torch.Tensor, sequences: PackedSequences, scale: float) 
                 query, key, value, is_causal=True, scale=scale, enable_gqa=bool(is_grouped)
             )
         return output_BHLd.transpose(1, 2).reshape_as(inputs_THd[0])
-    options: dict[str, Any] = {"scale": scale, "window_size": (sequences.window - 1 if sequences.window else -1, 0)}
+    options: dict[str, Any] = {"scale": scale, "window_size": _window_size(sequences)}
     options |= _GQA_OPTION if is_grouped else {}
     return varlen_attn(query, key, value, cu_seqlens, cu_seqlens, max_seqlen, max_seqlen, **options)  # type: ignore[return-value]
 
 
-@torch.compiler.disable  # or it would be compiled anew for each set of lengths
-def _sdpa_per_sequence(
-    *inputs_THd: torch.Tensor, sequences: PackedSequences, scale: float, dropout: float
-) -> torch.Tensor:
-    lengths = sequences.lengths
-    if len(set(lengths)) == 1:
-        groups: Any = [[tensor.unflatten(0, (len(lengths), lengths[0])) for tensor in inputs_THd]]
-    else:
-        groups = zip(*(tensor[None].split(lengths, dim=1) for tensor in inputs_THd), strict=True)
-    outputs = [_causal(*group, window=sequences.window, scale=scale, dropout=dropout) for group in groups]
-    return torch.cat(outputs) if len(outputs) > 1 else outputs[0]
+class _VarlenWithSinks(torch.autograd.Function):
+    """A sink only enlarges the softmax's denominator. Given that and the shrunk output, the stock backward is exact.
 
+    Rescaling the output of `varlen_attn` would not do, as it drops the gradient of its log-sum-exp.
+    """
 
-def _causal(*inputs_BLHd: torch.Tensor, window: int | None, scale: float, dropout: float) -> torch.Tensor:
-    query, key, value = (tensor.transpose(1, 2) for tensor in inputs_BLHd)
-    length, mask = query.shape[2], None
-    if window and window < length:
-        mask = torch.ones(length, length, dtype=torch.bool, device=query.device).tril().triu(1 - window)
-    if query.is_cuda:  # there, grouped heads would rule out the kernel that takes fp32, masks and dropout
-        key, value = (tensor.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for tensor in (key, value))
-    output_BHLd = F.scaled_dot_product_attention(
-        query, key, value, mask, dropout, is_causal=mask is None, scale=scale, enable_gqa=query.shape[1] != key.shape[1]
-    )
-    return output_BHLd.transpose(1, 2).flatten(0, 1)
+    @staticmethod
+    def forward(
+        ctx: Any, query: Any, key: Any, value: Any, sinks_H: Any, cu_seqlens: Any, longest: int, scale: float, left: int
+    ) -> torch.Tensor:
+        ctx.bounds, ctx.scale, ctx.window = (longest, longest, left < 0), scale, [left, 0]
+        options = _GQA_OPTION if query.shape[1] != key.shape[1] else {}
+        output_THd, without_HT, random_state = VARLEN_OPERATORS._varlen_attn(
+            query, key, value, cu_seqlens, cu_seqlens, *ctx.bounds, scale, ctx.window, **options
+        )
+        logsumexp_HT = torch.logaddexp(without_HT, sinks_H[:, None]).contiguous()
+        output_THd = (output_THd * (without_HT - logsumexp_HT).exp().T[..., None]).to(query.dtype).contiguous()
+        ctx.save_for_backward(query, key, value, output_THd, logsumexp_HT, cu_seqlens, random_state, sinks_H)
+        return output_THd
+
+    @staticmethod
+    def backward(ctx: Any, gradient_THd: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        *inputs, output_THd, logsumexp_HT, cu_seqlens, random_state, sinks_H = ctx.saved_tensors
+        rest = (cu_seqlens, cu_seqlens, *ctx.bounds, random_state, ctx.scale, ctx.window)
+        gradients = VARLEN_OPERATORS._varlen_attn_backward(
+            gradient_THd.contiguous(), *inputs, output_THd, logsumexp_HT, *rest
+        )
+        change_HT = (gradient_THd.float() * output_THd).sum(2).T
+        return *gradients, -((sinks_H[:, None] - logsumexp_HT).exp() * change_HT).sum(1), None, None, None, None
 
 
 AttentionInterface.register(PACKED, _attend)
-AttentionMaskInterface.register(PACKED, _describe_mask)

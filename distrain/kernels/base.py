@@ -4,11 +4,37 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Self
 
-Part = Literal["batches", "attention", "experts", "head", "weights", "allocator", "compile"]
+Part = Literal["batches", "attention", "recurrent", "experts", "head", "weights", "allocator", "compile"]
+# A convolution's or a recurrence's state; positions that the module counts itself; attention that needs a real mask.
+PerDocumentReason = Literal["state", "positions", "own attention"]
 
 
 class Unsupported(Exception):
     """Raised by a kernel's check: the model needs something that the kernel lacks, or the results differ."""
+
+
+def reason_of(error: Exception) -> str:
+    """Why a check failed, in one line."""
+    reason = str(error) if isinstance(error, Unsupported) else f"{type(error).__name__}: {error}"
+    return reason.splitlines()[0][:200]
+
+
+@dataclass(frozen=True)
+class Packing:
+    """What sequence packing needs of an architecture."""
+
+    per_document: Mapping[str, PerDocumentReason] = field(default_factory=dict)  # by the name of a module's class
+    attention_calls: frozenset[Any] = frozenset()  # an `AttentionCall` for each kind of layer
+
+    def labels(self) -> dict[str, str]:
+        """Of the portable code, for `setup.kernels`."""
+        in_groups, reasons = "stock, on documents of similar length", self.per_document.values()
+        attention = {
+            "in blocks of queries" if call.has_sinks or call.softcap else "SDPA, a document at a time"
+            for call in self.attention_calls
+        } | ({in_groups} if "own attention" in reasons else set())
+        recurrent = {"recurrent": in_groups} if "state" in reasons else {}
+        return {"attention": "; ".join(sorted(attention)) or "none"} | recurrent
 
 
 @dataclass(frozen=True)
@@ -22,6 +48,7 @@ class Kernel:
     apply: Callable[[Any, Any], None]  # given a `ModelForward` and the setting
     setting: Callable[[Any, "KernelConfig"], Any] = lambda *_: None  # given the same as `is_available`
     label: str | None = None  # for its part in `setup.kernels` in status.json
+    limit: Callable[[Any], str | None] = lambda _: None  # given the setting, the layers that must do without it
     switch: str | None = None  # its own key in `layout.kernels`; its part's turns it off too
 
     def is_among(self, keys: Collection[str]) -> bool:
@@ -58,12 +85,22 @@ class KernelConfig:
         return self.has("batches")
 
     @property
+    def packing(self) -> Packing:
+        return self.setting("batches") or Packing()
+
+    @property
+    def needs_whole_documents(self) -> bool:
+        """Whether modules other than the packed attention mix or count tokens, as recurrent layers do."""
+        return bool(self.packing.per_document)
+
+    @property
     def notes(self) -> list[str]:
-        return [f"running without {name}: {reason}" for name, reason in self.refused.items()]
+        limits = {kernel.name: limit for kernel, setting in self.enabled.items() if (limit := kernel.limit(setting))}
+        return [f"running without {name}: {reason}" for name, reason in {**limits, **self.refused}.items()]
 
     def describe(self, has_experts: bool) -> dict[str, str]:
-        attention = "SDPA, a document at a time" if self.packed else "stock"
-        stock = {"batches": "padded", "attention": attention, "experts": "stock", "head": "stock"}
+        stock = {"batches": "padded", "attention": "stock", "experts": "stock", "head": "stock"}
+        stock |= self.packing.labels() if self.packed else {}
         labels = stock | {str(k.part): k.label for k in self.enabled if k.label and k.part != "compile"}
         return {part: label for part, label in labels.items() if has_experts or part != "experts"}
 

@@ -4,6 +4,7 @@ Each takes the kernels chosen so far, with the one to check as the last.
 """
 
 import functools
+import importlib
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -13,10 +14,11 @@ import torch
 from distrain.data.micro_batch import collate
 from distrain.data.row import Row
 from distrain.kernels import attention, experts, linear_cross_entropy
-from distrain.kernels.base import KernelConfig, Unsupported
+from distrain.kernels.base import KernelConfig, Unsupported, reason_of
 from distrain.kernels.comparison import Comparison, noise
 from distrain.kernels.compilation import compiled
 from distrain.kernels.forward import ModelForward, cast_residual_stream
+from distrain.kernels.packed_sequences import PackedSequences
 from distrain.kernels.trial import KernelTrial
 from distrain.modules.layers import decoder_layers
 from distrain.modules.moe import expert_matrices, experts_chosen, is_fused, moe_blocks
@@ -24,42 +26,70 @@ from distrain.modules.router import RouterRecorder
 
 _UNEQUAL_LENGTHS = (150, 1, 41)
 _LONGEST_WINDOW = 32  # so that it cuts some of those rows
+_FELT_SOFTCAP = 2.0  # a model's own would hardly move random scores
+
+
+def find_too_wide(trial: KernelTrial, kernels: KernelConfig) -> dict[int, str]:
+    """The head widths at which the variable-length kernel fails its check, and why. Those layers do without it."""
+    forward, failures = trial.forward(kernels), {}
+    forward.use_varlen_attention(())
+    calls = [call for call in kernels.packing.attention_calls if not call.softcap]
+    for call in calls:
+        try:
+            _check_call(trial, forward, call)
+        except Exception as error:
+            failures[call.width] = reason_of(error)
+    if failures.keys() == {call.width for call in calls}:
+        raise Unsupported(failures[min(failures)])
+    return failures
 
 
 def check_attention(trial: KernelTrial, kernels: KernelConfig) -> None:
     try:
         forward = trial.forward(kernels)
-        rows = trial.equal_rows if forward.dense_lengths else trial.rows_of(_UNEQUAL_LENGTHS)
-        sequences = forward.sequences(collate(rows, packed=True, device=trial.device))
-        for *shapes, window, _ in trial.attention_calls:
-            windowed = replace(sequences, window=window and min(window, _LONGEST_WINDOW))
-            inputs = [
-                noise((sum(sequences.lengths), *shape), trial.dtype, trial.device, seed=3 + index)
-                for index, shape in enumerate(shapes)
-            ]
-            fast = functools.partial(attention.attend, sequences=windowed, scale=shapes[0][-1] ** -0.5)
-            Comparison(trial.dtype).require_same(fast, functools.partial(_attend_in_fp32, **fast.keywords), inputs)
+        for call in kernels.packing.attention_calls:
+            _check_call(trial, forward, call)
     finally:
         attention.use_flash_implementation(None)
 
 
-def _attend_in_fp32(*inputs_THd: torch.Tensor, sequences: attention.PackedSequences, scale: float) -> torch.Tensor:
-    """In half precision, SDPA might call the very kernel that is being checked."""
-    query, key, value = (tensor.float() for tensor in inputs_THd)
-    return attention.attend(query, key, value, replace(sequences, use_kernel=False), scale)
+def _check_call(trial: KernelTrial, forward: ModelForward, call: attention.AttentionCall) -> None:
+    rows = trial.equal_rows if forward.dense_lengths else trial.rows_of(_UNEQUAL_LENGTHS)
+    sequences = forward.sequences(collate(rows, packed=True, device=trial.device))
+    sequences = replace(sequences, window=call.window and min(call.window, _LONGEST_WINDOW))
+    shapes = [(sum(sequences.lengths), *shape) for shape in call.shapes] + [call.shapes[0][:1]] * call.has_sinks
+    inputs = [noise(shape, trial.dtype, trial.device, seed=3 + index) for index, shape in enumerate(shapes)]
+    options: dict[str, Any] = {"scale": call.shapes[0][-1] ** -0.5, "softcap": call.softcap and _FELT_SOFTCAP}
+
+    def in_fp32(*inputs: Any) -> torch.Tensor:
+        """In half precision, SDPA might call the very kernel that is being checked."""
+        portable = replace(sequences, use_kernel=False, softcap_kernel=None)
+        return attention.attend(*(tensor.float() for tensor in inputs), sequences=portable, **options)
+
+    fast = functools.partial(attention.attend, sequences=sequences, **options)
+    Comparison(trial.dtype).require_same(fast, in_fp32, inputs)
 
 
 def check_flash_implementation(trial: KernelTrial, kernels: KernelConfig) -> None:
     """It also replaces the kernel behind SDPA, which a model with attention dropout trains with."""
+    forward = trial.forward(kernels.without_last())
+    forward.attention_calls = calls = set[attention.AttentionCall]()
     trial.model.train()
     try:
-        with trial.autocast():
-            trial.run(trial.rows, kernels.without_last())
+        with trial.autocast(), torch.no_grad():
+            forward(collate(trial.rows, packed=True, device=trial.device))
     finally:
         trial.model.eval()
-    if any(dropout for *_, dropout in trial.attention_calls):
+    if any(call.dropout for call in calls):
         raise Unsupported("it has no attention dropout")
     check_attention(trial, kernels)
+
+
+def find_softcap_kernel(*_: Any) -> Any:
+    try:
+        return importlib.import_module("flash_attn").flash_attn_varlen_func
+    except (ModuleNotFoundError, AttributeError):
+        raise Unsupported("pip install flash-attn") from None
 
 
 def check_experts(trial: KernelTrial, kernels: KernelConfig) -> None:
@@ -112,8 +142,9 @@ def _check_layer(trial: KernelTrial, kernels: KernelConfig, name: str, args: Any
         forward = ModelForward(model, kernels, trial.dtype, trial.max_length)
         if is_fast:
             forward.refresh_working_weights()
+        own = {"documents": forward.documents(kwargs["documents"].sequences)} if "documents" in kwargs else {}
         with trial.autocast():
-            output = layer(hidden, *args[1:], **kwargs)
+            output = layer(hidden, *args[1:], **kwargs | own)
         return output[0] if isinstance(output, tuple | list) else output
 
     Comparison(trial.dtype, [weight for weight in layer.parameters() if weight.requires_grad], recorders).require_same(
@@ -131,7 +162,7 @@ def _one_call_of_each_kind_of_layer(
     def note(name: str, _: Any, args: Any, kwargs: Any) -> None:
         kwargs = dict(kwargs)
         args = args or (kwargs.pop("hidden_states"),)
-        windows = [mask.window for mask in (*args, *kwargs.values()) if isinstance(mask, attention.PackedSequences)]
+        windows = [mask.window for mask in (*args, *kwargs.values()) if isinstance(mask, PackedSequences)]
         weights = [
             (key, p.shape, p.requires_grad) for key, p in trial.meta_model.get_submodule(name).named_parameters()
         ]

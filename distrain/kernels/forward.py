@@ -1,6 +1,7 @@
 """Runs a transformers model on a micro-batch, with kernels applied to it."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -9,10 +10,11 @@ from torch.utils.hooks import RemovableHandle
 from transformers import PreTrainedModel
 
 from distrain.data.micro_batch import MicroBatch
-from distrain.kernels import attention
-from distrain.kernels.base import KernelConfig
+from distrain.kernels import attention, per_document
+from distrain.kernels.base import KernelConfig, Packing
 from distrain.kernels.compilation import compile_layers, compiled
 from distrain.kernels.linear_cross_entropy import LinearCrossEntropy, LogitTransform
+from distrain.kernels.packed_sequences import PACKED, PackedSequences, attending_within
 from distrain.kernels.working_weights import WorkingWeights
 
 
@@ -24,9 +26,12 @@ class ModelForward:
         self.packed = self.varlen = self.grouped_query = self.casts_once = False
         self.dense_lengths: Collection[int] = ()
         self._working_weights: WorkingWeights | None = None
-        self._windows: dict[int, list[int | None]] = {}  # of the model's masks, by `max_seqlen`
+        self.too_wide: tuple[int, ...] = ()
+        self.softcap_kernel: Callable[..., torch.Tensor] | None = None
+        self.recurrent_kernels: Collection[str] = ()
+        self._patterns: dict[int, list[dict[str, int]]] = {}  # of the model's masks, by `max_seqlen`
         self.head: LinearCrossEntropy | None = None
-        self.attention_calls: set[tuple[Any, ...]] | None = None  # set it to record their shapes
+        self.attention_calls: set[attention.AttentionCall] | None = None  # set it to record them
         self._configs = list(
             {id(m.config): m.config for m in model.modules() if isinstance(m, PreTrainedModel)}.values()
         )
@@ -36,14 +41,35 @@ class ModelForward:
         for kernel, setting in kernels.enabled.items():
             kernel.apply(self, setting)
 
-    def use_packing(self) -> None:
-        self.packed = True
+    def use_packing(self, packing: Packing) -> None:
+        self.packed, self.packing = True, packing
+        self._per_document_layers = per_document.extend_layers(self.model, packing.per_document)
         for config in self._configs:
-            config._attn_implementation = attention.PACKED
+            config._attn_implementation = PACKED
 
-    def use_varlen_attention(self, implementation: str | None = None) -> None:
-        self.varlen = True
-        attention.use_flash_implementation(implementation)
+    @contextmanager
+    def stock_attention(self) -> Iterator[None]:
+        """Within it, attention is the model's own and takes its own masks."""
+        before = [config._attn_implementation for config in self._configs]
+        for config in self._configs:
+            config._attn_implementation = _stock_attention(config)
+        try:
+            yield
+        finally:
+            for config, implementation in zip(self._configs, before, strict=True):
+                config._attn_implementation = implementation
+
+    def use_varlen_attention(self, too_wide: Collection[int]) -> None:
+        """For all layers but those with these head widths."""
+        self.varlen, self.too_wide = True, tuple(too_wide)
+        attention.use_flash_implementation(None)
+
+    def use_softcap_kernel(self, kernel: Callable[..., torch.Tensor]) -> None:
+        self.softcap_kernel = kernel
+
+    def use_recurrent_kernels(self, classes: Collection[str]) -> None:
+        """Modules of these classes get the whole micro-batch, and the boundaries at which their kernels reset."""
+        self.recurrent_kernels = classes
 
     def use_grouped_query_attention(self) -> None:
         self.grouped_query = True
@@ -80,23 +106,29 @@ class ModelForward:
         if self.head:
             self.head.kernel = compiled(self.head.kernel)
 
-    def sequences(self, batch: MicroBatch) -> attention.PackedSequences:
+    def sequences(self, batch: MicroBatch) -> PackedSequences:
         lengths = batch.document_lengths
-        return attention.PackedSequences(
+        return PackedSequences(
             batch.cu_seqlens,
             lengths,
             max_seqlen=max(self.max_length, *lengths),
             use_kernel=self.varlen,
             repeats_kv=not self.grouped_query,
             is_dense=lengths[0] in self.dense_lengths and len(set(lengths)) == 1,
+            too_wide=self.too_wide,
+            softcap_kernel=self.softcap_kernel,
             calls=self.attention_calls,
         )
+
+    def documents(self, sequences: PackedSequences) -> per_document.Documents:
+        return per_document.Documents(sequences, self.packing, self.recurrent_kernels, self.stock_attention)
 
     def __call__(self, batch: MicroBatch, **extras: Any) -> Any:
         if not self.packed:
             return self.model(input_ids=batch.input_ids_BL, attention_mask=batch.mask_BL.long(), **extras)
         sequences = self.sequences(batch)
-        with attention.attending_within(sequences, self._windows.setdefault(sequences.max_seqlen, [])):
+        patterns = self._patterns.setdefault(sequences.max_seqlen, [])
+        with attending_within(sequences, patterns), self.documents(sequences).given_to(self._per_document_layers):
             # Given no mask, transformers would search the positions for documents, and wait for the GPU to do so.
             mask_BL = torch.ones_like(batch.input_ids_BL, dtype=torch.bool)
             inputs = {"input_ids": batch.input_ids_BL, "position_ids": batch.position_ids_BL, "attention_mask": mask_BL}

@@ -21,20 +21,6 @@ def check_padding(trial: KernelTrial, kernels: KernelConfig) -> None:
     trial.require_stock_logits(trial.logits(trial.rows, kernels), rows=len(trial.rows))
 
 
-def check_packing(trial: KernelTrial, kernels: KernelConfig) -> None:
-    """The first of three rows is all NaN, which shows even the faintest leak into the other two."""
-    poisoned = len(trial.rows[0])
-
-    def poison(_: Any, __: Any, embedded: torch.Tensor) -> torch.Tensor:
-        return embedded.index_fill(1, torch.arange(poisoned, device=trial.device), torch.nan)
-
-    with trial.model.get_input_embeddings().register_forward_hook(poison):
-        logits = trial.logits([trial.rows[0], *trial.rows], kernels)[poisoned:]
-    if logits.isnan().any():
-        raise Unsupported("its layers carry state from one row into the next")
-    trial.require_stock_logits(logits, rows=len(trial.rows))
-
-
 def check_head(trial: KernelTrial, kernels: KernelConfig) -> None:
     layer = trial.model.get_output_embeddings()
     with intercepted(layer) as taken:

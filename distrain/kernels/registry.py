@@ -6,8 +6,8 @@ from importlib.util import find_spec
 
 import torch
 
-from distrain.kernels import allocator, device_checks, model_checks
-from distrain.kernels.base import Kernel, KernelConfig, Unsupported
+from distrain.kernels import allocator, attention, device_checks, model_checks, packing_checks
+from distrain.kernels.base import Kernel, KernelConfig, Packing, Unsupported, reason_of
 from distrain.kernels.experts import GROUPED, LOOPED
 from distrain.kernels.tiling import tokenwise_classes
 from distrain.kernels.trial import KernelTrial
@@ -29,8 +29,9 @@ PACKING = Kernel(
     part="batches",
     label="flat",
     is_available=lambda trial, _: not trial.is_own_code,
-    check=model_checks.check_packing,
-    apply=lambda forward, _: forward.use_packing(),
+    setting=packing_checks.find_packing,
+    check=packing_checks.check_packing,
+    apply=lambda forward, packing: forward.use_packing(packing or Packing()),
 )
 CHUNKED_HEAD = Kernel(
     name="the chunked head (linear cross-entropy)",
@@ -45,15 +46,17 @@ VARLEN_ATTENTION = Kernel(
     name="variable-length flash attention",
     part="attention",
     label="variable-length flash kernel",
-    is_available=lambda trial, chosen: trial.gpu_generation and trial.dtype != torch.float32 and chosen.packed,
-    check=device_checks.check_attention,
-    apply=lambda forward, _: forward.use_varlen_attention(),
+    is_available=lambda trial, chosen: _is_half_on_a_gpu(trial) and _plain_attention_calls(chosen),
+    setting=device_checks.find_too_wide,
+    check=lambda *_: None,  # finding its setting has checked each kind of layer
+    limit=lambda too_wide: "; ".join(f"in layers with heads {n} wide, {why}" for n, why in (too_wide or {}).items()),
+    apply=lambda forward, too_wide: forward.use_varlen_attention(too_wide or ()),
 )
 GROUPED_QUERY_ATTENTION = Kernel(
     name="grouped-query attention in the kernel (keys and values are repeated)",
     part="attention",
     switch="gqa",
-    is_available=lambda trial, chosen: chosen.has("attention") and any(q != k for q, k, *_ in trial.attention_calls),
+    is_available=lambda _, chosen: _has_varlen(chosen) and any(c.is_grouped for c in _plain_attention_calls(chosen)),
     check=device_checks.check_attention,
     apply=lambda forward, _: forward.use_grouped_query_attention(),
 )
@@ -63,10 +66,10 @@ FLASH_ATTENTION_3 = Kernel(
     switch="fa3",
     label="variable-length FlashAttention-3",
     is_available=lambda trial, chosen: (
-        chosen.has("attention") and trial.gpu_generation == _HOPPER and find_spec("flash_attn_interface")
+        _has_varlen(chosen) and trial.gpu_generation == _HOPPER and find_spec("flash_attn_interface")
     ),
     check=device_checks.check_flash_implementation,
-    apply=lambda forward, _: forward.use_varlen_attention("FA3"),
+    apply=lambda *_: attention.use_flash_implementation("FA3"),
 )
 FLASH_ATTENTION_4 = Kernel(
     name="FlashAttention-4",
@@ -79,7 +82,7 @@ FLASH_ATTENTION_4 = Kernel(
         and all(map(find_spec, ("flash_attn", "cutlass")))  # FlashAttention-2 has the first too
     ),
     check=device_checks.check_flash_implementation,
-    apply=lambda forward, _: forward.use_varlen_attention("FA4"),
+    apply=lambda *_: attention.use_flash_implementation("FA4"),
 )
 CUDNN_ATTENTION = Kernel(
     name="cuDNN attention",
@@ -88,11 +91,35 @@ CUDNN_ATTENTION = Kernel(
     label="cuDNN for equal lengths, else the variable-length flash kernel",
     # For one length only, as cuDNN builds a graph for each shape.
     is_available=lambda trial, chosen: (
-        _has_stock_flash(chosen) and trial.gpu_generation >= _HOPPER and trial.row_length
+        _has_stock_flash(chosen)
+        and trial.gpu_generation >= _HOPPER
+        and trial.row_length
+        and not all(call.has_sinks for call in _plain_attention_calls(chosen))
     ),
     setting=lambda trial, _: {trial.row_length, len(trial.equal_rows[0])},
     check=device_checks.check_attention,
     apply=lambda forward, lengths: forward.use_cudnn_attention(lengths),
+)
+SOFTCAP_ATTENTION = Kernel(
+    name="flash attention with soft-capping",
+    part="attention",
+    switch="softcap",
+    label="variable-length flash kernel with soft-capping",
+    is_available=lambda trial, chosen: (
+        _is_half_on_a_gpu(trial) and any(c.softcap for c in chosen.packing.attention_calls)
+    ),
+    setting=device_checks.find_softcap_kernel,
+    check=device_checks.check_attention,
+    apply=lambda forward, kernel: forward.use_softcap_kernel(kernel),
+)
+RECURRENT_KERNELS = Kernel(
+    name="variable-length kernels for the recurrent layers",
+    part="recurrent",
+    label="variable-length kernels",
+    is_available=lambda trial, chosen: trial.gpu_generation and packing_checks.recurrent_packages(trial, chosen),
+    setting=packing_checks.recurrent_packages,
+    check=packing_checks.check_recurrent_kernels,
+    apply=lambda forward, classes: forward.use_recurrent_kernels(classes),
 )
 GROUPED_MM = Kernel(
     name="grouped_mm",
@@ -134,12 +161,24 @@ COMPILATION = Kernel(
 KERNELS = (
     *(SORTED_EXPERTS, PACKING, CHUNKED_HEAD),
     *(VARLEN_ATTENTION, GROUPED_QUERY_ATTENTION, FLASH_ATTENTION_3, FLASH_ATTENTION_4, CUDNN_ATTENTION),
-    *(GROUPED_MM, EXPANDABLE_SEGMENTS, WORKING_WEIGHTS, COMPILATION),
+    *(SOFTCAP_ATTENTION, RECURRENT_KERNELS, GROUPED_MM, EXPANDABLE_SEGMENTS, WORKING_WEIGHTS, COMPILATION),
 )
 
 
+def _is_half_on_a_gpu(trial: KernelTrial) -> bool:
+    return bool(trial.gpu_generation) and trial.dtype != torch.float32
+
+
+def _plain_attention_calls(chosen: KernelConfig) -> list[attention.AttentionCall]:
+    return [call for call in chosen.packing.attention_calls if not call.softcap]
+
+
+def _has_varlen(chosen: KernelConfig) -> bool:
+    return VARLEN_ATTENTION in chosen.enabled
+
+
 def _has_stock_flash(chosen: KernelConfig) -> bool:
-    return chosen.has("attention") and not {FLASH_ATTENTION_3, FLASH_ATTENTION_4} & chosen.enabled.keys()
+    return _has_varlen(chosen) and not {FLASH_ATTENTION_3, FLASH_ATTENTION_4} & chosen.enabled.keys()
 
 
 def select_kernels(trial: KernelTrial) -> KernelConfig:
@@ -168,7 +207,7 @@ def add_kernels(trial: KernelTrial, chosen: KernelConfig) -> KernelConfig:
                 kernel.check(trial, with_it)
                 chosen = with_it
             except Exception as error:
-                chosen = chosen.without(kernel.name, _reason(error))
+                chosen = chosen.without(kernel.name, reason_of(error))
     return chosen
 
 
@@ -176,10 +215,5 @@ def _failure(check: Callable[..., object]) -> str | None:
     try:
         check()
     except Exception as error:
-        return _reason(error)
+        return reason_of(error)
     return None
-
-
-def _reason(error: Exception) -> str:
-    reason = str(error) if isinstance(error, Unsupported) else f"{type(error).__name__}: {error}"
-    return reason.splitlines()[0][:200]

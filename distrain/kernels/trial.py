@@ -35,7 +35,6 @@ class KernelTrial:
     wants_compilation: bool = False
 
     def __post_init__(self) -> None:
-        self.attention_calls: set[tuple[Any, ...]] = set()
         self.rows = self.rows_of([min(length, self.max_length) for length in (7, 11)])
 
     def rows_of(self, lengths: Sequence[int]) -> list[Row]:
@@ -61,11 +60,9 @@ class KernelTrial:
         return ModelForward(self.model, kernels, self.dtype, self.max_length)
 
     def run(self, rows: Sequence[Row], kernels: KernelConfig) -> tuple[Any, MicroBatch]:
-        forward = self.forward(kernels)
-        forward.attention_calls = self.attention_calls
         batch = collate(rows, packed=kernels.packed, device=self.device)
         with torch.no_grad():
-            return forward(batch), batch
+            return self.forward(kernels)(batch), batch
 
     def logits(self, rows: Sequence[Row], kernels: KernelConfig) -> torch.Tensor:
         output, batch = self.run(rows, kernels)
@@ -85,5 +82,7 @@ class KernelTrial:
         if found.shape != expected.shape:
             raise Unsupported("the results differ in shape from the stock model's")
         errors = (found - expected).norm(dim=-1) / expected.norm(dim=-1)
-        if not errors.quantile(_AGREEING_SHARE) <= _TOLERANCE:
+        # A leak through token ids, as by n-gram embeddings, would show in few tokens, but in each row's first.
+        firsts = errors[np.cumsum([0, *map(len, self.rows[: rows - 1])]).tolist()].min() if rows > 1 else 0
+        if not errors.quantile(_AGREEING_SHARE) <= _TOLERANCE or firsts > _TOLERANCE:
             raise Unsupported("the results differ from the stock model's")

@@ -20,6 +20,7 @@ class _Repeat(nn.Module):
     def __init__(self, layer: nn.Module, latest: list[Any]) -> None:
         super().__init__()
         vars(self).update(_layer=layer, _latest=latest)  # not as a submodule
+        self.add_module("nothing", nn.Identity())  # so that it still counts as a decoder layer
 
     def __getattr__(self, name: str) -> Any:
         return getattr(vars(self)["_layer"], name)

@@ -142,6 +142,10 @@ class KernelsConfig(Section):
     """FlashAttention-4, where it is installed."""
     cudnn: bool = True
     """cuDNN attention, for micro-batches of equally long documents."""
+    softcap: bool = True
+    """The flash-attn package's kernel for soft-capped attention. Without it scores are made in blocks of queries."""
+    recurrent: bool = True
+    """Recurrent layers take the whole micro-batch, and their kernels reset the state at each document."""
     experts: bool = True
     """Sorting tokens by expert. Without it the experts run the model's own loop."""
     grouped_mm: bool = True

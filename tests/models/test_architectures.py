@@ -9,7 +9,7 @@ from distrain.cli import main
 from tests.support import oracle, tiny
 from tests.support.runs import RATE, Trial, assert_like_oracle
 
-PADDED = {"gemma2", "gpt_oss", "llama4_text", "bloom", "falcon", "mamba", "lfm2", "qwen3_next"}
+PADDED = {"bloom", "falcon"}
 QUICK = {"llama", "qwen2_moe", "gemma2", "gemma3_text", "lfm2", "gpt2"}
 
 

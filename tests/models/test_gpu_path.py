@@ -13,7 +13,7 @@ from transformers.masking_utils import chunked_causal_mask_function
 from benchmarks import count
 from distrain import load_recipe
 from distrain.engines.planner import Machine
-from distrain.kernels import attention, compilation, experts
+from distrain.kernels import attention, compilation, experts, packed_sequences
 from distrain.kernels.activation_checkpointing import checkpoint_layers
 from distrain.runtime.world import World
 from distrain.training.setup import plan_with, prepare
@@ -132,11 +132,12 @@ def test_a_mask_that_holds_tensors_is_probed_on_their_device(monkeypatch):
     def chunked(size, device):
         return chunked_causal_mask_function(size, torch.zeros(1, dtype=torch.long, device=device))
 
-    assert [int(attention.probe_window(chunked(size, "cpu"), 16, "cpu")) for size in (5, 16)] == [0, 16]
-    probes = []
-    monkeypatch.setattr(attention, "_window_of", lambda *arguments: probes.append(attention.probe_window(*arguments)))
-    with attention.attending_within(attention.PackedSequences(torch.zeros(2, device="meta"), (3,), 16, False), []):
-        attention._describe_mask(mask_function=chunked(5, "meta"))
+    probe, probes = packed_sequences.probe_mask, []
+    assert [probe(chunked(size, "cpu"), 16, "cpu").tolist() for size in (5, 16)] == [[0, 5], [16, 16]]
+    monkeypatch.setattr(packed_sequences, "_pattern_of", lambda *arguments: probes.append(probe(*arguments)) or {})
+    sequences = packed_sequences.PackedSequences(torch.zeros(2, device="meta"), (3,), 16, False)
+    with packed_sequences.attending_within(sequences, []):
+        packed_sequences._describe_mask(mask_function=chunked(5, "meta"))
     assert probes[0].is_meta
 
 
@@ -144,5 +145,5 @@ def test_masks_are_probed_in_the_first_forward_pass_only(monkeypatch):
     objective = objective_of("gemma3_text")
     objective.language_model.model_forward.varlen = False
     first = objective(batch_of([19, 3]))
-    monkeypatch.delattr(attention, "probe_window")
+    monkeypatch.delattr(packed_sequences, "probe_mask")
     assert objective(batch_of([19, 3])) == first

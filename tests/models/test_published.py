@@ -81,7 +81,7 @@ def test_an_adapter_fits_the_class_that_the_config_names(tmp_path, kind):
     trial = Trial(tmp_path, base, model__lora=LORA | {"also_train": ["norm"]}).train()
     assert_has_the_runs_loss(peft.PeftModel.from_pretrained(load(base), str(trial.out / "final")), trial)
     assert not [name for name in trial.weights() if any(word in name for word in NOT_TEXT)]
-    assert ("padded" in trial.status()["setup"]["kernels"]["batches"]) == (kind == "qwen3_5")
+    assert trial.status()["setup"]["kernels"]["batches"] == "flat"
 
 
 @slow
