@@ -1,4 +1,4 @@
-"""`distrain init`: list or copy what ships with distrain, or convert TrainingArguments. It replaces no file."""
+"""`distrain init`: list or copy what ships with distrain, or convert another trainer's file. It replaces no file."""
 
 import argparse
 import ast
@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Literal
 
 from distrain.cli.arguments import positive_int
-from distrain.commands.convert.python_recipe import convert
 from distrain.errors import UserError
 from distrain.runtime.bundled import bundled
 
@@ -20,8 +19,10 @@ FOLDERS: dict[Literal["ds_configs", "launch"], str] = {
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("name", nargs="?", metavar="NAME", help="what to copy here; with --from, the recipe to write")
-    parser.add_argument("--from", dest="source", type=Path, metavar="ARGS.json", help="TrainingArguments to convert")
-    parser.add_argument("--ranks", type=positive_int, metavar="N", help="GPUs that Trainer ran on (default: 1)")
+    parser.add_argument(
+        "--from", dest="source", type=Path, metavar="FILE", help="another trainer's settings to convert"
+    )
+    parser.add_argument("--ranks", type=positive_int, metavar="N", help="GPUs that it ran on (default: 1)")
 
 
 def run(args: argparse.Namespace) -> None:
@@ -29,7 +30,7 @@ def run(args: argparse.Namespace) -> None:
     if args.source:
         _convert(args.source, Path(f"{name or args.source.stem}.py"), args.ranks or 1)
     elif args.ranks:
-        raise UserError("--ranks works out the batch of a converted file. Add --from ARGS.json, or leave it out.")
+        raise UserError("--ranks works out the batch of a converted file. Add --from FILE, or leave it out.")
     elif not name:
         _list()
     elif name in FOLDERS:
@@ -50,7 +51,7 @@ def _list() -> None:
     print("Folders:")
     for folder, purpose in FOLDERS.items():
         print(f"  {folder:20}{purpose}")
-    print("`distrain init NAME` copies one here; `distrain init --from ARGS.json` converts TrainingArguments.")
+    print("`distrain init NAME` copies one here; `distrain init --from FILE` converts another trainer's settings.")
 
 
 def _copy_recipe(name: str) -> None:
@@ -65,6 +66,8 @@ def _copy_recipe(name: str) -> None:
 
 
 def _convert(source: Path, recipe: Path, ranks: int) -> None:
+    from distrain.commands.convert.python_recipe import convert
+
     converted = convert(source, ranks)
     _write_new({recipe: converted.source.encode()})
     print(*converted.report, sep="\n")

@@ -75,7 +75,7 @@ def _unknown(key: str, value: Any) -> str:
     if "\u00a0" in key:  # YAML takes an indent copied from a web page as part of the key
         return f"{key!r} has a no-break space; type a plain one."
     name = key.rpartition(".")[2].lower().lstrip("-").replace("-", "_")
-    if name in FOREIGN_NAMES:
+    if name in FOREIGN_NAMES and FOREIGN_NAMES[name].rpartition(".")[2] != name:
         return f"{key} is another trainer's name. Here it is {FOREIGN_NAMES[name]}."
     if isinstance(value, dict) and len(value) == 1 and "." not in key:
         name = str(next(iter(value)))  # as in optimiser.lr=1e-4
@@ -86,6 +86,8 @@ def _unknown(key: str, value: Any) -> str:
         [known for known in _KEYS if known.rpartition(".")[2] == name]
         or difflib.get_close_matches(plain, siblings, n=1, cutoff=0.8)
         or [FOREIGN_NAMES[theirs] for theirs in difflib.get_close_matches(name, FOREIGN_NAMES, n=1, cutoff=0.85)]
-        or difflib.get_close_matches(plain, _KEYS, n=1, cutoff=0)
+        or difflib.get_close_matches(plain, _KEYS, n=1, cutoff=0.7)
     )
+    if not nearest:
+        return f"{key} is not a recipe key; docs/reference.md lists them all."
     return f"{key} is not a recipe key. The nearest is {nearest[0]}; docs/reference.md lists them all."

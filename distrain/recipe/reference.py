@@ -1,12 +1,14 @@
 """Writes docs/reference.md from the schema: `make reference`."""
 
 import json
+import re
 import typing
 from collections.abc import Iterator
 from typing import Any, Literal
 
 from pydantic.fields import FieldInfo
 
+from distrain.recipe.foreign import OURS_FOR_THEIRS
 from distrain.recipe.saved import FREE_TO_CHANGE, KNOWN_BY_CONTENT
 from distrain.recipe.schema import Recipe
 from distrain.recipe.section import Section
@@ -30,6 +32,7 @@ These may change between a stop and a resume: {", ".join(f"`{key}`" for key in F
 These may name another path, if the content is the same: {", ".join(f"`{key}`" for key in KNOWN_BY_CONTENT)}.
 """
 _LISTS = ("data.train", "optim.groups")
+_FOREIGN = "\n## Other trainers' keys\n\n| Trainer, TRL, Firefly, Axolotl or LLaMA-Factory | distrain |\n| --- | --- |"
 _TABLE = "\n| key | default | meaning |\n| --- | --- | --- |"
 
 
@@ -38,7 +41,14 @@ def reference() -> str:
     for key, field in Recipe.model_fields.items():
         section = Recipe.section_at(key)
         lines += [f"\n## {key}", _TABLE, *_rows(section, f"{key}.")] if section else [_row(key, field)]
+    lines += [_FOREIGN, *(_foreign_row(ours, theirs) for ours, theirs in OURS_FOR_THEIRS.items())]
     return "\n".join(lines) + "\n"
+
+
+def _foreign_row(ours: str, theirs: str) -> str:
+    names = ", ".join(f"`{name}`" for name in theirs.replace("|", " ").split())
+    marked = re.sub(r"^(?!no key)[a-z_.]+|(?<= )[a-z]+\.[a-z_]+", r"`\g<0>`", ours)
+    return f"| {names} | {marked} |"
 
 
 def _rows(section: type[Section], prefix: str) -> Iterator[str]:

@@ -141,6 +141,107 @@ def test_keys_mean_what_they_mean_to_trainer(convert, arguments, expected, lost)
     assert f"Not carried over:\n  {lost}: " in said if lost else "Not carried over" not in said
 
 
+AXOLOTL = {"base_model": "org/model", "learning_rate": 1e-4, "datasets": [{"path": "rows.jsonl", "split": "train"}]}
+FACTORY = {"model_name_or_path": "org/model", "stage": "sft", "dataset": "chats"}
+HUB_ROWS = {"path": "org/rows", "name": "en", "split": "train[:5%]", "type": "chat_template", "field_messages": "turns"}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [
+        (
+            AXOLOTL | {"micro_batch_size": 2, "gradient_accumulation_steps": 4, "max_grad_norm": None},
+            {"train.global_batch_size": 8, "train.epochs": 1, "model.lora": None, "optim.max_grad_norm": 1}
+            | {"optim.schedule": "cosine", "optim.warmup_ratio": 0.03, "data.overlong": "drop", "checkpoint.keep": 4}
+            | {"data.train.0.split": None, "checkpoint.every_epoch": True, "train.precision": "auto", "log.to": []},
+        ),
+        (
+            AXOLOTL | {"adapter": "qlora", "lora_r": 8, "lora_target_linear": True, "loraplus_lr_ratio": 16},
+            {"model.quantize": "nf4", "model.lora.rank": 8, "model.lora.dropout": 0, "optim.groups.0.lr_scale": 16},
+        ),
+        (
+            AXOLOTL | {"datasets": [HUB_ROWS], "val_set_size": 50, "eval_steps": 5, "early_stopping_patience": 3},
+            {"data.train.0.columns": {"messages": "turns"}, "data.train.0.subset": "en", "data.eval_rows": 50}
+            | {"train.eval_every": 5, "train.best": {"metric": "eval_loss", "mode": "min", "patience": 3}},
+        ),
+        (
+            AXOLOTL | {"special_tokens": {"pad_token": "<pad>"}, "tokens": ["<a,b>"], "chat_template": "chatml"},
+            {"model.special_tokens.pad": "<pad>", "model.new_tokens": ["<a,b>"], "data.chat_template": "chatml"},
+        ),
+        (AXOLOTL | {"rl": "dpo", "rl_beta": 0.2}, {"objective.name": "dpo", "objective.beta": 0.2}),
+        (AXOLOTL | {"rl": "orpo", "orpo_alpha": 0.3}, {"objective.name": "orpo", "objective.beta": 0.3}),
+        (AXOLOTL | {"rl": "simpo", "simpo_gamma": 1}, {"objective.gamma": 1, "objective.sft_weight": 1}),
+        (
+            FACTORY | {"dataset": "chats, orca", "max_samples": 9, "val_size": 0.1, "lora_target": "all"},
+            {"data.train.0.path": "data/chats.json", "data.train.1.columns": {"instruction": "question"}}
+            | {"data.train.1.limit": 9, "data.eval_fraction": 0.1, "data.max_length": 2048, "train.epochs": 3}
+            | {"model.lora.rank": 8, "model.lora.alpha": 16, "model.lora.targets": None},
+        ),
+        (
+            FACTORY | {"stage": "dpo", "pref_loss": "simpo", "pref_beta": 2.5, "quantization_bit": 4},
+            {"objective.name": "simpo", "objective.beta": 2.5, "objective.sft_weight": 0, "model.quantize": "nf4"},
+        ),
+        (
+            FACTORY | {"stage": "dpo", "pref_ftx": 0.5, "adapter_name_or_path": "saves/sft", "eval_on_start": True},
+            {"objective.sft_weight": 0.5, "model.adapter": "saves/sft", "train.eval_at_start": True},
+        ),
+        (FIREFLY | {"task_type": "dpo", "template_name": None}, {"objective.name": "dpo", "optim.lr": 2e-4}),
+        (
+            {"loss_type": ["sigmoid_norm", "sft"], "loss_weights": [1, 0.2], "load_best_model_at_end": True}
+            | {"metric_for_best_model": "rewards/accuracies"},
+            {"objective.length_normalized": True, "objective.sft_weight": 0.2, "optim.lr": 1e-6}
+            | {"train.best.metric": "eval_reward_accuracy", "train.best.mode": "max"},
+        ),
+    ],
+)
+def test_keys_mean_what_they_mean_to_other_trainers(convert, arguments, expected):
+    Path("data").mkdir()
+    orca = {"hf_hub_url": "org/orca", "columns": {"prompt": "question", "system": "system"}}
+    Path("data/dataset_info.json").write_text(json.dumps({"chats": {"file_name": "chats.json"}, "orca": orca}))
+    said = convert(arguments).out
+    assert converted(*expected) == expected
+    assert "Not carried over" not in said
+
+
+@pytest.mark.parametrize(
+    ("arguments", "line"),
+    [
+        (FACTORY, "Fill in the path of the data set chats"),
+        (FACTORY | {"finetuning_type": "freeze"}, "Fill in model.freeze"),
+        (AXOLOTL | {"adapter": "lora", "lora_target_modules": r"layers\.\d+"}, "Fill in model.lora.targets"),
+        (AXOLOTL | {"sample_packing": True}, "sample_packing: sequence packing is always on"),
+        (AXOLOTL | {"chat_template": "llama3"}, "chat_template: see data.chat_template"),
+        (AXOLOTL | {"datasets": [{"path": "a/b", "type": "jeopardy"}]}, "datasets.type: "),
+        (AXOLOTL | {"datasets": [{"path": "a/b", "shards": 4}]}, "datasets.shards: "),
+    ],
+)
+def test_what_needs_the_user_is_said(convert, arguments, line):
+    assert line in convert(arguments).out
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
+def test_the_configs_of_the_installed_trl(convert):
+    trl = pytest.importorskip("trl")
+    from trl.experimental.cpo import CPOConfig
+    from trl.experimental.orpo import ORPOConfig
+
+    for config, keys, name in [
+        (trl.SFTConfig, {}, "lm"),
+        (trl.DPOConfig, {}, "dpo"),
+        (trl.DPOConfig, {"loss_type": ["ipo"]}, "ipo"),
+        (CPOConfig, {"loss_type": "simpo"}, "simpo"),
+        (ORPOConfig, {}, "orpo"),
+        *((other, {}, None) for other in (CPOConfig, trl.KTOConfig, trl.GRPOConfig, trl.RewardConfig)),
+    ]:
+        Path("args.py").unlink(missing_ok=True)
+        said = convert(json.loads(config(use_cpu=True, bf16=False, **keys).to_json_string()))
+        if name:
+            assert converted("objective.name") == {"objective.name": name} and "no such setting" not in said.out
+        else:
+            assert said.status == 2 and "distrain trains only" in said.err
+
+
 def test_text_stays_text_and_secrets_stay_out(convert):
     awkward = 'a"""\'\\n\n{b} 中 \u2028'
     said = convert({"output_dir": awkward, "run_name": 'C:\\new "é"', "x\nraise SystemExit": 1, "hub_token": "hunter2"})
@@ -154,7 +255,14 @@ def test_text_stays_text_and_secrets_stay_out(convert):
         ({"learning_rate": "fast"}, "learning_rate cannot be 'fast'"),
         ({"per_device_train_batch_size": 0}, "per_device_train_batch_size cannot be 0"),
         ({"bf16": True, "fp16": True}, "both true"),
-        ({"task_type": "dpo"}, "only sft and pretrain"),
+        ({"task_type": "kto"}, "task_type 'kto', and distrain trains only"),
+        ({"model": "a/b", "train_dataset": "c", "peft_config": {}}, "v1 format"),
+        ({"stage": "rm"}, "stage 'rm'"),
+        ({"base_model": "a/b", "rl": "grpo"}, "rl 'grpo'"),
+        ({"base_model": "a/b", "reward_model": True}, "a reward model"),
+        ({"stage": "dpo", "pref_loss": "hinge"}, "the loss hinge"),
+        ({"loss_type": ["sigmoid", "ipo"]}, "the loss sigmoid + ipo"),
+        ({"stage": "sft", "finetuning_type": "oft"}, "finetuning_type cannot be 'oft'"),
         ({"zero_optimization": {"stage": 3}}, "none of Trainer's keys"),
         ([FIREFLY], "must hold keys"),
     ],

@@ -1,1 +1,1 @@
-"""From a TrainingArguments JSON to a Python recipe."""
+"""From the settings of Trainer, TRL, Firefly, Axolotl or LLaMA-Factory to a Python recipe."""

@@ -1,91 +1,117 @@
-"""Reads a TrainingArguments file."""
+"""Reads another trainer's settings file."""
 
+import re
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import StringConstraints, TypeAdapter, ValidationError
 
 from distrain.errors import UserError
+from distrain.recipe.foreign import FOREIGN_NAMES, SPELLINGS
 from distrain.recipe.formats import PARSERS, read_keys
+from distrain.recipe.section import Texts
 
-# Keys that tune Trainer's own machinery. Leaving them out changes nothing that is learned.
-_NOT_NEEDED = {
-    *("do_train", "do_eval", "overwrite_output_dir", "remove_unused_columns", "label_names", "length_column_name"),
-    *("disable_tqdm", "log_level", "log_level_replica", "log_on_each_node", "logging_dir", "logging_strategy"),
-    *("logging_first_step", "logging_nan_inf_filter", "skip_memory_metrics", "save_safetensors", "hub_strategy"),
-    *("per_device_eval_batch_size", "eval_accumulation_steps", "eval_do_concat_batches", "prediction_loss_only"),
-    *("dataloader_num_workers", "dataloader_pin_memory", "dataloader_persistent_workers", "dataloader_in_order"),
-    *("dataloader_prefetch_factor", "accelerator_config", "local_rank", "ddp_timeout", "ddp_backend", "use_cache"),
-    *("average_tokens_across_devices", "gradient_checkpointing_kwargs", "attn_implementation", "use_liger_kernel"),
-    "use_unsloth",
-}
-_ADVICE = {
-    "template_name": "the tokenizer's chat template is used; data.chat_template chooses another",
-    "resume_from_checkpoint": "Trainer's checkpoints cannot be resumed; model.path can start from their weights",
-    "data_seed": "seed sets the order of the rows too",
-    "fsdp_config": "the decoder layers are sharded, without settings",
-    "packing": "rows are never padded, but a batch counts examples: raise global_batch_size to match",
-    "group_by_length": "rows are never padded, so they are not sorted by length",
-    "dataloader_drop_last": "the last, short batch is kept",
-    "push_to_hub": "upload the run's final/ folder with `hf upload`",
-    "hub_token": "set HF_TOKEN in the environment",
-    "token": "set HF_TOKEN in the environment",
-    "use_cpu": "hide the GPUs with CUDA_VISIBLE_DEVICES=",
+Keys = dict[str, Any]
+Name = Annotated[str, StringConstraints(strip_whitespace=True, to_lower=True)]
+
+# Keys that tune a trainer's own machinery, or only refine another key. Without them the same is learned.
+_NOT_NEEDED = re.compile(
+    r"""do_train|do_eval|overwrite_\w+|remove_unused_columns|label_names|length_column_name|disable_tqdm|use_cache
+    |log_level\w*|log_on_each_node|logging_(dir|strategy|first_step|nan_inf_filter)|skip_memory_metrics|plot_loss
+    |save_safetensors|hub_strategy|(per_device_)?eval_(batch_size|accumulation_steps|do_concat_batches|\w*packing)
+    |prediction_loss_only|dataloader_(?!drop_last)\w+|accelerator_config|local_rank|ddp_timeout|ddp_backend|tf32
+    |average_tokens_across_devices|gradient_checkpointing_kwargs|attn_implementation|flash_att\w+|\w*liger\w*
+    |use_unsloth|\w+_kernels?|cut_cross_entropy|(model|tokenizer)_type|dataset_prepared_path|fsdp_version|pad_to_\w+
+    |padding_free|packing_strategy|precompute_ref_\w+|disable_dropout|ref_model_(mixup_alpha|sync_steps)
+    |discopop_tau|f_alpha_divergence_coef|assistant_only_loss|dataset_dir""",
+    re.VERBOSE,
+)
+_AS_HERE: Keys = {"truncation_mode": "keep_start", "f_divergence_type": "reverse_kl", "mix_strategy": "concat"}
+_AS_HERE |= {"chat_template": "tokenizer_default", "dataset_text_field": "text", "simpo_gamma": 0.5}
+# Each trainer is known by these keys, and has these defaults where they are not Trainer's.
+_TRAINERS: dict[str, tuple[str, Keys]] = {
+    "Axolotl": (
+        "base_model micro_batch_size sequence_len num_epochs rl",
+        {"output_dir": "./model-out", "max_seq_length": 512, "excess_length_strategy": "drop", "bf16": "auto"}
+        | {"per_device_train_batch_size": 1, "num_train_epochs": 1, "lr_scheduler_type": "cosine", "logging_steps": 10}
+        | {"warmup_ratio": 0.03, "save_total_limit": 4, "train_mode": "full", "lora_dropout": 0.0},
+    ),
+    "LLaMA-Factory": (
+        "stage finetuning_type cutoff_len template",
+        {"max_seq_length": 2048, "train_mode": "lora", "lora_rank": 8, "lora_dropout": 0.0, "dataset_dir": "data"},
+    ),
 }
 
 
 class Arguments:
-    """The keys of a TrainingArguments file, with a record of which were converted and why the others were not."""
+    """The keys of a settings file, with a record of which were converted and why the others were not.
+
+    Its methods take a setting by the name that it has in `foreign.SPELLINGS`, and find it under any spelling.
+    """
 
     def __init__(self, path: Path) -> None:
         if not path.is_file():
-            raise UserError(f"There is no file {path}. --from takes what TrainingArguments.to_json_string() gives.")
+            raise UserError(f"There is no file {path}. --from takes another trainer's settings, as JSON or YAML.")
         if path.suffix.lower() == ".bin":
             raise UserError(f"{path} is a pickle. Load it where you trust it, and save its to_json_string().")
         self.path = path
-        self._given = read_keys(path, None if path.suffix.lower() in PARSERS else ".json")
-        self._read: set[str] = set()
-        self._reasons: dict[str, str] = {}
+        self.given = read_keys(path, None if path.suffix.lower() in PARSERS else ".json")
+        if self.given.keys() >= {"model", "train_dataset"}:
+            raise UserError(f"{path} is in LLaMA-Factory's v1 format, which is not read. Convert a file with `stage`.")
+        known = (name for name, (marks, _) in _TRAINERS.items() if any(map(self.given.get, marks.split())))
+        self.trainer = next(known, "Trainer")
+        self.defaults = dict(_TRAINERS[self.trainer][1]) if self.trainer in _TRAINERS else {}
+        self.read: set[str] = set()
+        self.reasons: dict[str, str] = {}
         self.notes: list[str] = []
 
-    def has(self, *names: str) -> bool:
-        return any(self._given.get(name) not in (None, "") for name in names)
+    def spelled(self, *settings: str) -> list[str]:
+        """The file's keys that give these settings a value. to_json_string() writes <HUB_TOKEN>, set or not."""
+        names = (name for setting in settings for name in SPELLINGS[setting])
+        return [name for name in names if self.given.get(name) not in (None, "", f"<{name.upper()}>")]
 
-    def take(self, names: str, kind: Any, default: Any = None) -> Any:
-        """The value under the first of `names` (one key's spellings, between spaces) that has one."""
-        name = next((name for name in names.split() if self.has(name)), None)
-        if name is None:
-            return default
-        self._read.add(name)
+    def take(self, setting: str, kind: Any, default: Any = None) -> Any:
+        """The file's value, else the default of its trainer, else `default`."""
+        names = self.spelled(setting)
+        if not names:
+            return self.defaults.get(setting, default)
+        name = next(filter(self.given.get, names), names[0])
+        self.read.add(name)
         try:
-            return TypeAdapter(kind).validate_python(self._given[name])
+            return TypeAdapter(kind).validate_python(self.given[name])
         except ValidationError as error:
             wanted = error.errors()[0]["msg"].removeprefix("Value error, ")
-            raise UserError(f"{self.path}: {name} cannot be {self._given[name]!r:.60}. {wanted}.") from None
+            raise UserError(f"{self.path}: {name} cannot be {self.given[name]!r:.60}. {wanted}.") from None
 
-    def leave(self, names: str, reason: str) -> None:
-        self._reasons |= {name: reason for name in names.split() if self.has(name)}
+    def take_names(self, setting: str) -> list[str]:
+        """A list, which may be text with commas."""
+        return [name.strip() for text in self.take(setting, Texts, ()) for name in text.split(",") if name.strip()]
 
-    def is_null(self, name: str) -> bool:
-        return name in self._given and self._given[name] is None
+    def leave(self, settings: str, reason: str) -> None:
+        self.reasons |= {name: reason for name in self.spelled(*settings.split()) if not self._is_off(name)}
 
-    def was_understood(self) -> bool:
-        return bool(self._read)
+    def fill_in(self, key: str, placeholder: str, cause: str = "the file does not name it") -> str:
+        self.notes.append(f"Fill in {key}: {cause}.")
+        return placeholder
 
     def lost(self) -> dict[str, str]:
         """The keys that asked for something and were not carried over, each with the reason."""
-        unread = [key for key in self._given if key not in self._read and not self._asks_nothing(key)]
-        reasons = {key: _ADVICE.get(key, "distrain has no such setting") for key in unread}
-        return reasons | {key: reason for key, reason in self._reasons.items() if not self._is_off(key)}
+        unread = [key for key in self.given if key not in self.read and not self._is_off(key)]
+        return {key: _advice(key) for key in unread if not _NOT_NEEDED.fullmatch(str(key))} | self.reasons
 
     def not_needed(self) -> list[str]:
         lost = self.lost()
-        return [key for key in self._given if key not in self._read and key not in lost]
-
-    def _asks_nothing(self, key: str) -> bool:
-        return key in _NOT_NEEDED or self._is_off(key)
+        return [key for key in self.given if key not in self.read and key not in lost]
 
     def _is_off(self, key: str) -> bool:
-        value = self._given[key]
-        masked = f"<{str(key).upper()}>"  # to_json_string() writes <HUB_TOKEN>, set or not
-        return not value or value in ("no", masked)
+        value = self.given[key]
+        return not value or value in ("no", f"<{str(key).upper()}>", _AS_HERE.get(key))
+
+
+def _advice(key: str) -> str:
+    ours = FOREIGN_NAMES.get(key, "no key: distrain has no such setting")
+    return ours.removeprefix("no key: ") if ours.startswith("no key") else f"see {ours}"
+
+
+def given(**keys: Any) -> Keys:
+    return {key: value for key, value in keys.items() if value is not None}

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import distrain
 from distrain.commands.convert.arguments import Arguments
 from distrain.commands.convert.sections import recipe_keys
 from distrain.errors import UserError
@@ -27,7 +28,7 @@ class Converted:
 def convert(path: Path, ranks: int) -> Converted:
     theirs = Arguments(path)
     keys = recipe_keys(theirs, ranks)
-    if not theirs.was_understood():
+    if not theirs.read:
         raise UserError(f"{path} has none of Trainer's keys, such as learning_rate, at its top. Is it the right file?")
     try:
         load_recipe(keys)
@@ -37,7 +38,7 @@ def convert(path: Path, ranks: int) -> Converted:
     classes: set[str] = set()
     call = _call(Recipe, keys, classes)
     parts = [
-        '"""Converted from TrainingArguments. What did not carry over is listed at the end."""',
+        f'"""Converted from a file of {theirs.trainer}. What did not carry over is listed at the end."""',
         f"from distrain import {', '.join(sorted(classes))}",
         f"recipe = {call}",
         "".join(f"# {line}\n" for line in report),
@@ -57,13 +58,14 @@ def _report(theirs: Arguments) -> list[str]:
 
 
 def _call(section: type[Section], keys: dict[str, Any], classes: set[str]) -> str:
-    classes.add(section.__name__)
+    name = section.__name__ if section.__name__ in distrain.__all__ else "dict"
+    classes |= {name} - {"dict"}
     arguments = [
         f"{key}={_value(section.section_at(key), value, classes)}" for key, value in keys.items() if value != {}
     ]
-    if len(one_line := f"{section.__name__}({', '.join(arguments)})") <= _WIDTH - 24:
+    if len(one_line := f"{name}({', '.join(arguments)})") <= _WIDTH - 24:
         return one_line
-    return f"{section.__name__}(\n" + "".join(textwrap.indent(f"{text},\n", "    ") for text in arguments) + ")"
+    return f"{name}(\n" + "".join(textwrap.indent(f"{text},\n", "    ") for text in arguments) + ")"
 
 
 def _value(section: type[Section] | None, value: Any, classes: set[str]) -> str:

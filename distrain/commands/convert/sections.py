@@ -1,24 +1,21 @@
-"""Each section of a recipe from Trainer's keys. The defaults here are Trainer's, or Firefly's for its own keys."""
+"""A recipe's keys from another trainer's. The defaults here are Trainer's; `Arguments` has those of the others."""
 
 import math
-import re
 from typing import Annotated, Any, Literal
 
-from pydantic import StringConstraints
+from pydantic import Field
 
-from distrain.commands.convert.arguments import Arguments
+from distrain.commands.convert.arguments import Arguments, Keys, Name, given
+from distrain.commands.convert.data import data_keys
+from distrain.commands.convert.model import model_keys
+from distrain.commands.convert.objective import objective_keys
 from distrain.errors import UserError
 from distrain.recipe.section import Amount, Fraction, PositiveAmount, PositiveCount, Texts
 
-Keys = dict[str, Any]
-Name = Annotated[str, StringConstraints(strip_whitespace=True, to_lower=True)]
-
-_LORA_KEYS = "lora_rank lora_r lora_alpha lora_dropout lora_target_modules target_modules"
 _OPTIMIZERS = {
     **dict.fromkeys(["adamw_torch", "adamw_torch_fused", "adamw_hf", "adamw_apex_fused"], "adamw"),
-    **dict.fromkeys(["adamw_8bit", "adamw_bnb_8bit", "adamw_torch_8bit"], "adamw_8bit"),
-    "paged_adamw_32bit": "paged_adamw_32bit",
-    "sgd": "sgd",
+    **dict.fromkeys(["adamw_8bit", "adamw_bnb_8bit", "adamw_torch_8bit", "paged_adamw_8bit"], "adamw_8bit"),
+    **{name: name for name in ("paged_adamw_32bit", "muon", "sgd")},
 }
 _SCHEDULES = {
     **dict.fromkeys(["cosine", "cosine_with_min_lr"], "cosine"),
@@ -26,108 +23,46 @@ _SCHEDULES = {
     "linear": "linear",
     "warmup_stable_decay": "wsd",
 }
+_Switch = Annotated[bool | str, Field(union_mode="left_to_right")]  # Axolotl's may name a way to do it
+_METRICS = {"loss": "loss", "rewards/accuracies": "reward_accuracy", "rewards/margins": "reward_margin"}
 
 
 def recipe_keys(theirs: Arguments, ranks: int) -> Keys:
-    if (task := theirs.take("task_type", Name, "sft")) not in ("sft", "pretrain", "causal_lm"):
-        raise UserError(f"{theirs.path}: task_type is {task!r}, and distrain does only sft and pretrain.")
-    length = _length(theirs)
-    data = _data(theirs)
+    objective = objective_keys(theirs)
+    length, data, model = _length(theirs), data_keys(theirs), model_keys(theirs)
+    if objective and data.get("learn") == "all":
+        del data["learn"]
+        theirs.leave("train_on_inputs", "a preference loss counts only the answers")
     log_every = _interval(theirs, "logging_steps", length, 500)
     return {
         "output_dir": theirs.take("output_dir", str, "trainer_output"),
         "seed": theirs.take("seed", int, 42),
-        "model": _model(theirs),
+        "model": model,
         "data": data,
+        "objective": objective,
         "train": {
             "global_batch_size": _global_batch(theirs, ranks),
             **length,
             "precision": _precision(theirs),
-            **_evaluation(theirs, "eval" in data, length, log_every),
+            **_evaluation(theirs, any(key.startswith("eval") for key in data), length, log_every),
+            **given(eval_at_start=theirs.take("eval_on_start", bool) or None, best=_best(theirs)),
         },
-        "optim": _optim(theirs),
+        "optim": _optim(theirs) | _lora_plus(theirs, model),
         "layout": _layout(theirs),
         "checkpoint": _checkpoint(theirs, length),
         "log": _log(theirs, log_every),
     }
 
 
-def _given(**keys: Any) -> Keys:
-    return {key: value for key, value in keys.items() if value is not None}
-
-
-def _to_fill_in(theirs: Arguments, key: str, placeholder: str) -> str:
-    theirs.notes.append(f"Fill in {key}: the file does not name it.")
-    return placeholder
-
-
-def _model(theirs: Arguments) -> Keys:
-    mode = theirs.take("train_mode", Literal["full", "lora", "qlora"])
-    lora, quantize = _lora(theirs, mode), _quantize(theirs, mode)
-    if theirs.has("lora_rank") and mode is None and quantize is None:
-        theirs.notes.append('The base model is not quantized. For QLoRA, as Firefly runs it, add quantize="nf4".')
-    return _given(
-        path=theirs.take("model_name_or_path", str) or _to_fill_in(theirs, "model.path", "./path/to/model"),
-        revision=theirs.take("model_revision", str),
-        tokenizer=theirs.take("tokenizer_name tokenizer_name_or_path", str),
-        trust_remote_code=theirs.take("trust_remote_code", bool) or None,
-        quantize=quantize,
-        lora=lora,
-    )
-
-
-def _lora(theirs: Arguments, mode: str | None) -> Keys | None:
-    if not (mode != "full" if mode else theirs.take("use_peft", bool, theirs.has(*_LORA_KEYS.split()))):
-        theirs.leave(_LORA_KEYS, "train_mode or use_peft turns LoRA off")
-        return None
-    rank, alpha = (16, 32) if theirs.has("use_peft", "lora_r") else (64, 16)  # TRL's defaults, and Firefly's
-    targets = _names(theirs.take("lora_target_modules target_modules", Texts, ()))
-    return _given(
-        rank=theirs.take("lora_rank lora_r", PositiveCount, rank),
-        alpha=theirs.take("lora_alpha", PositiveAmount, alpha),
-        dropout=theirs.take("lora_dropout", Fraction, 0.05),
-        targets=None if targets in ([], ["all-linear"]) else targets,
-        also_train=_names(theirs.take("lora_modules_to_save modules_to_save", Texts, ())) or None,
-        rslora=theirs.take("use_rslora", bool) or None,
-        dora=theirs.take("use_dora", bool) or None,
-    )
-
-
-def _names(texts: tuple[str, ...]) -> list[str]:
-    return [name for text in texts for name in re.findall(r"[^,\s]+", text)]
-
-
-def _quantize(theirs: Arguments, mode: str | None) -> str | None:
-    if theirs.take("load_in_4bit", bool) or mode == "qlora":
-        return theirs.take("bnb_4bit_quant_type", Literal["nf4", "fp4"], "nf4")
-    return "int8" if theirs.take("load_in_8bit", bool) else None
-
-
-def _data(theirs: Arguments) -> Keys:
-    train = theirs.take("train_file dataset_name", str | list[str])
-    subset = theirs.take("dataset_config_name dataset_config", str) if isinstance(train, str) else None
-    train = train or _to_fill_in(theirs, "data.train", "./path/to/data.jsonl")
-    return _given(
-        train={"path": train, "subset": subset} if subset else train,
-        eval=theirs.take("eval_file validation_file", str | list[str]),
-        max_length=theirs.take("max_seq_length max_length block_size model_max_length", PositiveCount),
-        shuffle=_shuffle(theirs),
-        workers=theirs.take("tokenize_num_workers preprocessing_num_workers dataset_num_proc", int) or None,
-    )
-
-
-def _shuffle(theirs: Arguments) -> Literal[False] | None:
-    order = theirs.take("train_sampling_strategy", str, "random")
-    if order not in ("random", "sequential"):
-        theirs.leave("train_sampling_strategy", "rows are shuffled, or taken in file order")
-    return False if order == "sequential" else None
-
-
 def _global_batch(theirs: Arguments, ranks: int) -> int:
     per_device = theirs.take("per_device_train_batch_size", PositiveCount, 8)
-    accumulation = theirs.take("gradient_accumulation_steps", PositiveCount, 1)
+    whole = theirs.take("batch_size", PositiveCount, 0) if theirs.trainer == "Axolotl" else 0
+    accumulation = theirs.take("gradient_accumulation_steps", PositiveCount, max(1, whole // per_device))
+    for setting in ("context_parallel_size", "tensor_parallel_size"):  # such ranks have one batch between them
+        ranks = max(1, ranks // theirs.take(setting, PositiveCount, 1))
+    theirs.read -= {"tensor_parallel_size", *theirs.spelled("context_parallel_size")}
     rows = per_device * accumulation * ranks
-    on = f"{ranks} ranks" if ranks > 1 else "1 rank (if Trainer ran on more GPUs, pass --ranks)"
+    on = f"{ranks} data-parallel ranks" if ranks > 1 else "1 rank (if it ran on more GPUs, pass --ranks)"
     theirs.notes.append(
         f"global_batch_size {rows} = {per_device} per device x {accumulation} accumulation steps x {on}."
     )
@@ -154,31 +89,50 @@ def _interval(theirs: Arguments, name: str, length: Keys, default: int) -> int:
 
 
 def _precision(theirs: Arguments) -> str:
-    chosen = [name for name in ("bf16", "fp16") if theirs.take(name, bool)]
-    if len(chosen) > 1:
+    bf16, fp16 = theirs.take("bf16", bool | Literal["auto"]), theirs.take("fp16", bool)
+    if bf16 is True and fp16:
         raise UserError(f"{theirs.path}: bf16 and fp16 are both true. Keep one of them.")
-    return chosen[0] if chosen else "fp32"
+    return "fp16" if fp16 else "auto" if bf16 == "auto" else "bf16" if bf16 else "fp32"
+
+
+def _strategy(theirs: Arguments, kind: str, default: str) -> str:
+    """Axolotl's follows from whether the file has `eval_steps` or `save_steps`."""
+    if theirs.trainer == "Axolotl":
+        default = "steps" if theirs.spelled(f"{kind}_steps") else "epoch" if kind == "save" else "no"
+    return theirs.take(f"{kind}_strategy", Literal["no", "steps", "epoch", "best"], default)
+
+
+def _best(theirs: Arguments) -> Keys | None:
+    patience = theirs.take("early_stopping_patience", int) or None
+    if not (theirs.take("load_best_model_at_end", bool) or patience):
+        return None
+    metric = theirs.take("metric_for_best_model", str, "loss").removeprefix("eval_")
+    if metric not in _METRICS:
+        theirs.notes.append(f"train.best.metric is eval_{metric}: add a callback that returns it.")
+    is_max = theirs.take("greater_is_better", bool, not metric.endswith("loss"))
+    return given(metric=f"eval_{_METRICS.get(metric, metric)}", mode="max" if is_max else "min", patience=patience)
 
 
 def _evaluation(theirs: Arguments, has_data: bool, length: Keys, log_every: int) -> Keys:
-    strategy = theirs.take("eval_strategy evaluation_strategy", Literal["no", "steps", "epoch"], "no")
+    strategy = _strategy(theirs, "eval", "no")
     if strategy != "no" and not has_data:
         theirs.notes.append("The file names no evaluation data: set data.eval or data.eval_rows.")
     if strategy == "steps":
         return {"eval_every": _interval(theirs, "eval_steps", length, log_every)}
     if strategy == "epoch":
-        theirs.leave("eval_strategy evaluation_strategy", "evaluation comes at the end, and every train.eval_every")
+        theirs.leave("eval_strategy", "evaluation comes at the end, and every train.eval_every")
     theirs.leave("eval_steps", "eval_strategy is not steps")
     return {}
 
 
 def _optim(theirs: Arguments) -> Keys:
-    asked = theirs.take("optim", Name, "adamw_torch")
-    name = _OPTIMIZERS.get(asked, "adamw_8bit" if "8bit" in asked else "adamw")
+    asked = "muon" if theirs.take("use_muon", bool) else theirs.take("optim", Name, "adamw_torch")
+    name = _OPTIMIZERS.get(asked, "adamw_8bit" if "bit" in asked.removesuffix("32bit") else "adamw")
     if asked not in _OPTIMIZERS:
         theirs.leave("optim", f"distrain has no such optimizer; the recipe has {name}")
     lr = theirs.take("learning_rate", Amount, 5e-5)
-    clip = None if theirs.is_null("max_grad_norm") else theirs.take("max_grad_norm", float, 1.0)
+    is_null = theirs.given.get("max_grad_norm", 1) is None and theirs.trainer != "Axolotl"  # where it is the default
+    clip = None if is_null else theirs.take("max_grad_norm", float, 1.0)
     keys = {"name": name, "lr": lr, "max_grad_norm": clip if clip and clip > 0 else None}
     if name == "sgd":
         theirs.leave("adam_beta1 adam_beta2 adam_epsilon weight_decay", "Trainer's sgd does not use it")
@@ -187,6 +141,11 @@ def _optim(theirs: Arguments) -> Keys:
         keys["eps"] = theirs.take("adam_epsilon", PositiveAmount, 1e-8)
         keys["weight_decay"] = theirs.take("weight_decay", Amount, 0.0)
     return keys | _schedule(theirs, lr)
+
+
+def _lora_plus(theirs: Arguments, model: Keys) -> Keys:
+    ratio = theirs.take("loraplus_lr_ratio", PositiveAmount) if model.keys() & {"lora", "adapter"} else None
+    return {"groups": [{"match": "lora_B", "lr_scale": ratio}]} if ratio else {}
 
 
 def _schedule(theirs: Arguments, lr: float) -> Keys:
@@ -201,9 +160,11 @@ def _schedule(theirs: Arguments, lr: float) -> Keys:
 
 
 def _warmup(theirs: Arguments) -> Keys:
-    steps = theirs.take("warmup_steps", Amount, 0)
+    steps = theirs.take("warmup_steps", Amount)
+    if steps == 0:
+        theirs.defaults.pop("warmup_ratio", None)
     if not steps:
-        return _given(warmup_ratio=theirs.take("warmup_ratio", Fraction) or None)
+        return given(warmup_ratio=theirs.take("warmup_ratio", Fraction) or None)
     theirs.leave("warmup_ratio", "warmup_steps overrides it, as in Trainer")
     return {"warmup_steps": int(steps)} if steps >= 1 else {"warmup_ratio": steps}
 
@@ -211,6 +172,7 @@ def _warmup(theirs: Arguments) -> Keys:
 def _decay(theirs: Arguments, schedule: str, lr: float) -> Keys:
     options = dict(theirs.take("lr_scheduler_kwargs", dict[str, float | str | None], {}))
     floor = options.pop("min_lr_rate", None) or options.pop("min_lr_ratio", None)
+    floor = floor or (theirs.take("cosine_min_lr_ratio", Fraction) if schedule == "cosine" else None)
     if isinstance(options.get("min_lr"), float) and lr:
         floor = options.pop("min_lr") / lr
     decay_steps = options.pop("num_decay_steps", None) if schedule == "wsd" else None
@@ -218,7 +180,7 @@ def _decay(theirs: Arguments, schedule: str, lr: float) -> Keys:
         theirs.notes.append("The wsd schedule decays linearly here, whatever its decay_type was.")
     if left := [name for name, value in options.items() if value is not None]:
         theirs.leave("lr_scheduler_kwargs", f"the schedule has no {', '.join(left)}")
-    return _given(decay_steps=decay_steps, min_lr_ratio=floor)
+    return given(decay_steps=decay_steps, min_lr_ratio=floor)
 
 
 def _layout(theirs: Arguments) -> Keys:
@@ -227,22 +189,33 @@ def _layout(theirs: Arguments) -> Keys:
     if isinstance(deepspeed, dict):
         theirs.leave("deepspeed", "save it as a JSON file, and name that in layout.deepspeed")
     fsdp = theirs.take("fsdp", bool | str | list[str])
-    return _given(
-        engine="fsdp" if fsdp else None,
-        offload="all" if "offload" in str(fsdp) else None,
+    options = theirs.take("fsdp_config", dict[str, Any], {}) if theirs.trainer == "Axolotl" else {}
+    is_offloaded = "offload" in str(fsdp) or options.get("offload_params") or options.get("fsdp_offload_params")
+    recompute = [theirs.take(name, _Switch) for name in ("gradient_checkpointing", "activation_checkpointing")]
+    return given(
+        engine="fsdp" if fsdp or options else None,
+        offload="all" if is_offloaded else None,
         deepspeed=deepspeed if isinstance(deepspeed, str) else None,
-        recompute=theirs.take("gradient_checkpointing", bool) or theirs.take("activation_checkpointing", bool) or None,
-        compile=theirs.take("torch_compile", bool) or None,
+        recompute=any(recompute) or None,
+        offload_activations=bool(theirs.take("activation_offloading", _Switch)) or None,
+        expert_parallel=_degree(theirs, "expert_parallel_size"),
+        compile=theirs.take("torch_compile", bool | Literal["auto"]) is True or None,
         find_unused_parameters=theirs.take("ddp_find_unused_parameters", bool) or None,
     )
 
 
+def _degree(theirs: Arguments, setting: str) -> int | None:
+    return ranks if (ranks := theirs.take(setting, PositiveCount, 1)) > 1 else None
+
+
 def _checkpoint(theirs: Arguments, length: Keys) -> Keys:
     """Without a limit, Trainer keeps every checkpoint."""
-    strategy = theirs.take("save_strategy", Literal["no", "steps", "epoch", "best"], "steps")
+    strategy = _strategy(theirs, "save", "steps")
     limit = theirs.take("save_total_limit", int, 0)
+    if theirs.take("saves_per_epoch", int, 1) > 1:
+        theirs.leave("saves_per_epoch", "the recipe saves once an epoch; see checkpoint.every")
     if strategy == "best":
-        theirs.leave("save_strategy", "checkpoints go by steps, minutes or epochs; the recipe has steps")
+        theirs.leave("save_strategy", "the recipe saves by steps; train.best keeps the best checkpoint")
     if strategy in ("steps", "best"):
         every = _interval(theirs, "save_steps", length, 500)
         return {"every": every, "every_epoch": False, **({"keep": limit} if limit > 0 else {"keep_every": every})}
@@ -259,7 +232,10 @@ def _log(theirs: Arguments, every: int) -> Keys:
     if others := [name for name in asked or () if name not in (*ours, "all", "none")]:
         theirs.leave("report_to", f"the trackers are wandb and tensorboard, not {', '.join(others)}")
     project = theirs.take("project", str)
-    return _given(
+    if theirs.trainer == "Axolotl":
+        asked = ["wandb"] * bool(theirs.take("use_wandb", bool) or project)
+        asked += ["tensorboard"] * bool(theirs.take("use_tensorboard", bool))
+    return given(
         every=every,
         to=None if asked is None else [name for name in ours if name in asked or "all" in asked],
         project=None if project == "huggingface" else project,

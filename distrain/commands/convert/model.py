@@ -1,0 +1,96 @@
+"""The `model` section from another trainer's keys."""
+
+import re
+from typing import Any, Literal
+
+from distrain.commands.convert.arguments import Arguments, Keys, given
+from distrain.errors import UserError
+from distrain.recipe.section import Fraction, PositiveAmount, PositiveCount, Texts
+
+_LORA_KEYS = "lora_rank lora_alpha lora_dropout lora_target_modules"
+
+
+def model_keys(theirs: Arguments) -> Keys:
+    mode = theirs.take("train_mode", Literal["full", "freeze", "lora", "qlora"])
+    lora = _lora(theirs, mode)
+    quantize = _quantize(theirs, mode) if lora or theirs.trainer == "Trainer" else None
+    if theirs.given.get("lora_rank") and mode is None and quantize is None:
+        theirs.notes.append('The base model is not quantized. For QLoRA, as Firefly runs it, add quantize="nf4".')
+    path = theirs.take("model_name_or_path", str) or theirs.fill_in("model.path", "./path/to/model")
+    adapter, *others = theirs.take_names("adapter_name_or_path") or [""]
+    if others:
+        raise UserError(f"{theirs.path} names several adapters. Merge all but the last into the model, and name that.")
+    if adapter and theirs.take("create_new_adapter", bool):
+        path, adapter = adapter, ""
+    elif adapter:
+        lora = None
+        theirs.leave(_LORA_KEYS, "the adapter that goes on training has its own settings")
+    return given(
+        **{"config" if theirs.take("train_from_scratch", bool) else "path": path},
+        adapter=adapter or None,
+        revision=theirs.take("model_revision", str),
+        config_overrides=theirs.take("overrides_of_model_config", dict[str, Any]),
+        tokenizer=theirs.take("tokenizer_name", str),
+        special_tokens=_special_tokens(theirs),
+        new_tokens=[*_tokens(theirs, "tokens"), *_tokens(theirs, "additional_special_tokens")] or None,
+        trust_remote_code=theirs.take("trust_remote_code", bool) or None,
+        quantize=quantize,
+        lora=lora,
+        freeze=_freeze(theirs, mode),
+    )
+
+
+def _lora(theirs: Arguments, mode: str | None) -> Keys | None:
+    if not ("lora" in mode if mode else theirs.take("use_peft", bool, bool(theirs.spelled(*_LORA_KEYS.split())))):
+        theirs.leave(_LORA_KEYS, "the file does not turn LoRA on")
+        return None
+    rank, alpha = (16, 32) if theirs.given.keys() & {"use_peft", "lora_r"} else (64, 16)  # TRL's, and Firefly's
+    rank = theirs.take("lora_rank", PositiveCount, rank)
+    targets = theirs.take_names("lora_target_modules")
+    if any(re.search(r"[\\(|+^$]|\.\*", target) for target in targets):
+        cause = "the file has a regular expression, and this key takes patterns such as q_proj or layers.1?.mlp"
+        targets = [theirs.fill_in("model.lora.targets", "modules_to_adapt", cause)]
+    is_all = theirs.take("lora_target_linear", bool) or targets in ([], ["all"], ["all-linear"])
+    return given(
+        rank=rank,
+        alpha=theirs.take("lora_alpha", PositiveAmount, 2 * rank if theirs.trainer == "LLaMA-Factory" else alpha),
+        dropout=theirs.take("lora_dropout", Fraction, 0.05),
+        targets=None if is_all else [name for target in targets for name in target.split()],
+        experts=bool(theirs.take_names("lora_target_parameters")) or None,
+        also_train=[name for text in theirs.take_names("lora_modules_to_save") for name in text.split()] or None,
+        rslora=theirs.take("use_rslora", bool) or None,
+        dora=theirs.take("use_dora", bool) or None,
+    )
+
+
+def _quantize(theirs: Arguments, mode: str | None) -> str | None:
+    bits = theirs.take("quantization_bit", Literal[4, 8])
+    if theirs.take("quantization_method", str, "bnb") not in ("bnb", "bitsandbytes"):
+        theirs.leave("quantization_method", "weights are quantized with bitsandbytes")
+    if theirs.take("load_in_4bit", bool) or mode == "qlora" or bits == 4:
+        return theirs.take("bnb_4bit_quant_type", Literal["nf4", "fp4"], "nf4")
+    return "int8" if theirs.take("load_in_8bit", bool) or bits else None
+
+
+def _special_tokens(theirs: Arguments) -> Keys:
+    tokens = theirs.take("special_tokens", dict[str, Any], {})
+    tokens |= given(eos_token=theirs.take("eos_token", str), pad_token=theirs.take("pad_token", str))
+    ours = given(**{role: tokens.pop(f"{role}_token", None) for role in ("eos", "bos", "pad")})
+    theirs.reasons |= {f"special_tokens.{name}": "see model.new_tokens" for name in tokens}
+    return ours
+
+
+def _tokens(theirs: Arguments, setting: str) -> list[str]:
+    """Only LLaMA-Factory's are joined by commas, which a token may hold elsewhere."""
+    if theirs.trainer == "LLaMA-Factory":
+        return theirs.take_names(setting)
+    tokens = theirs.take(setting, dict[str, str] | Texts, ())
+    return list(tokens.values() if isinstance(tokens, dict) else tokens)
+
+
+def _freeze(theirs: Arguments, mode: str | None) -> list[str] | None:
+    """The placeholder matches no weight, so the recipe is refused until it is filled in."""
+    if mode != "freeze" and not theirs.given.get("unfrozen_parameters"):
+        return None
+    cause = "the file says what trains, and this key takes the rest, such as embed_tokens and layers.[0-9]"
+    return [theirs.fill_in("model.freeze", "weights_to_freeze", cause)]
