@@ -34,8 +34,8 @@ from distrain import load_recipe
 from distrain.commands.plan import machine_for
 from distrain.commands.plan.assumptions import assumed_job, expected_kernels
 from distrain.data.row import Row
-from distrain.engines import expert_parallel
-from distrain.engines.fsdp import FsdpEngine
+from distrain.engines import ddp, expert_parallel
+from distrain.engines.base import Engine
 from distrain.engines.layout import Layout
 from distrain.kernels import activation_offload, linear_cross_entropy, registry, tiling
 from distrain.kernels.experts import TokenPermutation
@@ -114,9 +114,10 @@ def simulate(config: dict[str, Any], ranks: int, overrides: list[str]) -> Compar
 
 def peak_of_a_step(job: Job, plan: Plan) -> int:
     """In a step that has already accumulated gradients, and after an update that has created the optimizer state."""
-    ranks = 1 if plan.layout.engine == "ddp" else job.machine.ranks  # DDP's buckets are the gradients themselves
+    ranks, split = job.machine.ranks, plan.layout.context_parallel or 1
     length = job.corpus.max_length
-    rows = [Row(np.ones(length, dtype=int), np.ones(length, dtype=int))] * max(1, plan.layout.micro_tokens // length)
+    row = Row(np.ones(length, dtype=int), np.ones(length, dtype=int))
+    rows = [row] * max(1, split * plan.layout.micro_tokens // length)
     job.lazy_model.base = fake.ValuelessWeights(
         {name: job.lazy_model.shapes[name] for name in job.lazy_model.stock_names}
     )
@@ -127,8 +128,9 @@ def peak_of_a_step(job: Job, plan: Plan) -> int:
         _update(engine)
         for parameter in job.lazy_model.model.parameters():
             parameter.grad = torch.zeros_like(parameter) if parameter.requires_grad else None
+        batch = loader.collate(rows)
         live.is_watching = True  # loading went through host memory, which cannot be told from the device's here
-        engine.accumulate(loader.collate(rows), None, 1.0, last=True)
+        engine.accumulate(batch, None, 1.0, last=True)
         _update(engine)
     dist.destroy_process_group()
     return live.peak
@@ -152,7 +154,8 @@ def _as_on_a_gpu() -> ExitStack:
         mock.patch.object(ParallelDims, "mesh", fake.on_the_host(ParallelDims.mesh)),
         mock.patch.object(activation_offload, "host_block", lambda like: like.new_empty(()).expand_as(like)),
         mock.patch.object(tiling, "most_among", lambda _, count, __: count),
-        mock.patch.object(FsdpEngine, "start"),  # its dummy step reads the gradient norm
+        mock.patch.object(Engine, "start"),  # its dummy step reads the gradient norm
+        mock.patch.object(ddp, "DistributedDataParallel", lambda *_, **__: None),  # its buckets are the gradients
         _even_routing(),
         mock.patch.object(dist.ProcessGroup, "set_timeout"),
         mock.patch("torch.utils.weakref", getweakrefs=lambda _: []),  # a fake tensor's own would forbid `set_value`
@@ -180,6 +183,7 @@ def _layout_words(layout: Layout) -> str:
         layout.engine: True,
         f"HSDP {layout.shard_ranks}": layout.shard_ranks,
         f"EP {layout.expert_parallel}": layout.expert_parallel,
+        f"CP {layout.context_parallel}": layout.context_parallel,
         f"{layout.micro_tokens:,} tokens": True,
         "selectively " * (layout.recompute == "selective") + "checkpointed": layout.recompute,
         "tiled": layout.tile_tokens,

@@ -5,12 +5,14 @@ N learned tokens, R rows, D hidden size, V vocabulary, H heads, E experts, K exp
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
 
 from distrain.data.row import IGNORE_INDEX, Row
+from distrain.runtime.parallel import ContextGroup
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,8 @@ class MicroBatch:
     rows: int
     # 0 for a dummy batch. A rank without rows runs one, as sharded engines need every rank in every forward pass.
     weight: int
+    # With context parallelism, tensors `_BL` and `_N` have only this rank's tokens. All else describes the whole.
+    context: ContextGroup | None = None
 
     @property
     def mask_BL(self) -> torch.Tensor:
@@ -74,6 +78,25 @@ def collate(rows: Sequence[Row], *, packed: bool, device: torch.device) -> Micro
         rows=len(rows),
         weight=weight,
     )
+
+
+def collate_share(rows: Sequence[Row], context: ContextGroup, device: torch.device) -> MicroBatch:
+    """This rank's equal share of the packed rows. What that leaves over is padding, in a document of its own.
+
+    The targets are shifted before the cut, so a share's last token predicts the next share's first.
+    """
+    whole = collate(rows, packed=True, device=torch.device("cpu"))
+    tokens = sum(whole.document_lengths)
+    padding, size = -tokens % context.size, -(-tokens // context.size)
+    first = context.rank * size
+    learned = slice(*np.searchsorted(whole.predictor_N.numpy(), [first, first + size]).tolist())
+    lengths = (*whole.document_lengths, padding) if padding else whole.document_lengths
+    own = {name: tensor.numpy()[learned] for name, tensor in vars(whole).items() if name.endswith("_N")}
+    own |= {"predictor_N": own["predictor_N"] - first, "cu_seqlens": np.cumsum([0, *lengths], dtype=np.int32)}
+    for name, filler in [("input_ids_BL", 0), ("position_ids_BL", 0), ("row_BL", whole.rows)]:
+        own[name] = np.append(getattr(whole, name).numpy(), np.full(padding, filler))[None, first : first + size]
+    tensors: dict[str, Any] = {name: send(values, device) for name, values in own.items()}
+    return replace(whole, **tensors, document_lengths=lengths, context=context)
 
 
 def send(values: np.ndarray, device: torch.device) -> torch.Tensor:

@@ -6,12 +6,13 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from distrain.engines import memory
 from distrain.engines.activations import MOST_TILES
 from distrain.engines.host_memory import host_memory
 from distrain.engines.layout import Layout, candidates, shard_choices
 from distrain.engines.memory import FP32_BYTES
 from distrain.engines.planner import Machine, Workload, estimate, fits
+from distrain.errors import UserError
+from distrain.kernels import context_parallel
 from distrain.kernels.registry import COMPILATION
 from distrain.runtime.hardware import GIB
 
@@ -32,6 +33,7 @@ _EVAL_WEIGHTS_FRACTION = 0.7  # of a rank's memory; larger weights are sharded
 
 def choose_layout(work: Workload, machine: Machine) -> Layout:
     """The fastest that fits, or else the one that needs least."""
+    _check_context_parallelism(work, machine)
     # With offload, ZeRO-3 sends the gradients to the host in each micro-batch, which costs more than anything else.
     layouts = sorted(_by_speed(work, machine), key=lambda layout: layout.engine == "zero3")
     hosted = [one for one in layouts if not one.offload_activations or host_memory(work, one, machine).fits]
@@ -46,7 +48,20 @@ def choose_evaluation_layout(work: Workload, machine: Machine) -> Layout:
     (size,) = _open(wanted.micro_tokens, [_EVAL_MICRO_TOKENS])
     (tile,) = _open(wanted.tile_tokens, [_MAX_MICRO_TOKENS["cuda"]])
     tile = tile if tile and tile < max(size, work.largest_row) else None
-    return Layout("fsdp" if is_sharded else "ddp", micro_tokens=size, tile_tokens=tile)
+    sizes = context_parallel.sizes(work.kernels, machine.ranks)  # these may be fewer ranks than the run trained on
+    split = max((ranks for ranks in sizes if ranks <= (wanted.context_parallel or 1)), default=None)
+    return Layout("fsdp" if is_sharded else "ddp", micro_tokens=size, tile_tokens=tile, context_parallel=split)
+
+
+def _check_context_parallelism(work: Workload, machine: Machine) -> None:
+    wanted = work.recipe.layout.context_parallel or 1
+    if wanted > 1 and (obstacle := context_parallel.obstacle(work.kernels, wanted)):
+        sizes = context_parallel.sizes(work.kernels, machine.ranks)
+        nearest = min(sizes, key=lambda size: abs(size - wanted), default="null, with tiles and offloaded activations")
+        raise UserError(
+            f"layout.context_parallel={wanted} cannot work: {obstacle}. "
+            f"The nearest choice that works is layout.context_parallel={nearest}."
+        )
 
 
 def _by_speed(work: Workload, machine: Machine) -> Iterator[Layout]:
@@ -55,13 +70,11 @@ def _by_speed(work: Workload, machine: Machine) -> Iterator[Layout]:
         for layout in candidates(work.recipe, machine.ranks)
         for choice in shard_choices(layout, machine.ranks, machine.ranks_per_node)
     ]
-    recomputes = _open(
-        work.recipe.layout.recompute, [False, "selective", True] if work.kernels.packed else [False, True]
-    )
+    recomputes = _open(work.recipe.layout.recompute, [False, *["selective"] * work.kernels.packed, True])
     for keys, sizes in itertools.product(_for_long_rows(work, machine), _micro_batch_sizes(work, machine)):
         for recompute, engine, size in itertools.product(recomputes, engines, sizes):
-            if recompute or not keys["offload_activations"]:
-                layout = replace(engine, micro_tokens=size, recompute=recompute, **keys)
+            layout = replace(engine, micro_tokens=size, recompute=recompute, **keys)
+            if layout.is_possible:
                 layout = replace(layout, compile=_compiles(work, layout, machine))
                 yield _with_expert_parallelism(work, layout, machine)
 
@@ -71,15 +84,34 @@ def _open(wanted: Any, choices: list[Any]) -> list[Any]:
 
 
 def _for_long_rows(work: Workload, machine: Machine) -> list[dict[str, Any]]:
-    """What may be added when not even the smallest micro-batch fits, the cheapest first."""
-    wanted, tile = work.recipe.layout, min(_fast_tokens(work, machine), _MAX_MICRO_TOKENS[machine.device])
-    tile = max(tile, math.ceil(work.largest_row / MOST_TILES))
-    tiles = _open(wanted.tile_tokens, [None, tile] if tile < work.largest_row else [None])
+    """Nothing, and then what may be added when not even one row fits a rank, the cheapest first."""
+    wanted = work.recipe.layout
     offloads = _open(wanted.offload_activations, [False, True] if machine.device == "cuda" else [False])
-    return [
-        {"offload_activations": offload, "tile_tokens": tokens}
-        for offload, tokens in itertools.product(offloads, tiles if work.kernels.tileable else [None])
+    choices = [
+        {"offload_activations": offload, "tile_tokens": tile, "context_parallel": ranks}
+        for ranks in _context_sizes(work, machine)
+        for offload, tile in itertools.product(offloads, _tile_sizes(work, machine, ranks or 1))
     ]
+
+    def cost(keys: dict[str, Any]) -> tuple[bool, ...]:
+        """Context parallelism comes last, unless it only takes ranks for which a step has no row."""
+        ranks = keys["context_parallel"] or 1
+        takes_busy_ranks = ranks > 1 and ranks * work.recipe.train.global_batch_size > machine.ranks
+        return takes_busy_ranks, ranks > machine.ranks_per_node, keys["offload_activations"], bool(keys["tile_tokens"])
+
+    return sorted(choices, key=cost)
+
+
+def _context_sizes(work: Workload, machine: Machine) -> list[int | None]:
+    if given := work.recipe.layout.context_parallel:
+        return [given if given > 1 else None]
+    return [None, *context_parallel.sizes(work.kernels, machine.ranks)]
+
+
+def _tile_sizes(work: Workload, machine: Machine, context_ranks: int) -> list[int | None]:
+    row = math.ceil(work.largest_row / context_ranks)
+    tile = max(min(_fast_tokens(work, machine), _MAX_MICRO_TOKENS[machine.device]), math.ceil(row / MOST_TILES))
+    return _open(work.recipe.layout.tile_tokens, [None, tile][: 1 + (tile < row)]) if work.kernels.tileable else [None]
 
 
 def _fast_tokens(work: Workload, machine: Machine) -> int:
@@ -123,6 +155,4 @@ def _with_expert_parallelism(work: Workload, layout: Layout, machine: Machine) -
     is_possible = work.kernels.has("experts") and not recipe.model.lora and not recipe.model.quantize
     if not (is_open and is_possible and layout.has_groups and size > 1):
         return layout
-    tokens = work.tokens_per_rank(machine)
-    options = [layout, replace(layout, expert_parallel=size)]
-    return min(options, key=lambda option: memory.bytes_sent(option, stats, machine.precision, machine.ranks, tokens))
+    return min(layout, replace(layout, expert_parallel=size), key=lambda option: work.bytes_sent(option, machine))

@@ -26,10 +26,16 @@ class Layout:
     deepspeed: str | None = None
     tile_tokens: int | None = None
     offload_activations: bool = False
+    context_parallel: int | None = None
 
     def parallel_dims(self, ranks: int, rank: int = 0) -> ParallelDims:
         shard = 1 if self.engine == "ddp" else self.shard_ranks or ranks
-        return ParallelDims(ranks // shard, shard, self.expert_parallel or 1, rank)
+        return ParallelDims(ranks // shard, shard, self.expert_parallel or 1, rank, self.context_parallel or 1)
+
+    @property
+    def is_possible(self) -> bool:
+        can_split = SUPPORT[self.engine].context_parallel
+        return bool(self.recompute or not self.offload_activations) and (can_split or not self.context_parallel)
 
     @property
     def suits_compilation(self) -> bool:
@@ -55,13 +61,14 @@ class _Supports:
     offloads: tuple[str, ...]
     quantization: bool
     groups: bool = False  # shard_ranks and expert_parallel
+    context_parallel: bool = False
 
 
 _ELEMENTWISE = ("adamw", "sgd")  # DeepSpeed flattens its shards, and keeps their state in fp32
 _ON_ANY_SHARD = (*_ELEMENTWISE, "muon", "paged_adamw_32bit")  # 8-bit state depends on where its blocks begin
 SUPPORT = {
-    "ddp": _Supports((*_ON_ANY_SHARD, "adamw_8bit"), ("none",), quantization=True),
-    "fsdp": _Supports(_ON_ANY_SHARD, ("none", "all"), quantization=True, groups=True),
+    "ddp": _Supports((*_ON_ANY_SHARD, "adamw_8bit"), ("none",), quantization=True, context_parallel=True),
+    "fsdp": _Supports(_ON_ANY_SHARD, ("none", "all"), quantization=True, groups=True, context_parallel=True),
     "zero2": _Supports(_ELEMENTWISE, ("none", "optimizer"), quantization=True),
     "zero1": _Supports(_ELEMENTWISE, ("none", "optimizer"), quantization=True),
     "zero3": _Supports(_ELEMENTWISE, ("none", "optimizer", "all"), quantization=False),
@@ -126,14 +133,17 @@ def _obstacle(engine: str, asked: Layout, recipe: Recipe) -> tuple[str, Any] | N
         return "layout.offload", asked.offload
     if recipe.model.quantize and not supports.quantization:
         return "model.quantize", recipe.model.quantize
+    if asked.context_parallel and not supports.context_parallel:
+        return "layout.context_parallel", asked.context_parallel
     groups = [(f"layout.{key}", size) for key in ("expert_parallel", "shard_ranks") if (size := getattr(asked, key))]
     return groups[0] if groups and not supports.groups else None
 
 
 def _check_groups(recipe: Recipe, ranks: int) -> None:
     shard_ranks, expert_parallel = recipe.layout.shard_ranks or ranks, recipe.layout.expert_parallel or 1
-    if ranks % shard_ranks:
-        raise UserError(f"layout.shard_ranks={shard_ranks} must divide the number of ranks, which is {ranks}.")
+    for key, size in [("shard_ranks", shard_ranks), ("context_parallel", recipe.layout.context_parallel or 1)]:
+        if ranks % size:
+            raise UserError(f"layout.{key}={size} must divide the number of ranks, which is {ranks}.")
     if shard_ranks % expert_parallel:
         whole = "layout.shard_ranks" if recipe.layout.shard_ranks else "the number of ranks"
         raise UserError(f"layout.expert_parallel={expert_parallel} must divide {whole}, which is {shard_ranks}.")
@@ -148,7 +158,8 @@ def _asked_for(recipe: Recipe) -> Layout:
     wanted = recipe.layout
     experts = wanted.expert_parallel if wanted.expert_parallel != 1 else None
     asked = Layout(wanted.engine, wanted.offload, shard_ranks=wanted.shard_ranks, expert_parallel=experts)
-    asked = replace(asked, deepspeed=wanted.deepspeed)
+    context = wanted.context_parallel if wanted.context_parallel != 1 else None
+    asked = replace(asked, deepspeed=wanted.deepspeed, context_parallel=context)
     if asked.engine == "auto" and not asked.deepspeed:
         asked = _with_launcher_flags(asked)
     if asked.deepspeed:

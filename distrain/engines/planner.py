@@ -8,6 +8,7 @@ from distrain.engines.activations import ActivationMeter
 from distrain.engines.layout import Layout
 from distrain.engines.memory import FP32_BYTES
 from distrain.kernels.base import KernelConfig
+from distrain.kernels.context_parallel import exchanged_widths
 from distrain.kernels.linear_cross_entropy import BLOCKS_PER_CHUNK, CHUNK_LOGITS
 from distrain.models.stats import ModelStats
 from distrain.optim.build import STATE_BYTES
@@ -59,9 +60,17 @@ class Workload:
         return self.recipe.train.global_batch_size * self.mean_row / machine.ranks
 
     def largest_micro_batch(self, layout: Layout) -> int:
-        """In tokens. A row is never split, and at worst all of a step's rows are as large as the largest."""
+        """One rank's tokens. It holds whole rows, and at worst all of a step's are as large as the largest."""
         rows = 1 if self.kernels.one_row_per_micro_batch else self.recipe.train.global_batch_size
-        return max(self.largest_row, min(layout.micro_tokens, rows * self.largest_row))
+        ranks = layout.context_parallel or 1
+        return math.ceil(max(self.largest_row, min(layout.micro_tokens * ranks, rows * self.largest_row)) / ranks)
+
+    def bytes_sent(self, layout: Layout, machine: Machine) -> float:
+        """By one rank in a typical step."""
+        tokens, ranks = self.tokens_per_rank(machine), layout.context_parallel or 1
+        width = exchanged_widths(self.kernels, ranks)[0] * (ranks - 1) / ranks if ranks > 1 else 0
+        around_attention = (2 + bool(layout.recompute)) * self.stats.layers * tokens * width * machine.itemsize
+        return memory.bytes_sent(layout, self.stats, machine.precision, machine.ranks, tokens) + around_attention
 
     def checkpoint_bytes(self) -> float:
         return self.stats.all.trainable * (FP32_BYTES + STATE_BYTES[self.recipe.optim.name])
@@ -99,9 +108,12 @@ def _activations(work: Workload, layout: Layout, machine: Machine, tokens: int) 
     found = work.activations.at(tokens, DTYPES[working if has_half_norms else "fp32"], layout.tile_tokens)
     fraction = _COMPILED_ACTIVATIONS_FRACTION if layout.compile and machine.precision != "fp32" else 1
     saved, transient = fraction * found.saved, found.transient
+    ranks = layout.context_parallel
+    exchanged = tokens * itemsize * exchanged_widths(work.kernels, ranks)[1] if ranks else 0
+    saved += stats.layers * exchanged
     if layout.recompute and stats.layers:
         inputs = min(stats.layers, _INPUTS_ON_DEVICE) if is_offloading(layout, machine) else stats.layers
-        saved, transient = inputs * layer_input_bytes(work, layout, machine), found.layer_peak
+        saved, transient = inputs * layer_input_bytes(work, layout, machine), found.layer_peak + exchanged
         saved += found.attention if layout.recompute == "selective" else 0
     if working != machine.precision:  # the matrices' copies; with checkpointing, autocast keeps them through forward
         copies = itemsize * (stats.all.trainable - stats.outside_layers.trainable)

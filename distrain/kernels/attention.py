@@ -4,6 +4,7 @@ It goes in through the attention registry of transformers. Each call takes the f
 the portable code.
 """
 
+import functools
 import inspect
 from typing import Any, NamedTuple
 
@@ -16,6 +17,7 @@ from transformers import AttentionInterface
 
 from distrain.kernels import portable_attention
 from distrain.kernels.base import Unsupported
+from distrain.kernels.context_parallel import attend_across
 from distrain.kernels.experts import compute_dtype
 from distrain.kernels.packed_sequences import PACKED, PackedSequences
 
@@ -75,7 +77,9 @@ def _attend(
         shapes = (query.shape[1:], key.shape[1:], value.shape[1:])
         sequences.calls.add(AttentionCall(shapes, sequences.window, dropout, s_aux is not None, softcap))
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-    output_THd = attend(query, key, value, s_aux, sequences=sequences, scale=scale, dropout=dropout, softcap=softcap)
+    run = functools.partial(attend, sequences=sequences, scale=scale, dropout=dropout, softcap=softcap)
+    inputs = query, key, value, s_aux
+    output_THd = attend_across(sequences.context, run, *inputs) if sequences.context else run(*inputs)
     return output_THd.unflatten(0, (len(query_BHLd), -1)), None
 
 

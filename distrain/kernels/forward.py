@@ -117,6 +117,7 @@ class ModelForward:
             is_dense=lengths[0] in self.dense_lengths and len(set(lengths)) == 1,
             too_wide=self.too_wide,
             softcap_kernel=self.softcap_kernel,
+            context=batch.context,
             calls=self.attention_calls,
         )
 

@@ -19,6 +19,7 @@ from transformers import AttentionMaskInterface
 
 from distrain.data.micro_batch import send
 from distrain.kernels.base import Unsupported
+from distrain.runtime.parallel import ContextGroup
 
 PACKED = "distrain_packed"
 _MOST_PADDING = 0.04  # in one group, as a share of the micro-batch. Evenly spread lengths then make five groups
@@ -38,6 +39,7 @@ class PackedSequences:
     chunk: int | None = None  # of chunked attention. `lengths` are then those of the chunks
     too_wide: tuple[int, ...] = ()  # head widths for which the kernel failed its check
     softcap_kernel: Callable[..., torch.Tensor] | None = None
+    context: ContextGroup | None = None  # the ranks that each have a share of these sequences' tokens
     calls: set[Any] | None = None  # collects each `AttentionCall`, for the kernel's check
 
     def __getitem__(self, index: tuple[slice, ...]) -> Self:

@@ -74,7 +74,8 @@ def _routing_sums(routing: Routing, batch: MicroBatch) -> tuple[torch.Tensor, to
     ones_TK = is_token_T[:, None].expand_as(cell_TK).long()
     counts_RE = cell_TK.new_zeros((batch.rows + 1) * experts).scatter_add_(0, cell_TK.flatten(), ones_TK.flatten())
     counts_RE = counts_RE.view(-1, experts)  # the last row is the padding's, and stays zero
-    shares_RE = counts_RE / counts_RE.sum(1, keepdim=True).clamp(min=1)
+    whole_RE = batch.context.sum(counts_RE) if batch.context else counts_RE  # a row may span several ranks
+    shares_RE = whole_RE / whole_RE.sum(1, keepdim=True).clamp(min=1)
     balance = experts * (routing.probabilities_TE * shares_RE[row_T]).sum()
     z_loss = (routing.logits_TE.logsumexp(1).square() * is_token_T).sum()
     return balance, z_loss, counts_RE.sum(0)

@@ -187,6 +187,9 @@ class LayoutConfig(Section):
     """HSDP: shard within groups of this many ranks and replicate across the groups (FSDP)."""
     expert_parallel: PositiveCount | None = None
     """Expert parallelism: divide each layer's experts among this many ranks (FSDP)."""
+    context_parallel: PositiveCount | None = None
+    """Context parallelism: split each micro-batch's tokens among this many ranks (DDP, FSDP). Null: only if one row
+    does not fit one rank."""
     timeout_minutes: PositiveAmount = 10
     """How long ranks wait for one that has stalled. Tokenising, saving and exporting do not count."""
 

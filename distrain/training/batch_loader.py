@@ -7,12 +7,12 @@ from typing import Protocol
 
 import numpy as np
 
-from distrain.data.micro_batch import MicroBatch, collate, document_lengths
+from distrain.data.micro_batch import MicroBatch, collate, collate_share, document_lengths
 from distrain.data.packing import balance_across_ranks, group_padded, pack_sequences
 from distrain.data.row import Row
 from distrain.kernels.base import KernelConfig
 from distrain.models.stats import ModelStats
-from distrain.runtime.parallel import ParallelDims
+from distrain.runtime.parallel import ContextGroup, ParallelDims
 from distrain.runtime.world import World
 
 
@@ -54,6 +54,7 @@ class BatchLoader:
     micro_tokens: int
     stats: ModelStats
     count: Callable[[Sequence[Row]], dict[str, int]]  # the objective's
+    context: ContextGroup | None = None
 
     def load(self, source: RowSource, ids: np.ndarray) -> RankBatch:
         return self.exchange(self.read(source, ids))
@@ -61,8 +62,8 @@ class BatchLoader:
     def read(self, source: RowSource, ids: np.ndarray) -> LocalBatch:
         """Every rank works out the same assignment from the lengths, and reads only its own rows, on its own."""
         lengths = source.lengths(ids)
-        assignment = balance_across_ranks(lengths, self.dims.data_ranks, self.stats.relative_attention_cost)
-        rows = [source.row(int(ids[position])) for position in assignment[self.dims.data_rank]]
+        assignment = balance_across_ranks(lengths, self.dims.row_groups, self.stats.relative_attention_cost)
+        rows = [source.row(int(ids[position])) for position in assignment[self.dims.row_group]]
         documents = [document_lengths(row) for row in rows]
         busiest = max(lengths[assigned].sum() for assigned in assignment)
         groups = [[rows[position] for position in group] for group in self._group(documents, busiest)]
@@ -72,7 +73,7 @@ class BatchLoader:
     def exchange(self, own: LocalBatch) -> RankBatch:
         """A collective, which adds the other ranks' counts."""
         table = self.world.exchange([len(own.groups), own.targets, own.squared_lengths, *own.counts.values()])
-        _, targets, squared_lengths, *totals = table.sum(0).tolist()
+        _, targets, squared_lengths, *totals = table[:: self.dims.context].sum(0).tolist()  # a group's rows count once
         return RankBatch(
             groups=own.groups + [[] for _ in range(table[:, 0].max() - len(own.groups))],
             counts={"tokens": own.tokens, **dict(zip(own.counts, totals, strict=True))},
@@ -80,7 +81,7 @@ class BatchLoader:
         )
 
     def _group(self, documents: list[list[int]], tokens_of_busiest_rank: int) -> list[list[int]]:
-        limit = 1 if self.kernels.one_row_per_micro_batch else self.micro_tokens
+        limit = 1 if self.kernels.one_row_per_micro_batch else self.micro_tokens * self.dims.context
         if self.kernels.packed:
             return pack_sequences([sum(row) for row in documents], limit, math.ceil(tokens_of_busiest_rank / limit))
         return group_padded([(len(row), max(row)) for row in documents], limit)
@@ -90,4 +91,6 @@ class BatchLoader:
         return map(self.collate, batch.groups)
 
     def collate(self, rows: Sequence[Row]) -> MicroBatch:
+        if self.context:
+            return collate_share(rows, self.context, self.world.device)
         return collate(rows, packed=self.kernels.packed, device=self.world.device)

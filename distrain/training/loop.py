@@ -109,7 +109,7 @@ def _take_step(
 
 def evaluate(engine: Engine, loader: BatchLoader, sets: Sequence[EvalSet]) -> dict[str, Any]:
     """The fields of an evaluation's line in metrics.jsonl."""
-    objective, at_a_time = engine.objective, _EVAL_ROWS_PER_RANK * loader.dims.data_ranks
+    objective, at_a_time = engine.objective, _EVAL_ROWS_PER_RANK * loader.dims.row_groups
     sums: dict[str | None, Counter[str]] = defaultdict(Counter)  # by source name, and under None for all
     counts: dict[str | None, Counter[str]] = defaultdict(Counter)
     objective.eval()

@@ -274,7 +274,8 @@ def build(job: Job, plan: Plan, world: World) -> tuple[Engine, BatchLoader]:
         tile_modules(lazy_model.model, plan.kernels.tileable, layout.tile_tokens)
     objective, dims = CausalLM(model, job.balancing).train(), layout.parallel_dims(world.size, world.rank)
     engine = create_engine(EngineContext(job.recipe, layout, dims, precision, lazy_model, job.stats, objective, world))
-    loader = BatchLoader(world, dims, plan.kernels, layout.micro_tokens, job.stats, objective.count)
+    context = dims.context_group(engine.timeout)
+    loader = BatchLoader(world, dims, plan.kernels, layout.micro_tokens, job.stats, objective.count, context)
     if job.trains:
         engine.start(job.checkpoint, _dummy_step_batch(job, layout, loader))
     return engine, loader

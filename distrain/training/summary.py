@@ -88,6 +88,7 @@ def _layout_words(layout: Layout) -> list[str]:
         f"offload {layout.offload}": layout.offload != "none",
         f"HSDP in groups of {layout.shard_ranks}": layout.shard_ranks,
         f"expert parallelism over {layout.expert_parallel} ranks": layout.expert_parallel,
+        f"context parallelism over {layout.context_parallel} ranks": layout.context_parallel,
         f"micro-batches of up to {layout.micro_tokens:,} tokens": True,
         "selective " * (layout.recompute == "selective") + "activation checkpointing": layout.recompute,
         "layer inputs in host memory": layout.offload_activations,

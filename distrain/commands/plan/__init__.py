@@ -8,7 +8,6 @@ import torch
 
 from distrain.commands.plan.advice import changes_that_fit
 from distrain.commands.plan.assumptions import AssumedRows, assumed_job, expected_kernels
-from distrain.engines.memory import bytes_sent
 from distrain.engines.planner import USABLE_MEMORY_FRACTION, Machine
 from distrain.errors import UserError
 from distrain.recipe import Recipe
@@ -44,7 +43,6 @@ def forecast(
     fits, rows = plan.fits and plan.host.fits, job.corpus.train
     has_length = not isinstance(rows, AssumedRows) or recipe.train.steps or recipe.train.tokens
     tokens = round(job.length.rows * rows.mean_length) if has_length else None
-    sent = bytes_sent(plan.layout, job.stats, machine.precision, machine.ranks, plan.workload.tokens_per_rank(machine))
     return {
         "layout": asdict(plan.layout),
         "kernels": plan.kernels.describe(job.stats.moe_layers > 0),
@@ -59,7 +57,7 @@ def forecast(
         "tokens": tokens,
         "passes": rows.epochs(job.length.rows),
         "checkpoint_gib": plan.workload.checkpoint_bytes() / GIB,
-        "sent_gib_per_step": sent / GIB,
+        "sent_gib_per_step": plan.workload.bytes_sent(plan.layout, machine) / GIB,
         **(_time(job, plan, card, tokens) if card and machine.precision != "fp32" else {}),
         "notes": [*plan.kernels.notes, *memory_notes(plan)],
     }
@@ -93,7 +91,8 @@ def _time(job: Job, plan: Plan, card: Gpu, tokens: int | None) -> dict[str, Any]
     mfu = _MFU * _MFU_ON_A_SLOWER_PATH ** sum(map(bool, slower))
     mfu *= _MFU_WITH_CHECKPOINTING if layout.recompute or layout.tile_tokens else 1
     flops_per_token = stats.flops(tokens=1, targets=1, squared_lengths=round(job.corpus.train.mean_length))
-    speed = mfu * card.tflops * 1e12 * job.machine.ranks / flops_per_token
+    busy_ranks = min(job.machine.ranks, job.recipe.train.global_batch_size * (layout.context_parallel or 1))
+    speed = mfu * card.tflops * 1e12 * busy_ranks / flops_per_token
     return {"gpu": card.name, "mfu": mfu, "tokens_per_second": speed, "hours": tokens and tokens / speed / 3600}
 
 

@@ -17,7 +17,10 @@ from distrain.runtime.world import World
 from distrain.training.setup import Job, Plan, prepare, workload_of
 
 _MOST_RANKS, _SHORTEST_ROW = 1024, 128
-_KEYS_THAT_COST_MEMORY = ("engine", "micro_tokens", "recompute", "tile_tokens", "offload_activations", "shard_ranks")
+_KEYS_THAT_COST_MEMORY = (
+    *("engine", "micro_tokens", "shard_ranks"),
+    *("recompute", "tile_tokens", "offload_activations", "context_parallel"),
+)
 
 Attempts = Iterator[tuple[str, Workload, Machine]]  # the least change first
 
