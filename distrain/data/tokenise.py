@@ -93,7 +93,7 @@ class Tokenising:
     @contextmanager
     def _working(self, jobs: list[_Job], rank: int, ranks: int) -> Iterator[None]:
         busy_here = min(int(os.environ.get("LOCAL_WORLD_SIZE", ranks)), ranks, len(jobs))
-        self.workers = Workers(self.encoder, self.data.workers or max(1, usable_cores() // busy_here))
+        self.workers = Workers(self.encoder, self.data.workers or usable_cores(busy_here))
         size = sum(part.size for job in jobs for part in job.parts)
         silent = None if rank == 0 else True  # None: a bar on a terminal only
         self.bar = tqdm(desc="tokenising", total=size, unit="B", unit_scale=True, disable=silent, leave=False)

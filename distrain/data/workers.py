@@ -5,6 +5,7 @@ in a notebook, and start with the tokenizer loaded.
 """
 
 import itertools
+import math
 import multiprocessing
 import os
 import signal
@@ -14,7 +15,8 @@ from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
+from pathlib import Path
 
 from distrain.data.encode.encoder import Located, RecordEncoder
 from distrain.data.encode.shapes import Encoded
@@ -22,11 +24,22 @@ from distrain.data.read.fields import FieldNames
 from distrain.errors import RunError, UserError
 from distrain.runtime.environment import variables_set
 
+_CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 _encoder: RecordEncoder  # set in a worker only
 
 
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+def usable_cores(ranks: int = 1) -> int:
+    """This process's share of the cores, where that many ranks of a node are busy.
+
+    A rank that `srun` or `numactl` bound has its cores to itself, so what is divided is those of its launcher.
+    """
+    own = shared = os.cpu_count() or 1
+    if hasattr(os, "sched_getaffinity"):
+        own, shared = len(os.sched_getaffinity(0)), len(os.sched_getaffinity(0) | os.sched_getaffinity(os.getppid()))
+    with suppress(OSError, ValueError):  # a container's quota of CPU time, which is "max" if it has none
+        quota, period = map(int, _CPU_QUOTA.read_text().split())
+        shared = min(shared, math.ceil(quota / period))
+    return max(1, min(own, shared // ranks))
 
 
 def tokenizer_threads(count: int) -> AbstractContextManager[None]:

@@ -74,7 +74,9 @@ def test_masks_are_obeyed(bench, more, learned):
         assert (ids, [label for label in labels if label != -100]) == (IDS["input_ids"], learned)
 
 
-@pytest.mark.parametrize("switch", [{"weight": 0.0}, {"loss": False}, {"loss_scale": 0}, {"train": False}])
+@pytest.mark.parametrize(
+    "switch", [{"weight": 0.0}, {"loss": False}, {"loss_scale": 0}, {"loss_weight": 0}, {"train": False}]
+)
 def test_a_message_can_be_left_unlearned_as_other_trainers_say_it(bench, switch):
     name = bench.write("a.jsonl", [{"messages": [USER, ANSWER | switch, USER, ANSWER]}])
     assert bench.texts(name, chat_template="firefly") == ["<s>Q</s>A</s>Q</s>⟦A</s>⟧"]
@@ -94,6 +96,9 @@ REFUSED = {
     "position_ids": IDS | {"position_ids": [0, 1, 0, 1]},
     "response": {"messages": [USER, ANSWER, USER], "response": "B"},
     "images": CHAT | {"images": ["cat.png"]},
+    "is_bad": PAIR | {"is_bad": True},
+    "prompt_length": IDS | {"prompt_length": 2},
+    "messages.exclude_from_loss": {"messages": [USER, ANSWER | {"exclude_from_loss": True}]},
     "audio": PAIR | {"audio": {"path": "a.wav"}},
     "video_url": {"text": "a", "video_url": "a.mp4"},
     "messages.train_detail": {"messages": [USER, ANSWER | {"train_detail": [{"begin_offset": 0, "train": False}]}]},
@@ -135,7 +140,10 @@ def test_preference_pairs_are_refused_by_field_with_a_fix_that_works(bench, name
     [
         (PAIR | {"system": "Be brief"}, "Be brief\n\nQ⟦A</s>⟧"),
         (PAIR | {"completion": 42}, "Q⟦42</s>⟧"),
-        (PAIR | {"label": True, "weight": 1, "images": [], "rejected": None, "correct": "B"}, "Q⟦A</s>⟧"),
+        (
+            PAIR | {"label": True, "weight": 1, "images": [], "rejected": None, "correct": "B", "skip": False},
+            "Q⟦A</s>⟧",
+        ),
         ({"text": "xy", "label": 0}, "x⟦y</s>⟧"),
         ({"instruction": "Q", "input": float("nan"), "output": "A"}, "<s>Q</s>⟦A</s>⟧"),
         ({"messages": [USER, ANSWER | {"tool_calls": float("nan")}], "answer": "A"}, "<s>Q</s>⟦A</s>⟧"),

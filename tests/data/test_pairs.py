@@ -75,6 +75,12 @@ def test_every_shape_and_format_gives_the_same_pair(bench, name, suffix):
             "<s>Q</s>H</s>Q</s>⟦A</s>⟧<s>Q</s>H</s>Q</s>⟦B</s>⟧",
         ),
         (
+            {"prompt": "Q"} | {side: [said("assistant", "H"), *chat] for side, chat in WHOLE.items()},
+            {},
+            {},
+            "<s>H</s>Q</s>⟦A</s>⟧<s>H</s>Q</s>⟦B</s>⟧",
+        ),
+        (
             {"instruction": "Q", "system": "S", "history": [["P", "H"]]} | TEXTS,
             {},
             {},
@@ -135,6 +141,7 @@ def test_max_length_bounds_each_answer_and_useless_pairs_are_counted(bench, capl
         ({"prompt": "Q", "chosen": [GOOD], "rejected": []}, "'rejected' has no messages"),
         ({"prompt": "Q", "label": 0} | TEXTS, "'label' may mark"),
         (TEXTS, "no prompt"),
+        (TEXTS | {"system": "S"}, "no prompt"),
         ({"chosen": [GOOD], "rejected": [BAD]}, "no prompt"),
         ({"question": "Q", "chosen": "The cat", "rejected": "The dog"}, "'question' looks like the pair's prompt"),
         ({"chosen": [ASK, GOOD], "rejected": [said("user", "R"), BAD]}, "one prompt and two answers"),
@@ -144,6 +151,13 @@ def test_max_length_bounds_each_answer_and_useless_pairs_are_counted(bench, capl
 def test_what_is_no_pair_is_refused(bench, record, message):
     with pytest.raises(UserError, match=f"line 1: .*{message}"):
         pairs(bench, [record])
+
+
+def test_answers_that_repeat_the_prompt_get_a_warning_with_a_fix_that_works(bench, caplog):
+    records = [{"prompt": "The", "chosen": "The cat", "rejected": "The dog"}]
+    pairs(bench, records)
+    assert "have answers that repeat the prompt" in caplog.text
+    assert pairs(bench, records, {"ignore": "prompt"}) == ["The⟦ cat</s>⟧The⟦ dog</s>⟧"]
 
 
 def test_the_objective_must_fit_the_rows(bench):

@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from distrain import UserError
-from distrain.data import prepare_corpus
+from distrain.data import prepare_corpus, workers
 from distrain.data.encode.encoder import RecordEncoder
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(120)]
@@ -123,3 +123,14 @@ def test_a_killed_ranks_file_is_taken_over_and_its_workers_end(bench, start_rank
     assert len(workers) == 2
     wait_for(lambda: not any(worker.is_running() and worker.status() != psutil.STATUS_ZOMBIE for worker in workers))
     assert not list(Path("cache/partial").iterdir())
+
+
+@pytest.mark.parametrize(
+    ("own", "launcher", "quota", "expected"),
+    [(64, 64, "max 100000", 8), (8, 64, "max 100000", 8), (16, 16, "max 100000", 2), (64, 64, "1600000 100000", 2)],
+)
+def test_eight_ranks_share_the_cores_that_they_may_use(tmp_path, monkeypatch, own, launcher, quota, expected):
+    (tmp_path / "cpu.max").write_text(quota)
+    monkeypatch.setattr(workers, "_CPU_QUOTA", tmp_path / "cpu.max")
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(launcher if pid else own)))
+    assert workers.usable_cores(8) == expected

@@ -34,6 +34,7 @@ STORED = [
     *(chat("A", **{field: "R\n"}) for field in ("reasoning_content", "reasoning", "thinking")),
     chat("\n\nA", reasoning="<think>R</think>"),
     chat([{"type": "thinking", "thinking": "R"}, {"type": "text", "text": "A"}]),
+    chat([{"type": "reasoning", "value": "R"}, {"type": "text", "value": "A"}]),
     {"instruction": "Q", "reasoning_content": "R", "output": "A"},
 ]
 CUTS = "{{ m.content.split('</think>')[-1] }}"
@@ -123,6 +124,14 @@ TOOL_CHATS = [
             *chat("")["messages"],
             {"role": "tool_call", "content": json.dumps(AS_TEXT)},
             {"role": "tool_response", "content": "7"},
+            ANSWER,
+        ],
+    },
+    {
+        "tools": [FUNCTION],
+        "messages": [
+            *chat([{"type": "tool_call", "value": json.dumps(CALL)}])["messages"],
+            {"role": "tool", "content": [{"type": "text", "value": "7"}]},
             ANSWER,
         ],
     },

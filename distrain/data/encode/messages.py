@@ -112,16 +112,18 @@ class Chat:
         self.findings.add(LEARNED if is_learned else CONTEXT, f"{name}.{content_key} of {role}")
 
     def _join_parts(self, parts: list[Any], item: Message, name: str, place: str) -> str:
-        """The text of a list of parts. Reasoning parts go to the message's `reasoning_content`."""
+        """The text of a list of parts. Reasoning and tool calls go to the message's fields for them."""
         texts: list[str] = []
         for at, part in enumerate(parts):
             kind = part.get("type", "text") if isinstance(part, dict) else type(part).__name__
-            if not isinstance(part, dict) or kind not in (*_TEXT_PARTS, *_REASONING_PARTS):
+            if not isinstance(part, dict) or kind not in (*_TEXT_PARTS, *_REASONING_PARTS, "tool_call"):
                 raise RowError(f"field '{place}[{at}]' is not a text part but {kind!r}, and only text can be learned")
-            key = kind if part.get(kind) is not None else "text"
+            key = next((key for key in (kind, "text", "value") if part.get(key) is not None), "text")
             text = as_text(part.get(key), f"{place}[{at}].{key}")
             if kind in _TEXT_PARTS:
                 texts.append(text)
+            elif kind == "tool_call":  # LLaMA-Factory's
+                item["tool_calls"] = [*item.get("tool_calls", ()), *_tool_calls({"function_call": text}, place)]
             else:
                 item["reasoning_content"] = as_text(item.get("reasoning_content", ""), place) + text
             for other in sorted(part.keys() - {"type", key}):

@@ -77,12 +77,11 @@ def _with_answer(values: Values, side: str) -> tuple[Chat, int | None]:
         raise RowError(f"field {values.theirs[side]!r} has no messages. Fill it in, or remove the row")
     chat = _prompt(values, name)
     own = chat_of(values, side) if holds_messages(values.values[side]) else None
-    if own and (not name or _has_own_prompt(own)):
-        texts = {message["content"].strip() for message in own.messages}
-        is_repeated = all(m["content"].strip() in texts for m in chat.messages if m["role"] != "assistant")
-        if is_repeated or chat.messages[-1]["role"] == "user":
-            if name and not is_repeated:
-                values.findings.add(UNUSED, values.theirs[name], "the answers are whole chats, with another prompt")
+    if own and _questions(chat) <= _questions(own):
+        return own, None
+    if own and name and _begins_with_a_prompt(own):
+        if chat.messages[-1]["role"] == "user":
+            values.findings.add(UNUSED, values.theirs[name], "the answers are whole chats, with another prompt")
             return own, None
     elif name and chat.messages and chat.messages[-1]["role"] == "assistant":
         _drop_copy_of_chosen(chat, values, name)
@@ -101,7 +100,11 @@ def _prompt(values: Values, name: str | None) -> Chat:
     return chat_of(values, name, is_prompt=True)
 
 
-def _has_own_prompt(chat: Chat) -> bool:
+def _questions(chat: Chat) -> set[str]:
+    return {message["content"].strip() for message in chat.messages if message["role"] != "assistant"}
+
+
+def _begins_with_a_prompt(chat: Chat) -> bool:
     return next((message["role"] for message in chat.messages if message["role"] != "system"), "user") != "assistant"
 
 

@@ -16,7 +16,7 @@ from distrain.data.encode.chats import RenderedChat, Span, render_chat
 from distrain.data.encode.findings import Findings, Tally
 from distrain.data.encode.prompts import PLAIN_FORMATS, PromptFormat, first_fitting
 from distrain.data.encode.released import ReleasedRenderer, ReleasedTemplate
-from distrain.data.encode.template import ChatTemplate
+from distrain.data.encode.template import ChatTemplate, shared_start
 from distrain.data.encode.text import TextEncoder
 from distrain.data.encode.token_ids import ids_and_labels
 from distrain.data.encode.turns import TurnRenderer
@@ -157,13 +157,14 @@ class ExampleMaker:
         if asked or self.formats:
             values.shape = {"prompt": "completion", None: "formatted"}.get(asked, "instruction")
             prompt = self._prompt(values, noticed[0])
+            if prompt.strip() and all(text.startswith(prompt) for text in texts):
+                values.findings.warn("have answers that repeat the prompt. If they are whole texts, ignore that field")
             return [self._completion(prompt, text, out) for text, out in zip(texts, noticed, strict=True)]
         pairs.refuse_unread_prompt(values)
         # The common start is found in the ids, so that it never ends within a token.
-        texts = [_after_system(values, text) for text in texts]
-        both = [self._ended(self.text.opened(self.text.encode(text))) for text in texts]
+        both = [self._ended(self.text.opened(self.text.encode(_after_system(values, text)))) for text in texts]
         start = len(os.path.commonprefix([ids[:-1] for ids in both]))  # noqa: RUF071 - these are not paths
-        if start <= len(self.text.opening):
+        if start <= len(self.text.opening) or not shared_start(*texts):
             raise pairs.no_prompt()
         noticed[0].styles["completion"] = noticed[0].stops[self.eos_text] = 1
         return [_example([(ids[:start], False), (ids[start:], True)]) for ids in both]
@@ -215,10 +216,9 @@ class ExampleMaker:
         out.counts["several rows"] += len(rendered.rows) > 1
         out.counts["cut messages"] += rendered.cut_messages
         out.counts["no stop in template"] += bool(rendered.rows) and turns.template.stop is None
-        out.counts["empty answer"] += any(
-            message["role"] == "assistant" and not message["content"] and "tool_calls" not in message
-            for message in chat.messages
-        )
+        silent = {message["role"] for message in chat.messages if not (message["content"] or "tool_calls" in message)}
+        out.counts["empty answer"] += "assistant" in silent
+        out.counts["empty prompt"] += "user" in silent
         return rendered
 
     def _renderer(self, chat: messages.Chat) -> TurnRenderer:

@@ -24,6 +24,9 @@ def ids_and_labels(values: Values) -> tuple[np.ndarray, np.ndarray]:
         labels = np.where(given[name], labels, IGNORE_INDEX)
     is_token = given.get("attention_mask", np.ones_like(ids)) == 1
     _refuse_packed(values, is_token)
+    if not given.keys() - {"attention_mask"}:
+        for name in (name for name in values.record if fold(name) in ("prompt_length", "prompt_len")):
+            values.findings.refuse(name, "marks a prompt, which would be learned too. Save labels or a completion_mask")
     ids, labels = ids[is_token], labels[is_token]
     if (ids < 0).any():
         raise RowError(f"field {values.theirs['input_ids']!r} has the id {ids.min()}, but ids start at 0. Correct it")

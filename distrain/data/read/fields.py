@@ -12,9 +12,10 @@ from distrain.errors import UserError
 CHAT_FIELDS = ("messages", "conversations", "conversation")
 MASKS = ("completion_mask", "assistant_masks")  # TRL's
 REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
-MESSAGE_SWITCHES = ("weight", "loss", "loss_scale", "train", "training")  # OpenAI's, ms-swift's and Axolotl's
+MESSAGE_SWITCHES = ("weight", "loss", "loss_scale", "loss_weight", "train", "training")  # as other trainers name it
 PAIR_FIELDS = ("chosen", "rejected")
 ANSWER_FIELDS = ("completion", "output", "response", "answer")
+ID_LAYOUT_FIELDS = ("seq_lengths", "position_ids", "prompt_length", "prompt_len")  # refused beside input_ids
 HELD_OUT_SPLITS = ("validation", "valid", "val", "dev", "eval", "test")  # in the order in which data.eval takes one
 PANDAS_CALL = 'Save the table with df.to_json(path, orient="records", lines=True), or with df.to_parquet(path)'
 MEDIA = NotImplemented  # stands for a table's image, audio or video, which is never decoded; it survives pickling
@@ -39,12 +40,14 @@ _PAIRS = (
     "Set objective.name to dpo, ipo, simpo or orpo, or save only the good answers"
 )
 _VERDICT = "marks a bad answer. Keep only the rows to learn"
+_EXCLUDED = "marks something as bad or not to be learned. Remove what it marks"
 # Names by which other trainers change what is learned, and why a row cannot be learned without them.
 _OBJECTIONS = {
     r"(\w+_)?(chosen|rejected)(_\w+)?": _PAIRS,
     r"label|kto_tag": "may mark a bad answer. Keep only the rows to learn",
     r"\w+_label|(is_)?(correct|desirable|good|preferred|accepted|passed)": _VERDICT,
-    r"((sample|example|row|token|loss)_)?weights?|loss(_\w+)?|rewards?|advantages?|labels|train(ing|able)?"
+    r"(is_)?(bad|wrong|incorrect|undesirable)|ignored?|skip|excluded?(_from_\w+)?|no_(loss|train)": _EXCLUDED,
+    r"((sample|example|row|token|loss)_)?weights?|loss(_\w+)?|rewards?|advantages?|labels|train(ing|able)?|learn"
     r"|train(ing)?_(details?|on_\w+)|(?!special_tokens_)(\w+_)?mask(s|ed)?(_\w+)?": (
         "looks like a mask or weight for the loss, in a form that is not read. Remove what should not be learned"
     ),
@@ -135,6 +138,8 @@ class FieldNames:
         if not cause or is_blank(value) or (cause == _PAIRS and self.takes_pairs):  # such as `score_chosen`
             return None
         spelled = str(value).casefold() if isinstance(value, str | int | float) and cause != _PAIRS else ""
+        if cause == _EXCLUDED:
+            return cause if spelled in ("true", "yes", "1") else None
         if cause == _VERDICT:  # such a field may also hold a class, or the letter of the right choice
             return cause if spelled in ("false", "no") or (spelled in ("0", "0.0") and "label" not in field) else None
         return None if spelled in (("false", "0") if "masked" in field else ("true", "1", "1.0")) else cause
@@ -142,7 +147,7 @@ class FieldNames:
     @staticmethod
     def watches(name: str) -> bool:
         """Whether an unused field's value decides if its record is refused."""
-        return bool(_objection_to(name)) or fold(name) in (*ANSWER_FIELDS, "split", "seq_lengths", "position_ids")
+        return bool(_objection_to(name)) or fold(name) in (*ANSWER_FIELDS, "split", *ID_LAYOUT_FIELDS)
 
     def _possible_shapes(self) -> list[tuple[str, tuple[str, ...]]]:
         """A mapping says which shape the user means, whatever other fields the rows have."""
