@@ -52,7 +52,7 @@ def test_what_the_kernels_are_given_is_within_their_limits_and_means_the_same(mo
     assert (with_kernels - gradients()).norm() < 0.05 * with_kernels.norm()
 
 
-@pytest.mark.parametrize(("kind", "lora"), [*((kind, None) for kind in KINDS), *WITH_LORA])
+@pytest.mark.parametrize(("kind", "lora"), [*((kind, None) for kind in [*KINDS, "gpt_oss"]), *WITH_LORA])
 def test_no_pass_reads_a_value_from_the_device(kind, lora):
     """Reading a fake tensor's value raises, so a host sync anywhere in forward or backward fails this."""
     with on_fake_tensors(kind, lora) as objective:

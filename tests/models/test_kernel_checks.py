@@ -11,33 +11,11 @@ from torch.nn.attention import SDPBackend
 from distrain import UserError, load_recipe
 from distrain.kernels import attention, compilation, experts, registry
 from distrain.recipe.schema import KernelsConfig
-from distrain.runtime.world import World
-from distrain.training import setup
 from tests.support import oracle, stand_ins, tiny
 from tests.support.runs import EPS, RATE, Trial, assert_like_oracle
 
 EQUAL_ROWS = tiny.make_rows([24] * 4)
 QLORA = {"model__lora": {"rank": 4, "experts": True}, "model__quantize": "nf4"}
-
-
-@pytest.fixture
-def h100(monkeypatch):
-    if torch.cuda.is_available():
-        pytest.skip("test_on_a_gpu.py runs the real kernels")
-    stand_ins.act_as_an_h100(monkeypatch)
-    yield monkeypatch
-    attention.use_flash_implementation(None)
-    compilation._compiled_forward.cache_clear()
-
-
-@pytest.fixture
-def kernels_of(tmp_path, model_of):
-    def select(kind, changes=None, **keys):
-        trial = Trial(tmp_path, model_of(kind, **changes or {}), EQUAL_ROWS, train__precision="bf16", **keys)
-        world, (file, *overrides) = World(torch.device("cpu")), trial.words()
-        return setup.plan(setup.prepare(load_recipe(file, overrides), world), world).kernels
-
-    return select
 
 
 def with_gradient(tensor, change):

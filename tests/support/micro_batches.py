@@ -24,5 +24,5 @@ def objective_of(kind, device="cpu", lora=None):
         model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**tiny.config_keys(kind)))
     if lora is not None:
         Adapter(model, peft_settings(model, LoraConfig(**lora), []))
-    kernels = fake.gpu_kernels("moe" in kind or "deepseek" in kind)
+    kernels = fake.gpu_kernels("moe" in kind or kind in ("deepseek_v3", "gpt_oss"))
     return CausalLM(LanguageModel(model, kernels, torch.bfloat16, 256), Balancing("loss", 0.01, 0.0, 0.001)).train()

@@ -30,6 +30,10 @@ _LATENT = _EXPERTS | {
 }
 _WINDOWED = {"head_dim": 8, "sliding_window": 6}
 _ALTERNATING = {"layer_types": ["sliding_attention", "full_attention"]}
+_GATED_DELTA = {
+    **{"layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 2, "linear_num_value_heads": 2},
+    **{"linear_key_head_dim": 8, "linear_value_head_dim": 8, "head_dim": 8},
+}
 
 ARCHITECTURES = {
     "llama": {},
@@ -43,6 +47,9 @@ ARCHITECTURES = {
     "qwen2": {"use_sliding_window": True, "sliding_window": 6, "max_window_layers": 1},
     "gemma2": _WINDOWED | {"attn_logit_softcapping": 1.0, "final_logit_softcapping": 2.0},
     "gemma3_text": _WINDOWED | _ALTERNATING | {"final_logit_softcapping": 2.0},
+    "gemma4_text": _WINDOWED
+    | _ALTERNATING
+    | {"global_head_dim": 16, "vocab_size_per_layer_input": VOCABULARY, "hidden_size_per_layer_input": 8},
     "cohere": {"logit_scale": 0.3},
     "granite": {"logits_scaling": 3.0, "embedding_multiplier": 2.0, "attention_multiplier": 0.5},
     "granitemoe": {"num_local_experts": 4, "num_experts_per_tok": 2},
@@ -58,10 +65,10 @@ ARCHITECTURES = {
     "falcon": {"alibi": True},
     "mamba": {"state_size": 4},
     "lfm2": {"layer_types": ["conv", "full_attention"]},
-    "qwen3_next": _EXPERTS
-    | {"num_experts": 4, "shared_expert_intermediate_size": 16, "head_dim": 8}
-    | {"layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 2, "linear_num_value_heads": 2}
-    | {"linear_key_head_dim": 8, "linear_value_head_dim": 8},
+    "qwen3_next": _EXPERTS | _GATED_DELTA | {"num_experts": 4, "shared_expert_intermediate_size": 16},
+    "qwen3_5_text": _GATED_DELTA,
+    "nemotron_h": {"layers_block_type": ["mamba", "attention", "mlp"], "num_hidden_layers": 3, "head_dim": 8}
+    | {"mamba_num_heads": 4, "mamba_head_dim": 8, "ssm_state_size": 8, "n_groups": 2, "chunk_size": 16},
 }
 
 
