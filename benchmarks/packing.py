@@ -24,7 +24,7 @@ from distrain.training import setup
 from distrain.training.loop import training_steps
 from tests.support import tiny
 
-STEPS, ROWS_A_STEP, SHORTEST, LONGEST = 6, 16, 16, 2048
+STEPS, ROWS_A_STEP, SHORTEST, LONGEST = 3, 16, 16, 1024
 _SIZES = {"vocab_size": 2048, "hidden_size": 256, "num_hidden_layers": 4, "head_dim": 64, "num_key_value_heads": 2}
 MODELS = {
     "gpt_oss": {"num_attention_heads": 6, "intermediate_size": 256, "num_local_experts": 8, "num_experts_per_tok": 2},

@@ -189,7 +189,8 @@ def select_kernels(trial: KernelTrial) -> KernelConfig:
     chosen = add_kernels(trial, chosen)
     if trial.is_own_code:  # it may do anything on any input, which no check can rule out
         return chosen.without("sequence packing and the chunked head", "the model runs its own code or its own loss")
-    chosen = replace(chosen, tileable=tokenwise_classes(trial.model, lambda: trial.run(trial.rows[:1], chosen)))
+    tileable = tokenwise_classes(trial.model, lambda: trial.run(trial.rows[:1], KernelConfig()))  # in fp32: no kernels
+    chosen = replace(chosen, tileable=tileable)
     for check in [model_checks.check_rope, *([] if chosen.packed else [model_checks.check_padding])]:
         if failure := _failure(lambda check=check: check(trial, chosen)):
             return replace(chosen.without("several rows in one micro-batch", failure), one_row_per_micro_batch=True)

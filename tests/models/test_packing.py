@@ -111,7 +111,10 @@ def test_one_wide_head_does_not_cost_the_other_layers_their_kernel(tmp_path, mod
         return stand_ins.varlen_attn(query, *rest, **options)
 
     h100.setattr(attention, "varlen_attn", kernel)
-    (note,) = train_in_bf16(tmp_path, model_of("gemma4_text", global_head_dim=264))["notes"]
+    model = oracle.load(model_of("gemma4_text", global_head_dim=264))
+    model.model.layers[1].self_attn.q_norm.weight.data /= 16  # Gemma 4 leaves the scale of its scores to this weight
+    model.save_pretrained(tmp_path / "base")
+    (note,) = train_in_bf16(tmp_path, tmp_path / "base")["notes"]
     assert widths == {8} and "flash attention: in layers with heads 264 wide" in note
 
 
