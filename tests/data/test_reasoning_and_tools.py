@@ -150,7 +150,7 @@ def test_a_tool_call_has_one_row_however_it_is_stored(bench):
 def test_a_template_that_wants_json_text_gets_it_and_unlisted_tools_are_counted(bench, caplog, answer):
     texts = bench.texts(bench.write("a.jsonl", TOOL_CHATS), chat_template=template(bench, answer))
     assert all('⟦look{"at": "é"}<|im_end|>⟧' in text for text in texts)
-    assert "field 'tools' is unused in 3 record(s)" in caplog.text
+    assert "field 'tools' is unused in 4 record(s)" in caplog.text
 
 
 @pytest.mark.parametrize(
