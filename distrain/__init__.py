@@ -23,6 +23,7 @@ from distrain.recipe import (
     load_recipe,
 )
 from distrain.runtime.environment import prepare_environment
+from distrain.training.callbacks import Step
 
 __all__ = [
     "BestConfig",
@@ -40,6 +41,7 @@ __all__ = [
     "RunError",
     "SlurmConfig",
     "Source",
+    "Step",
     "TrainConfig",
     "UserError",
     "load_recipe",

@@ -49,6 +49,12 @@ class Progress:
     skipped_in_a_row: int = 0
     loss_scale: float | None = None
     steps_at_scale: int = 0
+    lr: float | None = None  # of the latest step
+    best: dict[str, Any] | None = None  # the `step` and `value` of `train.best`
+    evaluations_since_best: int = 0
+    finished_by: str | None = None  # what ended the run before its last step
+    is_branch: bool = False
+    reference_checkpoint: str | None = None  # the default reference model, where it is not the recipe's own model
 
 
 class DamagedCheckpoint(UserError):

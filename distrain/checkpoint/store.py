@@ -5,8 +5,9 @@ import logging
 import re
 from pathlib import Path
 
-from distrain.checkpoint.format import MANIFEST, MODEL_FOLDER, Checkpoint, DamagedCheckpoint
+from distrain.checkpoint.format import MANIFEST, MODEL_FOLDER, Checkpoint, DamagedCheckpoint, Progress
 from distrain.errors import UserError
+from distrain.recipe import CheckpointConfig
 from distrain.runtime.files import UNFINISHED, files_in, remove, remove_atomically, set_aside
 from distrain.runtime.run_folder import RunFolder
 from distrain.runtime.world import World
@@ -65,9 +66,10 @@ def clear_after(folder: RunFolder, step: int) -> None:
             set_aside(path)
 
 
-def prune(folder: RunFolder, keep: int, keep_every: int | None) -> None:
-    for step, path in list(folder.saved_steps().items())[:-keep]:
-        if (keep_every and step % keep_every == 0) or is_kept_for_good(path):
+def prune(folder: RunFolder, config: CheckpointConfig, newest: Progress) -> None:
+    for step, path in list(folder.saved_steps().items())[: -config.keep]:
+        is_best = newest.best and newest.best["step"] == step
+        if is_best or (config.keep_every and step % config.keep_every == 0) or is_kept_for_good(path):
             continue
         if not path.is_symlink() and (foreign := foreign_files(path)):
             _say_kept(path, foreign[0])

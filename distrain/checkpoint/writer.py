@@ -116,7 +116,7 @@ class CheckpointWriter:
         if failure:
             shutil.rmtree(unfinished, ignore_errors=True)
             raise RunError(self._explain(path, failure))
-        store.prune(self.folder, self.config.keep, self.config.keep_every)
+        store.prune(self.folder, self.config, progress)
         log.info("saved %s", path)
 
     def _explain(self, path: Path, failure: str) -> str:

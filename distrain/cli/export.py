@@ -15,7 +15,7 @@ _PRECISIONS = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "source", metavar="RUN_OR_CHECKPOINT", help="a run (its newest checkpoint), a checkpoint or final/"
+        "source", metavar="RUN_OR_CHECKPOINT", help="a run (its newest or best checkpoint), a checkpoint or final/"
     )
     parser.add_argument("out", metavar="OUT", type=Path, help="a new or empty folder")
     parser.add_argument("--merge", action="store_true", help="merge the LoRA adapter into its base model")

@@ -11,7 +11,7 @@ from pathlib import Path
 from distrain.cli.arguments import add_recipe, positive_int
 from distrain.errors import UserError
 from distrain.recipe import Recipe, SlurmConfig, load_recipe
-from distrain.recipe.saved import SHELL_KEYS, changes, refuse_changes, saved_form
+from distrain.recipe.saved import MODEL_KEYS, SHELL_KEYS, changes, code_in, refuse_changes, saved_form
 from distrain.runtime.secrets import HIDDEN
 from distrain.slurm.options import allocation, decides_memory, overruled_variables, parse
 from distrain.slurm.sbatch import largest_node_mib, submit
@@ -19,7 +19,7 @@ from distrain.slurm.script import job_folder, job_script, sbatch_options
 
 log = logging.getLogger(__name__)
 
-_LOCAL_PATH = re.compile(r"[./~].*|.*/.*/.*|.*\.(json|jinja)")  # what cannot be a Hub name
+_LOCAL_PATH = re.compile(r"[./~].*|.*/.*/.*|.*\.(jsonl?|jinja|py|txt)")  # what cannot be a Hub name
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -99,8 +99,11 @@ def _unreadable_inputs(recipe: Recipe) -> list[tuple[str, str]]:
                 find_source(source, role, index, Cache(recipe.data.cache_dir))
             except UserError as error:
                 problems.append((source.path, str(error)))
-    for key in ("model.path", "model.tokenizer", "data.chat_template", "layout.deepspeed", "checkpoint.resume_from"):
-        path = attrgetter(key)(recipe)
+    keys = (*MODEL_KEYS, "model.tokenizer", "data.chat_template", "layout.deepspeed", "checkpoint.resume_from")
+    paths = [(key, attrgetter(key)(recipe)) for key in keys]
+    paths += [(key, code.rpartition(":")[0]) for key, code in code_in(saved_form(recipe))]
+    paths += [("log.samples", samples)] if (samples := recipe.log.samples) and " " not in samples else []
+    for key, path in paths:
         if isinstance(path, str) and _LOCAL_PATH.fullmatch(path) and not Path(path).expanduser().exists():
             problems.append((path, f"{key}: there is no {path}. A relative path starts at {Path.cwd()}."))
     return problems

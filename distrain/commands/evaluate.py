@@ -6,21 +6,29 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from distrain.checkpoint.format import MANIFEST, Checkpoint
 from distrain.commands.saved_runs import check_moved_base, newest_weights, own_code
 from distrain.errors import UserError
 from distrain.models.source import saved_recipe
 from distrain.recipe import Recipe, load_recipe
 from distrain.runtime import console
-from distrain.runtime.world import join
+from distrain.runtime.run_folder import RunFolder
+from distrain.runtime.world import World, join
 from distrain.training.loop import evaluate
-from distrain.training.setup import build, plan, prepare_evaluation
+from distrain.training.reference import ReferencePass
+from distrain.training.setup import Job, build, plan, prepare_evaluation
 
 log = logging.getLogger(__name__)
 
 
-def evaluate_model(recipe: Recipe, base: str | None = None) -> dict[str, Any] | None:
-    """`model.path` as a run of this recipe would start from it, so quantized if the recipe says so."""
-    if not recipe.model.path:
+def evaluate_model(
+    recipe: Recipe, base: str | None = None, of_run: tuple[Recipe, Path] | None = None
+) -> dict[str, Any] | None:
+    """`model.path` as a run of this recipe would start from it, so quantized if the recipe says so.
+
+    `of_run` is the recipe that trained it and its path, which tell its reference model.
+    """
+    if not recipe.model.path and not recipe.model.adapter:
         raise UserError(
             "This recipe starts from scratch, so there is nothing to evaluate. "
             f"Name its run: distrain eval {recipe.output_dir}"
@@ -33,8 +41,27 @@ def evaluate_model(recipe: Recipe, base: str | None = None) -> dict[str, Any] | 
     planned = plan(job, world)
     for note in planned.kernels.notes:
         log.info(note)
-    line = evaluate(*build(job, planned, world), job.corpus.eval)
+    if reference := recipe.objective.has_reference and _reference_pass(job, world, of_run):
+        reference.before_building()
+    engine, loader = build(job, planned, world)
+    if reference:
+        reference.give_to(engine, loader)
+    line = evaluate(engine, loader, job.corpus.eval)
     return line if world.rank == 0 else None
+
+
+def _reference_pass(job: Job, world: World, of_run: tuple[Recipe, Path] | None) -> ReferencePass | None:
+    objective = job.recipe.objective
+    if of_run and of_run[0].objective.has_reference:
+        recipe, path = of_run
+        run = RunFolder.around(path) or RunFolder(path)
+        trained = path if (path / MANIFEST).is_file() else run.newest_checkpoint()
+        if trained and recipe.objective.reference == objective.reference:
+            return ReferencePass(job, world, recipe, run.reference_file, Checkpoint(trained), is_own=True)
+    if objective.reference:
+        return ReferencePass(job, world, job.recipe, None, None, is_own=False)
+    log.warning("The model is its own reference here, so every reward is 0. Name a run, or set objective.reference.")
+    return None
 
 
 def evaluate_run(path: Path, overrides: Sequence[str], base: str | None = None) -> dict[str, Any] | None:
@@ -46,4 +73,4 @@ def evaluate_run(path: Path, overrides: Sequence[str], base: str | None = None) 
         )
     # The saved tokenizer and config already hold all that the other keys asked for.
     model = own_code(keys) | {"path": newest_weights(str(path)), "special_tokens": keys["model"]["special_tokens"]}
-    return evaluate_model(load_recipe(keys | {"model": model}, overrides), base)
+    return evaluate_model(load_recipe(keys | {"model": model}, overrides), base, (load_recipe(keys), path))

@@ -1,44 +1,62 @@
-"""Answers a prompt with a run's model, through stock `generate`."""
+"""Answers prompts with a run's model, in the prompt format that it was trained on."""
 
 import logging
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 
 from distrain.commands.saved_runs import open_result
-from distrain.data import encode_prompt
+from distrain.data.prompt_rows import PromptEncoder
 from distrain.errors import UserError
 from distrain.models import loading
-from distrain.models.source import ModelSource
+from distrain.models.generation import check_prompts, generate
+from distrain.models.source import ModelSource, saved_recipe
 from distrain.models.spec import ModelSpec
+from distrain.recipe import DataConfig
 from distrain.runtime import hardware
+from distrain.runtime.world import World
 
 log = logging.getLogger(__name__)
 
 
-def answer(path: str, prompt: str, max_new_tokens: int, temperature: float, base: str | None = None) -> str:
+def answer(
+    path: str,
+    prompt: str | None,
+    *,
+    file: str | None,
+    system: str | None,
+    max_new_tokens: int,
+    temperature: float,
+    base: str | None,
+) -> list[dict[str, str]]:
+    """For `prompt`, or for each prompt in `file`: its `prompt`, `generated` and, if it had an answer, `expected`."""
     transformers.logging.set_verbosity_error()
     source, spec = open_result(path, base)
-    if not spec.model_class.can_generate():
-        raise UserError(
-            f"{spec.model_class.__name__} has no generate method. Let it inherit from transformers.GenerationMixin too."
-        )
     tokenizer, positions = _tokenizer(spec), spec.limits().max_positions
     style = source.notes.get("prompt_style") or {"kind": "chat" if tokenizer.chat_template else "plain"}
-    ids = encode_prompt(tokenizer, style, prompt)
-    if not ids:
-        raise UserError("The prompt is empty, and this model has no BOS to start from. Give it some text.")
-    if positions and len(ids) >= positions:
-        raise UserError(f"The prompt has {len(ids)} tokens; the model takes from 1 to {positions - 1}.")
-    room = min(max_new_tokens, positions - len(ids)) if positions else max_new_tokens
-    new, stops = _continue(source, spec, ids, room, temperature)
-    if new[-1] in stops:
-        new.pop()
-    else:
-        log.warning("The text is cut off after %d tokens; the model had not stopped.", room)
-    return tokenizer.decode(new)
+    encoder, recipe = PromptEncoder(tokenizer, style, system), saved_recipe(Path(path))
+    data = DataConfig(**recipe["data"]) if recipe and file else None
+    prompts = encoder.read(file, data) if file else [encoder.encode(prompt)]
+    ids = [each.ids for each in prompts]
+    check_prompts(spec.model_class, ids, positions)
+    device = hardware.default_device()
+    dtype = hardware.DTYPES[hardware.choose_precision("auto", device) if device.type == "cuda" else "fp32"]
+    sampling = {"do_sample": True, "temperature": temperature} if temperature else {}
+    with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
+        results = generate(
+            _model(source, spec, device, dtype), ids, max_new_tokens, positions, World(device), **sampling
+        )
+    if cut := [len(result.ids) for result in results if result.is_cut_off]:
+        which = f"{len(cut):,} of {len(results):,} texts are" if file else "The text is"
+        log.warning("%s cut off after %d tokens; the model had not stopped.", which, max(cut))
+    return [
+        {"prompt": each.text, "generated": tokenizer.decode(result.ids)}
+        | ({} if each.expected is None else {"expected": each.expected})
+        for each, result in zip(prompts, results, strict=True)
+    ]
 
 
 def _tokenizer(spec: ModelSpec) -> Any:
@@ -52,21 +70,11 @@ def _tokenizer(spec: ModelSpec) -> Any:
     return tokenizer
 
 
-def _continue(
-    source: ModelSource, spec: ModelSpec, ids: list[int], room: int, temperature: float
-) -> tuple[list[int], list[int]]:
-    """The new tokens, and the stop tokens."""
-    device = hardware.default_device()
-    dtype = hardware.DTYPES[hardware.choose_precision("auto", device) if device.type == "cuda" else "fp32"]
+def _model(source: ModelSource, spec: ModelSpec, device: torch.device, dtype: torch.dtype) -> Any:
     lazy_model = loading.reopen(source, spec)
     model = lazy_model.model.requires_grad_(False).eval()
     lazy_model.fill_buffers(device)
     lazy_model.fill(model.parameters(), device, dtype)
     with suppress(OSError):
         model.generation_config = transformers.GenerationConfig.from_pretrained(source.folder)
-    sampling = {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}
-    inputs = torch.tensor([ids], device=device)
-    with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
-        output = model.generate(inputs, attention_mask=torch.ones_like(inputs), max_new_tokens=room, **sampling)
-    stops = model.generation_config.eos_token_id
-    return output[0, len(ids) :].tolist(), stops if isinstance(stops, list) else [stops]
+    return model

@@ -13,7 +13,7 @@ from distrain.models.lazy_model import LazyModel
 from distrain.recipe import Recipe
 from distrain.runtime import hardware
 from distrain.runtime.world import World
-from distrain.training.setup import build, plan, prepare
+from distrain.training.setup import Job, build, plan, prepare
 from distrain.training.summary import opening_lines, setup_of
 
 _TRIAL_ROWS = 4
@@ -37,6 +37,8 @@ def inspect_recipe(recipe: Recipe, graph: Path | None) -> list[str]:
         *_by_dtype(lazy_model),
         f"{job.stats.all.trainable / job.stats.all.count:.2%} of the parameters are trainable",
         "",
+        *_group_lines(job),
+        "",
         *_gradient_lines(lazy_model.trainable),
         *([f"The autograd graph is in {graph}"] if graph else []),
     ]
@@ -58,6 +60,18 @@ def _by_dtype(lazy_model: LazyModel) -> list[str]:
         for (dtype, role), count in counts.most_common()
     ]
     return [f"{'dtype':20}{'parameters':>16}{'MiB':>12}", *rows]
+
+
+def _group_lines(job: Job) -> list[str]:
+    lines = [f"{'parameter group':32}{'parameters':>16}{'peak lr':>10}{'weight decay':>14}"]
+    for group in job.groups:
+        label = ", ".join(group.match) or ("the rest" if job.recipe.optim.groups else "all")
+        count, lr = (
+            sum(job.lazy_model.shapes[name].numel() for name in group.names),
+            group.lr_scale * job.recipe.optim.lr,
+        )
+        lines.append(f"{label:32}{count:16,}{lr:10.3g}{group.weight_decay:14g}  such as {group.names[0]}")
+    return lines + [f"frozen: {name}" for name in _folded(sorted(job.lazy_model.frozen_by_recipe))]
 
 
 def _gradient_lines(trainable: Mapping[str, torch.Tensor]) -> list[str]:

@@ -14,8 +14,8 @@ log = logging.getLogger(__name__)
 
 
 def newest_weights(path: str) -> str:
-    """For a run, its newest checkpoint: unlike `final/`, it has the fp32 masters and a quantized run's own form."""
-    return str(RunFolder(path).newest_checkpoint() or path)
+    """For a run, its newest or best checkpoint, which unlike `final/` has fp32 masters and a quantized run's form."""
+    return str(RunFolder(path).result_checkpoint() or path)
 
 
 def own_code(recipe: dict[str, Any] | None) -> dict[str, Any]:

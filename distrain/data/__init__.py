@@ -8,10 +8,10 @@ splits, order      held-out rows, shuffle and mixture
 fingerprints       what a resume compares
 report             what a start says about each source
 corpus             puts these together
+prompt_rows        the same rows as prompts to generate from
 """
 
 from distrain.data.corpus import Corpus, prepare_corpus, prepare_eval, tokenise_shard
-from distrain.data.encode.prompts import encode_prompt
 from distrain.data.fingerprints import changed_content, changed_files
 from distrain.data.limits import ModelLimits
 from distrain.data.read.in_memory import store_datasets
@@ -24,7 +24,6 @@ __all__ = [
     "TrainRows",
     "changed_content",
     "changed_files",
-    "encode_prompt",
     "prepare_corpus",
     "prepare_eval",
     "store_datasets",

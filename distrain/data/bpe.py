@@ -33,10 +33,14 @@ _WORDS = (
 )
 
 
-def trained_tokenizer(recipe: Recipe, vocab_size: int, sources: list[FoundSource], cache: Cache) -> Any:
+def trained_tokenizer(
+    recipe: Recipe, vocab_size: int, sources: list[FoundSource], cache: Cache, file: str | None
+) -> Any:
     from transformers import PreTrainedTokenizerFast
 
     eos = recipe.model.special_tokens.eos or _EOS
+    if file:
+        return PreTrainedTokenizerFast(tokenizer_file=file, eos_token=eos)
     size = vocab_size - len(added_tokens(recipe) - {eos})  # so that the whole has `vocab_size` tokens
     samples = [_sampled(source, recipe) for source in sources if not source.is_flat and source.files]
     # Weights are left out on purpose: changing one must not change the tokens.

@@ -37,7 +37,7 @@ class Corpus:
     train: TrainRows
     stop_token_ids: list[int]  # all that end an answer or a document, the main one first
     answer_stop_ids: list[int]  # those that end an answer
-    prompt_style: dict[str, Any]  # for `encode_prompt`
+    prompt_style: dict[str, Any]  # for `PromptEncoder`
     fingerprints: dict[str, str]  # a hash of the content of each file or source, the tokenizer and the template
     fields: dict[str, dict[str, list[str]]]  # by source: the fields that are learned, context, unused and so on
 
@@ -177,7 +177,7 @@ def _report_files(source: FoundSource) -> None:
 
 def _tokenizer(recipe: Recipe, limits: ModelLimits, train: list[FoundSource], cache: Cache) -> Any:
     if isinstance(recipe.model.tokenizer, TrainedTokenizer):
-        tokenizer = trained_tokenizer(recipe, recipe.model.tokenizer.vocab_size, train, cache)
+        tokenizer = trained_tokenizer(recipe, recipe.model.tokenizer.vocab_size, train, cache, limits.tokenizer_file)
     else:
         tokenizer = load_tokenizer(recipe, limits)
     if tokenizer is not None:

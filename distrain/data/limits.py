@@ -16,6 +16,7 @@ class ModelLimits:
     vocab_size: int | None  # the embedding's rows; None when they follow the tokenizer
     max_positions: int | None  # None: unlimited
     growable: bool  # whether the embedding grows to take in added tokens
+    tokenizer_file: str | None = None  # for a branch: the tokenizer that its origin trained, in place of a new one
 
     def row_length(self, asked: int | None) -> int:
         if asked is None:

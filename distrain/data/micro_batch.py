@@ -10,6 +10,8 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
+from torch.nn import functional as F
 
 from distrain.data.row import IGNORE_INDEX, Row
 from distrain.runtime.parallel import ContextGroup
@@ -25,12 +27,26 @@ class MicroBatch:
     cu_seqlens: torch.Tensor  # int32: where each document starts, then where the last one ends, without padding
     predictor_N: torch.Tensor  # the positions, in the flattened batch, whose next token is learned
     target_N: torch.Tensor
+    document_N: torch.Tensor  # which document a learned token is in
     document_lengths: tuple[int, ...]
     rows: int
+    host_rows: Sequence[Row]
     # 0 for a dummy batch. A rank without rows runs one, as sharded engines need every rank in every forward pass.
     weight: int
     # With context parallelism, tensors `_BL` and `_N` have only this rank's tokens. All else describes the whole.
     context: ContextGroup | None = None
+    learned_elsewhere: tuple[int, int] = (0, 0)  # how many tokens the group's other ranks learn, before and after
+
+    @property
+    def share(self) -> float:
+        """This rank's part of a sum that each rank of its context group computes whole."""
+        return 1 / self.context.size if self.context else 1
+
+    def of_whole_rows(self, values_NX: torch.Tensor) -> torch.Tensor:
+        """With the entries of the context group's other ranks, for a loss that looks beyond one token."""
+        if not self.context:
+            return values_NX
+        return self.context.sum(F.pad(values_NX, (0, 0) * (values_NX.ndim - 1) + self.learned_elsewhere))
 
     @property
     def mask_BL(self) -> torch.Tensor:
@@ -45,6 +61,10 @@ class MicroBatch:
     def learned(self, values_BLX: torch.Tensor) -> torch.Tensor:
         """The hidden states or logits of the positions whose next token is learned."""
         return values_BLX.flatten(0, -2).index_select(0, self.predictor_N)
+
+    def to_device(self, values: ArrayLike) -> torch.Tensor:
+        """More values from the host, on the micro-batch's device."""
+        return send(np.asarray(values), self.target_N.device)
 
 
 def document_lengths(row: Row) -> list[int]:
@@ -74,8 +94,10 @@ def collate(rows: Sequence[Row], *, packed: bool, device: torch.device) -> Micro
         cu_seqlens=send(cu_seqlens.astype(np.int32), device),
         predictor_N=send(learned - 1, device),
         target_N=send(labels.ravel()[learned], device),
+        document_N=send(lay_out(np.repeat(np.arange(len(lengths)), lengths), 0).ravel()[learned], device),
         document_lengths=tuple(lengths.tolist()),
         rows=len(rows),
+        host_rows=rows,
         weight=weight,
     )
 
@@ -96,7 +118,8 @@ def collate_share(rows: Sequence[Row], context: ContextGroup, device: torch.devi
     for name, filler in [("input_ids_BL", 0), ("position_ids_BL", 0), ("row_BL", whole.rows)]:
         own[name] = np.append(getattr(whole, name).numpy(), np.full(padding, filler))[None, first : first + size]
     tensors: dict[str, Any] = {name: send(values, device) for name, values in own.items()}
-    return replace(whole, **tensors, document_lengths=lengths, context=context)
+    elsewhere = (learned.start, len(whole.target_N) - learned.stop)
+    return replace(whole, **tensors, document_lengths=lengths, context=context, learned_elsewhere=elsewhere)
 
 
 def send(values: np.ndarray, device: torch.device) -> torch.Tensor:

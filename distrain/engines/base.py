@@ -1,9 +1,10 @@
 """What the loop asks of an engine."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from datetime import timedelta
+from typing import TypeVar
 
 import torch
 from torch import nn
@@ -16,11 +17,13 @@ from distrain.models.lazy_model import LazyModel
 from distrain.models.spec import is_native
 from distrain.models.stats import ModelStats
 from distrain.objectives.base import Counts, Objective
-from distrain.optim.build import set_update_count
+from distrain.optim.build import Group, set_update_count
 from distrain.recipe import Recipe
 from distrain.runtime import hardware
 from distrain.runtime.parallel import ParallelDims
 from distrain.runtime.world import World
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,7 @@ class EngineContext:
     stats: ModelStats
     objective: Objective
     world: World
+    groups: list[Group]
 
     @property
     def dtype(self) -> torch.dtype:
@@ -73,8 +77,17 @@ class Engine(ABC):
         """
 
     @torch.no_grad()
+    def run(self, work: Callable[[], T]) -> T:
+        """Calls `work`, which may run the model, with no gradient and with the weights outside the layers gathered.
+
+        A sharded engine gathers each layer as it runs, so all ranks must run the model equally often.
+        """
+        results: list[T] = []  # not returned through the module, whose hooks would search them for tensors
+        self.module(lambda: results.append(work()))
+        return results[0]
+
     def evaluate(self, batch: MicroBatch) -> None:
-        self.module(batch)
+        self.run(lambda: self.objective.forward(batch))
 
     def state_to_save(self) -> Iterator[TensorShard]:
         yield from self.trained_shards(saving=True)

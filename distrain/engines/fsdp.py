@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from torch.distributed.tensor import DTensor
 
 from distrain.data.micro_batch import MicroBatch
 from distrain.engines import expert_parallel
-from distrain.engines.base import EngineContext
+from distrain.engines.base import EngineContext, T
 from distrain.engines.sharded_reading import gather_parts, read_own_part
 from distrain.engines.torch_optimizer import TorchOptimizerEngine, squared_norm
 from distrain.engines.unused_parameters import anchor_if_needed
@@ -21,6 +22,8 @@ from distrain.modules.moe import moe_blocks
 from distrain.objectives.base import Counts
 from distrain.runtime.world import ensure_process_group
 
+_RUNS_BETWEEN_RESETS = 1000  # FSDP lists each layer that runs until the next backward, which a teacher never has
+
 
 class FsdpEngine(TorchOptimizerEngine):
     """The FSDP engine. It shards weights, gradients and optimizer state along dimension 0, within groups of ranks."""
@@ -28,6 +31,7 @@ class FsdpEngine(TorchOptimizerEngine):
     def __init__(self, context: EngineContext) -> None:
         super().__init__(context)
         ensure_process_group(self.world)
+        self._runs = 0
         self.mesh = self.dims.mesh(self.world.device.type, self.timeout)
         self._expert_parallel: set[str] = set()  # the names of the tensors of which this rank has only its own experts
         model, matrices = self.lazy_model.model, self.hidden_matrices()
@@ -98,9 +102,14 @@ class FsdpEngine(TorchOptimizerEngine):
         self.module.set_requires_all_reduce(last)  # type: ignore[operator]  # groups talk to each other once a step
         (self.module(batch, counts, factor) * factor).backward()
 
-    def evaluate(self, batch: MicroBatch) -> None:
-        super().evaluate(batch)
-        self.module.reshard()  # type: ignore[operator]  # no backward follows that would
+    def run(self, work: Callable[[], T]) -> T:
+        self._runs += 1
+        if not self.masters and self._runs % _RUNS_BETWEEN_RESETS == 0 and torch.__version__ >= "2.13":
+            self.module.reset_iter_state()  # type: ignore[operator]
+        result = super().run(work)
+        if self.masters:  # no backward follows that would. A frozen model's head stays gathered, to be read
+            self.module.reshard()  # type: ignore[operator]
+        return result
 
     def gradient_norm(self) -> torch.Tensor:
         for name, master in self.masters.items():

@@ -37,6 +37,11 @@ class Layout:
         can_split = SUPPORT[self.engine].context_parallel
         return bool(self.recompute or not self.offload_activations) and (can_split or not self.context_parallel)
 
+    def for_a_teacher(self) -> "Layout":
+        """Where the student's weights are sharded, FSDP shards the teacher's. Otherwise every rank holds them."""
+        kept = {key: getattr(self, key) for key in ("micro_tokens", "shard_ranks", "tile_tokens", "context_parallel")}
+        return Layout("fsdp" if self.engine in ("fsdp", "zero3") else "ddp", **kept)
+
     @property
     def suits_compilation(self) -> bool:
         """Compiled layers keep views of their weights for backward, which ZeRO-3 then cannot free."""

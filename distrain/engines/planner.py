@@ -23,6 +23,7 @@ _RUNTIME_BYTES = {"cpu": 0.5 * GIB, "cuda": 1.5 * GIB}
 _COMPILED_ACTIVATIONS_FRACTION = 0.77  # in half precision, compiled layers save no fp32 values of their norms
 _EXPERT_PARALLEL_COPIES = 3  # of the routed tokens, on their way to the experts and back
 _INPUTS_ON_DEVICE = 2  # of offloaded layers: the one in use, and the next one on its way
+_KL_COPIES = 8  # of a block of logits, in fp32: two distributions, and their gradients
 _SOFT_CAP_COPIES = 3  # of a chunk of logits, in fp32
 _STOCK_LOSS_EXTRA_BYTES_PER_LOGIT = 10  # the stock head's fp32 cross-entropy, beside the logits and their gradient
 
@@ -54,6 +55,7 @@ class Workload:
     steps: int
     mean_row: float  # in tokens
     largest_row: int  # in tokens, with the padding between its documents on the padded path
+    teacher: ModelStats | None = None
 
     def tokens_per_rank(self, machine: Machine) -> float:
         """In a typical step."""
@@ -91,8 +93,16 @@ def estimate(work: Workload, layout: Layout, machine: Machine) -> dict[str, floa
         "optimizer": state.optimizer,
         "activations": activations,
         "head": head,
+        **({"teacher": _teacher(work.teacher, layout, machine, tokens)} if work.teacher else {}),
         "runtime": _RUNTIME_BYTES[machine.device],
     }
+
+
+def _teacher(stats: ModelStats, layout: Layout, machine: Machine, tokens: int) -> float:
+    """Its weights, its last hidden states, and the KL divergence of one block of logits."""
+    state = memory.state_memory(layout.for_a_teacher(), stats, "sgd", machine.precision, machine.device, machine.ranks)
+    block = min(tokens * stats.vocabulary, CHUNK_LOGITS[machine.device]) / BLOCKS_PER_CHUNK
+    return state.weights + machine.itemsize * tokens * stats.hidden + _KL_COPIES * FP32_BYTES * block
 
 
 def _state(work: Workload, layout: Layout, machine: Machine) -> memory.StateMemory:

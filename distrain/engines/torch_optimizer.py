@@ -11,7 +11,7 @@ from distrain.checkpoint.format import WEIGHTS, TensorShard, optimizer_key
 from distrain.engines.base import Engine
 from distrain.modules.layers import parameters_outside_layers
 from distrain.modules.moe import moe_blocks
-from distrain.optim.build import build_optimizer, is_decayed, parameter_groups, state_tensors
+from distrain.optim.build import build_optimizer, is_decayed, parameter_groups, set_lr, state_tensors
 from distrain.optim.muon import MuonMatrices
 from distrain.runtime.host_copy import HostCopy
 
@@ -43,7 +43,7 @@ class TorchOptimizerEngine(Engine):
             dtype = torch.bfloat16 if self.context.precision == "bf16" else torch.float32  # fp16 lacks the range
             whole = {masters[name]: shapes[name] for name in matrices}
             for_muon = MuonMatrices(whole, self.world.device, dtype, replicas, shards)
-            self.optimizer = build_optimizer(optim, parameter_groups(optim, masters, shapes), for_muon)
+            self.optimizer = build_optimizer(optim, parameter_groups(self.context.groups, masters), for_muon)
 
     @abstractmethod
     def gradient_norm(self) -> torch.Tensor:
@@ -63,8 +63,7 @@ class TorchOptimizerEngine(Engine):
     def update(self, lr: float, loss_scale: float) -> float:
         norm = self.gradient_norm() / loss_scale
         on_host = HostCopy(norm)
-        for group in self.optimizer.param_groups:
-            group["lr"] = lr
+        set_lr(self.optimizer, lr)
         # In fp32 a CPU clips first: it has no wait to avoid, and its results stay bit-equal to earlier releases'.
         if self.optimizer.defaults.get("fused") and (norm.is_cuda or self.context.precision != "fp32"):
             self._fused_step(norm, loss_scale)

@@ -1,6 +1,7 @@
 """Parameters that a forward pass leaves out, such as an idle expert's. Under every engine their gradient is zero."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -43,20 +44,38 @@ def anchor_if_needed(context: EngineContext) -> None:
     model = context.lazy_model.model
     layers = decoder_layers(model)
     for layer in layers.values():
-        layer.register_forward_pre_hook(_anchor_layer, with_kwargs=True)
+        hook_input(layer, partial(_anchor_layer, layer))
     inside = tuple(f"{name}." for name in layers)
 
-    def anchor_the_rest(_: nn.Module, __: Any, embedded: torch.Tensor) -> torch.Tensor:
-        return _anchored(embedded, [p for name, p in model.named_parameters() if not name.startswith(inside)])
+    def anchor_the_rest(hidden: torch.Tensor) -> torch.Tensor:
+        return _anchored(hidden, [p for name, p in model.named_parameters() if not name.startswith(inside)])
 
-    model.get_input_embeddings().register_forward_hook(anchor_the_rest)
+    hook_end_of_backward(model, anchor_the_rest)
 
 
-def _anchor_layer(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
-    parameters = list(layer.parameters())
-    if args:
-        return (_anchored(args[0], parameters), *args[1:]), kwargs
-    return args, kwargs | {"hidden_states": _anchored(kwargs["hidden_states"], parameters)}
+def hook_end_of_backward(model: Any, hook: Callable[[torch.Tensor], torch.Tensor]) -> None:
+    """Applies `hook` to the hidden states below the lowest layer that trains, where backward can stop."""
+    layers, embedding = list(decoder_layers(model).values()), model.get_input_embeddings()
+    lowest = next((m for m in [embedding, *layers] if any(p.requires_grad for p in m.parameters())), None)
+    if layers and lowest not in (embedding, layers[0]):
+        hook_input(lowest or layers[-1], hook, before_other_hooks=True)
+    else:
+        embedding.register_forward_hook(lambda _, __, embedded: hook(embedded))
+
+
+def hook_input(
+    layer: nn.Module, hook: Callable[[torch.Tensor], torch.Tensor], *, before_other_hooks: bool = False
+) -> None:
+    def apply(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
+        if args:
+            return (hook(args[0]), *args[1:]), kwargs
+        return args, kwargs | {"hidden_states": hook(kwargs["hidden_states"])}
+
+    layer.register_forward_pre_hook(apply, with_kwargs=True, prepend=before_other_hooks)
+
+
+def _anchor_layer(layer: nn.Module, hidden: torch.Tensor) -> torch.Tensor:
+    return _anchored(hidden, list(layer.parameters()))
 
 
 def _anchored(tensor: torch.Tensor, parameters: list[nn.Parameter]) -> torch.Tensor:

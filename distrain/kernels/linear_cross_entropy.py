@@ -7,12 +7,15 @@ from typing import Any
 
 import torch
 from torch.nn import functional as F
-from torch.utils.checkpoint import checkpoint
 
 # Logits in one chunk. Each chunk also passes over the whole weight gradient, so much smaller ones are slower.
 CHUNK_LOGITS = {"cpu": 3 << 24, "cuda": 1 << 28}
 BLOCKS_PER_CHUNK = 8  # in half precision, a chunk's fp32 values exist for one of so many blocks at a time
 _ALIGNMENT = 64  # elements
+
+LossOfLogits = Callable[
+    [torch.Tensor, slice], torch.Tensor
+]  # a summed loss, of some tokens' fp32 logits and their place
 
 
 @dataclass(frozen=True)
@@ -53,7 +56,7 @@ def intercepted(head: Any) -> Iterator[list[torch.Tensor]]:
 def loss_and_gradient(
     logits_CV: torch.Tensor, target_C: torch.Tensor, transform: LogitTransform, gain: torch.Tensor | None
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
-    """The summed loss and, times `gain`, its gradient by the logits. It may overwrite the logits."""
+    """Each token's loss and, times `gain`, its gradient by the logits. It may overwrite the logits."""
     if logits_CV.dtype == torch.float32 or torch.compiler.is_compiling():
         loss, gradient_CV = _loss_and_gradient(logits_CV, target_C, transform, gain)
         return loss, None if gradient_CV is None else gradient_CV.to(logits_CV.dtype)
@@ -63,7 +66,7 @@ def loss_and_gradient(
         losses.append(loss)
         if gradient is not None:
             logits.copy_(gradient)
-    return torch.stack(losses).sum(), None if gain is None else logits_CV
+    return torch.cat(losses), None if gain is None else logits_CV
 
 
 def _loss_and_gradient(
@@ -84,14 +87,14 @@ def _cross_entropy_to_fuse(logits_CV: torch.Tensor, target_C1: torch.Tensor) -> 
     """A comparison fuses into the one kernel; a scatter would not."""
     log_probabilities_CV = logits_CV.log_softmax(1)
     is_target_CV = torch.arange(logits_CV.shape[1], device=logits_CV.device) == target_C1
-    return -log_probabilities_CV.gather(1, target_C1).sum(), log_probabilities_CV.exp() - is_target_CV.float()
+    return -log_probabilities_CV.gather(1, target_C1)[:, 0], log_probabilities_CV.exp() - is_target_CV.float()
 
 
 def _cross_entropy_in_place(logits_CV: torch.Tensor, target_C1: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """One exponential a logit. The loss comes by way of the largest probability, as the target's may underflow."""
     below_largest_C1 = logits_CV.amax(1, keepdim=True) - logits_CV.gather(1, target_C1)
     probabilities_CV = torch.softmax(logits_CV, 1, out=logits_CV)
-    loss = (below_largest_C1 - probabilities_CV.amax(1, keepdim=True).log()).sum()
+    loss = (below_largest_C1 - probabilities_CV.amax(1, keepdim=True).log())[:, 0]
     return loss, probabilities_CV.scatter_(1, target_C1, probabilities_CV.gather(1, target_C1) - 1)
 
 
@@ -106,24 +109,22 @@ class LinearCrossEntropy:
     working_weights: Mapping[torch.Tensor, torch.Tensor] = field(default_factory=dict)  # copies in `dtype`, by master
 
     def loss(
-        self, hidden_ND: torch.Tensor, head: Any, target_N: torch.Tensor, expected_gradient: float
+        self, hidden_ND: torch.Tensor, head: Any, target_N: torch.Tensor | LossOfLogits, expected_gradient: float
     ) -> torch.Tensor:
-        """The summed cross-entropy. `expected_gradient` is what backward will bring to it."""
+        """The summed cross-entropy of the targets, or another loss. `expected_gradient` is what backward will bring."""
         with torch.autocast(hidden_ND.device.type, enabled=False):
             rest = (target_N, self, expected_gradient, torch.is_grad_enabled())
             return _HeadLoss.apply(hidden_ND, head.weight, _bias_of(head), *rest)
 
     def log_probs(self, hidden_ND: torch.Tensor, head: Any, target_N: torch.Tensor) -> torch.Tensor:
-        """Each target's log-probability. Backward computes each chunk's logits again, so any gradient may come."""
-        weight_VD, bias_V = head.weight, _bias_of(head)
-        chunks = _chunks(len(hidden_ND), len(weight_VD), hidden_ND.device) or [slice(0)]
-        inputs = [(hidden_ND[chunk], weight_VD, bias_V, target_N[chunk]) for chunk in chunks]
-        return torch.cat([checkpoint(self._log_probs_of_chunk, *each, use_reentrant=False) for each in inputs])
+        """Each target's log-probability. Any gradient may come back to them."""
+        with torch.autocast(hidden_ND.device.type, enabled=False):
+            return _LogProbs.apply(hidden_ND, head.weight, _bias_of(head), target_N, self, torch.is_grad_enabled())
 
-    def _log_probs_of_chunk(self, *inputs: Any) -> torch.Tensor:
-        *factors, target_C = inputs
-        logits_CV = F.linear(*(None if tensor is None else tensor.to(self.dtype) for tensor in factors))  # type: ignore[arg-type]
-        return -F.cross_entropy(self.transform.apply(logits_CV.float()), target_C, reduction="none")
+    def logits(self, hidden_ND: torch.Tensor, head: Any) -> torch.Tensor:
+        """All at once, in fp32."""
+        factors: list[Any] = [each if each is None else each.to(self.dtype) for each in (head.weight, _bias_of(head))]
+        return self.transform.apply(F.linear(hidden_ND.to(self.dtype), *factors).float())
 
 
 def _bias_of(head: Any) -> torch.Tensor | None:
@@ -150,8 +151,11 @@ class _HeadLoss(torch.autograd.Function):
         gain = hidden_ND.new_full((), ctx.gain, dtype=torch.float32) if any(needed) else None
         total = hidden_ND.new_zeros((), dtype=torch.float32)
         for chunk, logits_CV in _logits_by_chunk(hidden_ND, weight_VD, bias_V, head.transform):
-            loss, gradient_CV = head.kernel(logits_CV, target_N[chunk], head.transform, gain)
-            total += loss
+            if callable(target_N):
+                loss, gradient_CV = _by_autograd(target_N, logits_CV[:, : len(weight_VD)], chunk, head.transform, gain)
+            else:
+                loss, gradient_CV = head.kernel(logits_CV, target_N[chunk], head.transform, gain)
+            total += loss.sum()
             if gradient_CV is not None:
                 sums.add(gradient_CV[:, : len(weight_VD)], hidden_ND[chunk], weight_VD, chunk)
             del gradient_CV  # or it would stay while the next chunk's is made
@@ -164,6 +168,64 @@ class _HeadLoss(torch.autograd.Function):
             is_off = (upstream - ctx.assumed).abs() > 1e-3 * abs(ctx.assumed)
             torch._assert_async(~is_off, "the cross-entropy was scaled after the head had added its weight's gradient")
         return *(None if g is None else g.mul_(upstream / ctx.gain) for g in gradients), None, None, None, None
+
+
+def _by_autograd(
+    loss_of: LossOfLogits, logits_CV: torch.Tensor, chunk: slice, transform: LogitTransform, gain: torch.Tensor | None
+) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """`loss_and_gradient` for any loss, a block of the chunk at a time."""
+    losses, start = [], chunk.start
+    for logits in logits_CV.chunk(BLOCKS_PER_CHUNK):
+        with torch.set_grad_enabled(gain is not None):
+            leaf = logits.float().detach().requires_grad_()
+            loss = loss_of(transform.apply(leaf), slice(start, start := start + len(logits)))
+        losses.append(loss.detach())
+        if gain is not None:
+            logits.copy_(torch.autograd.grad(loss, leaf, gain)[0])
+    return torch.stack(losses), None if gain is None else logits_CV
+
+
+class _LogProbs(torch.autograd.Function):
+    """A token's weight in the loss is known only in backward, which computes a trained head's logits again.
+
+    A frozen head needs them once: forward keeps each token's gradient by its hidden state, and backward scales it.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> torch.Tensor:
+        hidden_ND, weight_VD, bias_V, target_N, ctx.head, training = inputs
+        ctx.head_trains = training and any(ctx.needs_input_grad[1:3])
+        keeps_gradient = training and ctx.needs_input_grad[0] and not ctx.head_trains
+        sums = _Gradients(torch.empty_like(hidden_ND) if keeps_gradient else None, None, None)
+        losses_N = _LogProbs._sweep(ctx.head, hidden_ND, weight_VD, bias_V, target_N, sums if keeps_gradient else None)
+        ctx.save_for_backward(*inputs[:4] if ctx.head_trains else [sums.by_hidden])
+        return -losses_N
+
+    @staticmethod
+    def backward(ctx: Any, upstream_N: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        saved = ctx.saved_tensors
+        if not ctx.head_trains:
+            return saved[0] * -upstream_N[:, None], None, None, None, None, None
+        zeros = [
+            t.new_zeros(t.shape, dtype=torch.float32) if n else None
+            for t, n in zip(saved[:3], ctx.needs_input_grad, strict=False)
+        ]
+        _LogProbs._sweep(ctx.head, *saved, _Gradients(zeros[0], zeros[1], zeros[2]), -upstream_N)
+        return *zeros, None, None, None
+
+    @staticmethod
+    def _sweep(head: LinearCrossEntropy, *inputs: Any) -> torch.Tensor:
+        """Each token's cross-entropy. Its gradient, times its weight if there are any, is added to `sums`."""
+        hidden_ND, weight_VD, bias_V, target_N, sums, *weights_N = inputs
+        hidden_ND, weight_VD = hidden_ND.to(head.dtype), head.working_weights.get(weight_VD, weight_VD).to(head.dtype)
+        losses_N = hidden_ND.new_empty(len(hidden_ND), dtype=torch.float32)
+        gain = losses_N.new_ones(()) if sums else None
+        for chunk, logits_CV in _logits_by_chunk(hidden_ND, weight_VD, bias_V, head.transform):
+            losses_N[chunk], gradient_CV = head.kernel(logits_CV, target_N[chunk], head.transform, gain)
+            if gradient_CV is not None:
+                gradient_CV = gradient_CV.mul_(weights_N[0][chunk, None]) if weights_N else gradient_CV
+                sums.add(gradient_CV[:, : len(weight_VD)], hidden_ND[chunk], weight_VD, chunk)
+        return losses_N
 
 
 def _logits_by_chunk(

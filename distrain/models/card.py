@@ -24,6 +24,7 @@ TOKEN_ROWS = (
 )
 _SETTINGS = (
     *("model.quantize", "model.config_overrides", "model.lora.rank", "model.lora.alpha", "model.lora.targets"),
+    *("model.freeze", "model.upcycle", "optim.groups", "objective.beta"),
     *("data.max_length", "train.global_batch_size", "optim.name", "optim.lr", "optim.schedule", "optim.weight_decay"),
     "seed",
 )
@@ -51,13 +52,25 @@ def facts_of(source: ModelSource) -> dict[str, Any]:
     sources = recipe["data"]["train"]
     on_hub = [each["path"] for each in sources if any(key.startswith(f"datasets/{each['path']}@") for key in pins)]
     lines = run.metrics(step) if run else []
-    figures = {key: line[key] for line in lines for key in line if re.match("loss$|eval_loss|perplexity", key)}
+    figures = {
+        key: line[key]
+        for line in lines
+        for key in line
+        if re.match("loss$|eval_loss|eval_reward_accuracy|perplexity", key)
+    }
     return (source.notes.get("origin") or {"base": Path(recipe["model"]["path"] or "").name}) | {
         "datasets": list(dict.fromkeys(on_hub)),
         "data": [each["path"] if each["path"] in on_hub else _local_name(each) for each in sources],
-        "settings": {key: value for key in _SETTINGS if (value := _value_at(recipe, key)) not in (None, {})},
+        "settings": {key: value for key in _SETTINGS if (value := _value_at(recipe, key)) not in (None, {}, [])}
+        | _objective(recipe.get("objective") or {}),
         "figures": {"steps": step, "tokens": sum(line.get("tokens", 0) for line in lines) or None} | figures,
     }
+
+
+def _objective(keys: dict[str, Any]) -> dict[str, str]:
+    """A function and a model are named without the folders that they are in."""
+    names = {key: keys.get(key) for key in ("name", "teacher", "reference")}
+    return {f"objective.{key}": Path(name).name for key, name in names.items() if name not in (None, "lm")}
 
 
 def _value_at(recipe: Any, key: str) -> Any:

@@ -1,6 +1,8 @@
 """The model as an objective sees it: hidden states, log-probabilities and cross-entropy of the learned tokens."""
 
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -10,9 +12,30 @@ from torch.nn import functional as F
 from distrain.data.micro_batch import MicroBatch
 from distrain.kernels.base import KernelConfig
 from distrain.kernels.forward import ModelForward, cast_residual_stream
-from distrain.kernels.linear_cross_entropy import LinearCrossEntropy, intercepted
+from distrain.kernels.linear_cross_entropy import LinearCrossEntropy, LossOfLogits, intercepted
 from distrain.modules.moe import experts_chosen, moe_blocks
 from distrain.modules.router import RouterRecorder, Routing
+
+
+@dataclass
+class Predictions:
+    """What a model predicts for a micro-batch's learned tokens. The head runs only for what is asked."""
+
+    values_NX: torch.Tensor  # the hidden states; without a chunked head, the logits
+    target_N: torch.Tensor
+    chunked_head: LinearCrossEntropy | None
+    head: Any
+
+    @property
+    def log_probs(self) -> torch.Tensor:
+        """Of each target."""
+        if self.chunked_head:
+            return self.chunked_head.log_probs(self.values_NX, self.head, self.target_N)
+        return -F.cross_entropy(self.values_NX.float(), self.target_N, reduction="none")
+
+    def logits_of(self, tokens: slice) -> torch.Tensor:
+        values_CX = self.values_NX[tokens]
+        return self.chunked_head.logits(values_CX, self.head) if self.chunked_head else values_CX.float()
 
 
 class LanguageModel(nn.Module):
@@ -35,7 +58,7 @@ class LanguageModel(nn.Module):
 
     def output(self, batch: MicroBatch, **extras: Any) -> Any:
         """What the model's own `forward` returns, with the logits of every token."""
-        with self._autocast(batch):
+        with self.autocast(batch.input_ids_BL.device):
             return self.model_forward(batch, **extras)
 
     def hidden_states(self, batch: MicroBatch) -> torch.Tensor:
@@ -44,32 +67,42 @@ class LanguageModel(nn.Module):
             self.output(batch)
         return batch.learned(taken[0])
 
-    def log_probs(self, batch: MicroBatch) -> torch.Tensor:
-        """Each target's log-probability, `_N`. Any function of them gets the right gradient."""
-        if self.chunked_head:
-            head = self.model.get_output_embeddings()
-            return self.chunked_head.log_probs(self.hidden_states(batch), head, batch.target_N)
-        return -F.cross_entropy(batch.learned(self.output(batch).logits).float(), batch.target_N, reduction="none")
+    def predict(self, batch: MicroBatch) -> Predictions:
+        """Any function of the predictions gets the right gradient."""
+        values_NX = self.hidden_states(batch) if self.chunked_head else batch.learned(self.output(batch).logits)
+        return Predictions(values_NX, batch.target_N, self.chunked_head, self.model.get_output_embeddings())
 
-    def cross_entropy(self, batch: MicroBatch, divisor: float) -> tuple[torch.Tensor, torch.Tensor]:
-        """The summed cross-entropy over `divisor`, and the sum itself to log. Faster than `log_probs`.
+    def summed_loss(self, batch: MicroBatch, divisor: float, loss_of: LossOfLogits | None = None) -> torch.Tensor:
+        """The cross-entropy, or another loss of each token's logits, summed. Faster than `predict`.
 
-        Add the first to the loss as it is: the head may add its weight's gradient to `.grad` during forward, so a
-        factor must go into `divisor`.
+        The loss must take it divided by exactly `divisor`: the head may add its weight's gradient to `.grad` during
+        forward.
         """
         if self.chunked_head:
             head, hidden_ND = self.model.get_output_embeddings(), self.hidden_states(batch)
-            total = self.chunked_head.loss(hidden_ND, head, batch.target_N, self.gradient_scale / divisor)
-        else:
-            total = summed_cross_entropy(self.output(batch).logits, batch)
-        return total / divisor, total.detach()
+            return self.chunked_head.loss(hidden_ND, head, loss_of or batch.target_N, self.gradient_scale / divisor)
+        logits_BLV = self.output(batch).logits
+        return (
+            loss_of(batch.learned(logits_BLV).float(), slice(None))
+            if loss_of
+            else summed_cross_entropy(logits_BLV, batch)
+        )
 
     def take_routings(self) -> list[Routing]:
         """What each MoE layer's router decided in the latest forward pass."""
         return [routing for recorder in self.recorders if (routing := recorder.take())]
 
-    def _autocast(self, batch: MicroBatch) -> AbstractContextManager[Any]:
-        return torch.autocast(batch.input_ids_BL.device.type, self.dtype, enabled=self.dtype != torch.float32)
+    @contextmanager
+    def as_stock(self) -> Iterator[Any]:
+        """The transformers model for inference: with its own attention and masks, no dropout and no gradient."""
+        was_training = self.training
+        with self.model_forward.stock_attention(), torch.no_grad():
+            yield self.eval().model
+        self.train(was_training)
+        self.take_routings()
+
+    def autocast(self, device: torch.device) -> AbstractContextManager[Any]:
+        return torch.autocast(device.type, self.dtype, enabled=self.dtype != torch.float32)
 
 
 def summed_cross_entropy(logits_BLV: torch.Tensor, batch: MicroBatch) -> torch.Tensor:

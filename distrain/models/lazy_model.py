@@ -48,6 +48,7 @@ class LazyModel:
         self._add(self.model.state_dict(keep_vars=True))
         self.stock_names = list(self.tensors)
         self.parameter_names = [name for name, tensor in self.tensors.items() if isinstance(tensor, nn.Parameter)]
+        self.frozen_by_recipe: set[str] = set()
         self.quantization: str | None = None
         self.quantized: dict[str, quantize.Quantizable] = {}
         self._stored_in_4_bits: dict[str, Callable[[], Any]] = {}
@@ -60,8 +61,10 @@ class LazyModel:
             self.shapes.setdefault(first, tensor.shape)
             self.aliases.setdefault(first, []).append(name)
 
-    def quantize(self, kind: str, skip: Sequence[str]) -> None:
+    def quantize(self, kind: str | None, skip: Sequence[str]) -> None:
         """Marks the weights to hold in `kind`. A base that is stored in it already is used as it is."""
+        if kind is None:
+            return
         targets = quantize.quantizable(self.model)
         skipped = patterns.select(skip, self.parameter_names, "model.quantize_skip")
         stored = self.base and self.base.stored
@@ -82,6 +85,13 @@ class LazyModel:
 
         self.adapter = Adapter(self.model, config)
         self._add(self.adapter.tensors)
+
+    def freeze(self, wanted: Sequence[str]) -> None:
+        """`wanted` are patterns. Call it once any adapter is added, whose tensors they may name too."""
+        weights = {name: self.aliases[name] for name in [*self.parameter_names, *self.trainable]}
+        self.frozen_by_recipe = patterns.select_tensors(wanted, weights, "model.freeze") & self.trainable.keys()
+        for name in self.frozen_by_recipe:
+            self.tensors[name].requires_grad_(False)
 
     def name_of(self, tensor: torch.Tensor) -> str:
         return self._name_of[id(tensor)]
@@ -178,7 +188,8 @@ class LazyModel:
 
     @property
     def _frozen(self) -> list[str]:
-        return [name for name in self.parameter_names if not self.tensors[name].requires_grad]
+        names = dict.fromkeys([*self.parameter_names, *sorted(self.frozen_by_recipe)])
+        return [name for name in names if not self.tensors[name].requires_grad]
 
     def _comes_from_base(self, name: str) -> bool:
         return self.is_in(self.base, name) and not self.is_in(self.trained, name)

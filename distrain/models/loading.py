@@ -1,6 +1,8 @@
 """Creates the `LazyModel` for a recipe, or for a result or checkpoint of an earlier run."""
 
 import logging
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +20,7 @@ from distrain.models.result_weights import ResultWeights
 from distrain.models.source import ModelSource, has_weights, other_base
 from distrain.models.spec import ModelSpec, read_config
 from distrain.models.stored_formats import DequantizedWeights
+from distrain.models.upcycle import UpcycledWeights
 from distrain.models.weights import CheckpointWeights, FileWeights, Header, StoredWeights
 from distrain.runtime.world import World
 
@@ -28,6 +31,10 @@ _UNTIED = {"tie_word_embeddings": False}
 
 def starting_model(spec: ModelSpec, seed: int, world: World | None, checkpoint: Checkpoint | None = None) -> LazyModel:
     """The model that a run starts from, or resumes with. Without `world`, no weight is looked at or downloaded."""
+    if spec.adapter:
+        return _with_stored_adapter(spec, spec.adapter, world)
+    if spec.recipe.upcycle is not None and not checkpoint:
+        return _upcycled(spec, seed, world)
     architecture, notes = spec.architecture, checkpoint.model_notes if checkpoint else {}
     trained = CheckpointWeights(checkpoint) if checkpoint else None
     if trained and spec.recipe.path:
@@ -41,8 +48,50 @@ def starting_model(spec: ModelSpec, seed: int, world: World | None, checkpoint: 
             lazy_model = _untied_if_stored_so(lazy_model, spec.source, spec)
         _report_missing(lazy_model, spec.source)
     lazy_model.config_changes |= spec.changes | notes.get("config_changes", {})
-    if spec.recipe.quantize:
-        lazy_model.quantize(spec.recipe.quantize, spec.recipe.quantize_skip)
+    lazy_model.quantize(spec.recipe.quantize, spec.recipe.quantize_skip)
+    return lazy_model
+
+
+def _with_stored_adapter(spec: ModelSpec, adapter: ModelSource, world: World | None) -> LazyModel:
+    """For `model.adapter`. At a resume, the run's own checkpoint is the adapter."""
+    from distrain.models.stored_adapter import peft_config
+
+    assert spec.source
+    model = spec.recipe
+    if spec.architecture.vocabulary > spec.architecture_at(adapter).vocabulary:
+        raise UserError(
+            f"The recipe or its chat template adds tokens, and the adapter {adapter.path} has no place for them. "
+            "Remove them, or train a new adapter on top of it, with model.path and model.lora."
+        )
+    if world is None:
+        lazy_model = LazyModel(spec.architecture, 0)
+        lazy_model.quantize(model.quantize, model.quantize_skip)
+        lazy_model.add_adapter(peft_config(adapter))
+        return lazy_model
+    spec.source = spec.source.fetched(world)
+    adapter = replace(adapter.fetched(world), given_base=spec.source)
+    trained = _trained_at(adapter)
+    architecture = spec.architecture.holding(trained.names, with_towers=True)
+    lazy_model = _on_its_base(adapter, architecture, trained, spec, model.quantize, model.quantize_skip)
+    lazy_model.config_changes |= adapter.notes.get("config_changes", {}) | spec.changes
+    _report_missing(lazy_model, spec.source)
+    return lazy_model
+
+
+def _upcycled(spec: ModelSpec, seed: int, world: World | None) -> LazyModel:
+    """It is a new model, whose checkpoints and results need no base."""
+    assert spec.source
+    lazy_model = LazyModel(spec.architecture, seed)
+    architecture = spec.architecture_at(spec.source).changed(spec.recipe.config_overrides)
+    dense = LazyModel(architecture.with_vocabulary(spec.architecture.vocabulary), seed)
+    if world:
+        spec.source = spec.source.fetched(world)
+        _attach_base(dense, spec.source, spec)
+        if (untied := _untied_if_stored_so(dense, spec.source, spec)) is not dense:
+            dense, lazy_model = untied, LazyModel(spec.architecture.changed(_UNTIED), seed)
+            lazy_model.config_changes |= _UNTIED
+        _report_missing(dense, spec.source)
+    lazy_model.trained = UpcycledWeights(dense, lazy_model)
     return lazy_model
 
 
@@ -111,6 +160,19 @@ def notes_on_the_base(lazy_model: LazyModel) -> list[str]:
     return notes
 
 
+def notes_on_the_start(spec: ModelSpec) -> list[str]:
+    source, notes = spec.source, []
+    if spec.recipe.lora and source and (source.is_adapter or source.checkpoint):
+        notes.append(
+            "model.path is an adapter or a checkpoint, so stock libraries load this run's result only merged "
+            "(distrain export --merge)" + "; model.adapter goes on training the same adapter" * source.is_adapter
+        )
+    trained_on = spec.adapter and spec.adapter.notes.get("base", {}).get("fingerprint")
+    if source and trained_on and trained_on != source.fingerprint:
+        notes.append("model.adapter was trained on another base than model.path")
+    return notes
+
+
 def _group_of(name: str) -> str:
     parts = name.split(".")
     return ".".join(parts[: 3 if parts[1:2] == ["layers"] else 2 if parts[0] == "model" else 1])
@@ -119,7 +181,7 @@ def _group_of(name: str) -> str:
 def attach_lora(lazy_model: LazyModel, spec: ModelSpec, corpus: Corpus, added_tokens: set[str]) -> list[int]:
     """Adds the recipe's adapters. Returns the tokens that they cannot teach, whose rows train by default."""
     lora = spec.recipe.lora
-    if lora is None or spec.source is None:
+    if lora is None or spec.source is None or spec.adapter:
         return []
     stored = spec.architecture_at(spec.source).config
     tokens = set(range(stored.get_text_config().vocab_size, lazy_model.config.get_text_config().vocab_size))
@@ -177,21 +239,29 @@ def _reopen(source: ModelSource, spec: ModelSpec) -> tuple[LazyModel, list[str]]
         return lazy_model, [name for name in lazy_model.missing() if not is_repaired or name in lazy_model.trainable]
     if notes.get("base", {}).get("fingerprint") not in (None, base.fingerprint):
         raise other_base(base.path, source)
-    lazy_model = _on_its_base(source, architecture, trained, spec)
+    lazy_model = _on_its_base(
+        source, architecture, trained, spec, notes.get("quantize"), notes.get("quantize_skip", ())
+    )
     missing = lazy_model.missing()
     seeded = notes.get("seeded", missing if "seed" in notes else [])  # the first release recorded only the seed
     return lazy_model, [name for name in missing if name not in seeded]
 
 
-def _on_its_base(source: ModelSource, architecture: Architecture, trained: StoredWeights, spec: ModelSpec) -> LazyModel:
+def _on_its_base(
+    source: ModelSource,
+    architecture: Architecture,
+    trained: StoredWeights,
+    spec: ModelSpec,
+    quantize: str | None,
+    skip: Sequence[str],
+) -> LazyModel:
     notes, base = source.notes, source.base
     assert base
     lazy_model = LazyModel(architecture, notes.get("seed", 0))
     _attach_base(lazy_model, base, spec)
     if not notes:
         lazy_model = _untied_if_stored_so(lazy_model, base, spec)
-    if notes.get("quantize"):
-        lazy_model.quantize(notes["quantize"], notes.get("quantize_skip", ()))
+    lazy_model.quantize(quantize, skip)
     lazy_model.trained = trained
     if not source.is_adapter:
         return lazy_model
@@ -200,11 +270,12 @@ def _on_its_base(source: ModelSource, architecture: Architecture, trained: Store
     embedding = lazy_model.model.get_input_embeddings().weight
     first, *tied = lazy_model.aliases[lazy_model.name_of(embedding)]
     attach_adapter(lazy_model, source, trained)
-    if notes or not tied or not lazy_model.adapter or not lazy_model.adapter.changes(embedding):
+    if not tied or not lazy_model.adapter or not lazy_model.adapter.changes(embedding):
         return lazy_model
     untied = LazyModel(architecture.changed(_UNTIED), 0)
     _attach_base(untied, base, spec)
     untied.starts_as = dict.fromkeys(tied, first) | {first: tied[0]}
+    untied.quantize(quantize, skip)
     attach_adapter(untied, source, trained)
     return untied
 

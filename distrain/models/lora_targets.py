@@ -1,6 +1,5 @@
 """Which layers get adapters, and which tokens' rows train beside them."""
 
-import difflib
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from types import SimpleNamespace
@@ -11,6 +10,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from distrain.errors import UserError
+from distrain.modules import patterns
 from distrain.modules.layers import linear_layers
 from distrain.modules.moe import expert_matrices, is_fused, moe_blocks
 from distrain.recipe import LoraConfig
@@ -54,7 +54,8 @@ def _targets(model: Any, lora: LoraConfig) -> dict[str, Any]:
         return layers
     if not _is_tied(model):  # the head can be named, unless merging its adapter would change the embedding too
         layers |= {name: model.get_submodule(name) for name in _token_layers(model)[1:]}
-    return {name: layers[name] for name in _matching(lora.targets or (), layers, "model.lora.targets", "linear layer")}
+    matched = patterns.select(lora.targets or (), layers, "model.lora.targets")
+    return {name: layer for name, layer in layers.items() if name in matched}
 
 
 def _is_one_matmul(layer: Any) -> bool:
@@ -89,20 +90,8 @@ def _found_again_by_peft(model: Any, names: Iterable[str]) -> list[str]:
 
 def _modules_to_train(model: Any, wanted: Sequence[str]) -> list[str]:
     names = [name for name, module in model.named_modules() if name and any(True for _ in module.parameters())]
-    return _matching(wanted, names, "model.lora.also_train", "module")
-
-
-def _matching(wanted: Sequence[str], names: Iterable[str], key: str, kind: str) -> list[str]:
-    names = list(names)
-    for short in wanted:
-        if not any(f".{name}".endswith(f".{short}") for name in names):
-            existing = sorted(last for last in {name.rpartition(".")[2] for name in names} if not last.isdigit())
-            nearest = difflib.get_close_matches(short, existing, n=1)
-            hint = f" Did you mean {nearest[0]}?" if nearest else ""
-            raise UserError(
-                f"{key}: {short!r} matches no {kind} that can take it. These do: {', '.join(existing)}.{hint}"
-            )
-    return [name for name in names if f".{name}".endswith(tuple(f".{short}" for short in wanted))]
+    matched = patterns.select(wanted, names, "model.lora.also_train")
+    return [name for name in names if name in matched and name.rpartition(".")[0] not in matched]
 
 
 def _inside(name: str, modules: Sequence[str]) -> bool:

@@ -58,6 +58,10 @@ class ModelMetadata:
             notes.append(f"results leave out these of the base's files, which training outdates: {names}")
         return notes
 
+    @property
+    def generation_keys(self) -> dict[str, Any]:
+        return json.loads(bytes(self._files[_GENERATION]))
+
     def write(self, folder: Path) -> None:
         write_files(self._files, folder)
 
@@ -98,7 +102,8 @@ class ModelMetadata:
 
     def _tokenizer_notes(self, files: Files) -> list[str]:
         """Beside some configs, `AutoTokenizer` picks the architecture's own class whatever was saved."""
-        if not isinstance(self.spec.recipe.tokenizer, str) or self.spec.recipe.trust_remote_code:
+        recipe = self.spec.recipe
+        if not (isinstance(recipe.tokenizer, str) or recipe.upcycle) or recipe.trust_remote_code:
             return []
         with tempfile.TemporaryDirectory() as folder:
             write_files(files, Path(folder))
@@ -107,7 +112,7 @@ class ModelMetadata:
             return []
         return [
             f"beside this config AutoTokenizer loads a {type(reloaded).__name__}, which splits text differently from "
-            "model.tokenizer; load the result's tokenizer with PreTrainedTokenizerFast"
+            "training; load the result's tokenizer with PreTrainedTokenizerFast"
         ]
 
 

@@ -31,6 +31,7 @@ class ModelSource:
     notes: dict[str, Any] = field(default_factory=dict)
     is_verified: bool = False  # whether the checkpoint's files are known to be as they were written
     moved_base: str | None = None  # where the user says that its base model, or one further down, now is
+    given_base: "ModelSource | None" = None  # another base than the recorded one, which the recipe names
 
     def verified(self, world: World) -> "ModelSource":
         """The ranks share the reading."""
@@ -90,6 +91,8 @@ class ModelSource:
     @functools.cached_property
     def base(self) -> "ModelSource | None":
         """The recorded base model, if only the trained weights are here. One that has moved is known by its content."""
+        if self.given_base:
+            return self.given_base
         record = self.notes.get("base")
         if not record and self.is_adapter:
             adapter = json_object_in(Path(self.folder) / ADAPTER_CONFIG)

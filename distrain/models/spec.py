@@ -15,11 +15,13 @@ from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
 from distrain.data import ModelLimits
 from distrain.errors import UserError
 from distrain.models.architecture import Architecture, build_config, in_both_spellings
+from distrain.models.continued_adapter import locate_adapter, with_settings_of
 from distrain.models.hub import Hub
 from distrain.models.meta import multimodal_class
 from distrain.models.overrides import Keys, refuse_unknown_keys
 from distrain.models.source import ModelSource, locate
 from distrain.models.stored_formats import stored_format
+from distrain.models.upcycle import upcycled_keys
 from distrain.models.weights import FileWeights
 from distrain.recipe import ModelConfig
 from distrain.recipe.classes import find_code
@@ -38,19 +40,26 @@ def model_limits(model: ModelConfig) -> ModelLimits:
 class ModelSpec:
     """A recipe's model before any weight is read: its config, its class and where it is stored."""
 
-    def __init__(self, model: ModelConfig, moved_base: str | None = None, hub: Hub | None = None) -> None:
-        self.recipe, self.hub = model, hub or Hub()
+    def __init__(
+        self, model: ModelConfig, moved_base: str | None = None, hub: Hub | None = None, key: str = "model.path"
+    ) -> None:
+        self.hub = hub or Hub()
+        self.adapter = locate_adapter(model, self.hub, moved_base)  # the stored one that goes on training
+        self.recipe = model = with_settings_of(self.adapter, model) if self.adapter else model
         self.own_class = _own_class(model.model_class)
         self.source: ModelSource | None = None
         self.changes: Keys = {}  # to a pretrained model's config, by `fit_to`
         if isinstance(model.config, dict):
             self.architecture = self._from_keys(model.config, model.config_overrides)
         else:
-            key = "model.path" if model.path else "model.config"
-            source = locate(model.path or str(model.config), model.revision, key, self.hub)
+            key = key if model.path else "model.config"
+            source = self.adapter and self.adapter.base
+            source = source or locate(model.path or str(model.config), model.revision, key, self.hub)
             self.source = replace(source, moved_base=moved_base)
             self.source.lineage()
-            self.architecture = self.architecture_at(self.source).changed(model.config_overrides)
+            self.architecture = self.architecture_at(self.adapter or self.source).changed(model.config_overrides)
+        if model.upcycle is not None:
+            self.architecture = self._from_keys(upcycled_keys(self.architecture, model.upcycle), {})
         written = (model.config if isinstance(model.config, dict) else {}) | model.config_overrides
         self._vocabulary_is_fixed = "vocab_size" in written
         if model.revision and not self.source:
@@ -69,7 +78,7 @@ class ModelSpec:
         pretrained = self.recipe.path is not None
         positions = next((getattr(text, key) for key in _POSITION_KEYS if getattr(text, key, None)), None)
         return ModelLimits(
-            tokenizer_source=_tokenizer_folder(self.source) if self.source else None,
+            tokenizer_source=_tokenizer_folder(self.adapter or self.source) if self.source else None,
             vocab_size=text.vocab_size if pretrained or self._vocabulary_is_fixed else None,
             max_positions=positions if positions and positions > 0 else None,
             growable=pretrained,

@@ -106,6 +106,11 @@ class ModelStats:
         """What a token pays for each token in its row, relative to all else that it costs."""
         return self.flops_per_token_pair / (self.flops_per_token + self.flops_per_target)
 
+    def forward_flops_per_token(self, row_length: float) -> float:
+        """Of a pass without gradients, as a teacher or a reference model runs."""
+        weights = self.active - self.outside_layers.count + self.vocabulary * self.hidden
+        return 2 * weights + row_length * self.flops_per_token_pair / 3
+
     def flops(self, tokens: int, targets: int, squared_lengths: int) -> float:
         return (
             tokens * self.flops_per_token

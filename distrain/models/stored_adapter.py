@@ -32,7 +32,7 @@ class _InMemory:
 
 
 def attach_adapter(lazy_model: LazyModel, source: ModelSource, stored: StoredWeights) -> None:
-    config = _config_of(source)
+    config = peft_config(source)
     try:
         lazy_model.add_adapter(config)
     except ValueError as error:
@@ -61,7 +61,7 @@ def _under_live_names(lazy_model: LazyModel, peft_model: Any, stored: StoredWeig
     return {renamed[name]: tensor for name, tensor in tensors.items()}
 
 
-def _config_of(source: ModelSource) -> Any:
+def peft_config(source: ModelSource) -> Any:
     try:
         config = peft.PeftConfig.from_pretrained(source.folder)
     except (ValueError, TypeError, KeyError, ImportError) as error:

@@ -4,7 +4,7 @@ import functools
 import math
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +19,19 @@ from distrain.runtime.host_copy import HostCopy
 from distrain.runtime.world import World
 
 Counts = Mapping[str, float]  # of a whole step, over all ranks: `tokens`, and what `Objective.count` returns
+STEP_FIELDS = (
+    "step",
+    "loss",
+    "grad_norm",
+    "lr",
+    "skipped",
+    "tokens",
+    "step_time",
+    "tokens_per_s",
+    "peak_memory_gib",
+    "mfu",
+)
+_LARGEST_EXPONENT = 700  # past it, `math.exp` overflows
 
 
 @dataclass(frozen=True)
@@ -53,9 +66,7 @@ class Objective(nn.Module, ABC):
     def __init__(self, language_model: LanguageModel, balancing: Balancing) -> None:
         super().__init__()
         self.language_model, self.balancing = language_model, balancing
-        self._sums: torch.Tensor | None = (
-            None  # one tensor, so that a step needs one all-reduce and one copy to the host
-        )
+        self._sums: torch.Tensor | None = None  # one tensor, for one all-reduce and one copy to the host a step
         self._names: list[str] = []
         self._experts_by_layer: list[int] = []
         if hasattr(config := language_model.model.config, "output_router_logits"):
@@ -63,7 +74,7 @@ class Objective(nn.Module, ABC):
 
     @abstractmethod
     def count(self, rows: Sequence[Row]) -> dict[str, int]:
-        """What the loss is a mean over, such as learned tokens. The keys are the same for any rows, also for none."""
+        """What the loss is a mean over, and `targets`, the learned tokens. The keys are the same for any rows."""
 
     @abstractmethod
     def loss(self, batch: MicroBatch, counts: Counts) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
@@ -73,12 +84,22 @@ class Objective(nn.Module, ABC):
     def step_metrics(self, sums: Mapping[str, float], counts: Counts) -> dict[str, Any]:
         """The fields of a step's line in metrics.jsonl, `loss` among them."""
 
-    @abstractmethod
     def eval_metrics(self, sums: Mapping[str, float], counts: Counts) -> dict[str, Any]:
-        """The fields of an evaluation's line, `eval_loss` among them."""
+        """The fields of an evaluation's line: a step's, with `eval_` in front."""
+        metrics = {f"eval_{name}": value for name, value in self.step_metrics(sums, counts).items()}
+        if "cross_entropy" in sums:
+            metrics["perplexity"] = math.exp(min(sums["cross_entropy"] / max(counts["targets"], 1), _LARGEST_EXPONENT))
+        return metrics | {"eval_tokens": counts["targets"]}
 
-    def forward(self, batch: MicroBatch, counts: Counts | None = None, gradient_scale: float = 1.0) -> torch.Tensor:
-        """`gradient_scale` is what the engine will multiply the result by. Without `counts`, nothing is divided."""
+    def forward(
+        self, batch: MicroBatch | Callable[[], None], counts: Counts | None = None, gradient_scale: float = 1.0
+    ) -> Any:
+        """`gradient_scale` is what the engine will multiply the loss by. Without `counts`, nothing is divided.
+
+        In place of a micro-batch it takes a function to call, for `Engine.run`: engines gather weights for `forward`.
+        """
+        if callable(batch):
+            return batch()
         counts = counts or defaultdict(lambda: 1)
         self.language_model.gradient_scale = batch.weight * gradient_scale
         loss, sums = self.loss(batch, counts)
@@ -92,7 +113,7 @@ class Objective(nn.Module, ABC):
     @torch.no_grad()
     def _add_to_sums(self, named: dict[str, torch.Tensor], expert_counts: list[torch.Tensor], weight: int) -> None:
         self._names, self._experts_by_layer = list(named), [len(counts_E) for counts_E in expert_counts]
-        sums = torch.cat([torch.stack(list(named.values())).double(), *expert_counts])
+        sums = torch.cat([torch.stack([value.double() for value in named.values()]), *expert_counts])
         sums = sums if weight else torch.zeros_like(sums)
         self._sums = sums if self._sums is None else self._sums + sums
 

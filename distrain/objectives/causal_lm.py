@@ -1,18 +1,16 @@
 """The next-token loss, for pretraining and supervised fine-tuning (SFT)."""
 
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
+from torch.nn import functional as F
 
 from distrain.data.micro_batch import MicroBatch
 from distrain.data.row import Row
 from distrain.errors import UserError
 from distrain.models.language_model import summed_cross_entropy
 from distrain.objectives.base import Counts, Objective
-
-_LARGEST_EXPONENT = 700  # past it, `math.exp` overflows
 
 
 class CausalLM(Objective):
@@ -26,7 +24,8 @@ class CausalLM(Objective):
         if self.balancing.method == "model" and self.training:
             loss, cross_entropy = self._models_own_loss(batch, targets)
         else:
-            loss, cross_entropy = self.language_model.cross_entropy(batch, targets)
+            cross_entropy = self.language_model.summed_loss(batch, targets)
+            loss = cross_entropy / targets
         return loss, {"cross_entropy": cross_entropy}
 
     def _models_own_loss(self, batch: MicroBatch, targets: float) -> tuple[torch.Tensor, torch.Tensor]:
@@ -42,7 +41,17 @@ class CausalLM(Objective):
     def step_metrics(self, sums: Mapping[str, float], counts: Counts) -> dict[str, Any]:
         return {"loss": sums["cross_entropy"] / max(counts["targets"], 1)}
 
-    def eval_metrics(self, sums: Mapping[str, float], counts: Counts) -> dict[str, Any]:
-        loss = self.step_metrics(sums, counts)["loss"]
-        perplexity = math.exp(min(loss, _LARGEST_EXPONENT))
-        return {"eval_loss": loss, "perplexity": perplexity, "eval_tokens": counts["targets"]}
+
+@torch.no_grad()
+def has_loss_of_its_own(model: Any, device: torch.device) -> bool:
+    """Whether a model's `forward`, in training and given labels, returns more than the cross-entropy of its logits."""
+    ids_BL = torch.arange(8, device=device)[None]
+    try:
+        output = model.train()(input_ids=ids_BL, labels=ids_BL)
+    except Exception:  # it need not take labels
+        return False
+    finally:
+        model.eval()
+    loss, cross_entropy = getattr(output, "loss", None), F.cross_entropy(output.logits[0, :-1].float(), ids_BL[0, 1:])
+    is_other = loss is not None and not torch.allclose(loss.float(), cross_entropy, rtol=1e-6, atol=0)
+    return is_other or isinstance(getattr(output, "aux_loss", None), torch.Tensor)

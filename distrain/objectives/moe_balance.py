@@ -48,6 +48,8 @@ def choose_balancing(recipe: Recipe, stats: ModelStats) -> Balancing:
     if method == "auto":
         moves_biases = stats.has_router_bias and not recipe.model.lora
         method = "none" if not stats.routers_train else "bias" if moves_biases else "loss"
+    if method == "model" and recipe.objective.kind != "lm":
+        raise UserError("moe.balance=model trains on the model's own loss, in place of objective.name. Remove one.")
     if not stats.moe_layers and (method in ("loss", "bias") or moe.z_loss_weight):
         raise UserError("moe.balance or moe.z_loss_weight is set, but this model has no routers. Remove them.")
     if method == "bias" and not stats.has_router_bias:

@@ -1,11 +1,14 @@
 """Makes the recipe's optimizer, and lists its state."""
 
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from distrain.errors import UserError
+from distrain.modules import patterns
 from distrain.optim.muon import Muon, MuonMatrices
 from distrain.recipe import OptimConfig
 
@@ -17,13 +20,46 @@ def is_decayed(name: str, shape: torch.Size) -> bool:
     return len(shape) >= 2 and not name.endswith("bias") and "norm" not in name.split(".")[-2:][0].lower()
 
 
-def parameter_groups(
-    optim: OptimConfig, tensors: Mapping[str, torch.Tensor], shapes: Mapping[str, torch.Size]
-) -> list[dict[str, Any]]:
-    decayed = [tensor for name, tensor in tensors.items() if is_decayed(name, shapes[name])]
-    others = [tensor for name, tensor in tensors.items() if not is_decayed(name, shapes[name])]
-    groups = [{"params": decayed, "weight_decay": optim.weight_decay}, {"params": others, "weight_decay": 0.0}]
-    return [group for group in groups if group["params"]]
+@dataclass(frozen=True)
+class Group:
+    """Trained tensors with one learning rate and one weight decay."""
+
+    match: tuple[str, ...]  # empty for those in none of `optim.groups`
+    names: list[str]
+    lr_scale: float
+    weight_decay: float
+
+
+def assign_groups(
+    optim: OptimConfig, aliases: Mapping[str, Sequence[str]], shapes: Mapping[str, torch.Size]
+) -> list[Group]:
+    """`aliases` has each trained tensor's names. A tensor goes to the first of `optim.groups` that matches it."""
+    groups, left = [], list(aliases)
+    for index, wanted in enumerate([*optim.groups, None]):
+        matched = patterns.select_tensors(wanted.match, aliases, f"optim.groups.{index}.match") if wanted else aliases
+        names, left = [name for name in left if name in matched], [name for name in left if name not in matched]
+        if wanted and not names:
+            raise UserError(f"optim.groups.{index} matches only weights of an earlier group. Move it up, or remove it.")
+        match, scale = (wanted.match, wanted.lr_scale) if wanted else ((), 1.0)
+        if wanted and wanted.weight_decay is not None:
+            groups.append(Group(match, names, scale, wanted.weight_decay))
+            continue
+        for decays, decay in ((True, optim.weight_decay), (False, 0.0)):
+            groups.append(Group(match, [n for n in names if is_decayed(n, shapes[n]) == decays], scale, decay))
+    return [group for group in groups if group.names]
+
+
+def parameter_groups(groups: Sequence[Group], tensors: Mapping[str, torch.Tensor]) -> list[dict[str, Any]]:
+    """As a torch optimizer takes them."""
+    return [
+        {"params": [tensors[name] for name in each.names], "weight_decay": each.weight_decay, "lr_scale": each.lr_scale}
+        for each in groups
+    ]
+
+
+def set_lr(optimizer: torch.optim.Optimizer, lr: float) -> None:
+    for group in optimizer.param_groups:
+        group["lr"] = lr * group["lr_scale"]
 
 
 def build_optimizer(

@@ -2,14 +2,18 @@
 
 import functools
 import importlib
+import inspect
 import sys
+import traceback
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from distrain.errors import UserError
+from distrain.errors import RunError, UserError
+from distrain.runtime.failures import explained
 
 _FILE_MODULE_PREFIX = "_distrain_file_"
+_FRAMES_SHOWN = 4
 
 
 def run_file(path: Path) -> ModuleType:
@@ -51,6 +55,30 @@ def find_code(reference: Any, key: str) -> Any:
     if not callable(found):
         raise UserError(f"{key}: {reference} is a {type(found).__name__}. Name a function or a class.")
     return found
+
+
+class UserFunction:
+    """A function that a recipe holds or names, and that takes one argument. An error in it says whose it is."""
+
+    def __init__(self, reference: Any, key: str) -> None:
+        self._function, self._key = find_code(reference, key), key
+        self.name = reference_to(reference).rpartition(":")[2]
+        try:
+            inspect.signature(self._function).bind(None)
+        except TypeError as error:
+            raise UserError(f"{key}: {self.name} must take one argument ({error}).") from None
+
+    def __call__(self, argument: Any) -> Any:
+        try:
+            return self._function(argument)
+        except Exception as error:
+            if isinstance(explained(error), RunError):  # such as a lost rank, which is not the function's doing
+                raise
+            frames = "".join(traceback.format_tb(error.__traceback__)[1:][:_FRAMES_SHOWN])
+            raise RunError(
+                f"{self._key}: {self.name} failed with {type(error).__name__}: {error}\n{frames}"
+                "The checkpoints are intact. Fix it, and run the same command."
+            ) from error
 
 
 def _make_importable(folder: Path) -> None:

@@ -31,7 +31,8 @@ KNOWN_BY_CONTENT = (
     *("data.train.N.path", "data.eval.N.path", "data.chat_template"),
 )
 SHELL_KEYS = ("setup", "args")  # of the `slurm` section
-_ADDRESSES = ("data.train", "data.eval", "model.path", "model.adapter", "objective.teacher", "objective.reference")
+MODEL_KEYS = ("model.path", "model.adapter", "objective.teacher", "objective.reference")
+ADDRESS_KEYS = (*MODEL_KEYS, "data.train", "data.eval")
 _LISTED_CHANGES = 20
 
 
@@ -43,7 +44,7 @@ def saved_form(recipe: Recipe) -> dict[str, Any]:
     keys = recipe.model_dump(mode="json")
     for key in SHELL_KEYS:
         keys["slurm"][key] = redact_all(keys["slurm"][key], redact_shell)
-    for section, key in (dotted.split(".") for dotted in _ADDRESSES):
+    for section, key in (dotted.split(".") for dotted in ADDRESS_KEYS):
         keys[section][key] = redact_all(keys[section][key], redact_address)
     return keys
 
@@ -54,6 +55,14 @@ def shareable_form(recipe: Recipe) -> dict[str, Any]:
     for key in SHELL_KEYS:
         del keys["slurm"][key]
     return keys
+
+
+def code_in(keys: dict[str, Any]) -> list[tuple[str, str]]:
+    """Each key of a saved form that names the user's code, with its `place:name`."""
+    named = [("model.model_class", keys["model"]["model_class"]), ("objective.name", keys["objective"]["name"])]
+    return [
+        (key, code) for key, code in [*named, *(("callbacks", c) for c in keys["callbacks"])] if ":" in (code or "")
+    ]
 
 
 def changes(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
@@ -77,7 +86,7 @@ def _is_a_move(key: str, before: Any, now: Any) -> bool:
     are_texts = isinstance(before, str) and isinstance(now, str)
     if key in ("model.model_class", "objective.name") and are_texts:
         return _is_same_code(before, now)
-    return key == "model.revision" or (are_texts and re.sub(r"\.\d+\.", ".N.", key) in KNOWN_BY_CONTENT)
+    return key in ("model.path", "model.revision") or (are_texts and re.sub(r"\.\d+\.", ".N.", key) in KNOWN_BY_CONTENT)
 
 
 def _is_same_code(before: str, now: str) -> bool:

@@ -17,10 +17,10 @@ _LEFT_BY_THE_SYSTEM = {"lost+found", ".DS_Store", "__pycache__"}
 _SAMPLES, _SAMPLE_BYTES = 64, 1 << 14
 
 
-def write_atomically(path: Path, text: str) -> None:
+def write_atomically(path: Path, content: str | bytes) -> None:
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}.partial")
     try:
-        partial.write_text(text, encoding="utf-8")
+        partial.write_bytes(content.encode() if isinstance(content, str) else content)
         flush_to_disk(partial)
         partial.replace(path)
     finally:

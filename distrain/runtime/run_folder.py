@@ -32,6 +32,7 @@ class RunFolder:
         self.status_file, self.default_recipe_file = self.path / "status.json", self.path / "recipe.json"
         self.resolved_recipe_file = self.path / "recipe.resolved.json"  # if recipe.json is the user's own
         self.metrics_file, self.lock_file = self.path / "metrics.jsonl", self.path / ".lock"
+        self.samples_file, self.reference_file = self.path / "samples.jsonl", self.path / "reference.safetensors"
         self.wandb, self.tensorboard, self.slurm = (self.path / name for name in ("wandb", "tensorboard", "slurm"))
         self._lock = FileLock(self.lock_file)
         self._is_new = False
@@ -49,6 +50,12 @@ class RunFolder:
 
     def newest_checkpoint(self) -> Path | None:
         return next(reversed(self.saved_steps().values()), None)
+
+    def result_checkpoint(self) -> Path | None:
+        """The one that `final/` is made of, which may be the best; before the run has finished, the newest."""
+        status = self.status()
+        best = status.get("status") == "finished" and status.get("best")
+        return (best and self.saved_steps().get(best["step"])) or self.newest_checkpoint()
 
     def trace_files(self) -> list[Path]:
         return list(self.path.glob("trace-step-*.json"))
@@ -112,28 +119,37 @@ class RunFolder:
 
     def metrics(self, step: int) -> list[dict[str, Any]]:
         """The lines up to `step`."""
-        lines = []
-        if self.metrics_file.exists():
-            for text in self.metrics_file.read_bytes().splitlines():
-                with suppress(ValueError):  # a kill may have cut the last line short
-                    lines.append(json.loads(text))
-        return [line for line in lines if line["step"] <= step]
+        return _lines_up_to(self.metrics_file, step)
 
-    def rewind_metrics(self, step: int) -> list[dict[str, Any]]:
-        """Drops the lines after `step`, which will be done again, and returns the rest."""
-        kept = self.metrics(step)
-        write_atomically(self.metrics_file, "".join(json.dumps(line) + "\n" for line in kept))
-        return kept
 
-    def append_metrics(self, line: dict[str, Any]) -> dict[str, Any]:
-        """Returns the line as it was written."""
-        line = _as_json(line)
-        try:
-            with self.metrics_file.open("a", encoding="utf-8") as file:
-                file.write(json.dumps(line) + "\n")
-        except OSError as error:
-            raise RunError(f"Could not write {self.metrics_file}: {error}. The checkpoints are whole.") from error
-        return line
+def _lines_up_to(log: Path, step: int) -> list[dict[str, Any]]:
+    lines = []
+    for text in log.read_bytes().splitlines() if log.exists() else ():
+        with suppress(ValueError):  # a kill may have cut the last line short
+            lines.append(json.loads(text))
+    return [line for line in lines if line["step"] <= step]
+
+
+def rewind(log: Path, step: int) -> list[dict[str, Any]]:
+    """Drops the metrics or samples after `step`, which will be done again, and returns the rest."""
+    kept = _lines_up_to(log, step)
+    write_atomically(log, "".join(map(_as_text, kept)))
+    return kept
+
+
+def append(log: Path, line: dict[str, Any]) -> dict[str, Any]:
+    """Returns the line as it was written."""
+    line = _as_json(line)
+    try:
+        with log.open("a", encoding="utf-8") as file:
+            file.write(_as_text(line))
+    except OSError as error:
+        raise RunError(f"Could not write {log}: {error}. The checkpoints are whole.") from error
+    return line
+
+
+def _as_text(line: dict[str, Any]) -> str:
+    return json.dumps(line) + "\n"
 
 
 def _as_json(values: dict[str, Any]) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from typing import Any
 
 from distrain.errors import UserError
 from distrain.recipe import Recipe, SlurmConfig
-from distrain.recipe.saved import saved_form
+from distrain.recipe.saved import ADDRESS_KEYS, code_in, saved_form
 from distrain.runtime.run_folder import RunFolder
 from distrain.slurm import directives
 from distrain.slurm.options import job_options
@@ -87,10 +87,15 @@ srun_options=()  # with Pyxis: (--container-image=IMAGE --container-mounts="$PWD
 
 def _frozen(recipe: Recipe) -> dict[str, Any]:
     saved, whole = saved_form(recipe), recipe.model_dump(mode="json")
-    for section, key in [("model", "path"), ("data", "train"), ("data", "eval")]:
+    for section, key in (dotted.split(".") for dotted in ADDRESS_KEYS):
         if saved[section][key] != whole[section][key]:
             raise UserError(
                 f"{section}.{key} holds a password or token, and a job's recipe is saved without secrets. Put it in "
                 "the environment (HF_TOKEN, for the hub), which sbatch passes to the job."
+            )
+    for key, code in code_in(saved):
+        if "<" in code.rpartition(":")[2] or code.startswith("__main__:"):
+            raise UserError(
+                f"{key}: a job cannot find {code} again. Define it with def or class at the top level of a file."
             )
     return saved

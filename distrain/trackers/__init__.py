@@ -19,6 +19,8 @@ class Tracker(Protocol):
 
     def log(self, line: dict[str, Any]) -> None: ...
 
+    def log_samples(self, step: int, samples: list[tuple[str, str]]) -> None: ...
+
     def close(self, summary: dict[str, Any]) -> None: ...
 
 
@@ -41,6 +43,12 @@ class Trackers:
         for name in self.names:
             with self._dropped_on_failure(name):
                 self._working[name].log(line)
+
+    def log_samples(self, step: int, samples: list[tuple[str, str]]) -> None:
+        """Each is a prompt and what was generated."""
+        for name in self.names:
+            with self._dropped_on_failure(name):
+                self._working[name].log_samples(step, [(redact(prompt), redact(text)) for prompt, text in samples])
 
     def close(self, summary: dict[str, Any]) -> None:
         """`summary` is what status.json holds."""

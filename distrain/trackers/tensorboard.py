@@ -34,6 +34,11 @@ class TensorBoard:
         for layer, load in enumerate(line.get("expert_load") or []):
             self._add_load(f"expert_load/layer_{layer}", load)
 
+    def log_samples(self, step: int, samples: list[tuple[str, str]]) -> None:
+        self._step = step
+        for index, (prompt, generated) in enumerate(samples):
+            self._add_text(f"samples/{index}", f"{prompt}\n\n{generated}")
+
     def close(self, summary: dict[str, Any]) -> None:
         self._add_json("summary", summary)
         self._writer.close()
@@ -53,5 +58,7 @@ class TensorBoard:
         )
 
     def _add_json(self, name: str, content: dict[str, Any]) -> None:
-        as_markdown_code = textwrap.indent(json.dumps(content, indent=2, ensure_ascii=False), "    ")
-        self._writer.add_text(name, as_markdown_code, self._step)
+        self._add_text(name, json.dumps(content, indent=2, ensure_ascii=False))
+
+    def _add_text(self, name: str, text: str) -> None:
+        self._writer.add_text(name, textwrap.indent(text, "    "), self._step)  # as Markdown code, which stays text

@@ -67,6 +67,14 @@ class WeightsAndBiases:
         with _let_go_of_a_dead_service():
             self._run.log({"step": line["step"], **scalars, **loads})
 
+    def log_samples(self, step: int, samples: list[tuple[str, str]]) -> None:
+        import wandb
+
+        table = wandb.Table(["step", "prompt", "generated"], [[step, *sample] for sample in samples])
+        staging = {"WANDB_DATA_DIR": os.environ.get("WANDB_DATA_DIR", str(self._not_closed.parent))}
+        with _let_go_of_a_dead_service(), variables_set(staging):  # by default in $HOME, which a node may lack
+            self._run.log({"step": step, "samples": table})
+
     def close(self, summary: dict[str, Any]) -> None:
         files = shlex.quote(self._run.settings.sync_dir)
         try:

@@ -2,11 +2,13 @@
 
 import logging
 import shlex
+from operator import attrgetter
 from pathlib import Path
 
 from distrain.checkpoint import store
 from distrain.errors import UserError
 from distrain.recipe import Recipe
+from distrain.recipe.saved import MODEL_KEYS
 from distrain.runtime.run_folder import RunFolder
 from distrain.training.setup import Job
 
@@ -14,12 +16,11 @@ log = logging.getLogger(__name__)
 
 
 def refuse_overwriting_inputs(recipe: Recipe, folder: RunFolder) -> None:
-    inputs = {f"model.{key}": getattr(recipe.model, key) for key in ("path", "config", "tokenizer")}
-    inputs |= {"data.chat_template": recipe.data.chat_template, "checkpoint.resume_from": recipe.checkpoint.resume_from}
-    for key, path in inputs.items():
-        if isinstance(path, str):
+    may_name_a_run = (*MODEL_KEYS, "checkpoint.resume_from")
+    for key in (*may_name_a_run, "model.config", "model.tokenizer", "data.chat_template"):
+        if isinstance(path := attrgetter(key)(recipe), str):
             is_the_run = Path(path).expanduser().resolve() == folder.path.resolve() and folder.is_run
-            if (is_the_run and key in ("model.path", "checkpoint.resume_from")) or _is_a_result(path, folder):
+            if (is_the_run and key in may_name_a_run) or _is_a_result(path, folder):
                 raise _would_remove(path, key)
 
 

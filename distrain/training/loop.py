@@ -72,7 +72,7 @@ def training_steps(job: Job, engine: Engine, loader: BatchLoader, progress: Prog
             report = StepReport(step, lr, grad_norm, batch.counts["tokens"], batch.flops, metrics)
             if not report.skipped:
                 objective.after_update(sums)
-            progress.step, progress.cursor = step, next_cursor
+            progress.step, progress.cursor, progress.lr = step, next_cursor, lr
             progress.updates += not report.skipped
             progress.skipped_in_a_row = progress.skipped_in_a_row + 1 if report.skipped else 0
             yield report

@@ -12,19 +12,21 @@ from distrain.checkpoint import store
 from distrain.checkpoint.format import Checkpoint
 from distrain.errors import UserError
 from distrain.models import result
+from distrain.recipe import Recipe
 from distrain.runtime.files import is_vacant, json_object_in, remove, remove_atomically, sampled_digest, unused_name
 from distrain.runtime.run_folder import RunFolder
 
 _HEAD_BYTES = 1 << 16
-_FIELD_OF_OUR_METRICS = re.compile(rb'^\{"step": \d+, .*"(skipped|eval_tokens)": ', re.MULTILINE)
+_FIELD_OF_OUR_METRICS = re.compile(rb'^\{"step": (0, |\d+, .*"(skipped|eval_tokens)": )', re.MULTILINE)
+_OUR_SAMPLE = re.compile(rb'\{"step": \d+, "prompt": ')
 _EVENTS_WITHOUT_RUN_ID = re.compile(r"events\.out\.tfevents\..*\.\d+\.\d{1,6}")
 
 
 class Ownership:
     """What a run folder holds at a start, and whose it is. Only rank 0 has one."""
 
-    def __init__(self, folder: RunFolder) -> None:
-        self.folder, self.status = folder, folder.status()
+    def __init__(self, folder: RunFolder, recipe: Recipe) -> None:
+        self.folder, self.recipe, self.status = folder, recipe, folder.status()
         self.checkpoints = {path: store.try_to_open(path) for path in folder.saved_steps().values()}
         readable = [checkpoint for checkpoint in self.checkpoints.values() if checkpoint]
         self.newest = readable[-1] if readable else None
@@ -35,6 +37,12 @@ class Ownership:
         """Refuses a folder in which anything else lies where the run writes. Returns the run's id."""
         self._check_status()
         self._check_metrics()
+        for file, is_needed in [
+            (self.folder.samples_file, self.recipe.log.samples),
+            (self.folder.reference_file, self.recipe.objective.has_reference),
+        ]:
+            if is_needed and file.exists() and file not in self.own_side_files():
+                self._refuse(file)
         for path, checkpoint in self.checkpoints.items():
             self._check_checkpoint(path, checkpoint, overwrite)
         self._check_final(overwrite)
@@ -53,6 +61,15 @@ class Ownership:
         if file.exists() and not (self.holds_a_run and is_ours):
             self._refuse(file)
 
+    def own_side_files(self) -> list[Path]:
+        """Of the files that only some runs write, those that are there and are this run's."""
+        samples, reference = self.folder.samples_file, self.folder.reference_file
+        is_ours = {
+            samples: _OUR_SAMPLE.match(_head(samples)) or not _head(samples),
+            reference: names_run(reference, self.run_id or ""),
+        }
+        return [file for file in is_ours if self.run_id and file.is_file() and is_ours[file]]
+
     def _check_checkpoint(self, path: Path, checkpoint: Checkpoint | None, overwrite: bool) -> None:
         if checkpoint is None and (not self.holds_a_run or store.foreign_files(path)):
             self._refuse(path)
@@ -68,8 +85,8 @@ class Ownership:
         return not overwrite or RunFolder(checkpoint.recipe["output_dir"]).path.resolve() == self.folder.path.resolve()
 
     def _check_final(self, overwrite: bool) -> None:
-        final = self.folder.final
-        is_past_last_step = self.newest and self.newest.progress.step == self.status.get("steps")
+        final, newest = self.folder.final, self.newest and self.newest.progress
+        is_past_last_step = newest and (newest.step == self.status.get("steps") or newest.finished_by)
         is_free = is_vacant(final) and (
             self.holds_a_run or not final.is_dir() or final.is_symlink() or final.is_mount()
         )
@@ -110,14 +127,14 @@ class Ownership:
         set_aside = [path for path in folder.checkpoints.glob("damaged-step-*") if not store.foreign_files(path)]
         for path in [*self.checkpoints, *set_aside, *([] if is_vacant(folder.final) else [folder.final])]:
             remove_atomically(path)
-        for path in [*self._logs(), folder.metrics_file, folder.status_file]:
+        for path in [*self._logs(), *self.own_side_files(), folder.metrics_file, folder.status_file]:
             remove(path)
 
     def _logs(self) -> list[Path]:
         if not self.run_id:
             return []
         events = [path for path in self.folder.tensorboard.glob("events.out.tfevents.*") if self._wrote_events(path)]
-        traces = [path for path in self.folder.trace_files() if is_trace_of(path, self.run_id)]
+        traces = [path for path in self.folder.trace_files() if names_run(path, self.run_id)]
         return [*self.folder.wandb.glob(f"*run-*-{self.run_id}"), *events, *traces]
 
     def _wrote_events(self, path: Path) -> bool:
@@ -131,7 +148,7 @@ def recipe_record(path: Path) -> dict[str, Any]:
     return {"file": path.name, "digest": sampled_digest([path])}
 
 
-def is_trace_of(path: Path, run_id: str) -> bool:
+def names_run(path: Path, run_id: str) -> bool:
     return run_id.encode() in _head(path)
 
 

@@ -7,9 +7,10 @@ from typing import Any
 
 from tqdm import tqdm
 
+from distrain.objectives.base import STEP_FIELDS
 from distrain.recipe import Recipe
 from distrain.runtime import hardware
-from distrain.runtime.run_folder import RunFolder
+from distrain.runtime.run_folder import RunFolder, append, rewind
 from distrain.trackers import open_trackers
 from distrain.training.loop import StepReport
 
@@ -17,7 +18,6 @@ log = logging.getLogger(__name__)
 
 _SECONDS_BETWEEN_STATUS_WRITES = 2
 _IN_STATUS = ("loss", "tokens_per_s", "peak_memory_gib")
-_OF_EVERY_RUN = (*_IN_STATUS, "step", "grad_norm", "lr", "skipped", "tokens", "step_time", "mfu")
 
 
 def step_line(report: StepReport, seconds: float, peak_memory: int, peak_flops: float | None) -> dict[str, Any]:
@@ -41,13 +41,16 @@ def step_line(report: StepReport, seconds: float, peak_memory: int, peak_flops: 
 class Reporter:
     """Writes each step and evaluation to the run folder, the console and the trackers. Only rank 0 has one."""
 
-    def __init__(self, recipe: Recipe, folder: RunFolder, status: dict[str, Any], step: int, steps: int) -> None:
+    def __init__(
+        self, recipe: Recipe, folder: RunFolder, status: dict[str, Any], step: int, steps: int, kept: int
+    ) -> None:
+        """It starts after `step`, and keeps the lines up to step `kept`."""
         self.folder, self.every, self.first_step, self.steps = folder, recipe.log.every, step + 1, steps
         self.status = {"status": "running", "step": step, "steps": steps, **status}
         self._write_status()
-        for line in folder.rewind_metrics(step):
+        for line in rewind(folder.metrics_file, kept):
             self._note_figures(line)
-        self.trackers = open_trackers(recipe, status["run_id"], self.first_step)
+        self.trackers = open_trackers(recipe, status["run_id"], kept + 1)
         status["setup"]["trackers"] = self.trackers.names
         self.bar = tqdm(
             total=steps, initial=step, unit="step", file=sys.stderr, dynamic_ncols=True, disable=None, leave=False
@@ -75,6 +78,17 @@ class Reporter:
         self._record(line)
         log.info("step %d  %s", line["step"], evaluation_words(line))
 
+    def samples(self, step: int, prompts: list[str], answers: list[str]) -> None:
+        for prompt, generated in zip(prompts, answers, strict=True):
+            append(self.folder.samples_file, {"step": step, "prompt": prompt, "generated": generated})
+            log.info("sample  %s\n     -> %s", _for_the_console(prompt), _for_the_console(generated))
+        self.trackers.log_samples(step, list(zip(prompts, answers, strict=True)))
+
+    def note_best(self, best: dict[str, Any] | None) -> None:
+        if best != self.status.get("best"):
+            self.status["best"] = best
+            self._write_status()
+
     def close(self, **ending: Any) -> None:
         self.bar.close()
         self.status |= ending
@@ -87,7 +101,7 @@ class Reporter:
         self.trackers.close(self.status | {"status": "failed", "error": reason})
 
     def _record(self, line: dict[str, Any]) -> None:
-        written = self.folder.append_metrics(line)
+        written = append(self.folder.metrics_file, line)
         self._note_figures(written)
         self.trackers.log(written)
 
@@ -111,13 +125,18 @@ class Reporter:
         return f"{words}  ETA {tqdm.format_interval(left)}"
 
 
+def _for_the_console(text: str) -> str:
+    """On one line, and without control characters."""
+    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)
+
+
 def _is_extra_metric(key: str, value: Any) -> bool:
     """One of the objective's single numbers, other than `loss`."""
-    return key not in _OF_EVERY_RUN and not isinstance(value, list)
+    return key not in STEP_FIELDS and not isinstance(value, list)
 
 
 def evaluation_words(line: dict[str, Any]) -> str:
     def number(key: str, value: float) -> str:
-        return f"{value:,}" if isinstance(value, int) else f"{value:.4f}" if "loss" in key else f"{value:.2f}"
+        return f"{value:,}" if isinstance(value, int) else f"{value:.2f}" if key == "perplexity" else f"{value:.4f}"
 
     return "  ".join(f"{key} {number(key, value)}" for key, value in line.items() if key != "step")

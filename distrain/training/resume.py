@@ -1,7 +1,7 @@
 """Finds the checkpoint that a run goes on from, and refuses to go on with other settings, weights or data."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,12 +17,13 @@ from distrain.recipe.saved import changes, moves, refuse_changes, saved_form
 from distrain.runtime.files import is_vacant, read_json
 from distrain.runtime.run_folder import RunFolder
 from distrain.runtime.world import World
-from distrain.training.setup import BASE_MODEL, MODEL_CONFIG, Job, data_fingerprints
+from distrain.training.setup import BASE_MODEL, MODEL_CONFIG, REFERENCE_MODEL, TEACHER, Job, data_fingerprints
 
 log = logging.getLogger(__name__)
 
 # A branch may change anything else: these decide which tensors there are, and what the token ids mean.
 _FIXED_IN_A_BRANCH = ("model.", "optim.name")
+_LR_JUMP = 0.1  # a larger relative change is reported
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,9 @@ def find_resume_point(recipe: Recipe, folder: RunFolder, world: World, *, overwr
         if finished := world.on_rank0(lambda: _finished(recipe, folder)):
             return finished
         if checkpoint := store.newest_whole(folder, world):
-            refuse_changes(changes(checkpoint.recipe, saved_form(recipe)), folder.path)
+            lines = changes(checkpoint.recipe, saved_form(recipe))
+            is_open = checkpoint.progress.best is None  # so a mistyped metric can be corrected
+            refuse_changes([line for line in lines if not (is_open and line.startswith("train.best"))], folder.path)
             _refuse_another_start(recipe, checkpoint, folder)
             return ResumePoint(checkpoint)
     if recipe.checkpoint.resume_from:
@@ -113,9 +116,35 @@ def _branch_point(recipe: Recipe, world: World) -> Checkpoint:
     if checkpoint is None:
         raise UserError(f"checkpoint.resume_from: {place} holds no checkpoint. Name a run, or its checkpoints/step-N.")
     # The tokenizer is compared by its content, once it is loaded.
-    lines = [line for line in changes(checkpoint.recipe, saved_form(recipe)) if not line.startswith("model.tokenizer")]
+    lines = [line for line in changes(checkpoint.recipe, saved_form(recipe)) if not line.startswith("model.tokenizer:")]
     _refuse_another_model([line for line in lines if line.startswith(_FIXED_IN_A_BRANCH)], place)
+    checkpoint.progress = _progress_of_a_branch(checkpoint, recipe)
     return checkpoint
+
+
+def _progress_of_a_branch(origin: Checkpoint, recipe: Recipe) -> Progress:
+    progress, run = origin.progress, RunFolder.around(origin.path)
+    if progress.lr is None and run:  # the first release did not record it
+        progress.lr = next((line["lr"] for line in reversed(run.metrics(progress.step)) if "lr" in line), None)
+    if REFERENCE_MODEL not in origin.fingerprints:
+        progress.reference_checkpoint = str(origin.path.resolve())
+    if recipe.checkpoint.restart_schedule:
+        progress.step = progress.cursor = 0
+    return replace(progress, skipped_in_a_row=0, best=None, evaluations_since_best=0, finished_by=None, is_branch=True)
+
+
+def check_branch(job: Job, progress: Progress) -> None:
+    if progress.step >= job.length.steps:
+        raise UserError(
+            f"checkpoint.resume_from is at step {progress.step}, where this run would already be over. Make it longer, "
+            "or set checkpoint.restart_schedule=true to count its length from there."
+        )
+    if progress.lr and abs(job.schedule.lr(max(progress.step, 1)) / progress.lr - 1) > _LR_JUMP:
+        log.warning(
+            "The learning rate jumps from %.3g to %.3g at the branch. To go on smoothly, set optim.lr=%.3g, "
+            "optim.warmup_steps=0 and checkpoint.restart_schedule=true.",
+            *(progress.lr, job.schedule.lr(progress.step + 1), progress.lr),
+        )
 
 
 def _refuse_another_model(lines: list[str], place: object) -> None:
@@ -127,17 +156,19 @@ def _refuse_another_model(lines: list[str], place: object) -> None:
         )
 
 
-def checked_fingerprints(job: Job, start: ResumePoint, folder: RunFolder) -> dict[str, str]:
+def checked_fingerprints(recipe: Recipe, job: Job, start: ResumePoint, folder: RunFolder) -> dict[str, str]:
     """The hashes of the job's model and data, for its checkpoints. They must match those that it starts from."""
-    moved = start.moves(job.recipe)
+    moved = start.moves(recipe)
     has_moved = any(key in moved for key in ("model.path", "model.config", "model.revision"))
     now = job.corpus.fingerprints | _model_fingerprints(job.spec, with_weights=bool(job.lazy_model.base) or has_moved)
+    if job.teacher and job.teacher.spec.source:
+        now[TEACHER] = job.teacher.spec.source.fingerprint
     if start.checkpoint is None:
         return now
     before = start.checkpoint.fingerprints
     if has_moved and MODEL_CONFIG not in before:
         before = _fingerprints_at_the_old_place(start.checkpoint.recipe["model"]) | before
-    labels = [BASE_MODEL, MODEL_CONFIG, *(["tokenizer"] if start.is_branch else [])]
+    labels = [BASE_MODEL, MODEL_CONFIG, "tokenizer" if start.is_branch else TEACHER]
     changed = [label for label in labels if label in before and label in now and before[label] != now[label]]
     lines = [f"{label}: its content has changed" for label in changed]
     if start.is_branch:

@@ -7,14 +7,15 @@ build     both        ->  an engine with the weights loaded, and a batch loader
 
 import logging
 import math
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
 import torch
 import transformers
 
-from distrain.checkpoint.format import MANIFEST, Checkpoint, Progress
+from distrain.checkpoint.format import MANIFEST, MODEL_FOLDER, Checkpoint, Progress
 from distrain.data import Corpus, prepare_corpus, prepare_eval
 from distrain.data.encode.tokenizer import added_tokens
 from distrain.data.micro_batch import MicroBatch, document_lengths
@@ -27,6 +28,7 @@ from distrain.engines.host_memory import HostMemory, host_memory
 from distrain.engines.layout import Layout, candidates
 from distrain.engines.planner import Machine, Workload
 from distrain.errors import UserError
+from distrain.kernels import context_parallel
 from distrain.kernels.activation_checkpointing import checkpoint_layers
 from distrain.kernels.base import KernelConfig
 from distrain.kernels.registry import COMPILATION, add_kernels, select_kernels
@@ -37,25 +39,36 @@ from distrain.models.dummy import build_dummy_model, copy_with_one_layer
 from distrain.models.hub import Hub
 from distrain.models.language_model import LanguageModel
 from distrain.models.lazy_model import LazyModel
+from distrain.models.same_tokens import require_same_tokens
 from distrain.models.spec import ModelSpec, is_native
 from distrain.models.stats import ModelStats
-from distrain.objectives.causal_lm import CausalLM
+from distrain.objectives.causal_lm import has_loss_of_its_own
+from distrain.objectives.create import create_objective
+from distrain.objectives.distillation import Teacher
 from distrain.objectives.moe_balance import Balancing, choose_balancing
+from distrain.optim.build import Group, assign_groups
 from distrain.optim.schedule import RunLength, Schedule, run_length
-from distrain.recipe import DataConfig, MoeConfig, OptimConfig, Recipe
+from distrain.recipe import DataConfig, ModelConfig, MoeConfig, ObjectiveConfig, OptimConfig, Recipe
 from distrain.runtime import hardware
 from distrain.runtime.world import World
 from distrain.training.batch_loader import BatchLoader
 
-BASE_MODEL, MODEL_CONFIG = "base model", "model config"  # among a checkpoint's fingerprints; the rest are the data's
+# Among a checkpoint's fingerprints; the rest are the data's.
+_MODELS = BASE_MODEL, MODEL_CONFIG, TEACHER, REFERENCE_MODEL = (
+    "base model",
+    "model config",
+    "teacher",
+    "reference model",
+)
 _ROWS_SEARCHED_FOR_PADDING = 4096
+_QUANTIZATION_KEYS = {"quantize", "quantize_skip"}
 
 
 @dataclass(frozen=True)
 class Job:
     """All that follows from a recipe before any weight is loaded."""
 
-    recipe: Recipe
+    recipe: Recipe  # with the `model` keys that `model.adapter` implies
     machine: Machine
     spec: ModelSpec
     corpus: Corpus
@@ -65,7 +78,9 @@ class Job:
     balancing: Balancing
     length: RunLength
     schedule: Schedule
-    trained_tokens: list[int]  # those whose embedding rows train beside LoRA adapters
+    groups: list[Group]
+    trained_tokens: Sequence[int] = ()  # those whose embedding rows train beside LoRA adapters
+    teacher: "Job | None" = None
 
     @property
     def trains(self) -> bool:
@@ -86,6 +101,8 @@ class Plan:
     memory: dict[str, float]  # one rank's estimated peak in bytes, by part
     fits: bool
     host: HostMemory
+    teacher_kernels: KernelConfig = field(default_factory=KernelConfig)
+    ignores_own_loss: bool = False  # that of the user's model class
 
 
 def prepare(
@@ -97,25 +114,39 @@ def prepare(
     machine: Machine | None = None,
     with_weights: bool = True,
     corpus: Corpus | None = None,
+    frozen: bool = False,
 ) -> Job:
-    """`machine` and `corpus` are for a plan. Without weights, not even their files are looked at."""
+    """`machine` and `corpus` are for a plan. Without weights, not even their files are looked at.
+
+    A `frozen` job is the run's model as it would start, to be evaluated only.
+    """
     machine = machine or machine_of(recipe, world)
     candidates(recipe, machine.ranks)  # refuses a layout that cannot work, before any time goes into the data
     resumed = data_fingerprints(checkpoint) if checkpoint and not is_branch else None
     to_read = recipe.model_copy(update={"data": DataConfig.model_construct(train=())}) if corpus else recipe
+    if checkpoint and recipe.model.adapter:  # the adapter has gone on since, and the first one may be gone
+        model = recipe.model.model_copy(update={"adapter": str(checkpoint.path)})
+        to_read = to_read.model_copy(update={"model": model})
     spec, pinned = _model_spec(to_read, world, Hub.of(checkpoint, is_branch=is_branch))
-    corpus = corpus or prepare_corpus(pinned, spec.limits(), rank=world.rank, ranks=world.size, resumed=resumed)
+    limits = spec.limits()
+    if checkpoint and checkpoint.progress.is_branch:  # other data would train another tokenizer
+        limits = replace(limits, tokenizer_file=str(checkpoint.path / MODEL_FOLDER / "tokenizer.json"))
+    corpus = corpus or prepare_corpus(pinned, limits, rank=world.rank, ranks=world.size, resumed=resumed)
     spec.fit_to(corpus.tokenizer)
     lazy_model = loading.starting_model(spec, recipe.seed, world if with_weights else None, checkpoint)
     trained_tokens = loading.attach_lora(lazy_model, spec, corpus, added_tokens(recipe))
+    lazy_model.freeze(recipe.model.freeze)
+    if frozen:
+        return _frozen_job(recipe, machine, spec, corpus, lazy_model, checkpoint)
     if not lazy_model.trainable:
-        raise UserError("Every weight of this model is frozen, so there is nothing to train. Set model.lora.")
-    return _job(recipe, machine, spec, corpus, lazy_model, checkpoint, trained_tokens)
+        fix = "Narrow model.freeze" if recipe.model.freeze else "Set model.lora"
+        raise UserError(f"Every weight of this model is frozen, so there is nothing to train. {fix}.")
+    job = replace(_job(recipe, machine, spec, corpus, lazy_model, checkpoint), trained_tokens=trained_tokens)
+    return _with_teacher(job, world, with_weights)
 
 
 def prepare_evaluation(recipe: Recipe, world: World, moved_base: str | None = None) -> Job:
     """`prepare` for `distrain eval`: only the evaluation rows, no new adapter, and nothing that trains."""
-    recipe = recipe.model_copy(update={"optim": OptimConfig(), "moe": MoeConfig(balance="none")})
     path = Path(recipe.model.path or "")
     hub = Hub.of(Checkpoint(path) if (path / MANIFEST).is_file() else None, is_branch=False)
     machine, (spec, pinned) = machine_of(recipe, world), _model_spec(recipe, world, hub, moved_base)
@@ -124,17 +155,38 @@ def prepare_evaluation(recipe: Recipe, world: World, moved_base: str | None = No
     spec.fit_to(corpus.tokenizer)
     assert spec.source
     spec.source = spec.source.fetched(world)
-    is_changed = recipe.model.quantize or recipe.model.config_overrides
+    is_changed = any(getattr(recipe.model, key) for key in ("quantize", "config_overrides", "adapter", "upcycle"))
     if is_changed or spec.config.get_text_config().vocab_size != stored_vocabulary or not spec.source.base:
         lazy_model = loading.starting_model(spec, recipe.seed, world)
     else:  # as it was trained, so a quantized base takes no more memory than it did then
         lazy_model = loading.reopen(spec.source, spec)
-    lazy_model.model.requires_grad_(False)
-    return _job(recipe, machine, spec, corpus, lazy_model, None, [])
+    return _with_teacher(_frozen_job(recipe, machine, spec, corpus, lazy_model), world, with_weights=True)
+
+
+def prepare_other_model(job: Job, world: World, role: str, *, with_weights: bool = True) -> Job:
+    """The `teacher` or `reference` of a job, frozen, on its data. A reference is quantized as the job's model is."""
+    recipe, objective, is_teacher = job.recipe, job.recipe.objective, role == "teacher"
+    keys = (
+        {"quantize": objective.teacher_quantize} if is_teacher else recipe.model.model_dump(include=_QUANTIZATION_KEYS)
+    )
+    model = ModelConfig(path=getattr(objective, role), trust_remote_code=recipe.model.trust_remote_code, **keys)
+    key = f"objective.{role}"
+    spec = job.spec.hub.in_turn(world, lambda: ModelSpec(model, hub=job.spec.hub, key=key))
+    require_same_tokens(spec, job.spec, job.corpus, set() if is_teacher else added_tokens(recipe), key)
+    spec.fit_to(job.corpus.tokenizer)
+    lazy_model = loading.starting_model(spec, recipe.seed, world if with_weights else None)
+    recipe = recipe.model_copy(update={"objective": ObjectiveConfig()}) if is_teacher else recipe
+    return _frozen_job(recipe, job.machine, spec, job.corpus, lazy_model)
+
+
+def _with_teacher(job: Job, world: World, with_weights: bool) -> Job:
+    if not job.recipe.objective.teacher:
+        return job
+    return replace(job, teacher=prepare_other_model(job, world, "teacher", with_weights=with_weights))
 
 
 def data_fingerprints(checkpoint: Checkpoint) -> dict[str, str]:
-    return {label: value for label, value in checkpoint.fingerprints.items() if label not in (BASE_MODEL, MODEL_CONFIG)}
+    return {label: value for label, value in checkpoint.fingerprints.items() if label not in _MODELS}
 
 
 def machine_of(recipe: Recipe, world: World) -> Machine:
@@ -153,6 +205,19 @@ def _model_spec(recipe: Recipe, world: World, hub: Hub, moved_base: str | None =
     return hub.in_turn(world, lambda: (ModelSpec(recipe.model, moved_base, hub), hub.pinned(recipe)))
 
 
+def _frozen_job(
+    recipe: Recipe,
+    machine: Machine,
+    spec: ModelSpec,
+    corpus: Corpus,
+    lazy_model: LazyModel,
+    checkpoint: Checkpoint | None = None,
+) -> Job:
+    lazy_model.model.requires_grad_(False)
+    recipe = recipe.model_copy(update={"optim": OptimConfig(), "moe": MoeConfig(balance="none")})
+    return _job(recipe, machine, spec, corpus, lazy_model, checkpoint)
+
+
 def _job(
     recipe: Recipe,
     machine: Machine,
@@ -160,14 +225,15 @@ def _job(
     corpus: Corpus,
     lazy_model: LazyModel,
     checkpoint: Checkpoint | None,
-    trained_tokens: list[int],
 ) -> Job:
+    recipe = recipe.model_copy(update={"model": spec.recipe})
     stats, rows, start = ModelStats(lazy_model), corpus.train, checkpoint.progress if checkpoint else Progress()
     length = run_length(recipe.train, rows.rows_per_epoch, rows.mean_length, start.step, start.cursor)
     balancing, schedule = choose_balancing(recipe, stats), Schedule(recipe.optim, length.steps)
-    return Job(
-        recipe, machine, spec, corpus, lazy_model, checkpoint, stats, balancing, length, schedule, trained_tokens
+    groups = assign_groups(
+        recipe.optim, {name: lazy_model.aliases[name] for name in lazy_model.trainable}, lazy_model.shapes
     )
+    return Job(recipe, machine, spec, corpus, lazy_model, checkpoint, stats, balancing, length, schedule, groups)
 
 
 def plan(job: Job, world: World) -> Plan:
@@ -181,7 +247,21 @@ def plan(job: Job, world: World) -> Plan:
         planned = _with_the_layouts_kernels(job, trial, kernels, world)
         if failure := planned.kernels.refused.get(COMPILATION.name):  # uncompiled layers need more memory
             planned = _with_the_layouts_kernels(job, trial, kernels.without(COMPILATION.name, failure), world)
+        if job.runs_own_code and job.balancing.method != "model":
+            planned = replace(planned, ignores_own_loss=has_loss_of_its_own(trial.model, world.device))
+        if job.teacher:
+            planned = replace(planned, teacher_kernels=_teachers_kernels(job.teacher, planned.layout, world))
     return planned
+
+
+def _teachers_kernels(teacher: Job, layout: Layout, world: World) -> KernelConfig:
+    kernels = select_kernels(kernel_trial(teacher, world.device)).common_to_all(world.gather)
+    if layout.context_parallel and (obstacle := context_parallel.obstacle(kernels, layout.context_parallel)):
+        raise UserError(
+            f"layout.context_parallel={layout.context_parallel} cannot serve objective.teacher: {obstacle}. "
+            "Choose another number, or 1."
+        )
+    return kernels
 
 
 def _with_the_layouts_kernels(job: Job, trial: KernelTrial, kernels: KernelConfig, world: World) -> Plan:
@@ -223,7 +303,16 @@ def workload_of(job: Job, kernels: KernelConfig) -> Workload:
     rows, dtype = job.corpus.train, hardware.DTYPES[job.machine.precision]
     meter = ActivationMeter(job.lazy_model, job.stats, kernels, dtype, job.machine.device, rows.longest)
     largest_row = rows.longest if kernels.packed else _largest_padded_row(job)
-    return Workload(job.recipe, job.stats, kernels, meter, job.length.steps, rows.mean_length, largest_row)
+    return Workload(
+        job.recipe,
+        job.stats,
+        kernels,
+        meter,
+        job.length.steps,
+        rows.mean_length,
+        largest_row,
+        job.teacher.stats if job.teacher else None,
+    )
 
 
 def _largest_padded_row(job: Job) -> int:
@@ -272,13 +361,26 @@ def build(job: Job, plan: Plan, world: World) -> tuple[Engine, BatchLoader]:
         )
     if layout.tile_tokens:
         tile_modules(lazy_model.model, plan.kernels.tileable, layout.tile_tokens)
-    objective, dims = CausalLM(model, job.balancing).train(), layout.parallel_dims(world.size, world.rank)
-    engine = create_engine(EngineContext(job.recipe, layout, dims, precision, lazy_model, job.stats, objective, world))
+    teacher = _build_teacher(job.teacher, plan, world) if job.teacher else None
+    objective = create_objective(job.recipe.objective, model, job.balancing, teacher).train(job.trains)
+    dims = layout.parallel_dims(world.size, world.rank)
+    engine = create_engine(
+        EngineContext(job.recipe, layout, dims, precision, lazy_model, job.stats, objective, world, job.groups)
+    )
+    micro_tokens = 1 if plan.teacher_kernels.one_row_per_micro_batch else layout.micro_tokens
     context = dims.context_group(engine.timeout)
-    loader = BatchLoader(world, dims, plan.kernels, layout.micro_tokens, job.stats, objective.count, context)
+    loader = BatchLoader(world, dims, plan.kernels, micro_tokens, job.stats, objective.count, context)
     if job.trains:
         engine.start(job.checkpoint, _dummy_step_batch(job, layout, loader))
     return engine, loader
+
+
+def _build_teacher(teacher: Job, plan: Plan, world: World) -> Teacher:
+    """It has an engine of its own, and collates the rows again, since it may pack them where the student cannot."""
+    plan = replace(plan, kernels=plan.teacher_kernels, layout=plan.layout.for_a_teacher())
+    engine, loader = build(teacher, plan, world)
+    predict = engine.objective.language_model.predict
+    return lambda batch: engine.run(lambda: predict(loader.collate(batch.host_rows)))
 
 
 def _dummy_step_batch(job: Job, layout: Layout, loader: BatchLoader) -> MicroBatch:

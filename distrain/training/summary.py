@@ -10,8 +10,11 @@ from distrain.engines.layout import Layout
 from distrain.engines.planner import USABLE_MEMORY_FRACTION
 from distrain.models import card, loading
 from distrain.modules.moe import moe_blocks
+from distrain.recipe.classes import reference_to
 from distrain.runtime import hardware
 from distrain.training.setup import Job, Plan
+
+_PREFERENCE_LR = {"full": (1e-6, 2e-5), "LoRA": (1e-5, 2e-4)}  # a usual one, and the limit for a warning
 
 
 def parameter_counts(job: Job) -> dict[str, int]:
@@ -37,6 +40,7 @@ def setup_of(job: Job, plan: Plan, engine: Engine, notes: Sequence[str] = ()) ->
         "quantize": job.recipe.model.quantize,
         "quantized_share": stats.all.quantized / stats.stock,
         "trainable_share": stats.all.trainable / stats.all.count,
+        "objective": reference_to(job.recipe.objective.name),
         "balance": job.balancing.method,
         "kernels": plan.kernels.describe(stats.moe_layers > 0),
         "max_length": job.corpus.max_length,
@@ -45,6 +49,7 @@ def setup_of(job: Job, plan: Plan, engine: Engine, notes: Sequence[str] = ()) ->
         "notes": [
             *job.spec.notes,
             *loading.notes_on_the_base(job.lazy_model),
+            *loading.notes_on_the_start(job.spec),
             *notes,
             *plan.kernels.notes,
             *engine.notes,
@@ -62,6 +67,7 @@ def opening_lines(job: Job, plan: Plan, setup: dict[str, Any]) -> list[str]:
         "model": f"{setup['model']}, {f'from {recipe.model.path}' if recipe.model.path else 'from scratch'}",
         "parameters": counts,
         **_tuning_facts(job, setup),
+        "objective": _objective_fact(job, plan),
         "experts": job.stats.moe_layers and _experts_fact(job),
         "layout": ", ".join(engine),
         "deepspeed": setup.get("deepspeed"),
@@ -70,6 +76,9 @@ def opening_lines(job: Job, plan: Plan, setup: dict[str, Any]) -> list[str]:
         "kernels": "; ".join(f"{part}: {kernel}" for part, kernel in kernels.items()),
         "optimizer": (
             f"{setup['optimizer']}, peak lr {recipe.optim.lr:g}, {recipe.optim.schedule}, warm-up {job.schedule.warmup}"
+        ),
+        "groups": "; ".join(
+            f"{', '.join(group.match)} at {group.lr_scale:g}x the learning rate" for group in recipe.optim.groups
         ),
         "length": (
             f"{job.length.steps:,} steps of {recipe.train.global_batch_size:,} rows, "
@@ -96,6 +105,32 @@ def _layout_words(layout: Layout) -> list[str]:
         "torch.compile": layout.compile,
     }
     return [word for word, applies in words.items() if applies]
+
+
+def _objective_fact(job: Job, plan: Plan) -> str | None:
+    objective = job.recipe.objective
+    if objective.takes_pairs:
+        reference = f", reference: {objective.reference or 'the starting model'}" * objective.has_reference
+        return f"{objective.kind}, beta {objective.resolved_beta:g}{reference}; dropout is off"
+    if job.teacher:
+        held = "sharded" if plan.layout.for_a_teacher().engine == "fsdp" else "whole on each rank"
+        return (
+            f"distillation from {objective.teacher} ({job.teacher.stats.all.count:,} parameters, "
+            f"{objective.teacher_quantize or job.machine.precision}, {held})"
+        )
+    return reference_to(objective.name) if objective.kind == "own" else None
+
+
+def warnings(job: Job, plan: Plan) -> list[str]:
+    recipe = job.recipe
+    usual, too_high = _PREFERENCE_LR["LoRA" if recipe.model.lora else "full"]
+    found = {
+        f"optim.lr={recipe.optim.lr:g} is far too high a learning rate for {recipe.objective.kind}, and is likely to "
+        f"ruin the model. About {usual:g} is usual.": recipe.objective.takes_pairs and recipe.optim.lr > too_high,
+        f"{job.lazy_model.model_class.__name__} returns a loss of its own, which is ignored. To train on it, set "
+        "moe.balance=model; a loss of each learned token can be a function in objective.name.": plan.ignores_own_loss,
+    }
+    return [warning for warning, applies in found.items() if applies]
 
 
 def _experts_fact(job: Job) -> str:
@@ -125,8 +160,16 @@ def _tuning_facts(job: Job, setup: dict[str, Any]) -> dict[str, str]:
             facts["lora"] += "; routed experts are " + (
                 "adapted" if model.lora.experts else "not adapted (model.lora.experts)"
             )
+    if model.adapter:
+        facts["lora"] += f"; going on from {model.adapter}"
+    if frozen := job.lazy_model.frozen_by_recipe:
+        count = sum(job.lazy_model.shapes[name].numel() for name in frozen)
+        is_tied = any(len(job.lazy_model.aliases[name]) > 1 for name in frozen)
+        facts["frozen"] = f"{count:,} parameters" + "; the head and the embedding are one tensor" * is_tied
+    if model.upcycle:
+        facts["upcycled"] = "each expert starts as a copy of its layer's MLP, and the routers from the seed"
     if job.trained_tokens and model.lora:
-        tokens = " ".join(job.corpus.tokenizer.convert_ids_to_tokens(job.trained_tokens[:10]))
+        tokens = " ".join(job.corpus.tokenizer.convert_ids_to_tokens(list(job.trained_tokens[:10])))
         facts["tokens"] = (
             f"the rows of {tokens} are made trainable, as adapters alone could not teach them. {card.TOKEN_ROWS}"
             if model.lora.train_tokens
@@ -145,7 +188,16 @@ def _keys_without_effect(job: Job, plan: Plan) -> list[str]:
         "optim.betas": is_sgd and "the optimizer is sgd",
         "optim.eps": is_sgd and "the optimizer is sgd",
         "optim.min_lr_ratio": recipe.optim.schedule == "constant" and "the schedule is constant",
-        "train.eval_every": not job.corpus.eval and "there is no evaluation data",
+        "train.eval_every": not job.corpus.eval and not recipe.log.samples and "there is no evaluation data",
+        "train.eval_at_start": (
+            not (job.corpus.eval or recipe.log.samples or recipe.callbacks) and "there is no evaluation data"
+        ),
+        "train.best": (
+            not (recipe.train.eval_every or recipe.train.eval_at_start or recipe.callbacks)
+            and "only the last step is evaluated; set train.eval_every"
+        ),
+        "log.sample_tokens": not recipe.log.samples and "there are no log.samples",
+        "model.freeze": not job.lazy_model.frozen_by_recipe and "those weights are frozen already",
         "log.profile": (recipe.log.profile or 0) > job.length.steps and "the run ends before that step",
         "layout.recompute": not job.stats.layers and "the model has no list of layers",
         "layout.tile_tokens": recipe.layout.tile_tokens and not plan.kernels.tileable and "no module can be tiled",
@@ -179,6 +231,9 @@ def memory_notes(plan: Plan) -> list[str]:
 
 def _notes(job: Job, plan: Plan) -> list[str]:
     notes = _keys_without_effect(job, plan) + memory_notes(plan)
+    notes += [f"the teacher is {note}" for note in plan.teacher_kernels.notes]
+    if job.recipe.objective.takes_pairs and job.recipe.model.lora and job.recipe.model.lora.dropout:
+        notes.append("model.lora.dropout has no effect: dropout is off in preference tuning")
     if not plan.fits:
         notes.append("no layout is expected to fit; this one needs least. See `distrain plan`")
     if (flag := os.environ.get("ACCELERATE_MIXED_PRECISION", "no")) not in ("no", job.machine.precision):

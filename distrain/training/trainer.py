@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from distrain.checkpoint import store
+from distrain.checkpoint.format import DamagedCheckpoint
 from distrain.checkpoint.writer import CheckpointWriter
 from distrain.data import store_datasets
 from distrain.errors import RunError, UserError
@@ -23,15 +24,19 @@ from distrain.recipe import Recipe
 from distrain.recipe.saved import saved_form, shareable_form
 from distrain.runtime import console, failures, hardware
 from distrain.runtime.files import is_vacant, set_aside, unused_name, write_json
-from distrain.runtime.run_folder import RunFolder
+from distrain.runtime.run_folder import RunFolder, rewind
 from distrain.runtime.secrets import redact
 from distrain.runtime.signals import StopRequest
 from distrain.runtime.world import World, join
 from distrain.training import inputs, setup, summary
-from distrain.training.loop import StepReport, evaluate, training_steps
-from distrain.training.ownership import Ownership, is_trace_of, recipe_record
+from distrain.training.callbacks import Callbacks
+from distrain.training.live_generation import LiveGenerator
+from distrain.training.loop import StepReport, training_steps
+from distrain.training.ownership import Ownership, names_run, recipe_record
+from distrain.training.reference import ReferencePass
 from distrain.training.reporting import Reporter, step_line
-from distrain.training.resume import ResumePoint, checked_fingerprints, final_damage, find_resume_point
+from distrain.training.resume import ResumePoint, check_branch, checked_fingerprints, final_damage, find_resume_point
+from distrain.training.steering import Steering
 
 log = logging.getLogger(__name__)
 
@@ -67,11 +72,11 @@ def train_on(
 def _train_in(folder: RunFolder, recipe: Recipe, world: World, overwrite: bool, stop: StopRequest) -> None:
     if overwrite:
         inputs.refuse_overwriting_inputs(recipe, folder)
-    run_id = world.on_rank0(lambda: Ownership(folder).claim(overwrite=overwrite))
+    run_id = world.on_rank0(lambda: Ownership(folder, recipe).claim(overwrite=overwrite))
     start = find_resume_point(recipe, folder, world, overwrite=overwrite)
     if not start.is_finished or start.moves(recipe):
         job = setup.prepare(recipe, world, checkpoint=start.checkpoint, is_branch=start.is_branch)
-        fingerprints = checked_fingerprints(job, start, folder)
+        fingerprints = checked_fingerprints(recipe, job, start, folder)
     if start.is_finished:
         log.info(
             "The run in %s is already finished; its result is %s. --overwrite starts it again.",
@@ -80,14 +85,11 @@ def _train_in(folder: RunFolder, recipe: Recipe, world: World, overwrite: bool, 
         )
         return
     inputs.check_base_model(job, folder, overwrite=overwrite, is_resume=bool(start.checkpoint and not start.is_branch))
-    if start.is_branch and start.progress.step >= job.length.steps:
-        raise UserError(
-            f"checkpoint.resume_from is at step {start.progress.step}, where this run would already be over. "
-            "Make it longer."
-        )
+    if start.is_branch:
+        check_branch(job, start.progress)
     identity = {"run_id": run_id, "recipe": shareable_form(recipe), "fingerprints": fingerprints}
     with stop:  # until here a signal ends the process, and nothing is lost
-        Trainer(job, world, folder, start, identity, overwrite=overwrite).fit(stop)
+        Trainer(recipe, job, world, folder, start, identity, overwrite=overwrite).fit(stop)
 
 
 class Trainer:
@@ -95,6 +97,7 @@ class Trainer:
 
     def __init__(
         self,
+        recipe: Recipe,
         job: setup.Job,
         world: World,
         folder: RunFolder,
@@ -104,33 +107,59 @@ class Trainer:
         overwrite: bool,
     ) -> None:
         """`identity` is what each checkpoint's manifest says of the run."""
-        self.job, self.recipe, self.world, self.folder = job, job.recipe, world, folder
+        self.job, self.recipe, self.world, self.folder = job, recipe, world, folder
         self.run_id, self.progress = identity["run_id"], start.progress
-        if start.is_branch:
-            self.progress.skipped_in_a_row = 0
-        self.saved_step = None if start.is_branch else self.progress.step
+        self.saved_step = self.progress.step if start.checkpoint and not start.is_branch else None
+        self._evaluates_first = recipe.train.eval_at_start and self.saved_step is None
+        callbacks, reference = Callbacks(recipe.callbacks, world), self._reference_pass(start, overwrite)
+        if reference:
+            identity["fingerprints"][setup.REFERENCE_MODEL] = reference.fingerprint
         metadata = ModelMetadata(job.spec, job.lazy_model, job.corpus, job.machine.precision)
         self.writer = CheckpointWriter(folder, job.recipe.checkpoint, world, identity, metadata.write)
         notes = world.on_rank0(metadata.rehearse)
+        generator = LiveGenerator(job, metadata.generation_keys)
         try:
             plan = setup.plan(job, world)
+            if reference:
+                reference.before_building()
             self.engine, self.loader = setup.build(job, plan, world)
+            self.steering = Steering(job, self.engine, self.loader, callbacks, generator, self.progress)
+            self.steering.check_best_metric()
+            facts = self._announce(plan, start, notes)
+            if reference:
+                reference.give_to(self.engine, self.loader)
         except Exception as error:
             if not isinstance(error, UserError):
                 folder.mark_failed(_reason(error))
             raise
         self._has_room_for_copy = plan.host.has_room_for_copy
-        facts = summary.setup_of(job, plan, self.engine, notes)
-        for line in summary.opening_lines(job, plan, facts):
+        self.reporter: Reporter | None = None
+        world.on_rank0(lambda: self._open_folder(facts, overwrite, reference))
+
+    def _reference_pass(self, start: ResumePoint, overwrite: bool) -> ReferencePass | None:
+        if not self.recipe.objective.has_reference:
+            return None
+        trained = (
+            start.checkpoint if start.checkpoint and setup.REFERENCE_MODEL in start.checkpoint.fingerprints else None
+        )
+        file = self.folder.reference_file
+        return ReferencePass(
+            self.job, self.world, self.recipe, None if overwrite else file, trained, is_own=self.saved_step is not None
+        )
+
+    def _announce(self, plan: setup.Plan, start: ResumePoint, notes: list[str]) -> dict[str, Any]:
+        facts = summary.setup_of(self.job, plan, self.engine, notes)
+        for line in summary.opening_lines(self.job, plan, facts):
             log.info(line)
+        for warning in summary.warnings(self.job, plan):
+            log.warning(warning)
         if start.checkpoint:
             log.info("%s %s", "branching from" if start.is_branch else "resuming from", start.checkpoint.path)
-        self.reporter: Reporter | None = None
-        world.on_rank0(lambda: self._open_folder(facts, overwrite))
+        return facts
 
-    def _open_folder(self, facts: dict[str, Any], overwrite: bool) -> None:
+    def _open_folder(self, facts: dict[str, Any], overwrite: bool, reference: ReferencePass | None) -> None:
         """Nothing is removed or written until now, when all the input has proved good."""
-        folder, ownership = self.folder, Ownership(self.folder)
+        folder, ownership = self.folder, Ownership(self.folder, self.recipe)
         ownership.claim(overwrite=overwrite)  # again, as the start may have taken long
         recipe_file = ownership.place_for_recipe()
         if overwrite:
@@ -143,7 +172,15 @@ class Trainer:
         store.clear_after(folder, self.progress.step)
         write_json(recipe_file, saved_form(self.recipe))
         status = {"run_id": self.run_id, "recipe": recipe_record(recipe_file), "setup": facts}
-        self.reporter = Reporter(self.recipe, folder, status, self.progress.step, self.job.length.steps)
+        step = self.progress.step
+        kept = step - (self.saved_step is None)  # a first start does its evaluation of that step again
+        if folder.samples_file in ownership.own_side_files():
+            rewind(folder.samples_file, kept)
+        self.reporter = Reporter(self.recipe, folder, status, step, self.job.length.steps, kept)
+        self.reporter.note_best(self.progress.best)
+        self.steering.reporter = self.reporter
+        if reference:
+            reference.save(folder.reference_file, self.run_id)
 
     def fit(self, stop: StopRequest) -> None:
         try:
@@ -162,42 +199,41 @@ class Trainer:
                 self.reporter.close_as_failed(_reason(error))
             raise
         if self.reporter:
+            ending = {"stopped_by": stopped_by} if stopped_by else {"finished_by": self.progress.finished_by}
             self.reporter.close(
-                **({"status": "stopped", "stopped_by": stopped_by} if stopped_by else {"status": "finished"})
+                status="stopped" if stopped_by else "finished", **{k: v for k, v in ending.items() if v}
             )
 
     def _train(self, stop: StopRequest) -> str | None:
         """Returns what stopped the run before its end, if anything."""
         job, progress, settings = self.job, self.progress, self.recipe.train
         last = job.length.steps
-        if progress.step < last and progress.step >= (settings.stop_at_step or last):
+        if self._evaluates_first and self.steering.after_step(None):
+            self._save(background=False)
+        if self._has_steps_left and progress.step >= (settings.stop_at_step or last):
             return "train.stop_at_step"
         peak_flops = hardware.peak_flops(self.world.device, job.machine.precision)
         self._saved_at = ended = time.perf_counter()
         for report in self._reports():
             signal_number, minutes_are_up, save_failed, peak_memory = self._agree(stop)
             now = time.perf_counter()
-            if self.reporter:
-                self.reporter.step(
-                    step_line(report, now - ended, peak_memory, peak_flops and peak_flops * self.world.size)
-                )
+            line = step_line(report, now - ended, peak_memory, peak_flops and peak_flops * self.world.size)
             ended = now
-            if save_failed:
-                self.writer.wait()
-            self._refuse_a_streak_of_skips()
-            if job.corpus.eval and (report.step == last or _is_multiple(report.step, settings.eval_every)):
-                line = {"step": report.step, **evaluate(self.engine, self.loader, job.corpus.eval)}
-                if self.reporter:
-                    self.reporter.evaluation(line)
-            if report.step < last and (signal_number or report.step == settings.stop_at_step):
+            self._fail_if_need_be(line, save_failed)
+            wants_save = self.steering.after_step(line)
+            if self._has_steps_left and (signal_number or report.step == settings.stop_at_step):
                 return signal.Signals(signal_number).name if signal_number else "train.stop_at_step"
-            if report.step < last and (minutes_are_up or self._save_is_due()):
+            if self._has_steps_left and (wants_save or minutes_are_up or self._save_is_due()):
                 self._save(background=self._has_room_for_copy)
         return None
 
+    @property
+    def _has_steps_left(self) -> bool:
+        return self.progress.step < self.job.length.steps and not self.progress.finished_by
+
     def _reports(self) -> Iterator[StepReport]:
         steps = training_steps(self.job, self.engine, self.loader, self.progress)
-        while self.progress.step < self.job.length.steps:
+        while self._has_steps_left:
             with self._profiled(self.progress.step + 1):
                 report = next(steps)
             yield report
@@ -210,7 +246,7 @@ class Trainer:
         with torch.profiler.profile(record_shapes=True) as profile:
             profile.add_metadata("distrain_run_id", self.run_id)
             yield
-        trace = unused_name(self.folder.trace_file(step), lambda path: is_trace_of(path, self.run_id))
+        trace = unused_name(self.folder.trace_file(step), lambda path: names_run(path, self.run_id))
         profile.export_chrome_trace(str(trace))
         log.info("wrote the profiler's trace to %s", trace)
 
@@ -221,10 +257,15 @@ class Trainer:
         own = [stop.signal_number, minutes_are_up, self.writer.failed, hardware.peak_memory(self.world.device)]
         return self.world.exchange(own).max(0).tolist()
 
-    def _refuse_a_streak_of_skips(self) -> None:
+    def _fail_if_need_be(self, line: dict[str, Any], save_failed: int) -> None:
+        """After a failed save, or a streak of skipped steps."""
         progress = self.progress
         all_were_skipped = progress.step == self.job.length.steps and not progress.updates
+        if save_failed:
+            self.writer.wait()
         if progress.skipped_in_a_row >= MOST_SKIPS_IN_A_ROW or all_were_skipped:
+            if self.reporter:
+                self.reporter.step(line)
             raise RunError(
                 f"{progress.skipped_in_a_row} steps in a row were skipped because their loss or gradient was "
                 "non-finite. Lower optim.lr, or set train.precision to bf16 or fp32. To branch off an earlier step "
@@ -242,19 +283,41 @@ class Trainer:
         if self.saved_step != self.progress.step:
             self.writer.save(self.engine.state_to_save(), self.progress, background=background)
             self.saved_step, self._saved_at = self.progress.step, time.perf_counter()
+        if not background:
+            self.writer.wait()
+        if self.reporter:
+            self.reporter.note_best(self.progress.best)
 
     def _export(self) -> None:
-        """From the last checkpoint, so that no engine has to gather its shards."""
-        final, saving = self.folder.final, self.recipe.checkpoint
-        store.prune(self.folder, saving.keep, saving.keep_every)  # a kill may have cut the last one short
+        """From a checkpoint, so that no engine has to gather its shards."""
+        final = self.folder.final
+        store.prune(self.folder, self.recipe.checkpoint, self.progress)  # a kill may have cut the last one short
         if not is_vacant(final) and not result.was_written_by(final, self.run_id):
             log.warning("%s is not this run's; it is now %s.", final, final.rename(unused_name(final)))
         if is_vacant(final):  # else a kill came between writing it and saying so in status.json
-            last = locate(str(self.folder.checkpoint(self.progress.step)))  # just written, or verified at the resume
+            last = locate(str(self.folder.checkpoint(self._step_of_the_result())))
             base = self.job.spec.source  # a last checkpoint from an earlier start may name its old place
             last = replace(last, is_verified=True, moved_base=base.path if base and not base.revision else None)
             export(last, self.job.spec, final, run_id=self.run_id)
+        if self.progress.finished_by:
+            log.info("%s ended the run after step %d.", self.progress.finished_by, self.progress.step)
         log.info("Finished. The result is in %s", final)
+
+    def _step_of_the_result(self) -> int:
+        """Its checkpoint is whole: the last has just been written, or was verified at the resume."""
+        best, settings = self.progress.best, self.recipe.train.best
+        if not (best and settings and self.reporter):
+            return self.progress.step
+        try:
+            if best["step"] != self.progress.step:
+                store.open_verified(self.folder.checkpoint(best["step"]), World(self.world.device))
+        except DamagedCheckpoint as error:
+            log.warning("%s It was the best; the result is made of the last step instead.", error)
+            self.reporter.note_best(None)
+            return self.progress.step
+        words = "The best %s is %.4f, at step %d" + (", before any training." if best["step"] == 0 else ".")
+        log.log(logging.INFO if best["step"] else logging.WARNING, words, settings.metric, best["value"], best["step"])
+        return best["step"]
 
 
 def _reason(error: BaseException) -> str:

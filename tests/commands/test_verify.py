@@ -54,6 +54,20 @@ def test_verify_finds_that_the_promises_hold(tmp_path, ranks, keys):
 
 
 @slow
+@pytest.mark.parametrize("name", ["dpo", "orpo", "distill"])
+def test_verify_knows_the_objectives_and_leaves_steering_out(tmp_path, capsys, name):
+    keys = {"train__best__patience": 1, "train__eval_at_start": True, "callbacks": ["sys:exit"], "optim__name": "sgd"}
+    keys |= {"optim__groups": [{"match": "mlp", "lr_scale": 3, "weight_decay": 0.1}], "model__freeze": "layers.0"}
+    trial = verify_trial(tmp_path, objective__name=name, **keys)
+    if name == "distill":
+        trial.keys["objective__teacher"] = tiny.save_text_model(tmp_path / "teacher", "qwen3")
+    else:
+        pairs = [{"prompt": row["prompt"], "chosen": row["completion"], "rejected": "no"} for row in trial.rows]
+        tiny.write_jsonl(trial.data, pairs)
+    assert list(verdicts(printed(capsys, "verify", *trial.words())).values()) == ["holds"] * 8
+
+
+@slow
 def test_verify_takes_json_rows_that_span_lines(tmp_path, capsys):
     trial = verify_trial(tmp_path)
     trial.data.write_text("\n".join(json.dumps(row, indent=2) for row in trial.rows))

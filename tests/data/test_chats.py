@@ -8,7 +8,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from distrain import UserError
-from distrain.data import encode_prompt
+from distrain.data.prompt_rows import PromptEncoder
 
 OPEN = "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 CHATML = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>{{ '\\n' }}{% endfor %}"
@@ -73,7 +73,7 @@ def test_targets_are_the_answers_and_their_prompts_are_those_of_inference(bench,
         assert before.count(1) == before[:1].count(1) == (kind != "bytes" or "bos_token" in template)
     assert corpus.answer_stop_ids == corpus.stop_token_ids == [stock.convert_tokens_to_ids(stop)]
     asked = stock.apply_chat_template([{"role": "user", "content": "Hi"}], add_generation_prompt=True)["input_ids"]
-    assert encode_prompt(stock, json.loads(json.dumps(corpus.prompt_style)), "Hi") == asked
+    assert PromptEncoder(stock, json.loads(json.dumps(corpus.prompt_style))).encode("Hi").ids == asked
 
 
 def turns(*texts, **last):
@@ -104,7 +104,7 @@ def test_template_variables_reach_training_and_generation(bench):
     corpus = bench.corpus(bench.write("a.jsonl", [{"messages": turns("Q", "A")}]), **keys)
     [(before, _)] = answers_in(bench.rows_of(corpus))
     assert corpus.tokenizer.decode(before).startswith("!<|im_start|>")
-    assert encode_prompt(corpus.tokenizer, corpus.prompt_style, "Q") == before
+    assert PromptEncoder(corpus.tokenizer, corpus.prompt_style).encode("Q").ids == before
 
 
 def test_chatml_on_a_base_model_adds_its_tokens_and_stops_on_them(bench):

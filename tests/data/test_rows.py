@@ -7,7 +7,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from distrain import UserError
-from distrain.data import encode_prompt
+from distrain.data.prompt_rows import PromptEncoder
 
 KINDS = ["bytes", "bytes+bos", "pieces", "legacy pieces"]
 BOS, EOS = 1, 2
@@ -69,7 +69,7 @@ def test_a_completion_continues_the_ids_that_inference_sends(bench, kind, prompt
     corpus = bench.corpus(bench.write("a.jsonl", [{"prompt": prompt, "completion": completion}]), kind=kind)
     [(ids, labels)], stock = bench.rows_of(corpus), bench.stock(kind)
     asked = stock.encode(prompt)
-    assert ids[: len(asked)] == asked == encode_prompt(corpus.tokenizer, corpus.prompt_style, prompt)
+    assert ids[: len(asked)] == asked == PromptEncoder(corpus.tokenizer, corpus.prompt_style).encode(prompt).ids
     assert labels == [-100] * len(asked) + ids[len(asked) :]
     assert stock.decode(ids) == stock.decode(asked) + completion + "</s>"  # no stray space
     assert corpus.answer_stop_ids == corpus.stop_token_ids == [EOS] == [stock.pad_token_id] == labels[-1:]
@@ -97,7 +97,7 @@ def test_instructions_take_the_first_format_whose_fields_are_filled(bench):
     ]
     corpus = bench.corpus(name, prompt_format=formats)
     for prompt, expected in [("Sing", "{Sing}："), ('{"instruction": "a", "input": "b"}', "指令：a\nb\n答：")]:
-        assert encode_prompt(corpus.tokenizer, corpus.prompt_style, prompt) == bench.stock().encode(expected)
+        assert PromptEncoder(corpus.tokenizer, corpus.prompt_style).encode(prompt).ids == bench.stock().encode(expected)
 
 
 def test_instructions_without_a_format_are_a_chat_turn_or_else_plain(bench):

@@ -31,12 +31,32 @@ def _routing_terms(logits, chosen, is_sigmoid):
     return experts * (counts / counts.sum() * scores.mean(0)).sum(), logits.logsumexp(1).square().mean(), counts
 
 
-def train(model, batches, rates, *, sgd=False, clip=1.0, decay=0.0, eps=1e-8, balance=0.0, z_loss=0.0, bias_rate=0.0):
-    """Trains `model` in place, and returns each step's figures."""
+def train(
+    model,
+    batches,
+    rates,
+    *,
+    sgd=False,
+    clip=1.0,
+    decay=0.0,
+    eps=1e-8,
+    balance=0.0,
+    z_loss=0.0,
+    bias_rate=0.0,
+    row_loss=None,
+    scale_and_decay=None,
+):
+    """Trains `model` in place, and returns each step's figures.
+
+    `row_loss(model, row, rows)` is a row's part of the step's loss. `scale_and_decay(name)` may give a weight its own.
+    """
+    row_loss = row_loss or (lambda model, row, rows: summed_loss(model, row) / targets_in(rows))
     trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
-    matrices = [p for name, p in trained.items() if p.ndim > 1 and not name.endswith("bias")]
-    rest = [p for name, p in trained.items() if p.ndim < 2 or name.endswith("bias")]
-    groups = [{"params": matrices, "weight_decay": decay}, {"params": rest, "weight_decay": 0.0}]
+    groups = []
+    for name, p in trained.items():
+        scale, own_decay = scale_and_decay(name) if scale_and_decay else (1, None)
+        usual_decay = decay * (p.ndim > 1 and not name.endswith("bias"))
+        groups.append({"params": [p], "scale": scale, "weight_decay": usual_decay if own_decay is None else own_decay})
     optimizer = torch.optim.SGD(groups, lr=0) if sgd else torch.optim.AdamW(groups, betas=(0.9, 0.95), eps=eps)
     routers = [module for module in model.modules() if type(module).__name__.lower().endswith("topkrouter")]
     seen, figures = [], []
@@ -47,8 +67,9 @@ def train(model, batches, rates, *, sgd=False, clip=1.0, decay=0.0, eps=1e-8, ba
         counts = [0] * len(routers)
         for row in rows:
             seen.clear()
-            loss = loss + summed_loss(model.train(), row) / targets_in(rows)
-            for layer, output in enumerate(seen):
+            loss = loss + row_loss(model.train(), row, rows)
+            for layer in range(len(routers)):  # a row of several documents has run once for each
+                output = [torch.cat(parts) for parts in zip(*seen[layer :: len(routers)], strict=True)]
                 logits, _, chosen = output if output[0].is_floating_point() else output[::-1]
                 terms = _routing_terms(logits, chosen, hasattr(routers[layer], "e_score_correction_bias"))
                 share = len(row["input_ids"]) / tokens / len(routers)
@@ -61,7 +82,7 @@ def train(model, batches, rates, *, sgd=False, clip=1.0, decay=0.0, eps=1e-8, ba
         (loss + balance * balance_loss + z_loss * z).backward()
         norm = torch.nn.utils.clip_grad_norm_(trained.values(), clip or float("inf"))
         for group in optimizer.param_groups:
-            group["lr"] = rate
+            group["lr"] = rate * group["scale"]
         optimizer.step()
         for router, count in zip(routers, counts, strict=True) if bias_rate else ():
             router.e_score_correction_bias += bias_rate * torch.sign(count.float().mean() - count)

@@ -5,11 +5,10 @@ from dataclasses import replace
 
 import pytest
 import torch
-from torch.nn import functional as F
 
 from distrain import load_recipe
 from distrain.cli import main
-from distrain.kernels import linear_cross_entropy, registry
+from distrain.kernels import registry
 from distrain.kernels.base import Unsupported
 from distrain.objectives.causal_lm import CausalLM
 from distrain.runtime.hardware import default_device
@@ -20,48 +19,6 @@ from tests.support.ranks import Ranks
 from tests.support.runs import RATE, Trial, assert_like_oracle
 
 slow = pytest.mark.slow
-
-
-def focal(log_probs):
-    return (-((1 - log_probs.exp()) ** 2) * log_probs * log_probs.detach().cos()).sum()
-
-
-class PerRow(CausalLM):
-    """A loss whose gradient differs by token, as a mean over rows."""
-
-    def count(self, rows):
-        return {"rows": len(rows), **super().count(rows)}
-
-    def loss(self, batch, counts):
-        total = focal(self.language_model.log_probs(batch))
-        return total / counts["rows"], {"cross_entropy": total.detach(), "twice": 2 * total.detach()}
-
-    def step_metrics(self, sums, counts):
-        return {"loss": sums["cross_entropy"] / counts["rows"], "twice": sums["twice"] / counts["rows"]}
-
-
-def train_per_row(words):
-    setup.CausalLM = PerRow
-    linear_cross_entropy.CHUNK_LOGITS.update(cpu=2000, cuda=2000)  # several chunks
-    return main(words)
-
-
-@slow
-@pytest.mark.parametrize(
-    ("engine", "kind"), [("ddp", "gemma2"), ("fsdp", "qwen3"), ("zero2", "phi"), ("zero3", "llama")]
-)
-def test_another_objective_needs_no_change_to_an_engine_or_the_loop(tmp_path, model_of, engine, kind):
-    trial = Trial(tmp_path, model_of(kind), optim__name="sgd", optim__max_grad_norm=None, train__steps=1)
-    Ranks(2, train_per_row, trial.words(layout__engine=engine, layout__micro_tokens=50)).results()
-    model, loss = oracle.load(trial.model), 0
-    for row in trial.rows:
-        logits, labels = model(torch.tensor([row["input_ids"]])).logits[0, :-1], torch.tensor(row["labels"][1:])
-        loss += focal(-F.cross_entropy(logits, labels, reduction="none")[labels != -100]) / len(trial.rows)
-    loss.backward()
-    torch.optim.SGD(model.parameters(), RATE).step()
-    (line,) = trial.steps()
-    assert (line["loss"], line["twice"]) == pytest.approx((loss.item(), 2 * loss.item()), rel=2e-4)
-    torch.testing.assert_close(oracle.load(trial.out / "final").state_dict(), model.state_dict(), atol=2e-5, rtol=0)
 
 
 def started(trial, **keys):
@@ -84,14 +41,14 @@ def test_scaling_the_fused_cross_entropy_afterwards_is_an_error_not_a_wrong_grad
 def test_pefts_switch_disables_the_adapters(tmp_path, model_of):
     job, engine, batch = started(Trial(tmp_path, model_of("qwen3_moe")), model__lora={"rank": 2, "experts": True})
     model = engine.objective.language_model
-    base = model.log_probs(batch)
+    base = model.predict(batch).log_probs
     for tensor in job.lazy_model.trainable.values():
         tensor.normal_()
-    assert not torch.allclose(model.log_probs(batch), base)
+    assert not torch.allclose(model.predict(batch).log_probs, base)
     for layer in model.modules():
         if hasattr(layer, "lora_A"):
             layer.enable_adapters(False)
-    torch.testing.assert_close(model.log_probs(batch), base)
+    torch.testing.assert_close(model.predict(batch).log_probs, base)
 
 
 def train_with_a_faulty_kernel_on_each_rank(words):

@@ -90,10 +90,19 @@ def _time(job: Job, plan: Plan, card: Gpu, tokens: int | None) -> dict[str, Any]
     slower = [stats.moe_layers, stats.all.quantized, not plan.kernels.packed, layout.offload != "none"]
     mfu = _MFU * _MFU_ON_A_SLOWER_PATH ** sum(map(bool, slower))
     mfu *= _MFU_WITH_CHECKPOINTING if layout.recompute or layout.tile_tokens else 1
-    flops_per_token = stats.flops(tokens=1, targets=1, squared_lengths=round(job.corpus.train.mean_length))
     busy_ranks = min(job.machine.ranks, job.recipe.train.global_batch_size * (layout.context_parallel or 1))
-    speed = mfu * card.tflops * 1e12 * busy_ranks / flops_per_token
+    speed = mfu * card.tflops * 1e12 * busy_ranks / _flops_per_token(job)
     return {"gpu": card.name, "mfu": mfu, "tokens_per_second": speed, "hours": tokens and tokens / speed / 3600}
+
+
+def _flops_per_token(job: Job) -> float:
+    """With a teacher's forward pass, and the reference model's, which sees each pair once."""
+    objective, rows = job.recipe.objective, job.corpus.train
+    length = round(rows.mean_length / (2 if objective.takes_pairs else 1))
+    flops = job.stats.flops(tokens=1, targets=1, squared_lengths=length)
+    if objective.has_reference:
+        flops += job.stats.forward_flops_per_token(length) * min(1, rows.rows_per_epoch / job.length.rows)
+    return flops + (job.teacher.stats.forward_flops_per_token(length) if job.teacher else 0)
 
 
 def machine_for(

@@ -67,7 +67,8 @@ def assumed_job(recipe: Recipe, machine: Machine, row_tokens: int | None = None)
     elif limits.vocab_size is None:
         size = math.ceil(recipe.model.tokenizer.vocab_size / VOCABULARY_MULTIPLE) * VOCABULARY_MULTIPLE
         recipe = changed(recipe, "model", config_overrides=recipe.model.config_overrides | {"vocab_size": size})
-    rows: Any = AssumedRows(row_tokens or longest, longest)
+    documents = 2 if recipe.objective.takes_pairs else 1  # each is the prompt and one answer
+    rows: Any = AssumedRows(documents * (row_tokens or longest), documents * longest)
     corpus = Corpus(tokenizer, longest, [], rows, [], [], {}, {}, {})
     return prepare(recipe, World(torch.device("cpu")), machine=machine, with_weights=False, corpus=corpus)
 

@@ -31,6 +31,12 @@ class Curves:
     name: str
     by_step: dict[int, dict[str, float]]
     expert_load: ExpertLoad | None
+    best: dict[str, Any] | None = None  # its `step` and `value`, under `train.best`
+
+    @property
+    def best_metric(self) -> str | None:
+        at_best = self.by_step.get(self.best["step"], {}) if self.best else {}
+        return next((key for key in reversed(at_best) if self.best and at_best[key] == self.best["value"]), None)
 
     def series(self, key: str) -> tuple[list[int], list[float]]:
         steps = [step for step, scalars in self.by_step.items() if math.isfinite(scalars.get(key, math.nan))]
@@ -63,7 +69,9 @@ def _read(file: Path, name: str) -> Curves:
             loaded.append(line)
     if not by_step:
         raise UserError(f"{file} holds no step yet. Try again when the run has made one.")
-    return Curves(name, dict(sorted(by_step.items())), _mean_load(file, loaded) if loaded else None)
+    run = RunFolder(file.parent)
+    best = run.status().get("best") if file == run.metrics_file else None
+    return Curves(name, dict(sorted(by_step.items())), _mean_load(file, loaded) if loaded else None, best)
 
 
 def _mean_load(file: Path, lines: Sequence[dict[str, Any]]) -> ExpertLoad:

@@ -18,11 +18,14 @@ from distrain.commands.plot.curves import Curves, ExpertLoad
 PANELS = {
     "loss": "Training loss",
     "eval_loss": "Evaluation loss",
+    "reward_accuracy": "Reward accuracy (dots: held out)",
+    "reward_margin": "Reward margin (dots: held out)",
+    "kl": "KL from the teacher (dots: held out)",
     "lr": "Learning rate",
     "grad_norm": "Gradient norm",
     "tokens_per_s": "Tokens per second",
 }
-_NOISY = {"loss", "grad_norm", "tokens_per_s"}
+_NOISY = {"loss", "grad_norm", "tokens_per_s", "reward_accuracy", "reward_margin", "kl"}
 _STYLE = {
     "text.parse_math": False,  # a $ in a run's name is a $
     "axes.spines.top": False,
@@ -42,6 +45,7 @@ def picture(runs: Sequence[Curves], file_format: str) -> bytes:
 
 def draw(runs: Sequence[Curves]) -> Figure:
     keys = [key for key in PANELS if key == "loss" or any(run.series(key)[0] for run in runs)]
+    keys += sorted({run.best_metric for run in runs if run.best_metric} - {*keys, *(f"eval_{key}" for key in keys)})
     loads = [(run.name, run.expert_load) for run in runs if run.expert_load]
     count = len(keys) + len(loads)
     columns = {4: 2, 7: 4, 8: 4}.get(count, min(count, 3))  # leaves few holes
@@ -71,14 +75,21 @@ def _draw_metric(panel: Axes, key: str, runs: Sequence[Curves]) -> None:
             panel.plot(_running_mean(steps, window), _running_mean(values, window), color=_colour(index))
         else:
             panel.plot(steps, values, color=_colour(index), marker="o" if len(steps) < 30 else None, markersize=3)
+        if key != "loss":
+            panel.plot(*run.series(f"eval_{key}"), "o", color=_colour(index), markersize=5, markeredgecolor="black")
+        if run.best and (key in ("eval_loss", run.best_metric) or f"eval_{key}" == run.best_metric != "eval_loss"):
+            panel.axvline(step := run.best["step"], color=_colour(index), linestyle=":", linewidth=1)
+            panel.text(
+                step, 0.98 - 0.07 * index, f" best: step {step}", transform=panel.get_xaxis_transform(), va="top"
+            )
     if key == "eval_loss":
         _draw_named_sources(panel, runs)
-    panel.set(title=PANELS[key], xlabel="step")
+    panel.set(title=PANELS.get(key, key), xlabel="step")
     panel.set_xlim(left=0)
     panel.grid(alpha=0.25)
     panel.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]))
     panel.xaxis.set_major_formatter(EngFormatter(sep=""))
-    if "loss" not in key:
+    if key in ("lr", "grad_norm", "tokens_per_s"):
         panel.set_ylim(bottom=0)
         panel.ticklabel_format(axis="y", scilimits=(-2, 6))
 

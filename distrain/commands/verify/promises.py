@@ -11,10 +11,12 @@ import numpy as np
 import torch
 
 from distrain.checkpoint.format import WEIGHTS, Checkpoint, optimizer_key
-from distrain.commands.verify.stock import stock_loss
+from distrain.commands.verify.stock import stock_losses
 from distrain.commands.verify.trials import STEPS, Outcome, Trials
 from distrain.data.row import IGNORE_INDEX, Row
 from distrain.kernels.registry import KERNELS
+from distrain.objectives.preference import answer_tokens
+from distrain.objectives.reference_table import ReferenceTable
 from distrain.runtime.files import read_json
 
 _SAMPLED_ROWS = 200
@@ -46,7 +48,15 @@ def _rows(trials: Trials, cursor: int, count: int) -> list[Row]:
     return [rows.row(row) for row in rows.pick(cursor, count).tolist()]
 
 
+def _has_dropout(trials: Trials) -> bool:
+    """The trials turn it off, but a `model.adapter` keeps its own."""
+    recipe = trials.job.recipe
+    return bool(recipe.model.lora and recipe.model.lora.dropout and not recipe.objective.takes_pairs)
+
+
 def splitting(trials: Trials) -> Finding:
+    if _has_dropout(trials):
+        return Finding(None, "model.adapter has dropout, whose masks differ with the split.")
     if trials.job.balancing.method == "model":
         return Finding(None, "moe.balance=model is outside this promise: the model's own loss depends on the split.")
     difference = _largest_difference(trials.split.steps, trials.whole.steps)
@@ -103,7 +113,7 @@ def acting_together(trials: Trials) -> Finding:
 
 def updates(trials: Trials) -> Finding:
     before, after = trials.whole.checkpoint(2), trials.whole.checkpoint(STEPS)
-    names, ratio = list(trials.job.lazy_model.trainable), trials.sgd_step_ratio
+    names, ratio = [name for each in trials.job.groups if each.lr_scale for name in each.names], trials.sgd_step_ratio
     rounded = [name for name in names if after.tensors[WEIGHTS + name]["dtype"] != "float32"]
     unmoved = [name for name in names if torch.equal(before.read(WEIGHTS + name), after.read(WEIGHTS + name))]
     stuck = [] if ratio is not None else [name for name in unmoved if not _is_idle(after, name)]
@@ -130,14 +140,32 @@ def saving(trials: Trials) -> Finding:
         return Finding(
             None, "The whole model does not fit one rank in fp32, so stock transformers cannot load it here."
         )
-    trained = trials.whole.steps[2]["loss"] or np.inf
+    if _has_dropout(trials):
+        return Finding(None, "model.adapter has dropout, so a training step's loss is not the saved model's.")
     rows = _rows(trials, 2 * batch, batch)
-    stock = stock_loss(trials.whole.checkpoint(2).path, job.spec, rows, trials.world.device)
+    losses = stock_losses(trials.whole.checkpoint(2).path, job.spec, rows, trials.world.device)
+    stock, trained = (_of_chosen_answers if job.recipe.objective.takes_pairs else _of_all_tokens)(trials, rows, losses)
     return Finding(
         abs(stock - trained) <= _tolerance(trials) * abs(stock),
-        f"Exported after step 2 and run in stock libraries, each document alone, the model gives step 3's rows a loss "
-        f"of {stock:.5f}; training saw {trained:.5f}.",
+        f"Exported after step 2 and run in stock libraries, each document alone, the model gives step 3's rows a "
+        f"cross-entropy of {stock:.5f}; training saw {trained:.5f}.",
     )
+
+
+def _of_all_tokens(trials: Trials, rows: list[Row], losses: np.ndarray) -> tuple[float, float]:
+    """The mean cross-entropy in stock libraries, and in training."""
+    line = trials.whole.steps[2]
+    return losses.sum() / sum(row.learned for row in rows), line.get("cross_entropy", line["loss"]) or np.inf
+
+
+def _of_chosen_answers(trials: Trials, rows: list[Row], losses: np.ndarray) -> tuple[float, float]:
+    """The same for pairs. Training's follows from its reward."""
+    objective, chosen = trials.recipe.objective, losses[::2]
+    score = (trials.whole.steps[2]["reward_chosen"] or 0) / objective.resolved_beta
+    if not objective.has_reference:
+        return float(np.mean(chosen / [answer_tokens(row)[0] for row in rows])), -score
+    reference = ReferenceTable.read(trials.whole.folder.reference_file, None).of(rows)[:, 0]
+    return chosen.mean(), -score - reference.mean()
 
 
 def reading(trials: Trials) -> Finding:

@@ -15,16 +15,15 @@ from distrain.models.spec import ModelSpec, read_config
 
 
 @torch.no_grad()
-def stock_loss(checkpoint: Path, spec: ModelSpec, rows: Sequence[Row], device: torch.device) -> float:
-    """The mean loss of `rows`."""
-    model = _stock_model(checkpoint, spec).to(device).eval()
-    total = 0.0
+def stock_losses(checkpoint: Path, spec: ModelSpec, rows: Sequence[Row], device: torch.device) -> np.ndarray:
+    """The summed cross-entropy of each document in `rows`."""
+    model, losses = _stock_model(checkpoint, spec).to(device).eval(), []
     for row in rows:
         cuts = row.starts[1:]
         for ids, labels in zip(np.split(row.input_ids, cuts), np.split(row.labels, cuts), strict=True):
             logits = model(input_ids=torch.tensor(ids, device=device)[None], use_cache=False).logits[0]
-            total += F.cross_entropy(logits[:-1], torch.tensor(labels[1:], device=device), reduction="sum").item()
-    return total / sum(row.learned for row in rows)
+            losses.append(F.cross_entropy(logits[:-1], torch.tensor(labels[1:], device=device), reduction="sum").item())
+    return np.array(losses)
 
 
 def _stock_model(checkpoint: Path, spec: ModelSpec) -> Any:

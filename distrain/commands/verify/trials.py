@@ -15,7 +15,6 @@ import torch
 from distrain.checkpoint.format import WEIGHTS, Checkpoint
 from distrain.engines.base import Engine
 from distrain.models.spec import ModelSpec
-from distrain.optim.build import is_decayed
 from distrain.recipe import Recipe, load_recipe
 from distrain.runtime import console
 from distrain.runtime.run_folder import RunFolder
@@ -80,7 +79,8 @@ class Trials:
         before = _weight_sums(engine)
         grad_norm = self._step_at_lr_1(engine, loader, math.nan if is_last else 1)
         self.nan_step_was_applied = any(self.world.gather(math.isfinite(grad_norm) or _weight_sums(engine) != before))
-        self.sgd_step_ratio = self._sgd_step_ratio(engine, loader) if self.recipe.optim.name == "sgd" else None
+        shows_gradient = self.recipe.optim.name == "sgd" and all(group.lr_scale for group in self.job.groups)
+        self.sgd_step_ratio = self._sgd_step_ratio(engine, loader) if shows_gradient else None
 
     def _step_at_lr_1(self, engine: Engine, loader: BatchLoader, divisor: float = 1) -> float:
         rows = self.job.corpus.train
@@ -92,12 +92,13 @@ class Trials:
 
     def _sgd_step_ratio(self, engine: Engine, loader: BatchLoader) -> float:
         """SGD keeps no state that shows a gradient, but at lr=1 the weights move by the clipped gradient's norm."""
-        optim = self.recipe.optim
+        optim, groups = self.recipe.optim, {WEIGHTS + name: each for each in self.job.groups for name in each.names}
         before = {shard.key: shard.values.to("cpu", copy=True) for shard in engine.trained_shards(saving=True)}
         expected, squares = min(self._step_at_lr_1(engine, loader), optim.max_grad_norm or math.inf), 0.0
         for shard in engine.trained_shards(saving=True):
-            decay = optim.weight_decay * is_decayed(shard.key.removeprefix(WEIGHTS), torch.Size(shard.shape))
-            squares += (shard.values.cpu().double() - before[shard.key].double() * (1 - decay)).square().sum().item()
+            group = groups[shard.key]
+            decayed = before[shard.key].double() * (1 - group.lr_scale * group.weight_decay)
+            squares += ((shard.values.cpu().double() - decayed) / group.lr_scale).square().sum().item()
         return math.sqrt(sum(self.world.gather(squares))) / expected
 
 
@@ -112,10 +113,12 @@ def _shortened(recipe: Recipe, ranks: int) -> Recipe:
     dropouts = [key for key in fractions if re.search("dropout|pdrop|jitter", key)]
     overrides = [
         *(f"model.config_overrides.{key}=0.0" for key in dropouts),
-        *(["model.lora.dropout=0"] if recipe.model.lora else []),
+        *(["model.lora.dropout=0"] if recipe.model.lora and not recipe.model.adapter else []),
+        *("callbacks=[]", "train.best=null", "train.eval_at_start=false"),
         *("data.eval_rows=0", f"train.global_batch_size={min(recipe.train.global_batch_size, 2 * ranks + 1)}"),
         *(f"train.steps={STEPS}", "train.stop_at_step=null", "optim.warmup_steps=0", "optim.decay_steps=null"),
         "optim.weight_decay=0",  # it would move a weight that gets no update
+        *(f"optim.groups.{index}.weight_decay=0" for index in range(len(recipe.optim.groups))),
         *("optim.schedule=constant", 'checkpoint={"every_epoch": false}', 'log={"to": []}'),
     ]
     if recipe.layout.deepspeed:  # its values are tied to the recipe's

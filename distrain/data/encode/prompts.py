@@ -2,13 +2,9 @@
 
 import string
 from collections.abc import Mapping, Sequence
-from typing import Any
 
-from distrain.data.encode.template import ChatTemplate
-from distrain.data.encode.text import TextEncoder
 from distrain.data.encode.values import from_json_text
 from distrain.data.read.fields import fold
-from distrain.data.read.records import RowError
 from distrain.errors import UserError
 
 # For instruction rows when there is neither a prompt format nor a chat template.
@@ -45,24 +41,8 @@ def first_fitting(formats: Sequence[PromptFormat], values: Mapping[str, str]) ->
     return next((form for form in formats if all(values.get(name, "").strip() for name in form.fields)), None)
 
 
-def encode_prompt(tokenizer: Any, prompt_style: dict[str, Any], prompt: str) -> list[int]:
-    """The ids that training would have put before an answer to `prompt`.
-
-    For a format of several fields, `prompt` may be a JSON object of them.
-    """
-    encoder = TextEncoder(tokenizer)
-    if prompt_style.get("kind") == "chat":
-        template = ChatTemplate(tokenizer, prompt_style.get("template_kwargs", {}))
-        try:
-            return encoder.encode(template.render([{"role": "user", "content": prompt}], prompt=True))
-        except RowError as error:
-            raise UserError(f"Cannot make the prompt: {error}.") from None
-    if prompt_style.get("kind") == "format":
-        prompt = _formatted([PromptFormat(text) for text in prompt_style["formats"]], prompt)
-    return encoder.opened(encoder.encode(prompt))
-
-
-def _formatted(formats: list[PromptFormat], prompt: str) -> str:
+def formatted(formats: list[PromptFormat], prompt: str) -> str:
+    """For a format of several fields, `prompt` may be a JSON object of them."""
     if isinstance(given := from_json_text(prompt), dict):
         values = {fold(name): str(value) for name, value in given.items()}
         if form := first_fitting(formats, values):

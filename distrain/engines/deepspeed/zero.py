@@ -17,7 +17,7 @@ from distrain.engines.sharded_reading import gather_parts, read_elements, read_o
 from distrain.engines.unused_parameters import anchor_if_needed
 from distrain.errors import UserError
 from distrain.objectives.base import Counts
-from distrain.optim.build import build_optimizer, parameter_groups
+from distrain.optim.build import build_optimizer, parameter_groups, set_lr
 from distrain.runtime import hardware
 
 
@@ -81,7 +81,7 @@ class ZeroEngine(Engine):
 
     def _make_optimizer(self) -> torch.optim.Optimizer:
         optim = self.context.recipe.optim
-        groups = parameter_groups(optim, self.trainable, self.lazy_model.shapes)
+        groups = parameter_groups(self.context.groups, self.trainable)
         offloaded = self.config["zero_optimization"].get("offload_optimizer", {}).get("device") in ("cpu", "nvme")
         # Beside a GPU, DeepSpeed's own Adam overlaps its work with the copies. On CPU ranks it is not worth its build.
         own = offloaded and optim.name == "adamw" and self.world.device.type == "cuda" and cpu_adam(optim, groups)
@@ -100,8 +100,7 @@ class ZeroEngine(Engine):
         self.engine.backward(loss * self.dims.data_ranks, scale_wrt_gas=False)  # it takes the mean over the ranks
 
     def update(self, lr: float, loss_scale: float) -> float:
-        for group in self.optimizer.param_groups:
-            group["lr"] = lr
+        set_lr(self.optimizer, lr)
         self.engine.step()
         return float(self.engine.get_global_grad_norm()) if self.engine.was_step_applied() else math.nan
 

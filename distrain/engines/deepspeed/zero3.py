@@ -8,8 +8,10 @@ from torch import nn
 
 from distrain.checkpoint.format import TensorShard
 from distrain.data.micro_batch import MicroBatch
+from distrain.engines.base import EngineContext
 from distrain.engines.deepspeed.zero import ZeroEngine
 from distrain.engines.sharded_reading import gather_parts, read_own_part
+from distrain.engines.unused_parameters import hook_end_of_backward
 from distrain.modules.layers import decoder_layers, parameters_outside_layers
 from distrain.objectives.base import Counts
 from distrain.runtime import hardware
@@ -17,6 +19,11 @@ from distrain.runtime import hardware
 
 class Zero3Engine(ZeroEngine):
     """The ZeRO-3 engine. It shards the working weights too, and gathers them one layer at a time."""
+
+    def __init__(self, context: EngineContext) -> None:
+        super().__init__(context)
+        # DeepSpeed lets go of a layer when its input's gradient is ready, and too early if that input needs none.
+        hook_end_of_backward(self.lazy_model.model, torch.Tensor.requires_grad_)
 
     def _fill(self) -> None:
         self._own_parts: dict[str, torch.Tensor] = {}  # as they were read, until they become the master weights
@@ -33,8 +40,6 @@ class Zero3Engine(ZeroEngine):
             self.deepspeed.utils.set_z3_leaf_module(layer, True)
         for parameter in outside:  # the chunked head reads its weight outside the head's own forward
             self.deepspeed.zero.register_external_parameter(self.objective, parameter)
-        # DeepSpeed lets go of a layer when its input's gradient is ready, and too early if that input needs none.
-        model.get_input_embeddings().register_forward_hook(lambda _, __, embedded: embedded.requires_grad_())
 
     def _fill_as(self, parameters: list[nn.Parameter], dtype: torch.dtype) -> None:
         self.lazy_model.fill(parameters, self.world.device, dtype, self._read)

@@ -1,0 +1,31 @@
+"""Checks that a second model, a teacher or a reference, reads the run's token ids as the run's own model does."""
+
+from collections.abc import Collection
+
+from distrain.data import Corpus
+from distrain.data.encode.tokenizer import load_tokenizer
+from distrain.errors import UserError
+from distrain.models.spec import ModelSpec
+from distrain.recipe import Recipe
+
+
+def require_same_tokens(other: ModelSpec, own: ModelSpec, corpus: Corpus, may_lack: Collection[str], key: str) -> None:
+    """`key` is the recipe's for `other`. Where one has no tokenizer, only the size of the vocabulary can tell."""
+    limits, ours, name = other.limits(), corpus.tokenizer, f"{key}: {other.recipe.path}"
+    theirs = load_tokenizer(Recipe.model_construct(model=other.recipe, data=None), limits)  # type: ignore[arg-type]
+    if ours is not None and theirs is not None:
+        our_ids, their_ids = ours.get_vocab(), theirs.get_vocab()
+        differing = [token for token in our_ids | their_ids if our_ids.get(token) != their_ids.get(token)]
+        differing = [token for token in differing if token in their_ids or token not in may_lack]
+        difference = differing and f"{len(differing):,} tokens differ, such as {min(differing)!r}"
+    else:
+        sizes = other.architecture.vocabulary, own.architecture.vocabulary
+        difference = sizes[0] != sizes[1] and "its vocabulary has {:,} tokens, not {:,}".format(*sizes)  # type: ignore[assignment]
+    if difference:
+        raise UserError(f"{name} has another tokenizer than the run: {difference}. Choose a model with the same one.")
+    if (
+        limits.max_positions
+        and corpus.train.longest > limits.max_positions
+        and corpus.max_length > limits.max_positions
+    ):
+        raise UserError(f"{name} has {limits.max_positions:,} positions. Set data.max_length to that or less.")
