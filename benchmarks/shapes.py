@@ -29,3 +29,4 @@ SHAPES: dict[str, dict[str, Any]] = {
     "Qwen3.5-9B": _shape("qwen3_5_text", 248320, 4096, 12288, 32, (16, 4, 256)),
     "Llama-70B": _shape("llama", 128256, 8192, 28672, 80, (64, 8, 128)),
 }
+QWEN3_0_6B = _shape("qwen3", 151936, 1024, 3072, 28, (16, 8, 128), tie_word_embeddings=True)

@@ -61,6 +61,7 @@ class Comparison:
     layout: Layout
     planned: float
     counted: float
+    at_rest: float  # of that, the weights, gradients and optimizer state
 
     @property
     def error(self) -> float:
@@ -85,8 +86,12 @@ class LiveBytes(TorchDispatchMode):
         new = [storage for storage in storages if id(storage) not in self.storages]
         self.storages.update({id(storage): storage for storage in new})
         if self.is_watching and any(storage.nbytes() > 1 << 26 for storage in new):
-            self.peak = max(self.peak, sum(storage.nbytes() for storage in self.storages.values()))
+            self.peak = max(self.peak, self.now)
         return result
+
+    @property
+    def now(self) -> int:
+        return sum(storage.nbytes() for storage in self.storages.values())
 
 
 def simulate(config: dict[str, Any], ranks: int, overrides: list[str]) -> Comparison:
@@ -109,11 +114,11 @@ def simulate(config: dict[str, Any], ranks: int, overrides: list[str]) -> Compar
     for kernel in filter(added.get, added):
         plan = replace(plan, kernels=plan.kernels.with_kernel(kernel))
     planned = sum(plan.memory.values()) - plan.memory["runtime"]
-    return Comparison(plan.layout, planned / GIB, peak_of_a_step(job, plan) / GIB)
+    return Comparison(plan.layout, planned / GIB, *(size / GIB for size in bytes_of_a_step(job, plan)))
 
 
-def peak_of_a_step(job: Job, plan: Plan) -> int:
-    """In a step that has already accumulated gradients, and after an update that has created the optimizer state."""
+def bytes_of_a_step(job: Job, plan: Plan) -> tuple[int, int]:
+    """At the peak and before it, in a step that has already accumulated gradients and has an optimizer state."""
     ranks, split = job.machine.ranks, plan.layout.context_parallel or 1
     length = job.corpus.max_length
     row = Row(np.ones(length, dtype=int), np.ones(length, dtype=int))
@@ -128,12 +133,12 @@ def peak_of_a_step(job: Job, plan: Plan) -> int:
         _update(engine)
         for parameter in job.lazy_model.model.parameters():
             parameter.grad = torch.zeros_like(parameter) if parameter.requires_grad else None
-        batch = loader.collate(rows)
+        at_rest, batch = live.now, loader.collate(rows)
         live.is_watching = True  # loading went through host memory, which cannot be told from the device's here
         engine.accumulate(batch, None, 1.0, last=True)
         _update(engine)
     dist.destroy_process_group()
-    return live.peak
+    return live.peak, at_rest
 
 
 def _update(engine: Any) -> None:
@@ -178,7 +183,7 @@ def _even_routing() -> Any:
     return mock.patch.multiple(expert_parallel, TokenPermutation=permutation, message_sizes=sizes)
 
 
-def _layout_words(layout: Layout) -> str:
+def layout_words(layout: Layout) -> str:
     words = {
         layout.engine: True,
         f"HSDP {layout.shard_ranks}": layout.shard_ranks,
@@ -208,7 +213,7 @@ def main() -> int:
             ranks = args.ranks or RANKS.get((shape, method), 1)
             found = simulate(config, ranks, [*METHODS[method], *overrides])
             sizes = f"{found.planned:.1f} | {found.counted:.1f} | {found.error:+.1%}"
-            print(f"| {shape} | {method} | {ranks} | {_layout_words(found.layout)} | {sizes} |", flush=True)
+            print(f"| {shape} | {method} | {ranks} | {layout_words(found.layout)} | {sizes} |", flush=True)
             errors.append(abs(found.error))
     return int(max(errors) > TOLERANCE)
 

@@ -93,11 +93,14 @@ def _for_long_rows(work: Workload, machine: Machine) -> list[dict[str, Any]]:
         for offload, tile in itertools.product(offloads, _tile_sizes(work, machine, ranks or 1))
     ]
 
-    def cost(keys: dict[str, Any]) -> tuple[bool, ...]:
-        """Context parallelism comes last, unless it only takes ranks for which a step has no row."""
+    def cost(keys: dict[str, Any]) -> tuple[int, ...]:
+        """Context parallelism comes last, unless it takes ranks that have no row: then the more the better."""
         ranks = keys["context_parallel"] or 1
         takes_busy_ranks = ranks > 1 and ranks * work.recipe.train.global_batch_size > machine.ranks
-        return takes_busy_ranks, ranks > machine.ranks_per_node, keys["offload_activations"], bool(keys["tile_tokens"])
+        on_one_rank = keys["offload_activations"], bool(keys["tile_tokens"])
+        if takes_busy_ranks:
+            return True, ranks > machine.ranks_per_node, *on_one_rank, ranks
+        return False, *on_one_rank, ranks > 1, -ranks
 
     return sorted(choices, key=cost)
 

@@ -125,9 +125,11 @@ def _activations(work: Workload, layout: Layout, machine: Machine, tokens: int) 
         inputs = min(stats.layers, _INPUTS_ON_DEVICE) if is_offloading(layout, machine) else stats.layers
         saved, transient = inputs * layer_input_bytes(work, layout, machine), found.layer_peak + exchanged
         saved += found.attention if layout.recompute == "selective" else 0
-    if working != machine.precision:  # the matrices' copies; with checkpointing, autocast keeps them through forward
-        copies = itemsize * (stats.all.trainable - stats.outside_layers.trainable)
-        saved, transient = (saved, transient + copies) if layout.recompute else (saved + copies, transient)
+    if working != machine.precision:  # the matrices' copies, which checkpointing has of one layer at a time
+        if layout.recompute and stats.layers:
+            transient += itemsize * stats.largest_layer.trainable
+        else:
+            saved += itemsize * (stats.all.trainable - stats.outside_layers.trainable)
     transient += stats.largest_quantized * (itemsize + FP32_BYTES * (work.recipe.model.quantize == "int8"))
     if layout.expert_parallel:
         routed = min(tokens, layout.tile_tokens or tokens) * stats.experts_chosen

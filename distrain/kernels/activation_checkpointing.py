@@ -38,7 +38,9 @@ class _Checkpointed:
         first = KeptAttention() if self.keeps_attention else None
         contexts = first or nullcontext(), _recomputing(self, first)
         with self.input_offload.of(args[0]) if self.input_offload else nullcontext():
-            return checkpoint(forward, *args, use_reentrant=False, context_fn=lambda: contexts)
+            output = checkpoint(forward, *args, use_reentrant=False, context_fn=lambda: contexts)
+        torch.clear_autocast_cache()  # or it would hold every layer's cast weights until forward ends
+        return output
 
 
 @contextmanager
