@@ -9,18 +9,12 @@ It fails if a run does not fit, if `plan` is more than 10% off, or if the keys d
 import argparse
 import sys
 
+from benchmarks.gpu_report.long_rows import SETTINGS
 from benchmarks.shapes import QWEN3_0_6B, SHAPES
 from benchmarks.simulate import METHODS, TOLERANCE, layout_words, simulate
 
 _H100_LIMIT_GIB = 0.9 * 79.1 - 1.5  # without CUDA's and NCCL's own
 _CASES = [("LoRA", 1, 262_144), ("LoRA", 8, 1_048_576), ("full", 8, 262_144)]
-SETTINGS = {
-    "recompute=true": {"recompute": True},
-    "recompute=selective": {"recompute": "selective"},
-    "tiles": {"recompute": True, "tile_tokens": 4096},
-    "offload": {"recompute": True, "offload_activations": True},
-    "tiles and offload": {"recompute": True, "tile_tokens": 4096, "offload_activations": True},
-}
 
 
 def fit() -> bool:

@@ -29,7 +29,7 @@ _TOLERANCES = {"bf16": 4e-2, "fp16": 4e-2, "fp32": 2e-4}
 
 def kernels(kind: str, compile: bool, folder: Path) -> Result:
     trial = _trial(folder, kind, KERNEL_MODELS[kind], layout__compile=compile)
-    _on_ranks(1, trial.words())
+    on_ranks(1, trial.words())
     setup = trial.status()["setup"]
     assert not (fallbacks := [note for note in setup["notes"] if "running without" in note]), fallbacks
     return {"summary": f"{'; '.join(setup['kernels'].values())}; {_compared_with_plain_pytorch(trial)}"}
@@ -37,16 +37,16 @@ def kernels(kind: str, compile: bool, folder: Path) -> Result:
 
 def engine(ranks: int, layout: dict[str, object], folder: Path) -> Result:
     trial = _trial(folder, "qwen2_moe", {}, **{f"layout__{key}": value for key, value in layout.items()})
-    _on_ranks(ranks, trial.words(train__stop_at_step=1))
-    _on_ranks(ranks, trial.words())
+    on_ranks(ranks, trial.words(train__stop_at_step=1))
+    on_ranks(ranks, trial.words())
     return {"summary": f"stopped and resumed; {_compared_with_plain_pytorch(trial)}"}
 
 
 def tuning(quantize: str | None, engine: str, ranks: int, folder: Path) -> Result:
     keys = {"model__lora": {"rank": 16}, "model__quantize": quantize, "layout__engine": engine, "optim__lr": 10 * _LR}
     trial = _trial(folder, "qwen2_moe", {}, **keys)
-    _on_ranks(ranks, trial.words())
-    _on_ranks(1, ["export", str(trial.out), str(folder / "merged"), "--merge", "--dtype", "fp32"])
+    on_ranks(ranks, trial.words())
+    on_ranks(1, ["export", str(trial.out), str(folder / "merged"), "--merge", "--dtype", "fp32"])
     first, last = trial.steps()[0]["loss"], trial.evaluations()[-1]["eval_loss"]
     stock = oracle.evaluate(oracle.load(folder / "merged"), trial.rows)
     assert last < first - 0.05, f"the loss went from {first} to {last}"
@@ -57,7 +57,7 @@ def tuning(quantize: str | None, engine: str, ranks: int, folder: Path) -> Resul
 def quickstart(folder: Path) -> Result:
     steps, out = 100 if torch.cuda.is_available() else 8, folder / "run"
     keys = [f"output_dir={out}", f"train.steps={steps}", f"optim.warmup_steps={steps // 4}", "data.eval_rows=8"]
-    _on_ranks(1, [str(bundled("recipes") / "moe_pretrain.py"), *keys])
+    on_ranks(1, [str(bundled("recipes") / "moe_pretrain.py"), *keys])
     first = json.loads((out / "metrics.jsonl").read_text().partition("\n")[0])["loss"]
     last = json.loads((out / "status.json").read_text())["eval_loss"]
     assert last < first - 0.5, f"the loss went from {first} to {last}"
@@ -83,7 +83,7 @@ def _compared_with_plain_pytorch(trial: Trial) -> str:
     return f"{trial.status()['setup']['precision']} within {worst:.1e} of plain PyTorch"
 
 
-def _on_ranks(ranks: int, words: list[str]) -> None:
+def on_ranks(ranks: int, words: list[str]) -> None:
     """With fewer GPUs than ranks they share, as under `distrain train --share-gpus`."""
     gpus, meeting = torch.cuda.device_count(), {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
     processes = []

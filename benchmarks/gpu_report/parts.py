@@ -4,7 +4,7 @@ from functools import partial
 
 import torch
 
-from benchmarks.gpu_report import checks, speed
+from benchmarks.gpu_report import checks, long_rows, speed
 from benchmarks.gpu_report.runner import Part
 from benchmarks.jobs import GPU_JOBS
 from benchmarks.sides import peers_for
@@ -29,11 +29,19 @@ def all_parts() -> list[Part]:
         Part("tuning/qlora-fsdp-2", partial(checks.tuning, "nf4", "fsdp", 2)),
         Part("tuning/lora-zero3-2", partial(checks.tuning, None, "zero3", 2)),
     ]
+    on_one_rank = {"recompute": "selective", "tile_tokens": 20, "offload_activations": True}
+    long = [
+        Part("long/one-rank", partial(checks.engine, 1, on_one_rank)),
+        Part("long/compiled", partial(checks.engine, 1, on_one_rank | {"compile": True}), _COMPILING_SECONDS),
+        Part("long/context-parallel-2", partial(checks.engine, 2, {"context_parallel": 2, "expert_parallel": 2})),
+        Part("long/memory-1", long_rows.one_rank),
+        Part("long/memory-2", long_rows.context_parallel),
+    ]
     ours = [_speed(job, "distrain") for job in GPU_JOBS if job not in _PRETRAINING_JOBS]
     peers = [(job, peer) for job in GPU_JOBS for peer in peers_for(GPU_JOBS[job], torch.cuda.is_available())]
     peers.sort(key=lambda pair: "TRL" in pair[1] or "compiled" in pair[1])  # every job gets a ratio early
     offload = _engine("zero3-offload-1", 1, _BUILDING_CPU_ADAM_SECONDS, engine="zero3", offload="all")
-    return [*kernels, *main, *engines, *tuning, *ours, *(_speed(*pair) for pair in peers), offload]
+    return [*kernels, *main, *engines, *tuning, *long, *ours, *(_speed(*pair) for pair in peers), offload]
 
 
 def _engine(name: str, ranks: int, deadline: float = Part.deadline, **layout: object) -> Part:

@@ -1,0 +1,54 @@
+"""The report's measurements of long rows: what each `layout` key saves in memory, and costs in time."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from benchmarks.gpu_report.checks import on_ranks
+from benchmarks.gpu_report.runner import Result
+from tests.support import tiny
+from tests.support.runs import Trial
+
+SETTINGS = {
+    "recompute=true": {"recompute": True},
+    "recompute=selective": {"recompute": "selective"},
+    "tiles": {"recompute": True, "tile_tokens": 4096},
+    "offload": {"recompute": True, "offload_activations": True},
+    "tiles and offload": {"recompute": True, "tile_tokens": 4096, "offload_activations": True},
+}
+_SHORT_ROW = 64  # its peak stands for all that is not activations
+
+
+def one_rank(folder: Path) -> Result:
+    runs = {name: (1, keys) for name, keys in SETTINGS.items()}
+    return _compared(folder, runs, row=32768 if torch.cuda.is_available() else 256)[0]
+
+
+def context_parallel(folder: Path) -> Result:
+    """Both runs have two ranks, so the second rank of the first has no row."""
+    runs = {f"context_parallel={size}": (2, {"context_parallel": size, "recompute": False}) for size in (1, 2)}
+    result, (whole, split) = _compared(folder, runs, row=32768 if torch.cuda.is_available() else 4096)
+    assert split < 0.6 * whole, result["summary"]
+    return result
+
+
+def _compared(folder: Path, runs: dict[str, tuple[int, dict[str, Any]]], row: int) -> tuple[Result, list[float]]:
+    torch.set_num_threads(1)  # OpenMP's threads do not survive the forks that follow
+    hidden = 1024 if torch.cuda.is_available() else 128
+    sizes = {"hidden_size": hidden, "intermediate_size": 3 * hidden, "num_hidden_layers": 8, "head_dim": 64}
+    heads = {"num_attention_heads": hidden // 64, "num_key_value_heads": hidden // 64, "max_position_embeddings": row}
+    model = tiny.save_model(folder / "model", "llama", initializer_range=0.02, **sizes, **heads)
+    rest = _last_step(folder / "short", model, _SHORT_ROW, *next(iter(runs.values())))["peak_memory_gib"]
+    steps = [_last_step(folder / str(index), model, row, *run) for index, run in enumerate(runs.values())]
+    peaks = [step["peak_memory_gib"] - rest for step in steps]
+    assert all(abs(step["loss"] / steps[0]["loss"] - 1) < 1e-2 for step in steps), steps
+    each = map("{} {:.2f} GiB, {:.2f} s".format, runs, peaks, [step["step_time"] for step in steps])
+    return {"summary": f"a rank's activations and a step's time at {row:,} tokens: {'; '.join(each)}"}, peaks
+
+
+def _last_step(folder: Path, model: Path, row: int, ranks: int, layout: dict[str, Any]) -> dict[str, Any]:
+    keys = {f"layout__{key}": value for key, value in layout.items()} | {"data__eval": [], "data__max_length": row}
+    trial = Trial(folder, model, tiny.make_rows([row]), train__steps=2, optim__lr=1e-4, **keys)
+    on_ranks(ranks, trial.words(train__precision="auto" if torch.cuda.is_available() else "fp32"))
+    return trial.steps()[-1]
