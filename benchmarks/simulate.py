@@ -37,7 +37,7 @@ from distrain.data.row import Row
 from distrain.engines import ddp, expert_parallel
 from distrain.engines.base import Engine
 from distrain.engines.layout import Layout
-from distrain.kernels import activation_offload, linear_cross_entropy, registry, tiling
+from distrain.kernels import activation_offload, linear_cross_entropy, portable_attention, registry, tiling
 from distrain.kernels.experts import TokenPermutation
 from distrain.models.lazy_model import LazyModel
 from distrain.runtime.gpus import known_gpu
@@ -69,29 +69,43 @@ class Comparison:
 
 
 class LiveBytes(TorchDispatchMode):
-    """The most bytes in live storages, looked at after each large result. torch's MemTracker takes minutes here."""
+    """The bytes in live storages, and their peak. torch's MemTracker takes minutes here."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.storages: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-        self.peak, self.is_watching = 0, False
+        self.sizes: dict[int, int] = {}  # by a storage's id
+        self.now = self.peak = 0
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if any(issubclass(kind, DTensor) for kind in types):
             return NotImplemented  # it comes back as operations on the local tensors
+        if func is torch.ops.prim.device.default and isinstance(args[0], FakeTensor):  # most calls only ask for that
+            return args[0].fake_device
         result = func(*args, **(kwargs or {}))
-        if isinstance(result, torch.device):  # most calls only ask for that
-            return result
-        storages = [tensor.untyped_storage() for tensor in tree_leaves(result) if isinstance(tensor, FakeTensor)]
-        new = [storage for storage in storages if id(storage) not in self.storages]
-        self.storages.update({id(storage): storage for storage in new})
-        if self.is_watching and any(storage.nbytes() > 1 << 26 for storage in new):
-            self.peak = max(self.peak, self.now)
+        for tensor in tree_leaves(result):
+            if isinstance(tensor, FakeTensor):
+                self._count(tensor.untyped_storage())
         return result
 
-    @property
-    def now(self) -> int:
-        return sum(storage.nbytes() for storage in self.storages.values())
+    def seeing_resizes(self) -> Any:
+        """FSDP frees and refills a layer's storage in place, which is no operation."""
+        resize = torch.UntypedStorage.resize_
+
+        def resize_and_count(storage: torch.UntypedStorage, size: int) -> None:
+            resize(storage, size)
+            self._count(storage)
+
+        return mock.patch.object(torch.UntypedStorage, "resize_", resize_and_count)
+
+    def _count(self, storage: torch.UntypedStorage) -> None:
+        if (key := id(storage)) not in self.sizes:
+            weakref.finalize(storage, self._forget, key)
+        change, self.sizes[key] = storage.nbytes() - self.sizes.get(key, 0), storage.nbytes()
+        self.now += change
+        self.peak = max(self.peak, self.now)
+
+    def _forget(self, key: int) -> None:
+        self.now -= self.sizes.pop(key)
 
 
 def simulate(config: dict[str, Any], ranks: int, overrides: list[str]) -> Comparison:
@@ -127,14 +141,14 @@ def bytes_of_a_step(job: Job, plan: Plan) -> tuple[int, int]:
         {name: job.lazy_model.shapes[name] for name in job.lazy_model.stock_names}
     )
     dist.init_process_group("fake", rank=0, world_size=ranks, store=FakeStore())
-    with _as_on_a_gpu(), FakeTensorMode(allow_non_fake_inputs=True), LiveBytes() as live:
+    with _as_on_a_gpu(), FakeTensorMode(allow_non_fake_inputs=True), LiveBytes() as live, live.seeing_resizes():
         engine, loader = build(job, plan, World(torch.device("cpu"), 0, ranks, min(ranks, 8)))
         job.lazy_model.model.get_input_embeddings().sparse = False  # only a CPU's is
         _update(engine)
         for parameter in job.lazy_model.model.parameters():
             parameter.grad = torch.zeros_like(parameter) if parameter.requires_grad else None
         at_rest, batch = live.now, loader.collate(rows)
-        live.is_watching = True  # loading went through host memory, which cannot be told from the device's here
+        live.peak = at_rest  # loading went through host memory, which cannot be told from the device's here
         engine.accumulate(batch, None, 1.0, last=True)
         _update(engine)
     dist.destroy_process_group()
@@ -149,11 +163,12 @@ def _update(engine: Any) -> None:
 
 
 def _as_on_a_gpu() -> ExitStack:
-    """Gives a CPU's fake tensors a GPU's dropout and head, and keeps from them what needs values."""
+    """Gives a CPU's fake tensors a GPU's dropout, head and attention blocks, and keeps from them what needs values."""
     stack = ExitStack()
     for patch in (
         mock.patch.object(torch.nn.Dropout, "forward", lambda self, x: torch.native_dropout(x, self.p, True)[0]),
         mock.patch.dict(linear_cross_entropy.CHUNK_LOGITS, cpu=linear_cross_entropy.CHUNK_LOGITS["cuda"]),
+        mock.patch.dict(portable_attention.SCORES_AT_ONCE, cpu=portable_attention.SCORES_AT_ONCE["cuda"]),
         mock.patch.object(linear_cross_entropy, "_gap", lambda *_: 0),
         mock.patch.object(LazyModel, "fill_buffers", lambda self, _: fake.make_buffers_fake(self.model)),
         mock.patch.object(ParallelDims, "mesh", fake.on_the_host(ParallelDims.mesh)),

@@ -48,7 +48,7 @@ def _compared(folder: Path, runs: dict[str, tuple[int, dict[str, Any]]], row: in
 
 
 def _last_step(folder: Path, model: Path, row: int, ranks: int, layout: dict[str, Any]) -> dict[str, Any]:
-    keys = {f"layout__{key}": value for key, value in layout.items()} | {"data__eval": [], "data__max_length": row}
+    keys = {f"layout__{key}": value for key, value in layout.items()} | {"data__eval": None, "data__max_length": row}
     trial = Trial(folder, model, tiny.make_rows([row]), train__steps=2, optim__lr=1e-4, **keys)
     on_ranks(ranks, trial.words(train__precision="auto" if torch.cuda.is_available() else "fp32"))
     return trial.steps()[-1]

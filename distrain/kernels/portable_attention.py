@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from distrain.kernels.packed_sequences import PackedSequences, is_seen
 
-_SCORES_AT_ONCE = {"cpu": 2**20, "cuda": 2**26}  # few enough for a CPU's cache; many enough to keep a GPU busy
+SCORES_AT_ONCE = {"cpu": 2**20, "cuda": 2**26}  # few enough for a CPU's cache; many enough to keep a GPU busy
 _FEWEST_QUERIES = 64
 
 
@@ -52,7 +52,7 @@ def _in_blocks(block: Any, inputs_BLHd: Sequence[torch.Tensor], sinks_H: Any, wi
     """A block of queries at a time, and again in backward, so that no length-squared tensor is kept."""
     query_BLHd, key, value = inputs_BLHd
     rows, length, heads, _ = query_BLHd.shape
-    scores = _SCORES_AT_ONCE["cuda" if key.is_cuda else "cpu"] // (rows * heads)
+    scores = SCORES_AT_ONCE["cuda" if key.is_cuda else "cpu"] // (rows * heads)
     size = max(_FEWEST_QUERIES, min(scores // min(length, window or length), int(scores**0.5)))
     key_BHLd, value_BHLd, outputs = key.transpose(1, 2), value.transpose(1, 2), []
     for start, queries in zip(range(0, length, size), query_BLHd.split(size, dim=1), strict=True):

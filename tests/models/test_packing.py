@@ -46,7 +46,7 @@ def install(monkeypatch, name, **members):
 @pytest.mark.parametrize("kind", ["gpt_oss", "gemma2"])
 def test_rows_longer_than_a_block_of_queries(tmp_path, model_of, monkeypatch, kind):
     monkeypatch.setattr(portable_attention, "_FEWEST_QUERIES", 16)
-    monkeypatch.setitem(portable_attention._SCORES_AT_ONCE, "cpu", 1)
+    monkeypatch.setitem(portable_attention.SCORES_AT_ONCE, "cpu", 1)
     assert train_like_plain_pytorch(tmp_path, model_of(kind))["kernels"]["attention"] == "in blocks of queries"
 
 
