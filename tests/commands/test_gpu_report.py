@@ -15,7 +15,7 @@ from tests.support.ranks import Ranks
 pytestmark = pytest.mark.slow
 ONE_OF_EACH_KIND = [
     *("kernels/deepseek_v3", "main/moe_pretrain", "speed/moe-3b/distrain", "engines/fsdp-2", "tuning/qlora-1"),
-    "speed/moe-3b/trainer-largest-micro-batch",
+    *("long/memory-2", "speed/moe-3b/trainer-largest-micro-batch"),
 ]
 
 
