@@ -201,7 +201,7 @@ def _prompt_style(data: DataConfig, train: list[SourceRows]) -> dict[str, Any]:
     if styles["chat"] and styles["chat"] >= max(formatted, styles["completion"]):
         return {"kind": "chat", "template_kwargs": data.chat_template_kwargs}
     if formatted and formatted >= styles["completion"]:
-        in_order = [text for text in data.prompt_format or PLAIN_FORMATS if text in formats]
+        in_order = [text for text in data.prompt_format or [form.text for form in PLAIN_FORMATS] if text in formats]
         return {"kind": "format", "formats": in_order}
     return {"kind": "plain"}
 

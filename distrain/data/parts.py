@@ -12,7 +12,6 @@ from distrain.data.read.fields import FieldNames, PairNames
 from distrain.data.read.formats import read_records
 from distrain.data.read.records import DataFile, Passage
 from distrain.data.read.sources import FoundSource
-from distrain.errors import UserError
 from distrain.recipe import DataConfig
 
 # Among many files, caching each small one by itself would take longer than tokenising it.
@@ -39,9 +38,7 @@ class Part:
     def reading(self) -> list[object]:
         """All that decides, besides the bytes, which records come out."""
         decoding = [(file.format, file.compression, file.encoding, file.is_prose) for file in self.files]
-        return [decoding, self.names.columns, sorted(self.names.skipped), self.names.lenient] + [
-            "pairs"
-        ] * self.names.takes_pairs
+        return [decoding, self.names.columns, sorted(self.names.skipped), self.names.lenient, self.names.takes_pairs]
 
 
 def parts_of(source: FoundSource, data: DataConfig) -> list[Part]:
@@ -90,12 +87,8 @@ class PartReader:
             yield batch
 
     def _read(self, index: int, file: DataFile) -> Iterator[Located]:
-        try:
-            raw = file.path.open("rb")
-        except OSError as error:
-            raise UserError(f"Cannot read {file.path}: {error.strerror}.") from None
         reported = unreported = 0
-        with raw:
+        with file.open() as raw:
             for record in read_records(file, raw, self.part.names):
                 yield index, file, record
                 self.records += not isinstance(record.content, Passage) or record.content.last

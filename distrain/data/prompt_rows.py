@@ -1,7 +1,8 @@
 """Prompts to generate from: text, or any rows that training reads, in the format that a model was trained on."""
 
 import json
-from collections.abc import Iterator, Sequence
+import logging
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,14 +10,13 @@ import numpy as np
 
 from distrain.data.cache import Cache
 from distrain.data.encode import messages
-from distrain.data.encode.findings import Findings
-from distrain.data.encode.prompts import PLAIN_FORMATS, PromptFormat, first_fitting, formatted
-from distrain.data.encode.template import ChatTemplate
+from distrain.data.encode.chats import Renderers
+from distrain.data.encode.findings import UNUSED, Findings
+from distrain.data.encode.prompts import PLAIN_FORMATS, PromptFormat, after_system, first_fitting, formatted
 from distrain.data.encode.text import TextEncoder
 from distrain.data.encode.token_ids import ids_and_labels
-from distrain.data.encode.turns import TurnRenderer
-from distrain.data.encode.values import Values
-from distrain.data.read.fields import ANSWER_FIELDS, CHAT_FIELDS, FieldNames, fold
+from distrain.data.encode.values import Values, as_list
+from distrain.data.read.fields import CHAT_FIELDS, FieldNames, fold, pandas_layout
 from distrain.data.read.formats import read_records
 from distrain.data.read.records import DataFile, Passage, RowError
 from distrain.data.read.sources import find_source
@@ -24,7 +24,10 @@ from distrain.data.row import IGNORE_INDEX
 from distrain.errors import UserError
 from distrain.recipe import DataConfig, Source
 
-_ANSWERS = (*ANSWER_FIELDS, "chosen")
+log = logging.getLogger(__name__)
+
+_ANSWERS = ("completion", "output", "chosen", "response", "answer")
+_SYSTEM_FLAG = "--system"
 _HELP = "A prompt is in messages, prompt, instruction or text, or in a field that the run's columns or formats name"
 
 
@@ -38,14 +41,16 @@ class Prompt:
 
 
 class _PromptNames(FieldNames):
-    """The shapes that training reads, with or without an answer. Nothing is learned, so no field is refused."""
+    """The shapes that training reads, with or without an answer. A shape is the name of the prompt's field."""
 
     def _possible_shapes(self) -> list[tuple[str, tuple[str, ...]]]:
         names = ["input_ids", *CHAT_FIELDS, "prompt", "instruction", "input", *sorted(self.format_fields - {*_ANSWERS})]
-        return [(name, (name,)) for name in [*names, "text", "chosen"]]
+        mapped_first = sorted([*names, "text", "chosen"], key=lambda name: name not in self.columns or name in _ANSWERS)
+        return [(name, (name,)) for name in mapped_first if name != "system"]
 
-    def objection(self, field: str, value: Any) -> None:
-        return None
+    def ignores(self, field: str) -> bool:
+        """Nothing is learned, so no field is refused."""
+        return True
 
     def no_shape(self, record: Any) -> RowError:
         return RowError(f"the fields ({', '.join(record)}) hold no prompt. {_HELP}")
@@ -58,76 +63,81 @@ class PromptEncoder:
         self.tokenizer, self.style, self.system = tokenizer, style, system
         self.formats = [PromptFormat(text) for text in style.get("formats", ())]
         self._encoder = TextEncoder(tokenizer)
-        self._renderers: dict[str, TurnRenderer] = {}
+        self._renderers = Renderers(tokenizer, style.get("template_kwargs", {}))
         self._fields = [*_ANSWERS, *(name for form in self.formats for name in form.fields)]
 
     def encode(self, prompt: Any) -> Prompt:
         """`prompt` is text, a list of messages, or a row."""
+        row = prompt if isinstance(prompt, dict) else {"prompt": prompt}
         try:
-            return self._of_row(prompt if isinstance(prompt, dict) else {"prompt": prompt})
+            return self._of_row(Values(row, Findings(_PromptNames({}, self._fields))))
         except RowError as error:
             raise UserError(f"Cannot make the prompt: {error}.") from None
 
     def read(self, path: str, data: DataConfig | None) -> list[Prompt]:
-        """`data` is that of the model's run, whose `columns` apply to a file that has those fields."""
+        """`data` is that of the model's run. Its `columns` apply to rows that have those fields, as does `ignore`."""
         sources = [*data.train, *(data.eval or ())] if data else []
         columns = [(fold(ours), fold(theirs)) for source in sources for ours, theirs in source.columns.items()]
-        names, prompts = _PromptNames({}, [*self._fields, *(theirs for _, theirs in columns)]), []
-        for file in find_source(Source(path=path), "eval", 0, Cache(data.cache_dir if data else None)).files:
-            for number, row in _rows_in(file, names):
-                ours = {theirs: ours for ours, theirs in columns if ours not in map(fold, row)}
+        readable = _PromptNames({}, [*self._fields, *(theirs for _, theirs in columns)])
+        found = find_source(Source(path=path), "eval", 0, Cache(data.cache_dir if data else None))
+        prompts, unused = [], dict[str, None]()
+        for file in found.files:
+            for number, row in _rows_in(file, readable):
+                fitting = {ours: theirs for ours, theirs in columns if theirs in map(fold, row) and readable.uses(ours)}
+                findings = Findings(_PromptNames(fitting, self._fields))
                 try:
-                    prompts.append(self._of_row(row | {ours[fold(k)]: v for k, v in row.items() if fold(k) in ours}))
+                    prompts.append(self._of_row(values := Values(row, findings)))
                 except RowError as error:
-                    raise file.error(number, str(error)) from None
+                    raise file.error(number, pandas_layout(row) or str(error)) from None
+                values.account()
+                unused |= {field: None for kind, field, _ in findings.found if kind == UNUSED}
         if not prompts:
             raise UserError(f"{path} holds no prompt. Write one on each line.")
+        silenced = FieldNames({}, ignore=["rejected", *(name for source in sources for name in source.ignore)])
+        if fields := ", ".join(repr(field) for field in unused if not silenced.ignores(field)):
+            log.warning(f"{found.label}: unused field(s), which are not in the prompts: {fields}")
+        for warning in found.warnings:
+            log.warning(f"{found.label}: {warning}")
         return prompts
 
-    def _of_row(self, row: dict[str, Any]) -> Prompt:
-        values = Values(row, Findings(_PromptNames({}, self._fields)))
-        if self.system and not values.text("system"):
-            values.values["system"], values.theirs["system"] = self.system, "--system"
-        if values.shape == "input_ids":
-            return self._of_ids(values)
-        expected = next((_answer_text(values, name) for name in _ANSWERS if name in values.values), None)
-        if chat := self._as_chat(values):
-            return self._of_chat(chat, expected)
-        text = values.text(values.shape)
-        formats = self.formats or [
-            PromptFormat(form) for form in PLAIN_FORMATS if values.shape in ("instruction", "input")
-        ]
-        fields = {name: values.text(name) for form in formats for name in form.fields}
-        form = first_fitting(formats, fields)
-        whole = form.fill(fields) if form else formatted(formats, text) if formats else text
-        whole = "\n\n".join(filter(None, (values.text("system"), whole)))
-        return Prompt(text, self._encoder.opened(self._encoder.encode(whole)), expected)
-
-    def _as_chat(self, values: Values) -> messages.Chat | None:
+    def _of_row(self, values: Values) -> Prompt:
+        if self.system and not values.text("system", take=False):
+            values.values["system"], values.theirs["system"] = self.system, _SYSTEM_FLAG
         name = values.shape
-        if name in CHAT_FIELDS or messages.holds_messages(values.values[name]):
-            return messages.chat_of(values, name)
-        if name == "chosen":
+        if name == "input_ids":
+            return self._of_ids(values)
+        expected = next((_answer_text(values, answer) for answer in _ANSWERS if answer in values.values), None)
+        is_chat = name in CHAT_FIELDS or messages.holds_messages(values.values[name])
+        if name == "chosen" and not is_chat:
             raise RowError(f"it is not clear where the prompt in this pair ends. {_HELP}")
-        if self.style.get("kind") != "chat":
-            return None
-        if name in ("instruction", "input"):
-            return messages.instruction_prompt(values)
-        chat = messages.chat_of(values, None)
-        chat.add("user", values.text(name), name)
-        return chat
+        if is_chat or self.style.get("kind") == "chat":
+            return self._of_chat(messages.prompt_chat(values, name), expected)
+        ids = self._encoder.opened(self._encoder.encode(self._as_text(values)))
+        return Prompt(values.text(name), ids, expected)
+
+    def _as_text(self, values: Values) -> str:
+        text = values.text(values.shape)
+        formats = self.formats or (PLAIN_FORMATS if values.shape in ("instruction", "input") else [])
+        fields = {name: values.text(name) for form in formats for name in form.fields}
+        if form := first_fitting(formats, fields):
+            text = form.fill(fields)
+        elif formats:
+            text = formatted(formats, text)
+        # A format of the user's has the row's system prompt only where it names that field.
+        is_plain = {form.text for form in formats} <= {form.text for form in PLAIN_FORMATS}
+        is_asked_for = values.theirs.get("system") == _SYSTEM_FLAG and not (form and "system" in form.fields)
+        return after_system(values, text) if is_plain or is_asked_for else text
 
     def _of_chat(self, chat: messages.Chat, expected: str | None) -> Prompt:
         if chat.messages and chat.messages[-1]["role"] == "assistant":
-            last = chat.messages.pop()
-            expected = last["content"] or json.dumps(last.get("tool_calls", ""), ensure_ascii=False)
-        variables = self.style.get("template_kwargs", {}) | chat.variables
-        turns = self._renderers.setdefault(repr(variables), TurnRenderer(ChatTemplate(self.tokenizer, variables)))
+            expected = _said(chat.messages.pop())
         text = next((message["content"] for message in reversed(chat.messages) if message["role"] == "user"), "")
+        turns = self._renderers.of(chat)
         turns.prepare(chat)
-        return Prompt(
-            text, self._encoder.encode(turns.template.render(chat.messages, chat.tools, prompt=True)), expected
-        )
+        rendered = turns.template.render(chat.messages, chat.tools, prompt=True)
+        if chat.tools and rendered == turns.template.try_render(chat.messages, prompt=True):
+            chat.findings.add(UNUSED, chat.tools_field)
+        return Prompt(text, self._encoder.encode(rendered), expected)
 
     def _of_ids(self, values: Values) -> Prompt:
         """The last run of learned tokens is the answer."""
@@ -140,17 +150,25 @@ class PromptEncoder:
 
 
 def _answer_text(values: Values, name: str) -> str:
-    if not messages.holds_messages(value := values.values[name]):
-        return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+    """An answer is only shown, so it may be of any type."""
+    answer = values.take(name)
+    listed = messages.listed_answer(answer)
+    if not messages.holds_messages(listed if isinstance(listed, str) else json.dumps(listed, default=str)):
+        return answer if isinstance(answer, str) else json.dumps(answer, ensure_ascii=False, default=str)
     chat = messages.Chat(values.findings)
-    chat.extend(values.items(name), name)
-    return chat.messages[-1]["content"] if chat.messages else ""
+    chat.extend(as_list(listed, name), name)
+    return _said(chat.messages[-1])
+
+
+def _said(message: messages.Message) -> str:
+    calls = message.get("tool_calls")
+    return message["content"] or (json.dumps(calls, ensure_ascii=False) if calls else "")
 
 
 def _rows_in(file: DataFile, names: FieldNames) -> Iterator[tuple[int, dict[str, Any]]]:
-    with file.path.open("rb") as raw:
+    """A text file has a prompt on each line."""
+    with file.open() as raw:
         records = list(read_records(file, raw, names))
-    passages: Sequence[str] = [record.content.text for record in records if isinstance(record.content, Passage)]
-    lines = enumerate("".join(passages).split("\n"), 1)
-    yield from ((number, {"prompt": line}) for number, line in lines if line.strip())
+    text = "".join(record.content.text for record in records if isinstance(record.content, Passage))
+    yield from ((number, {"prompt": line}) for number, line in enumerate(text.split("\n"), 1) if line.strip())
     yield from ((record.number, record.content) for record in records if isinstance(record.content, dict))

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from distrain import load_recipe
+from distrain.modules.patterns import select
 
 FIREFLY = {
     "output_dir": "output/bot",
@@ -169,6 +170,18 @@ HUB_ROWS = {"path": "org/rows", "name": "en", "split": "train[:5%]", "type": "ch
             {"model.special_tokens.pad": "<pad>", "model.new_tokens": ["<a,b>"], "data.chat_template": "chatml"},
         ),
         (AXOLOTL | {"rl": "dpo", "rl_beta": 0.2}, {"objective.name": "dpo", "objective.beta": 0.2}),
+        (AXOLOTL | {"rl": "dpo", "trl": {"beta": 0.3}}, {"objective.beta": 0.3}),
+        (
+            AXOLOTL | {"fsdp_config": {"a": 1}, "dp_shard_size": 2, "dp_replicate_size": 2, "context_parallel_size": 2},
+            {"layout.context_parallel": 2, "layout.shard_ranks": 4},
+        ),
+        (
+            AXOLOTL
+            | {"adapter": "lora", "lora_target_modules": r"model.text.layers.[\d]+.(mlp|self_attn).(up|q)_proj"}
+            | {"unfrozen_parameters": ["^model.language_model.*", "lm_head"], "plugins": ["a.liger.LigerPlugin"]}
+            | {"datasets": [HUB_ROWS | {"roles": {"user": ["human"]}, "field_thinking": "thinking"}]},
+            {"model.lora.targets": ["up_proj", "q_proj"], "model.freeze": []},
+        ),
         (AXOLOTL | {"rl": "orpo", "orpo_alpha": 0.3}, {"objective.name": "orpo", "objective.beta": 0.3}),
         (AXOLOTL | {"rl": "simpo", "simpo_gamma": 1}, {"objective.gamma": 1, "objective.sft_weight": 1}),
         (
@@ -209,6 +222,9 @@ def test_keys_mean_what_they_mean_to_other_trainers(convert, arguments, expected
         (FACTORY, "Fill in the path of the data set chats"),
         (FACTORY | {"finetuning_type": "freeze"}, "Fill in model.freeze"),
         (AXOLOTL | {"adapter": "lora", "lora_target_modules": r"layers\.\d+"}, "Fill in model.lora.targets"),
+        (AXOLOTL | {"tensor_parallel_size": 2}, "tensor_parallel_size: there is no tensor parallelism"),
+        (AXOLOTL | {"context_parallel_size": 2, "deepspeed": "z.json"}, "context_parallel_size: layout.context_"),
+        (AXOLOTL | {"datasets": [{"path": "a/b", "roles_to_train": ["user"]}]}, "datasets.roles_to_train: "),
         (AXOLOTL | {"sample_packing": True}, "sample_packing: sequence packing is always on"),
         (AXOLOTL | {"chat_template": "llama3"}, "chat_template: see data.chat_template"),
         (AXOLOTL | {"datasets": [{"path": "a/b", "type": "jeopardy"}]}, "datasets.type: "),
@@ -217,6 +233,16 @@ def test_keys_mean_what_they_mean_to_other_trainers(convert, arguments, expected
 )
 def test_what_needs_the_user_is_said(convert, arguments, line):
     assert line in convert(arguments).out
+
+
+@pytest.mark.parametrize(("layers", "trained"), [(3, [21, 22, 23]), (-2, [0, 1])])
+def test_only_the_layers_that_llama_factory_trains_stay_unfrozen(convert, layers, trained):
+    Path("model").mkdir()
+    Path("model/config.json").write_text('{"num_hidden_layers": 24}')
+    convert(FACTORY | {"model_name_or_path": "model", "finetuning_type": "freeze", "freeze_trainable_layers": layers})
+    names = ["model.embed_tokens", *(f"model.layers.{n}.mlp" for n in range(24)), "model.norm", "lm_head"]
+    frozen = select(load_recipe("args.py").model.freeze, names, "model.freeze")
+    assert [name for name in names if name not in frozen] == [f"model.layers.{n}.mlp" for n in trained]
 
 
 @pytest.mark.slow
@@ -262,7 +288,9 @@ def test_text_stays_text_and_secrets_stay_out(convert):
         ({"base_model": "a/b", "reward_model": True}, "a reward model"),
         ({"stage": "dpo", "pref_loss": "hinge"}, "the loss hinge"),
         ({"loss_type": ["sigmoid", "ipo"]}, "the loss sigmoid + ipo"),
-        ({"stage": "sft", "finetuning_type": "oft"}, "finetuning_type cannot be 'oft'"),
+        ({"stage": "sft", "finetuning_type": "oft"}, "is for OFT"),
+        ({"stage": "sft", "do_predict": True}, "is for prediction"),
+        ({"base_model": "a/b", "qat": {"weight_dtype": "int4"}}, "quantization-aware"),
         ({"zero_optimization": {"stage": 3}}, "none of Trainer's keys"),
         ([FIREFLY], "must hold keys"),
     ],

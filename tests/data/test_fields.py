@@ -97,6 +97,18 @@ REFUSED = {
     "response": {"messages": [USER, ANSWER, USER], "response": "B"},
     "images": CHAT | {"images": ["cat.png"]},
     "is_bad": PAIR | {"is_bad": True},
+    "cu_seqlens": IDS | {"cu_seqlens": [0, 2, 4]},
+    "shift_labels": IDS | {"shift_labels": [-100, 7, 8, -100]},
+    "response_start": IDS | {"response_start": 2},
+    "solution": {"messages": [USER, ANSWER, USER], "solution": "B"},
+    "mask_loss": PAIR | {"mask_loss": True},
+    "messages.mask": {"messages": [USER, ANSWER | {"mask": 1}]},
+    "messages.compute_loss": {"messages": [USER, ANSWER | {"compute_loss": False}]},
+    "messages.loss-weight": {"messages": [USER, ANSWER | {"loss-weight": 0}]},
+    "messages.reasoning_training_detail": {"messages": [USER, ANSWER | {"reasoning_training_detail": [{}]}]},
+    "messages.refusal": {"messages": [USER, ANSWER | {"refusal": "No"}]},
+    "messages.function_calls": {"messages": [USER, ANSWER | {"function_calls": "add(1, 2)"}]},
+    "messages.channel": {"messages": [USER, ANSWER | {"channel": "analysis"}]},
     "prompt_length": IDS | {"prompt_length": 2},
     "messages.exclude_from_loss": {"messages": [USER, ANSWER | {"exclude_from_loss": True}]},
     "audio": PAIR | {"audio": {"path": "a.wav"}},
@@ -144,6 +156,7 @@ def test_preference_pairs_are_refused_by_field_with_a_fix_that_works(bench, name
             PAIR | {"label": True, "weight": 1, "images": [], "rejected": None, "correct": "B", "skip": False},
             "Q⟦A</s>⟧",
         ),
+        (PAIR | {"val_loss": 0.3, "should_train": True, "has_constraints": False, "target": 0}, "Q⟦A</s>⟧"),
         ({"text": "xy", "label": 0}, "x⟦y</s>⟧"),
         ({"instruction": "Q", "input": float("nan"), "output": "A"}, "<s>Q</s>⟦A</s>⟧"),
         ({"messages": [USER, ANSWER | {"tool_calls": float("nan")}], "answer": "A"}, "<s>Q</s>⟦A</s>⟧"),
@@ -199,6 +212,7 @@ def test_what_pandas_writes_by_default_is_refused_with_the_call_that_works(bench
     ("record", "warning"),
     [
         (PAIR | {"completion": json.dumps([ANSWER])}, "hold a list of messages where text belongs"),
+        ({"messages": [USER, ANSWER, ANSWER]}, "have two answers in a row"),
         (
             PAIR | {"split": "test"},
             "field 'split' is unused in 1 record(s) (first: a.jsonl, line 1): it names a held-out",
@@ -206,7 +220,7 @@ def test_what_pandas_writes_by_default_is_refused_with_the_call_that_works(bench
     ],
 )
 def test_a_doubtful_record_gets_a_warning_of_its_own(bench, caplog, record, warning):
-    bench.corpus(bench.write("a.jsonl", [record]))
+    bench.corpus(bench.write("a.jsonl", [record]), chat_template="firefly")
     assert [warning in line for line in warnings(caplog)] == [True]
 
 

@@ -62,12 +62,8 @@ def test_every_shape_and_format_gives_the_same_pair(bench, name, suffix):
         ({"chosen": "The cat", "rejected": "The capital"}, {}, {}, "The⟦ cat</s>⟧The⟦ capital</s>⟧"),
         ({"q": "Q", "x": "A", "y": "B"}, {"columns": {"prompt": "q", "chosen": "x", "rejected": "y"}}, {}, None),
         ({"q": "Q"} | TEXTS, {}, {"prompt_format": "{q}"}, None),
-        (
-            {"messages": [ASK, GOOD], "rejected_response": "B"},
-            {"columns": {"chosen": "messages", "rejected": "rejected_response"}},
-            {},
-            IN_CHAT,
-        ),
+        ({"messages": [ASK, GOOD], "rejected_response": "B"}, {}, {}, IN_CHAT),
+        ({"messages": [ASK, GOOD], "rejected_messages": [ASK, BAD]}, {}, {}, IN_CHAT),
         (
             {side: [ASK, said("assistant", "H"), ASK, last] for side, last in (("chosen", GOOD), ("rejected", BAD))},
             {},

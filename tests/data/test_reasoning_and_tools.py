@@ -157,6 +157,8 @@ def test_a_template_that_wants_json_text_gets_it_and_unlisted_tools_are_counted(
     ("answer", "calls", "message"),
     [
         (JOINS_TEXT, [CALL | {"arguments": "{at: 1"}], r"tool_calls\[0\].arguments' is text, but must be an object"),
+        (JOINS_TEXT, [{"name": "look", "kwargs": {"at": 1}}], "has no arguments, but has 'kwargs'"),
+        (JOINS_TEXT, [CALL | {"weight": 0}], "'messages.tool_calls.weight' looks like a mask"),
         (JOINS_TEXT.replace("m.tool_calls", "(m.tool_calls or [])[:1]"), [CALL, CALL], "only one in a message"),
         (JOINS_TEXT.replace(" + c.function.arguments", ""), [CALL], "does not render 'tool_calls'"),
     ],
@@ -164,6 +166,19 @@ def test_a_template_that_wants_json_text_gets_it_and_unlisted_tools_are_counted(
 def test_a_call_that_would_be_learned_wrongly_is_refused(bench, answer, calls, message):
     with pytest.raises(UserError, match=message):
         last_turn(bench, chat("", tool_calls=calls), template(bench, answer))
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "message"),
+    [
+        ({"content": "<think>R</think>"}, {"role": "assistant", "content": "A"}, "has only reasoning"),
+        ({"content": "A", "loss": False}, {"role": "tool_call", "content": json.dumps(CALL)}, "only one of the two"),
+    ],
+)
+def test_a_turn_that_ms_swift_splits_is_not_learned_by_halves(bench, first, second, message):
+    record = {"messages": [{"role": "user", "content": "Q"}, {"role": "assistant"} | first, second]}
+    with pytest.raises(UserError, match=message):
+        last_turn(bench, record, template(bench, CUTS))
 
 
 def test_a_turn_may_end_with_the_next_roles_marker(bench):

@@ -23,6 +23,7 @@ _NOT_NEEDED = re.compile(
     |average_tokens_across_devices|gradient_checkpointing_kwargs|attn_implementation|flash_att\w+|\w*liger\w*
     |use_unsloth|\w+_kernels?|cut_cross_entropy|(model|tokenizer)_type|dataset_prepared_path|fsdp_version|pad_to_\w+
     |padding_free|packing_strategy|precompute_ref_\w+|disable_dropout|ref_model_(mixup_alpha|sync_steps)
+    |quantize_moe_experts|experts_implementation|use_(scatter|sonic)moe|skip_prepare_dataset|low_cpu_mem_usage|device_map
     |discopop_tau|f_alpha_divergence_coef|assistant_only_loss|dataset_dir""",
     re.VERBOSE,
 )
@@ -76,7 +77,7 @@ class Arguments:
         if not names:
             return self.defaults.get(setting, default)
         name = next(filter(self.given.get, names), names[0])
-        self.read.add(name)
+        self.read |= {other for other in names if self.given[other] == self.given[name]}
         try:
             return TypeAdapter(kind).validate_python(self.given[name])
         except ValidationError as error:
@@ -87,8 +88,10 @@ class Arguments:
         """A list, which may be text with commas."""
         return [name.strip() for text in self.take(setting, Texts, ()) for name in text.split(",") if name.strip()]
 
-    def leave(self, settings: str, reason: str) -> None:
-        self.reasons |= {name: reason for name in self.spelled(*settings.split()) if not self._is_off(name)}
+    def leave(self, settings: str, reason: str = "") -> None:
+        """Reports the settings as not carried over, by default with what the table of foreign keys says."""
+        names = (name for name in self.spelled(*settings.split()) if not self._is_off(name))
+        self.reasons |= {name: reason or _advice(name) for name in names}
 
     def fill_in(self, key: str, placeholder: str, cause: str = "the file does not name it") -> str:
         self.notes.append(f"Fill in {key}: {cause}.")
@@ -105,6 +108,8 @@ class Arguments:
 
     def _is_off(self, key: str) -> bool:
         value = self.given[key]
+        if key == "plugins" and isinstance(value, list):
+            value = [name for name in value if not re.search("liger|cut_cross_entropy|kernels", str(name))]
         return not value or value in ("no", f"<{str(key).upper()}>", _AS_HERE.get(key))
 
 

@@ -1,9 +1,11 @@
 """The `data` section from another trainer's keys, with Axolotl's `datasets` and LLaMA-Factory's dataset_info.json."""
 
+import re
 from pathlib import Path
 from typing import Any, Literal
 
 from distrain.commands.convert.arguments import Arguments, Keys, given
+from distrain.data.read.fields import MESSAGE_SWITCHES, REASONING_FIELDS
 from distrain.data.read.formats import recognise
 from distrain.recipe.formats import read_keys
 from distrain.recipe.section import Amount, PositiveCount
@@ -18,7 +20,15 @@ _FACTORY_COLUMNS = {"prompt": "instruction", "query": "input", "response": "outp
     name: name for name in ("messages", "tools", "system", "history", "chosen", "rejected")
 }
 _SHAPES_READ_AS_THERE = (None, "chat_template", "chat_template.default", "sharegpt", "completion", "pretrain")
-_USUAL_MESSAGE_KEYS = ("role", "from", "content", "value")
+# Keys of an entry, and the values for which they ask for what is done here anyway.
+_READ_ANYWAY = {
+    "message_property_mappings|message_field_(role|content)": ("role", "from", "content", "value"),
+    "field_thinking|template_thinking_key": REASONING_FIELDS,
+    "message_field_training": MESSAGE_SWITCHES,
+    "roles": ("system", "user", "human", "assistant", "gpt", "model", "tool"),
+    "roles_to_train": ("assistant", "gpt"),
+    "train_on_eo[st]": ("turn",),
+}
 
 
 def data_keys(theirs: Arguments) -> Keys:
@@ -81,10 +91,7 @@ def _entry(theirs: Arguments, setting: str, entry: str | Keys) -> list[Keys]:
     if str(shape).endswith(".intel"):  # Intel's orca_dpo_pairs
         entry["field_instruction"] = "question"
     more = _columns({ours: entry.pop(key) for key, ours in _AXOLOTL_COLUMNS.items() if key in entry})
-    for key in ("message_property_mappings", "message_field_role", "message_field_content"):
-        names = entry[key].values() if isinstance(entry.get(key), dict) else [entry.get(key)]
-        if all(name in _USUAL_MESSAGE_KEYS for name in names):
-            entry.pop(key)
+    entry = {key: value for key, value in entry.items() if not _is_read_anyway(key, value)}
     paths, is_file = [path], entry.pop("ds_type", None) or recognise(Path(path))
     if "data_files" in entry and path in _FILE_READERS:
         paths, is_file = entry.pop("data_files"), True
@@ -98,6 +105,12 @@ def _entry(theirs: Arguments, setting: str, entry: str | Keys) -> list[Keys]:
         entry.pop("split", None)
     theirs.reasons |= {f"{setting}.{key}": "a source has no such setting" for key, value in entry.items() if value}
     return [{"path": path, **more} for path in (paths if isinstance(paths, list) else [paths])]
+
+
+def _is_read_anyway(key: str, value: Any) -> bool:
+    values = value.values() if isinstance(value, dict) else [value]
+    names = [name for item in values for name in (item if isinstance(item, list) else [item])]
+    return any(re.fullmatch(keys, key) and all(n in usual for n in names) for keys, usual in _READ_ANYWAY.items())
 
 
 def _registered(theirs: Arguments, setting: str) -> list[Keys]:

@@ -1,13 +1,21 @@
 """The `model` section from another trainer's keys."""
 
+import itertools
 import re
+from contextlib import suppress
+from pathlib import Path
 from typing import Any, Literal
 
 from distrain.commands.convert.arguments import Arguments, Keys, given
 from distrain.errors import UserError
 from distrain.recipe.section import Fraction, PositiveAmount, PositiveCount, Texts
+from distrain.runtime.files import json_object_in
 
 _LORA_KEYS = "lora_rank lora_alpha lora_dropout lora_target_modules"
+# As Axolotl's files for multimodal models name the attention and MLP projections of all of the text model's layers.
+_IN_EVERY_LAYER = re.compile(
+    r"[\w.]+\.layers\.\[\\d\]\+\.(\(\w+\.\)\?)?\(mlp\|[\w|]*self_attn\)\.\((?P<names>[\w|]+)\)_proj"
+)
 
 
 def model_keys(theirs: Arguments) -> Keys:
@@ -36,7 +44,7 @@ def model_keys(theirs: Arguments) -> Keys:
         trust_remote_code=theirs.take("trust_remote_code", bool) or None,
         quantize=quantize,
         lora=lora,
-        freeze=_freeze(theirs, mode),
+        freeze=_freeze(theirs, mode, path),
     )
 
 
@@ -47,7 +55,9 @@ def _lora(theirs: Arguments, mode: str | None) -> Keys | None:
     rank, alpha = (16, 32) if theirs.given.keys() & {"use_peft", "lora_r"} else (64, 16)  # TRL's, and Firefly's
     rank = theirs.take("lora_rank", PositiveCount, rank)
     targets = theirs.take_names("lora_target_modules")
-    if any(re.search(r"[\\(|+^$]|\.\*", target) for target in targets):
+    if len(targets) == 1 and (match := _IN_EVERY_LAYER.fullmatch(targets[0])):
+        targets = [f"{name}_proj" for name in match["names"].split("|")]
+    elif any(re.search(r"[\\(|+^$]|\.\*", target) for target in targets):
         cause = "the file has a regular expression, and this key takes patterns such as q_proj or layers.1?.mlp"
         targets = [theirs.fill_in("model.lora.targets", "modules_to_adapt", cause)]
     is_all = theirs.take("lora_target_linear", bool) or targets in ([], ["all"], ["all-linear"])
@@ -88,9 +98,36 @@ def _tokens(theirs: Arguments, setting: str) -> list[str]:
     return list(tokens.values() if isinstance(tokens, dict) else tokens)
 
 
-def _freeze(theirs: Arguments, mode: str | None) -> list[str] | None:
-    """The placeholder matches no weight, so the recipe is refused until it is filled in."""
-    if mode != "freeze" and not theirs.given.get("unfrozen_parameters"):
+def _freeze(theirs: Arguments, mode: str | None, path: str) -> list[str] | None:
+    """The other trainers list what trains. The placeholder matches no weight, so a run refuses it."""
+    if mode == "freeze" and (frozen := _all_but_some_layers(theirs, path)):
+        return frozen
+    trained = {name.strip("^.*$") for name in theirs.take("unfrozen_parameters", Texts, ())}
+    if mode != "freeze" and (not trained or trained >= {"model.language_model", "lm_head"}):  # towers never train
         return None
     cause = "the file says what trains, and this key takes the rest, such as embed_tokens and layers.[0-9]"
     return [theirs.fill_in("model.freeze", "weights_to_freeze", cause)]
+
+
+def _all_but_some_layers(theirs: Arguments, path: str) -> list[str] | None:
+    """LLaMA-Factory trains the last layers, or the first if their number is negative."""
+    layers, modules = _layer_count(path), theirs.given.get("freeze_trainable_modules", "all")
+    if not layers or modules != "all" or any(map(theirs.given.get, ("use_llama_pro", "freeze_extra_modules"))):
+        return None
+    theirs.take("freeze_trainable_modules", str)
+    trained = theirs.take("freeze_trainable_layers", int, 2)
+    frozen = range(layers - trained) if trained > 0 else range(-trained, layers)
+    tens = [list(group) for _, group in itertools.groupby(frozen, key=lambda layer: layer // 10)]
+    patterns = [f"layers.{ten[0] // 10 or ''}[{ten[0] % 10}-{ten[-1] % 10}]" for ten in tens]
+    return ["embed_tokens", *patterns, "model.norm", "lm_head"]
+
+
+def _layer_count(path: str) -> int | None:
+    """Of a model that is on this machine. Converting downloads nothing."""
+    from huggingface_hub import try_to_load_from_cache
+
+    config = Path(path, "config.json").expanduser()
+    with suppress(ValueError):  # it is no hub name
+        if not config.is_file() and isinstance(cached := try_to_load_from_cache(path, config.name), str):
+            config = Path(cached)
+    return json_object_in(config).get("num_hidden_layers")

@@ -19,6 +19,7 @@ _OTHER_KINDS = {
     "reward_model process_reward_model num_labels": "a reward model or classifier",
     "kd_trainer": _DISTILLATION,
     "diffusion diffusion_lm": "a diffusion model",
+    "qat": "quantization-aware training",
     "export_dir infer_backend": "export or inference",
 }
 
@@ -29,7 +30,7 @@ def objective_keys(theirs: Arguments) -> Keys:
         return {}
     if theirs.trainer == "Trainer" and not theirs.spelled("task_type"):  # TRL's defaults
         theirs.defaults |= {"learning_rate": 1e-6, "max_seq_length": 1024, "logging_steps": 10, "bf16": "auto"}
-    keys = {"name": name, "beta": theirs.take("beta", PositiveAmount, 0.1)}
+    keys = {"name": name, "beta": _beta(theirs)}
     losses = [loss.lower() for loss in theirs.take_names("loss_type")]
     weights = dict(zip(losses, theirs.take("loss_weights", list[Amount], [1] * len(losses)), strict=False))
     sft_weight = weights.pop("sft", 0) or theirs.take("pref_ftx", Amount)
@@ -49,6 +50,16 @@ def objective_keys(theirs: Arguments) -> Keys:
     return keys | given(sft_weight=sft_weight or None, reference=reference)
 
 
+def _beta(theirs: Arguments) -> float:
+    """Axolotl takes that of its `trl` section first."""
+    section = theirs.given.get("trl")
+    if not isinstance(section, dict) or not section.get("beta"):
+        return theirs.take("beta", PositiveAmount, 0.1)
+    theirs.read.add("trl")
+    theirs.reasons |= {f"trl.{key}": "distrain has no such setting" for key in section if key != "beta"}
+    return section["beta"]
+
+
 def _name(theirs: Arguments) -> str | None:
     """None for the next-token loss."""
     task = theirs.take("task_type", Name)
@@ -57,6 +68,10 @@ def _name(theirs: Arguments) -> str | None:
     for keys, kind in _OTHER_KINDS.items():
         if any(map(theirs.given.get, keys.split())):
             _refuse(theirs, kind)
+    if theirs.trainer == "LLaMA-Factory" and theirs.given.get("do_predict") and not theirs.given.get("do_train"):
+        _refuse(theirs, "prediction (see `distrain generate --prompts`)")
+    if theirs.given.get("finetuning_type") == "oft":
+        _refuse(theirs, "OFT")
     if theirs.trainer != "Trainer" or task:
         return task if task in _LOSSES.values() else None
     for keys, kind in _OTHER_TRL_CONFIGS.items():

@@ -58,15 +58,19 @@ def _global_batch(theirs: Arguments, ranks: int) -> int:
     per_device = theirs.take("per_device_train_batch_size", PositiveCount, 8)
     whole = theirs.take("batch_size", PositiveCount, 0) if theirs.trainer == "Axolotl" else 0
     accumulation = theirs.take("gradient_accumulation_steps", PositiveCount, max(1, whole // per_device))
-    for setting in ("context_parallel_size", "tensor_parallel_size"):  # such ranks have one batch between them
-        ranks = max(1, ranks // theirs.take(setting, PositiveCount, 1))
-    theirs.read -= {"tensor_parallel_size", *theirs.spelled("context_parallel_size")}
+    ranks = max(1, ranks // _ranks_per_batch(theirs))
     rows = per_device * accumulation * ranks
     on = f"{ranks} data-parallel ranks" if ranks > 1 else "1 rank (if it ran on more GPUs, pass --ranks)"
     theirs.notes.append(
         f"global_batch_size {rows} = {per_device} per device x {accumulation} accumulation steps x {on}."
     )
     return rows
+
+
+def _ranks_per_batch(theirs: Arguments) -> int:
+    if tensor := _degree(theirs, "tensor_parallel_size"):
+        theirs.leave("tensor_parallel_size")
+    return (tensor or 1) * (_degree(theirs, "context_parallel_size") or 1)
 
 
 def _length(theirs: Arguments) -> Keys:
@@ -192,12 +196,17 @@ def _layout(theirs: Arguments) -> Keys:
     options = theirs.take("fsdp_config", dict[str, Any], {}) if theirs.trainer == "Axolotl" else {}
     is_offloaded = "offload" in str(fsdp) or options.get("offload_params") or options.get("fsdp_offload_params")
     recompute = [theirs.take(name, _Switch) for name in ("gradient_checkpointing", "activation_checkpointing")]
+    if deepspeed and _degree(theirs, "context_parallel_size"):
+        theirs.leave("context_parallel_size", "layout.context_parallel needs DDP or FSDP; remove layout.deepspeed")
+    shards, replicas = (_degree(theirs, name) for name in ("dp_shard_size", "dp_replicate_size"))
     return given(
         engine="fsdp" if fsdp or options else None,
         offload="all" if is_offloaded else None,
         deepspeed=deepspeed if isinstance(deepspeed, str) else None,
         recompute=any(recompute) or None,
         offload_activations=bool(theirs.take("activation_offloading", _Switch)) or None,
+        shard_ranks=shards * _ranks_per_batch(theirs) if shards and replicas else None,
+        context_parallel=None if deepspeed else _degree(theirs, "context_parallel_size"),
         expert_parallel=_degree(theirs, "expert_parallel_size"),
         compile=theirs.take("torch_compile", bool | Literal["auto"]) is True or None,
         find_unused_parameters=theirs.take("ddp_find_unused_parameters", bool) or None,

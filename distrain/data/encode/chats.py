@@ -1,15 +1,18 @@
 """A chat as rows of text spans, such that each answer follows exactly the prompt that inference would send."""
 
+import inspect
 import itertools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from distrain.data.encode.messages import Chat
+from distrain.data.encode.released import ReleasedRenderer, ReleasedTemplate
 from distrain.data.encode.template import MARK, ChatTemplate, shared_start
 from distrain.data.encode.text import TextEncoder
 from distrain.data.encode.turns import Answer, Turn, TurnRenderer
 from distrain.data.read.records import MAX_MESSAGES, RowError
 
 _ALWAYS_RENDERED = 16  # messages; measuring a chat this short would cost more than it can save
+_MOST_RENDERERS = 64
 _TOKENS_PER_TURN = 16  # a generous guess at a message's markers; it only decides where to measure first
 
 
@@ -26,6 +29,26 @@ class RenderedChat(NamedTuple):
     rows: list[list[Span]]
     stops: list[str]  # the tokens that close its answers, the last answer's first
     cut_messages: int = 0  # those that lie past `max_length`, and were not rendered
+
+
+class Renderers:
+    """A renderer for each `chat_template_kwargs` that records have. Each probes the template once."""
+
+    def __init__(self, tokenizer: Any, variables: dict[str, Any]) -> None:
+        self.tokenizer, self.variables = tokenizer, variables
+        self._made: dict[tuple[bool, str], TurnRenderer] = {}
+
+    def of(self, chat: Chat) -> TurnRenderer:
+        is_released = chat.findings.names.is_released
+        if (key := (is_released, repr(chat.variables))) not in self._made:
+            arguments = inspect.signature(self.tokenizer.apply_chat_template).parameters.keys() - {"documents"}
+            for name in arguments & chat.variables.keys():
+                raise RowError(f"field 'chat_template_kwargs' has {name!r}, which is no template variable. Remove it")
+            if len(self._made) > _MOST_RENDERERS:
+                self._made.clear()
+            renderer, template = (ReleasedRenderer, ReleasedTemplate) if is_released else (TurnRenderer, ChatTemplate)
+            self._made[key] = renderer(template(self.tokenizer, self.variables | chat.variables))
+        return self._made[key]
 
 
 def render_chat(chat: Chat, turns: TurnRenderer, encoder: TextEncoder, learn: str, max_length: int) -> RenderedChat:

@@ -7,7 +7,8 @@ from typing import Any
 
 from distrain.data.encode.findings import CONTEXT, LEARNED, SELECTS, UNUSED, Findings
 from distrain.data.encode.values import Values, as_list, as_text, from_json_text, wrong_type
-from distrain.data.read.fields import ANSWER_FIELDS, CHAT_FIELDS, MESSAGE_SWITCHES, fold, is_blank, is_missing
+from distrain.data.read.fields import CHAT_FIELDS, MESSAGE_SWITCHES, fold, is_blank, is_missing
+from distrain.data.read.objections import ANSWER_TO_CHAT
 from distrain.data.read.records import RowError
 
 Message = dict[str, Any]
@@ -23,6 +24,7 @@ _PLAIN_KEYS = ({"role", "content"}, {"from", "value"})
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _REASONING_PARTS = ("thinking", "reasoning", "reasoning_text")
 _LIST_OF_MESSAGES = re.compile(r"""\s*\[\s*\{[^{}]*?["'](role|from)["']\s*:|\s*\[\s*\{\s*["']content["']\s*:""")
+_ONE_MESSAGE = re.compile(r"""(?s)\s*\{.*["'](role|from)["']\s*:\s*["'](assistant|gpt|function_call)["'].*\}\s*\Z""")
 
 
 @dataclass
@@ -57,13 +59,18 @@ class Chat:
             is_call = item.get("role") == "tool_call"
             self._add_item(item, name, place)
             if is_call and self.messages[-2:-1] and self.messages[-2]["role"] == "assistant":
-                self._join_last_call()
+                self._join_last_call(is_learned and not self.is_prompt)
             if not is_learned or (self.is_prompt and self.messages[-1]["role"] == "assistant"):
                 self.unlearned.add(len(self.messages) - 1)
 
-    def _join_last_call(self) -> None:
+    def _join_last_call(self, is_learned: bool) -> None:
         """ms-swift stores each tool call as a message of its own, after the assistant's text."""
-        self.places.pop()
+        place, before = self.places.pop(), len(self.messages) - 2
+        if "tool_calls" not in self.messages[before] and is_learned == (before in self.unlearned):
+            raise RowError(
+                f"field {place!r} is one turn with the text before it, but only one of the two is to be learned. "
+                "Mark them alike"
+            )
         calls = self.messages.pop()["tool_calls"]
         self.messages[-1]["tool_calls"] = [*self.messages[-1].get("tool_calls", ()), *calls]
 
@@ -136,7 +143,7 @@ def conversation(values: Values) -> Chat:
     chat = chat_of(values, name)
     if not chat.messages or chat.messages[-1]["role"] != "assistant":
         for other, value in values.record.items():
-            if fold(other) in ANSWER_FIELDS and not is_blank(value):
+            if ANSWER_TO_CHAT.fullmatch(fold(other)) and not is_blank(value):
                 columns = json.dumps({"prompt": values.theirs[name], "completion": other})
                 values.findings.refuse(
                     other, f"looks like the answer to the chat. Set the source's columns to {columns}"
@@ -156,6 +163,13 @@ def holds_messages(value: Any) -> bool:
     return "'role'" in value or "'from'" in value  # as Python prints a list, which is then refused
 
 
+def listed_answer(answer: Any) -> Any:
+    """An answer that is one message, as a list of it. Any other stays as it is."""
+    if isinstance(answer, str) and _ONE_MESSAGE.match(answer) and holds_messages(f"[{answer}]"):
+        return from_json_text(f"[{answer}]")
+    return [answer] if isinstance(answer, dict) else answer
+
+
 def prompt_and_completion(values: Values) -> Chat:
     """TRL's form, in which both are lists of messages and only the completion's are learned."""
     chat = chat_of(values, "prompt", is_prompt=True)
@@ -164,12 +178,12 @@ def prompt_and_completion(values: Values) -> Chat:
 
 
 def instruction_chat(values: Values) -> Chat:
-    chat = instruction_prompt(values)
+    chat = _instruction_prompt(values)
     _add_text_answer(chat, values, "output")
     return chat
 
 
-def instruction_prompt(values: Values) -> Chat:
+def _instruction_prompt(values: Values) -> Chat:
     chat = chat_of(values, None)
     for at, pair in enumerate(values.items("history")):
         if not isinstance(pair, list) or len(pair) != 2:
@@ -177,6 +191,17 @@ def instruction_prompt(values: Values) -> Chat:
         chat.add("user", as_text(pair[0], f"history[{at}][0]"), f"history[{at}][0]")
         chat.add("assistant", as_text(pair[1], f"history[{at}][1]"), f"history[{at}][1]")
     chat.add("user", "\n\n".join(filter(None, (values.text("instruction"), values.text("input")))), "instruction")
+    return chat
+
+
+def prompt_chat(values: Values, name: str | None) -> Chat:
+    """The chat up to the answer, where the field `name` is the prompt: an instruction, messages or text."""
+    if name in ("instruction", "input"):
+        return _instruction_prompt(values)
+    if name is None or name in CHAT_FIELDS or holds_messages(values.values[name]):
+        return chat_of(values, name, is_prompt=True)
+    chat = chat_of(values, None)
+    chat.add("user", values.text(name), values.theirs[name])
     return chat
 
 

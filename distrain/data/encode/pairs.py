@@ -4,14 +4,13 @@ import json
 import re
 
 from distrain.data.encode.findings import UNUSED
-from distrain.data.encode.messages import Chat, Message, add_answer, chat_of, holds_messages, instruction_prompt
-from distrain.data.encode.values import Values, from_json_text
+from distrain.data.encode.messages import Chat, Message, add_answer, chat_of, holds_messages, listed_answer, prompt_chat
+from distrain.data.encode.values import Values
 from distrain.data.read.fields import CHAT_FIELDS, PAIR_FIELDS, REASONING_FIELDS, fold, is_blank
 from distrain.data.read.records import RowError
 
 _PROMPT_FIELDS = (*CHAT_FIELDS, "prompt", "instruction", "input")
 _LIKE_A_PROMPT = re.compile(r"question|query|problem|context|task|\w+_prompt|prompt_text")
-_ONE_MESSAGE = re.compile(r"""(?s)\s*\{.*["'](role|from)["']\s*:\s*["'](assistant|gpt|function_call)["'].*\}\s*\Z""")
 
 
 def prompt_field(values: Values) -> str | None:
@@ -24,11 +23,7 @@ def prompt_field(values: Values) -> str | None:
 def has_messages(values: Values) -> bool:
     """Whether the prompt or an answer is messages. An answer that is one message is made a list."""
     for side in PAIR_FIELDS:
-        answer = values.values[side]
-        if isinstance(answer, dict):
-            values.values[side] = [answer]
-        elif isinstance(answer, str) and _ONE_MESSAGE.match(answer) and holds_messages(f"[{answer}]"):
-            values.values[side] = from_json_text(f"[{answer}]")
+        values.values[side] = listed_answer(values.values[side])
     asked = prompt_field(values)
     return asked in CHAT_FIELDS or any(holds_messages(values.values.get(name)) for name in ("prompt", *PAIR_FIELDS))
 
@@ -75,7 +70,7 @@ def _with_answer(values: Values, side: str) -> tuple[Chat, int | None]:
         name = name or next((other for other in PAIR_FIELDS if holds_messages(values.values[other])), None)
     elif not values.items(side):
         raise RowError(f"field {values.theirs[side]!r} has no messages. Fill it in, or remove the row")
-    chat = _prompt(values, name)
+    chat = prompt_chat(values, name)
     own = chat_of(values, side) if holds_messages(values.values[side]) else None
     if own and _questions(chat) <= _questions(own):
         return own, None
@@ -88,16 +83,6 @@ def _with_answer(values: Values, side: str) -> tuple[Chat, int | None]:
     given = len(chat.messages)
     add_answer(chat, values, side)
     return chat, given
-
-
-def _prompt(values: Values, name: str | None) -> Chat:
-    if name in ("instruction", "input"):
-        return instruction_prompt(values)
-    if name == "prompt" and not holds_messages(values.values[name]):
-        chat = chat_of(values, None)
-        chat.add("user", values.text(name), values.theirs[name])
-        return chat
-    return chat_of(values, name, is_prompt=True)
 
 
 def _questions(chat: Chat) -> set[str]:

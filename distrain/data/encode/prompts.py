@@ -3,16 +3,9 @@
 import string
 from collections.abc import Mapping, Sequence
 
-from distrain.data.encode.values import from_json_text
+from distrain.data.encode.values import Values, from_json_text
 from distrain.data.read.fields import fold
 from distrain.errors import UserError
-
-# For instruction rows when there is neither a prompt format nor a chat template.
-PLAIN_FORMATS = (
-    "### Instruction:\n{instruction}\n\n### Input:\n{input}\n\n### Response:\n",
-    "### Instruction:\n{instruction}\n\n### Response:\n",
-    "### Instruction:\n{input}\n\n### Response:\n",
-)
 
 
 class PromptFormat:
@@ -35,6 +28,18 @@ class PromptFormat:
 
     def fill(self, values: Mapping[str, str]) -> str:
         return "".join(literal + (values.get(fold(name), "") if name else "") for literal, name, _, _ in self._pieces)
+
+
+# For instruction rows when there is neither a prompt format nor a chat template.
+PLAIN_FORMATS = [
+    PromptFormat("### Instruction:\n{instruction}\n\n### Input:\n{input}\n\n### Response:\n"),
+    PromptFormat("### Instruction:\n{instruction}\n\n### Response:\n"),
+    PromptFormat("### Instruction:\n{input}\n\n### Response:\n"),
+]
+
+
+def after_system(values: Values, prompt: str) -> str:
+    return f"{system}\n\n{prompt}" if (system := values.text("system")) else prompt
 
 
 def first_fitting(formats: Sequence[PromptFormat], values: Mapping[str, str]) -> PromptFormat | None:

@@ -1,7 +1,6 @@
 """One record of any shape as examples: token ids, or for a chat, text that is tokenized later."""
 
 import copy
-import inspect
 import itertools
 import os
 from collections import Counter
@@ -12,14 +11,12 @@ from typing import Any
 import numpy as np
 
 from distrain.data.encode import messages, pairs
-from distrain.data.encode.chats import RenderedChat, Span, render_chat
+from distrain.data.encode.chats import RenderedChat, Renderers, Span, render_chat
 from distrain.data.encode.findings import Findings, Tally
-from distrain.data.encode.prompts import PLAIN_FORMATS, PromptFormat, first_fitting
-from distrain.data.encode.released import ReleasedRenderer, ReleasedTemplate
-from distrain.data.encode.template import ChatTemplate, shared_start
+from distrain.data.encode.prompts import PLAIN_FORMATS, PromptFormat, after_system, first_fitting
+from distrain.data.encode.template import shared_start
 from distrain.data.encode.text import TextEncoder
 from distrain.data.encode.token_ids import ids_and_labels
-from distrain.data.encode.turns import TurnRenderer
 from distrain.data.encode.values import Values
 from distrain.data.read.fields import PAIR_FIELDS
 from distrain.data.read.records import Passage, RowError
@@ -27,7 +24,6 @@ from distrain.data.row import IGNORE_INDEX
 from distrain.recipe import DataConfig
 
 _TEXT_FIELDS = {"text": ["text"], "completion": ["completion"], "instruction": ["output"]}
-_MOST_RENDERERS = 64  # one for each distinct `chat_template_kwargs` of the records
 
 
 @dataclass
@@ -58,10 +54,8 @@ class ExampleMaker:
 
     def __init__(self, tokenizer: Any, data: DataConfig, max_length: int) -> None:
         self.tokenizer, self.learn, self.max_length = tokenizer, data.learn, max_length
-        self.variables = data.chat_template_kwargs
         self.formats = [PromptFormat(text) for text in data.prompt_format or ()]
-        self.plain_formats = [PromptFormat(text) for text in PLAIN_FORMATS]
-        self._renderers: dict[tuple[bool, str], TurnRenderer] = {}
+        self._renderers = Renderers(tokenizer, data.chat_template_kwargs)
         if tokenizer is not None:
             self.text = TextEncoder(tokenizer)
             self.eos = tokenizer.eos_token_id
@@ -162,7 +156,7 @@ class ExampleMaker:
             return [self._completion(prompt, text, out) for text, out in zip(texts, noticed, strict=True)]
         pairs.refuse_unread_prompt(values)
         # The common start is found in the ids, so that it never ends within a token.
-        both = [self._ended(self.text.opened(self.text.encode(_after_system(values, text)))) for text in texts]
+        both = [self._ended(self.text.opened(self.text.encode(after_system(values, text)))) for text in texts]
         start = len(os.path.commonprefix([ids[:-1] for ids in both]))  # noqa: RUF071 - these are not paths
         if start <= len(self.text.opening) or not shared_start(*texts):
             raise pairs.no_prompt()
@@ -179,7 +173,7 @@ class ExampleMaker:
     def _prompt(self, values: Values, out: Encoded) -> str:
         if values.shape != "completion" and values.items("history"):
             raise RowError("field 'history' needs a chat template. Set data.chat_template, and no data.prompt_format")
-        formats = self.formats or (self.plain_formats if values.shape == "instruction" else [])
+        formats = self.formats or (PLAIN_FORMATS if values.shape == "instruction" else [])
         present = {name for form in formats for name in form.fields if name in values.theirs}
         fields = {name: values.text(name, take=False) for name in present}
         form = first_fitting(formats, fields)
@@ -188,10 +182,10 @@ class ExampleMaker:
         if form is not None:
             out.styles[f"format:{form.text}"] += 1
             prompt = form.fill({name: values.text(name) for name in form.fields})
-            return prompt if self.formats else _after_system(values, prompt)
+            return prompt if self.formats else after_system(values, prompt)
         if values.shape == "completion":
             out.styles["completion"] += 1
-            return values.text("prompt") if values.names.is_released else _after_system(values, values.text("prompt"))
+            return values.text("prompt") if values.names.is_released else after_system(values, values.text("prompt"))
         shortest = min(formats, key=lambda form: len(form.fields))
         lacking = [name for name in shortest.fields if not fields.get(name, "").strip()]
         raise RowError(
@@ -209,7 +203,7 @@ class ExampleMaker:
         return _example([(asked, self.learn == "all"), (answer, True)])
 
     def _rendered(self, chat: messages.Chat, out: Encoded) -> RenderedChat:
-        turns = self._renderer(chat)
+        turns = self._renderers.of(chat)
         rendered = render_chat(chat, turns, self.text, self.learn, self.max_length)
         out.styles["chat"] += 1
         out.stops.update(rendered.stops)
@@ -220,18 +214,6 @@ class ExampleMaker:
         out.counts["empty answer"] += "assistant" in silent
         out.counts["empty prompt"] += "user" in silent
         return rendered
-
-    def _renderer(self, chat: messages.Chat) -> TurnRenderer:
-        is_released = chat.findings.names.is_released
-        if (key := (is_released, repr(chat.variables))) not in self._renderers:
-            arguments = inspect.signature(self.tokenizer.apply_chat_template).parameters.keys() - {"documents"}
-            for name in arguments & chat.variables.keys():
-                raise RowError(f"field 'chat_template_kwargs' has {name!r}, which is no template variable. Remove it")
-            if len(self._renderers) > _MOST_RENDERERS:
-                self._renderers.clear()
-            renderer, template = (ReleasedRenderer, ReleasedTemplate) if is_released else (TurnRenderer, ChatTemplate)
-            self._renderers[key] = renderer(template(self.tokenizer, self.variables | chat.variables))
-        return self._renderers[key]
 
     def tokenized(self, draft: Draft, out: Encoded) -> list[TokenizedExample]:
         return _learnable(map(self._spans, draft.rows), out) if isinstance(draft, RenderedChat) else draft
@@ -249,10 +231,6 @@ def _need_instruction(values: Values) -> None:
         raise RowError(
             f"field {name!r} is null, missing or empty, so the row asks nothing. Fill it in, or remove the row"
         )
-
-
-def _after_system(values: Values, prompt: str) -> str:
-    return f"{system}\n\n{prompt}" if (system := values.text("system")) else prompt
 
 
 def _has_target(example: TokenizedExample) -> bool:

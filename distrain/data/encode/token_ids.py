@@ -3,7 +3,8 @@
 import numpy as np
 
 from distrain.data.encode.values import Values, from_json_text
-from distrain.data.read.fields import MASKS, fold
+from distrain.data.read.fields import MASKS, fold, is_blank
+from distrain.data.read.objections import ANSWER_POSITIONS, PACKED_ROW
 from distrain.data.read.records import RowError
 from distrain.data.row import IGNORE_INDEX
 
@@ -25,8 +26,10 @@ def ids_and_labels(values: Values) -> tuple[np.ndarray, np.ndarray]:
     is_token = given.get("attention_mask", np.ones_like(ids)) == 1
     _refuse_packed(values, is_token)
     if not given.keys() - {"attention_mask"}:
-        for name in (name for name in values.record if fold(name) in ("prompt_length", "prompt_len")):
-            values.findings.refuse(name, "marks a prompt, which would be learned too. Save labels or a completion_mask")
+        for name, value in values.record.items():
+            if ANSWER_POSITIONS.fullmatch(fold(name)) and not is_blank(value):
+                cause = "marks the answer, but every token would be learned. Save labels or a completion_mask"
+                values.findings.refuse(name, cause)
     ids, labels = ids[is_token], labels[is_token]
     if (ids < 0).any():
         raise RowError(f"field {values.theirs['input_ids']!r} has the id {ids.min()}, but ids start at 0. Correct it")
@@ -39,9 +42,7 @@ def ids_and_labels(values: Values) -> tuple[np.ndarray, np.ndarray]:
 def _refuse_packed(values: Values, is_token: np.ndarray) -> None:
     """The examples of a packed row would attend to each other here."""
     for name, value in values.record.items():
-        if fold(name) in ("seq_lengths", "position_ids") and isinstance(
-            row := from_json_text(value), list | np.ndarray
-        ):
+        if PACKED_ROW.fullmatch(key := fold(name)) and isinstance(row := from_json_text(value), list | np.ndarray):
             restarts = [at for at, token in zip(row, is_token, strict=False) if token and at == 0]
-            if len(row if fold(name) == "seq_lengths" else restarts) > 1:
+            if len({"seq_lengths": row, "cu_seqlens": row[1:], "position_ids": restarts}[key]) > 1:
                 values.findings.refuse(name, "shows that several examples are packed in this row. Save them unpacked")

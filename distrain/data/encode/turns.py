@@ -11,14 +11,21 @@ from distrain.data.encode.reasoning import without_gap
 from distrain.data.encode.template import MARK, OTHER_TEMPLATE, ChatTemplate, shared_start
 from distrain.data.encode.values import as_text, from_json_text, wrong_type
 from distrain.data.read.fields import REASONING_FIELDS, is_blank
+from distrain.data.read.objections import SAID_IN_MESSAGE
 from distrain.data.read.records import RowError
 
 _LINKS = ("role", "content", "tool_calls", "tool_call_id", *REASONING_FIELDS)
+_ARGUMENTS = ("arguments", "parameters", "args", "input")
+_CALL_LINKS = ("id", "call_id", "index", "type", "function", "name")
 _NOT_LETTERS = re.compile(r"\\[nrtbf]|[\W_]")
 _MARKUP_LENGTH = 24  # a shorter question may be part of the template's own markup by chance
 _NO_REASONING = (
     "the chat template has no format for reasoning. Put it in the content, such as between <think> and </think>, "
     "or use a template that has one"
+)
+_PART_OF_THE_ANSWER = (
+    "is part of the answer, but the chat template does not render it. "
+    "Store text in content, reasoning in reasoning_content and calls in tool_calls"
 )
 
 
@@ -55,6 +62,8 @@ class TurnRenderer:
                 message["role"] = "tool"
             if message["role"] == "assistant":
                 said[at] = self._prepare_answer(chat, at)
+                if at - 1 in said:
+                    _check_answers_in_a_row(chat, at, said[at - 1])
         for at, message in enumerate(chat.messages):
             if message["role"] == "developer" and not self._renders(chat, at, "content"):
                 message["role"] = "system"
@@ -71,8 +80,7 @@ class TurnRenderer:
         if "tool_calls" in message:
             if not template.renders_calls:  # if this answer is learned, `check_answer` refuses it
                 chat.findings.add(UNUSED, chat.field_name(at, "tool_calls"), "the chat template renders none")
-            calls = enumerate(message["tool_calls"])
-            message["tool_calls"] = [self._standard_call(call, f"{place}.tool_calls[{n}]") for n, call in calls]
+            message["tool_calls"] = [self._standard_call(chat, at, n) for n in range(len(message["tool_calls"]))]
         stored = {
             key: as_text(message.pop(key), f"{place}.{key}").strip() for key in REASONING_FIELDS if key in message
         }
@@ -92,9 +100,15 @@ class TurnRenderer:
         chat.messages[at] = template.reasoning.store(message, reasoning)
         return Answer(message, reasoning, field)
 
-    def _standard_call(self, call: Message, place: str) -> Message:
+    def _standard_call(self, chat: Chat, at: int, number: int) -> Message:
+        call, place = chat.messages[at]["tool_calls"][number], f"{chat.places[at]}.tool_calls[{number}]"
         function = function_of(call)
-        key = next((key for key in ("arguments", "parameters", "args", "input") if key in function), "arguments")
+        key = next((key for key in _ARGUMENTS if function.get(key)), "arguments")
+        for other, value in (call | function).items():
+            if other not in _CALL_LINKS and (other != key or other not in function):
+                if value and isinstance(from_json_text(value), dict) and function.keys().isdisjoint(_ARGUMENTS):
+                    raise RowError(f"field {place!r} has no arguments, but has {other!r}. Rename that to arguments")
+                chat.findings.unused(chat.field_name(at, f"tool_calls.{other}"), value)
         arguments = from_json_text(function.get(key) or {})
         if not isinstance(arguments, dict):
             raise wrong_type(f"{place}.{key}", arguments, "an object, or an object as valid JSON text")
@@ -111,8 +125,11 @@ class TurnRenderer:
             elif key not in ("role", "content") and not (key in _LINKS and message["role"] == "assistant"):
                 if self._renders(chat, at, key):
                     chat.findings.add(LEARNED if message["role"] == "assistant" else CONTEXT, chat.field_name(at, key))
-                else:
-                    chat.findings.unused(chat.field_name(at, key), message[key])
+                    continue
+                is_said = SAID_IN_MESSAGE.fullmatch(key) and (key != "channel" or message[key] == "analysis")
+                if is_said and message[key] and message["role"] == "assistant":
+                    chat.findings.refuse(chat.field_name(at, key), _PART_OF_THE_ANSWER)
+                chat.findings.unused(chat.field_name(at, key), message[key])
 
     def _renders(self, chat: Chat, at: int, key: str) -> bool:
         """Whether a field of a message changes the rendering. It is tried once for each role."""
@@ -225,6 +242,16 @@ class TurnRenderer:
             chat.findings.add(UNUSED, said.reasoning_field, reason)
         elif said.reasoning and not said.reasoning_field.endswith(".content"):
             chat.findings.add(LEARNED, said.reasoning_field)
+
+
+def _check_answers_in_a_row(chat: Chat, at: int, earlier: Answer) -> None:
+    """ms-swift joins them into one turn. To a chat template they are two, and the first ends in a stop token."""
+    if earlier.reasoning and not earlier.message["content"] and "tool_calls" not in earlier.message:
+        raise RowError(
+            f"field {chat.places[at - 1]!r} has only reasoning, so the model would learn to stop before it answers. "
+            f"Join it with {chat.places[at]!r}"
+        )
+    chat.findings.warn("have two answers in a row, which are two turns. Join those that are one")
 
 
 def _standard_tool(tool: Message) -> Message:

@@ -1,11 +1,11 @@
-"""Our names for a record's fields, the shape that they make, and the fields that may not go unused."""
+"""Our names for a record's fields, and the shape that they make."""
 
 import difflib
-import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
+from distrain.data.read.objections import PAIRS, may_be_refused, objection_to
 from distrain.data.read.records import RowError
 from distrain.errors import UserError
 
@@ -14,8 +14,6 @@ MASKS = ("completion_mask", "assistant_masks")  # TRL's
 REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 MESSAGE_SWITCHES = ("weight", "loss", "loss_scale", "loss_weight", "train", "training")  # as other trainers name it
 PAIR_FIELDS = ("chosen", "rejected")
-ANSWER_FIELDS = ("completion", "output", "response", "answer")
-ID_LAYOUT_FIELDS = ("seq_lengths", "position_ids", "prompt_length", "prompt_len")  # refused beside input_ids
 HELD_OUT_SPLITS = ("validation", "valid", "val", "dev", "eval", "test")  # in the order in which data.eval takes one
 PANDAS_CALL = 'Save the table with df.to_json(path, orient="records", lines=True), or with df.to_parquet(path)'
 MEDIA = NotImplemented  # stands for a table's image, audio or video, which is never decoded; it survives pickling
@@ -30,31 +28,11 @@ _SHAPES = (
     ("formatted", ("completion",)),
     ("text", ("text",)),
 )
+_REJECTED_BESIDE_A_CHAT = ("rejected_response", "rejected_messages")  # ms-swift's; the chat is the chosen one
 _TEMPLATE_FIELDS = ("tools", "functions", "chat_template_kwargs")
 _OPTIONAL_FIELDS = {"labels", "attention_mask", *MASKS, "system", "history", "reasoning_content", *_TEMPLATE_FIELDS}
-OUR_FIELDS = frozenset(name for _, needed in _SHAPES for name in needed) | _OPTIONAL_FIELDS
+_OUR_FIELDS = frozenset(name for _, needed in _SHAPES for name in needed) | _OPTIONAL_FIELDS
 _PROMPT_FIELDS = frozenset((*CHAT_FIELDS, "prompt", "instruction", "input", "system", "history", *_TEMPLATE_FIELDS))
-
-_PAIRS = (
-    "belongs to a preference pair, and this run learns one answer to a row. "
-    "Set objective.name to dpo, ipo, simpo or orpo, or save only the good answers"
-)
-_VERDICT = "marks a bad answer. Keep only the rows to learn"
-_EXCLUDED = "marks something as bad or not to be learned. Remove what it marks"
-# Names by which other trainers change what is learned, and why a row cannot be learned without them.
-_OBJECTIONS = {
-    r"(\w+_)?(chosen|rejected)(_\w+)?": _PAIRS,
-    r"label|kto_tag": "may mark a bad answer. Keep only the rows to learn",
-    r"\w+_label|(is_)?(correct|desirable|good|preferred|accepted|passed)": _VERDICT,
-    r"(is_)?(bad|wrong|incorrect|undesirable)|ignored?|skip|excluded?(_from_\w+)?|no_(loss|train)": _EXCLUDED,
-    r"((sample|example|row|token|loss)_)?weights?|loss(_\w+)?|rewards?|advantages?|labels|train(ing|able)?|learn"
-    r"|train(ing)?_(details?|on_\w+)|(?!special_tokens_)(\w+_)?mask(s|ed)?(_\w+)?": (
-        "looks like a mask or weight for the loss, in a form that is not read. Remove what should not be learned"
-    ),
-    r"(image|img|audio|video)s?(_(url|path|file|bytes|base64)s?)?|pixel_values\w*|input_features": (
-        "holds images, audio or video, and only text can be learned. Remove such rows"
-    ),
-}
 
 
 @lru_cache(maxsize=1024)
@@ -71,12 +49,6 @@ def is_blank(value: Any) -> bool:
     if isinstance(value, str):
         return value in ("", "[]")
     return is_missing(value) or (hasattr(value, "__len__") and not len(value))
-
-
-@lru_cache(maxsize=1024)
-def _objection_to(field: str) -> str | None:
-    key = fold(field).rpartition(".")[2]
-    return next((cause for pattern, cause in _OBJECTIONS.items() if re.fullmatch(pattern, key)), None)
 
 
 def pandas_layout(record: Any) -> str | None:
@@ -107,11 +79,11 @@ class FieldNames:
         self.columns = {fold(ours): theirs for ours, theirs in columns.items()}
         self.format_fields = {fold(name) for name in format_fields}
         self.ignored, self.lenient = set(map(fold, ignore)), lenient
-        self._known = (_PROMPT_FIELDS | {*PAIR_FIELDS} if self.takes_pairs else OUR_FIELDS) | self.format_fields
+        self._known = (_PROMPT_FIELDS | {*PAIR_FIELDS} if self.takes_pairs else _OUR_FIELDS) | self.format_fields
         self._renamings: dict[tuple[str, ...], dict[str, str]] = {}
         for ours in self.columns.keys() - self._known:
             if ours in PAIR_FIELDS:
-                raise UserError(f"columns has the key {ours!r}, which {_PAIRS}.")
+                raise UserError(f"columns has the key {ours!r}, which {PAIRS}.")
             raise UserError(
                 f"columns has the key {ours!r}. Its keys are our names ({', '.join(sorted(self._known))}) and its "
                 'values are the file\'s: {"prompt": "question", "completion": "answer"}.'
@@ -119,7 +91,7 @@ class FieldNames:
         for name in self.ignored & {*map(fold, self.columns.values()), *self.format_fields}:
             raise UserError(f"ignore has the field {name!r}, which columns or data.prompt_format uses. Remove one.")
         # Ignoring plain metadata changes only the report, so it need not change the key of the cached tokens.
-        readable = {*self._known, *REASONING_FIELDS, *ANSWER_FIELDS, "tool_calls", "function_call"}
+        readable = {*self._known, *REASONING_FIELDS}
         self.skipped = {name for name in self.ignored if name in readable or "." in name or self.watches(name)}
         self._shapes = self._possible_shapes()
         self._needs = [(shape, frozenset(needed)) for shape, needed in self._shapes]
@@ -134,20 +106,15 @@ class FieldNames:
 
     def objection(self, field: str, value: Any) -> str | None:
         """Why a record cannot be learned with this field left unused; None for plain metadata."""
-        cause = _objection_to(field)
-        if not cause or is_blank(value) or (cause == _PAIRS and self.takes_pairs):  # such as `score_chosen`
+        found = objection_to(fold(field))
+        if not found or is_blank(value) or (found.cause == PAIRS and self.takes_pairs):  # such as `score_chosen`
             return None
-        spelled = str(value).casefold() if isinstance(value, str | int | float) and cause != _PAIRS else ""
-        if cause == _EXCLUDED:
-            return cause if spelled in ("true", "yes", "1") else None
-        if cause == _VERDICT:  # such a field may also hold a class, or the letter of the right choice
-            return cause if spelled in ("false", "no") or (spelled in ("0", "0.0") and "label" not in field) else None
-        return None if spelled in (("false", "0") if "masked" in field else ("true", "1", "1.0")) else cause
+        return found.cause if found.applies(fold(str(value)) if isinstance(value, str | int | float) else "") else None
 
     @staticmethod
     def watches(name: str) -> bool:
-        """Whether an unused field's value decides if its record is refused."""
-        return bool(_objection_to(name)) or fold(name) in (*ANSWER_FIELDS, "split", *ID_LAYOUT_FIELDS)
+        """Whether an unused field's value decides if its record is refused or warned of."""
+        return may_be_refused(fold(name)) or fold(name) == "split"
 
     def _possible_shapes(self) -> list[tuple[str, tuple[str, ...]]]:
         """A mapping says which shape the user means, whatever other fields the rows have."""
@@ -193,9 +160,9 @@ class FieldNames:
     def no_shape(self, record: Mapping[str, Any]) -> RowError:
         renaming = self.renaming(list(record))
         for name in record:
-            if _objection_to(name) == _PAIRS and not (self.takes_pairs or self.uses(name) or self.ignores(name)):
+            if self.objection(name, "?") == PAIRS and not (self.uses(name) or self.ignores(name)):
                 columns = '{"messages": "chosen"}' if "prompt" not in renaming else '{"completion": "chosen"}'
-                return RowError(f"field {name!r} {_PAIRS}, or give the source columns {columns} and ignore rejected")
+                return RowError(f"field {name!r} {PAIRS}, or give the source columns {columns} and ignore rejected")
         for ours, theirs in self.columns.items():
             if ours not in renaming:
                 close = difflib.get_close_matches(theirs, list(record), n=1)
@@ -215,7 +182,8 @@ class FieldNames:
             if missing := any(name in renaming for name in needed) and [n for n in needed if n not in renaming]:
                 return f"field {missing[0]!r} is missing; the fields are {_listed(record)}"
         for name, value in record.items():
-            if isinstance(value, list) and value and isinstance(value[0], dict) and any(map(self.uses, value[0])):
+            inner = value[0] if isinstance(value, list) and value and isinstance(value[0], dict) else {}
+            if any(map(self.uses, inner)) and not any(map(self.watches, inner.keys() - self._known)):
                 return f"the rows are wrapped in the field {name!r}; save that list as the whole file"
         return f"the fields ({_listed(record)}) make no known row"
 
@@ -224,6 +192,16 @@ class PairNames(FieldNames):
     """The fields of preference rows: a prompt of any shape, and two answers."""
 
     takes_pairs = True
+
+    def uses(self, name: str) -> bool:
+        return super().uses(name) or fold(name) in _REJECTED_BESIDE_A_CHAT
+
+    def _rename(self, names: tuple[str, ...]) -> dict[str, str]:
+        renaming = super()._rename(names)
+        rejected = next((name for name in names if fold(name) in _REJECTED_BESIDE_A_CHAT), None)
+        if rejected and "messages" in renaming and renaming.keys().isdisjoint(PAIR_FIELDS):
+            renaming |= {"chosen": renaming.pop("messages"), "rejected": rejected}
+        return renaming
 
 
 _PAIR_HELP = (

@@ -1,6 +1,7 @@
-"""Chooses the files of a folder or glob that are data, and says why the others are not."""
+"""Chooses the files of a folder or glob that are data, and the split to take, and says what is left out."""
 
 import glob
+import logging
 import os
 import re
 from collections import defaultdict
@@ -13,6 +14,8 @@ from distrain.data.read.records import DataFile
 from distrain.errors import UserError
 from distrain.runtime.run_folder import RunFolder
 from distrain.runtime.secrets import redact
+
+log = logging.getLogger(__name__)
 
 _SPLITS = {split: split for split in ("train", *HELD_OUT_SPLITS)}
 _SPLITS |= {"training": "train", "testing": "test", "evaluation": "eval", "holdout": "test", "heldout": "test"}
@@ -137,6 +140,18 @@ class Listing:
         if is_run and folder != self.root:
             self.leave_out([folder], "as the output_dir of a run")
         return is_run
+
+
+def choose_split(splits: list[str], asked: str | None, role: str, label: str) -> str:
+    usual = ["train"] if role == "train" else HELD_OUT_SPLITS
+    wanted = [asked] if asked else [*usual, *(splits if len(splits) == 1 else [])]
+    if found := next((split for split in wanted if split in splits), None):
+        if role == "train" and not asked and found in HELD_OUT_SPLITS:
+            log.warning(f"{label}: its only split is {found!r}, which is usually held out, and is trained on here")
+        return found
+    raise UserError(
+        f"{label} has no split {wanted[0]!r}; it has {', '.join(splits)}. Set split in the source of data.{role}."
+    )
 
 
 def listed(paths: list[Path]) -> str:

@@ -14,7 +14,7 @@ from distrain.data.read.delimited import read_delimited
 from distrain.data.read.fields import FieldNames
 from distrain.data.read.json_rows import read_json_rows
 from distrain.data.read.plain_text import read_text
-from distrain.data.read.records import DataFile, Record
+from distrain.data.read.records import TABLE_FORMATS, DataFile, Record
 from distrain.errors import UserError
 
 _ROW_FORMATS = {
@@ -37,7 +37,6 @@ _TEXT_SUFFIXES = """
 _FORMATS = _ROW_FORMATS | {f".{suffix}": "text" for suffix in _TEXT_SUFFIXES.split()}
 _COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".xz": "xz", ".zst": "zstd", ".zstd": "zstd", ".lz4": "lz4"}
 _LFS_POINTER = b"version https://git-lfs."
-TABLE_FORMATS = ("parquet", "arrow")
 KNOWN_FORMATS = ".jsonl, .json, .csv, .tsv, .parquet, .arrow, .txt or source code (also with .gz, .bz2, .xz or .zst)"
 
 

@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from distrain.data.cache import Cache, is_whole, key_of
-from distrain.data.read.in_memory import choose_split, store
+from distrain.data.read.folders import choose_split
+from distrain.data.read.in_memory import store
 from distrain.errors import UserError
 from distrain.recipe import Source
 from distrain.runtime.files import json_object_in, write_json

@@ -1,17 +1,14 @@
 """`Dataset` objects are saved in the cache by content, and read from there like any other folder."""
 
-import logging
 from pathlib import Path
 from typing import Any
 
 import xxhash
 
 from distrain.data.cache import Cache
-from distrain.data.read.fields import HELD_OUT_SPLITS
+from distrain.data.read.folders import choose_split
 from distrain.errors import UserError
 from distrain.recipe import Recipe, Source
-
-log = logging.getLogger(__name__)
 
 
 def store_datasets(recipe: Recipe) -> Recipe:
@@ -34,18 +31,6 @@ def stored_source(source: Source, role: str, cache: Cache) -> Source:
     elif source.split is not None:
         raise UserError(f"data.{role}: a Dataset has no splits. Remove split, or pass the DatasetDict.")
     return source.model_copy(update={"path": str(store(dataset, cache)), "split": None})
-
-
-def choose_split(splits: list[str], asked: str | None, role: str, label: str) -> str:
-    usual = ["train"] if role == "train" else HELD_OUT_SPLITS
-    wanted = [asked] if asked else [*usual, *(splits if len(splits) == 1 else [])]
-    if found := next((split for split in wanted if split in splits), None):
-        if role == "train" and not asked and found in HELD_OUT_SPLITS:
-            log.warning(f"{label}: its only split is {found!r}, which is usually held out, and is trained on here")
-        return found
-    raise UserError(
-        f"{label} has no split {wanted[0]!r}; it has {', '.join(splits)}. Set split in the source of data.{role}."
-    )
 
 
 def store(dataset: Any, cache: Cache) -> Path:

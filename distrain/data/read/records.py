@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 from distrain.errors import UserError
 
@@ -10,6 +10,7 @@ MAX_ROW_CHARACTERS = 16_000_000
 MAX_NESTING = 64
 MAX_MESSAGES = 2000
 NEXT_ON_LINE = 1 << 34  # added to a line's number for each earlier record on it, as in a minified JSON list
+TABLE_FORMATS = ("parquet", "arrow")
 TOO_LARGE = f"the row has more than {MAX_ROW_CHARACTERS:,} characters, which is the limit. Split it into several rows"
 TOO_DEEP = f"the row is nested more than {MAX_NESTING} levels deep, which is the limit. Flatten it"
 
@@ -29,9 +30,15 @@ class DataFile:
         name = Path(self.path.stem) if self.compression else self.path
         return self.format == "text" and name.suffix.lower() in (".txt", ".text", ".raw", ".tokens", ".md", ".markdown")
 
+    def open(self) -> IO[bytes]:
+        try:
+            return self.path.open("rb")
+        except OSError as error:
+            raise UserError(f"Cannot read {self.path}: {error.strerror}.") from None
+
     def place(self, number: int) -> str:
         earlier_on_line, line = divmod(number, NEXT_ON_LINE)
-        unit = "row" if self.format in ("parquet", "arrow") else "line"
+        unit = "row" if self.format in TABLE_FORMATS else "line"
         return f"{self.path}, {unit} {line}" + (f", record {earlier_on_line + 1}" if earlier_on_line else "")
 
     def error(self, number: int, cause: str) -> UserError:

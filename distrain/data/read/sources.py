@@ -8,10 +8,10 @@ from typing import Any
 
 from distrain.data.cache import Cache
 from distrain.data.read import hub
-from distrain.data.read.folders import FolderRules, Listing
-from distrain.data.read.formats import KNOWN_FORMATS, TABLE_FORMATS, recognise
-from distrain.data.read.in_memory import choose_split, stored_source
-from distrain.data.read.records import DataFile
+from distrain.data.read.folders import FolderRules, Listing, choose_split
+from distrain.data.read.formats import KNOWN_FORMATS, recognise
+from distrain.data.read.in_memory import stored_source
+from distrain.data.read.records import TABLE_FORMATS, DataFile
 from distrain.errors import UserError
 from distrain.recipe import Source
 from distrain.runtime.files import read_json
