@@ -103,7 +103,8 @@ class ModelMetadata:
     def _tokenizer_notes(self, files: Files) -> list[str]:
         """Beside some configs, `AutoTokenizer` picks the architecture's own class whatever was saved."""
         recipe = self.spec.recipe
-        if not (isinstance(recipe.tokenizer, str) or recipe.upcycle) or recipe.trust_remote_code:
+        has_moved = isinstance(recipe.tokenizer, str) or (recipe.upcycle and self.corpus.tokenizer is not None)
+        if not has_moved or recipe.trust_remote_code:
             return []
         with tempfile.TemporaryDirectory() as folder:
             write_files(files, Path(folder))

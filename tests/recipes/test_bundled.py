@@ -70,6 +70,37 @@ def test_int8_pretokenized(tmp_path, model_of, capsys):
     assert "only the unquantized ones can train" in said
 
 
+def test_lora_exact_match_keeps_the_step_with_the_best_score(tmp_path):
+    model = tiny.save_text_model(tmp_path / "model")
+    status = run("lora_exact_match", tmp_path / "run", f"model.path={model}", "data.chat_template=chatml")
+    lines = [json.loads(line) for line in (tmp_path / "run/metrics.jsonl").read_text().splitlines()]
+    scores = {line["step"]: line["exact_match"] for line in lines if "eval_loss" in line}
+    assert status["best"] == {"step": max(scores, key=scores.get), "value": max(scores.values())}
+    assert status["finished_by"] == "train.best.patience" and (tmp_path / "run/samples.jsonl").stat().st_size
+
+
+def test_dpo(tmp_path):
+    model = tiny.save_text_model(tmp_path / "model")
+    status = run("dpo", tmp_path / "run", f"model.path={model}", "data.chat_template=chatml", "optim.lr=5e-3")
+    assert status["eval_loss"] < 0.68 and status["eval_reward_margin"] > 0
+
+
+def test_distill(tmp_path):
+    student, teacher = (tiny.save_text_model(tmp_path / kind, kind) for kind in ("llama", "qwen3"))
+    models = [f"model.path={student}", f"model.tokenizer={teacher}", f"objective.teacher={teacher}"]
+    status = run("distill", tmp_path / "run", *models, "data.chat_template=chatml", "optim.lr=5e-3")
+    first = json.loads((tmp_path / "run/metrics.jsonl").read_text().splitlines()[0])
+    assert status["eval_kl"] < first["eval_kl"] and status["eval_loss"] < first["eval_loss"]
+
+
+def test_upcycle(tmp_path):
+    model = tiny.save_text_model(tmp_path / "model")
+    status = run("upcycle", tmp_path / "run", f"model.path={model}", "data.max_length=64", "optim.lr=5e-3")
+    first = json.loads((tmp_path / "run/metrics.jsonl").read_text().splitlines()[0])
+    assert status["eval_loss"] < first["eval_loss"] - 0.1
+    assert oracle.load(tmp_path / "run/final").config.model_type == "mixtral"
+
+
 def test_the_7b_recipe_is_that_size_and_fits_8_gpus(tmp_path, capsys):
     (tmp_path / "corpus.txt").write_text("Some words. " * 2000)
     stand_ins = [f"data.train={tmp_path / 'corpus.txt'}", "data.eval_rows=0", "model.config.vocab_size=49152"]
