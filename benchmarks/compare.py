@@ -18,7 +18,7 @@ from typing import Any
 
 import torch
 
-from benchmarks.jobs import CPU_JOBS, GPU_JOBS, Job, model_folder, write_rows
+from benchmarks.jobs import CPU_JOBS, GPU_JOBS, Job, model_folder, tokenized, write_rows
 from benchmarks.sides import PEERS, peers_for
 from benchmarks.timing import WARM_UP_STEPS, Timing, in_turn
 
@@ -47,7 +47,10 @@ def useful_work(job: Job, task: dict[str, Any]) -> tuple[int, float]:
     lazy_model = loading.starting_model(ModelSpec(model), seed=0, world=None)
     if model.lora:
         lazy_model.add_adapter(lora_targets.peft_settings(lazy_model.model, model.lora, []))
-    rows = [json.loads(line) for line in Path(task["rows"]).read_text().splitlines()[WARM_UP_STEPS * job.batch_size :]]
+    rows = [json.loads(line) for line in Path(task["rows"]).read_text().splitlines()]
+    rows = (
+        tokenized(rows, "chosen") + tokenized(rows, "rejected") if job.pairs else rows[WARM_UP_STEPS * job.batch_size :]
+    )
     lengths = [len(row["input_ids"]) for row in rows]
     targets = sum(label != -100 for row in rows for label in row["labels"][1:])
     return sum(lengths), ModelStats(lazy_model).flops(sum(lengths), targets, sum(length**2 for length in lengths))
@@ -131,13 +134,15 @@ def main() -> None:
     )
     print(f"{name}, {precision}: a matmul reaches {ceiling / 1e9:,.0f} GFLOP/s")
     with tempfile.TemporaryDirectory() as folder:
-        common = {"device": device, "precision": precision, "steps": args.steps, "overrides": args.overrides}
+        common = {"device": device, "precision": precision, "overrides": args.overrides}
         common |= {"rows": f"{folder}/rows.jsonl", "out": f"{folder}/out", "result": f"{folder}/result.json"}
         for name in args.jobs:
             job = (CPU_JOBS | GPU_JOBS)[name]
             job = replace(job, batch_size=args.rows or job.batch_size)
-            write_rows(job, args.steps, args.gsm8k, Path(folder, "rows.jsonl"))
+            steps = job.pairs // job.batch_size or args.steps
+            write_rows(job, steps, args.gsm8k, Path(folder, "rows.jsonl"))
             task = common | {
+                "steps": steps,
                 "job": asdict(job),
                 "model": model_folder(job, Path(folder), device),
             }

@@ -49,6 +49,7 @@ class Job:
     nf4: bool = False
     peer_micro_batch: int | None = None  # the most rows that fit a peer's GPU at once; None for the whole batch
     target: str = ""  # on one H100
+    pairs: int = 0  # DPO on so many pairs, timed as a whole process, so that the reference pass counts
 
     def shrunk(self) -> "Job":
         """The same job at a size that takes a CPU a second."""
@@ -70,6 +71,7 @@ CPU_JOBS = {
     "full": Job(SMOL, 8),
     "lora": Job(SMOL, 8, lora=True),
     "nf4": Job(SMOL, 8, lora=True, nf4=True),
+    "dpo": Job(SMOL, 8, lora=True, pairs=48),
 }
 _TUNING_TARGET = "2x the speed in 0.6x the memory"
 GPU_JOBS = {
@@ -101,29 +103,42 @@ def model_folder(job: Job, scratch: Path, device: str) -> str:
 
 def write_rows(job: Job, steps: int, gsm8k: Path | None, path: Path) -> None:
     count = steps * job.batch_size
-    rows = _random_rows(job, count) if job.lengths else _gsm8k_rows(gsm8k, count)
-    path.write_text(
-        "".join(json.dumps({"input_ids": ids, "labels": [-100] * cut + ids[cut:]}) + "\n" for ids, cut in rows)
-    )
+    if job.lengths:
+        rows = _random_rows(job, count)
+    else:
+        pairs = _gsm8k_pairs(gsm8k, count)
+        rows = pairs if job.pairs else tokenized(pairs, "chosen")
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
 
 
-def _random_rows(job: Job, count: int) -> list[tuple[list[int], int]]:
-    """Each with the length of its prompt. Lengths are log-normal, as those of chats are."""
+def _row(ids: list[int], prompt_length: int) -> dict[str, Any]:
+    return {"input_ids": ids, "labels": [-100] * prompt_length + ids[prompt_length:]}
+
+
+def _random_rows(job: Job, count: int) -> list[dict[str, Any]]:
+    """Lengths are log-normal, as those of chats are."""
     assert job.lengths and isinstance(job.model, dict)
     draw, (shortest, longest) = np.random.default_rng(0), job.lengths
     lengths = np.clip(draw.lognormal(np.log(450), 0.9, count), shortest, longest).astype(int)
     return [
-        (draw.integers(3, job.model["vocab_size"], n).tolist(), 0 if shortest == longest else n // 3)
+        _row(draw.integers(3, job.model["vocab_size"], n).tolist(), 0 if shortest == longest else n // 3)
         for n in lengths.tolist()
     ]
 
 
-def _gsm8k_rows(file: Path | None, count: int) -> list[tuple[list[int], int]]:
+def _gsm8k_pairs(file: Path | None, count: int) -> list[dict[str, Any]]:
+    """The rejected answer is that of the question before."""
+    assert file
+    records = [json.loads(line) for line in file.read_text(encoding="utf-8").splitlines()[:count]]
+    return [
+        {"prompt": record["question"] + "\n", "chosen": record["answer"], "rejected": records[index - 1]["answer"]}
+        for index, record in enumerate(records)
+    ]
+
+
+def tokenized(pairs: list[dict[str, Any]], side: str) -> list[dict[str, Any]]:
     from transformers import AutoTokenizer
 
-    assert file
-    tokenizer, rows = AutoTokenizer.from_pretrained(SMOL), []
-    for record in map(json.loads, file.read_text(encoding="utf-8").splitlines()[:count]):
-        prompt = tokenizer.encode(record["question"] + "\n")
-        rows.append(([*prompt, *tokenizer.encode(record["answer"]), tokenizer.eos_token_id], len(prompt)))
-    return rows
+    tokenizer = AutoTokenizer.from_pretrained(SMOL)
+    parts = [(tokenizer.encode(pair["prompt"]), tokenizer.encode(pair[side])) for pair in pairs]
+    return [_row([*prompt, *answer, tokenizer.eos_token_id], len(prompt)) for prompt, answer in parts]

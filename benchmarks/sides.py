@@ -21,6 +21,9 @@ PEERS: dict[str, dict[str, Any]] = {
     "Trainer, compiled": {"compile": True},
     "TRL": {"trl": True},
     "TRL, padding-free": {"trl": True, "padding_free": True},
+    "TRL DPO, largest micro-batch": {"dpo": True},
+    "TRL DPO, one pair per micro-batch": {"dpo": True, "one_row": True},
+    "TRL DPO, one pair, reference first": {"dpo": True, "one_row": True, "precompute": True},
 }
 
 
@@ -34,7 +37,7 @@ def peers_for(job: Job, compile: bool) -> list[str]:
         "TRL": has_trl,
         "TRL, padding-free": has_trl and not job.has_equal_rows,
     }
-    return [peer for peer in PEERS if applies.get(peer, True)]
+    return [peer for peer in PEERS if applies.get(peer, True) and PEERS[peer].get("dpo", False) == bool(job.pairs)]
 
 
 def finish(task: dict[str, Any], step_ends: list[float], losses: list[float]) -> None:
@@ -72,7 +75,7 @@ def run_distrain(job: Job, task: dict[str, Any]) -> None:
     # On a GPU it is the start of a long run, for which `auto` compiles. On a CPU it is the whole run, with its save.
     train = {
         "global_batch_size": job.batch_size,
-        "steps": 100_000 if on_gpu else steps,
+        "steps": 100_000 if on_gpu and not job.pairs else steps,
         "precision": task["precision"],
     }
     keys = {
@@ -81,6 +84,7 @@ def run_distrain(job: Job, task: dict[str, Any]) -> None:
         "data": {"train": task["rows"], "shuffle": False, "max_length": job.lengths[1] if job.lengths else 2048},
         "train": train,
         "optim": {"lr": LR, "schedule": "constant", "betas": (0.9, 0.999)},
+        "objective": {"name": "dpo" if job.pairs else "lm"},
         "moe": {"balance": "none"},
         "checkpoint": {"every_epoch": False},
         "log": {"to": []},
@@ -147,7 +151,16 @@ def run_peer(job: Job, task: dict[str, Any]) -> None:
         tokenizer_object=Tokenizer(models.WordLevel({"#": 0}, "#")), pad_token="#", eos_token="#"
     )
     common = {"model": _peer_model(job, task, setting), "callbacks": [Clock()]}
-    if setting.get("trl"):
+    if job.pairs:
+        import datasets
+        import trl
+
+        config = trl.DPOConfig(**arguments, max_length=None, precompute_ref_log_probs=bool(setting.get("precompute")))
+        tokenizer = transformers.AutoTokenizer.from_pretrained(task["model"], pad_token="<|endoftext|>")
+        trainer = trl.DPOTrainer(
+            args=config, train_dataset=datasets.Dataset.from_list(rows), processing_class=tokenizer, **common
+        )
+    elif setting.get("trl"):
         import datasets
         import trl
 

@@ -17,7 +17,7 @@ WARM_UP_STEPS = 2
 class Timing:
     """What one run of one side measured."""
 
-    seconds: float  # of the timed steps
+    seconds: float  # of the timed steps; for DPO, of the whole process
     first_step: float  # seconds from the process's start, less its wait for the device
     peak_gib: float
     losses: list[float]
@@ -44,7 +44,9 @@ class Side:
         result = json.loads(Path(self.task["result"]).read_text())
         ends = result["step_ends"]
         first_step = ends[0] - self.started - result["waited"]
-        return Timing(ends[-1] - ends[WARM_UP_STEPS - 1], first_step, result["peak_memory"] / 2**30, result["losses"])
+        whole = time.time() - self.started - result["waited"]
+        seconds = whole if self.task["job"]["pairs"] else ends[-1] - ends[WARM_UP_STEPS - 1]
+        return Timing(seconds, first_step, result["peak_memory"] / 2**30, result["losses"])
 
 
 def in_turn(task: dict[str, Any], names: Sequence[str]) -> Iterator[tuple[str, Timing]]:

@@ -77,6 +77,8 @@ class Reporter:
     def evaluation(self, line: dict[str, Any]) -> None:
         self._record(line)
         log.info("step %d  %s", line["step"], evaluation_words(line))
+        if line["step"] < self.first_step:  # the estimate of the time left is from the steps
+            self._started = time.monotonic()
 
     def samples(self, step: int, prompts: list[str], answers: list[str]) -> None:
         for prompt, generated in zip(prompts, answers, strict=True):

@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 from distrain import load_recipe
@@ -52,3 +54,18 @@ def test_tensorboard_shows_each_step_once_after_a_resume_and_no_shell_line(workd
     assert events.Tags()["scalars"] == ["loss"]
     assert list(events.Histograms("expert_load/layer_0")[-1].histogram_value.bucket) == [0.5, 1.5]
     assert b'"finished"' in events.Tensors("summary/text_summary")[-1].tensor_proto.string_val[0]
+
+
+@pytest.mark.slow
+def test_samples_are_a_table_in_wandb_and_text_in_tensorboard(workdir, monkeypatch):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    trackers = open_trackers(recipe('log.to=["wandb", "tensorboard"]'), "id", 1)
+    trackers.log_samples(4, [("Why?", "<b>Because</b>")])
+    trackers.close({"status": "finished"})
+
+    (table,) = workdir.glob("run/wandb/offline-run-*/files/media/table/*.json")
+    assert json.loads(table.read_text())["data"] == [[4, "Why?", "<b>Because</b>"]]
+    (text,) = EventAccumulator("run/tensorboard").Reload().Tensors("samples/0/text_summary")
+    assert (text.step, text.tensor_proto.string_val[0]) == (4, b"    Why?\n\n    <b>Because</b>")
