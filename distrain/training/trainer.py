@@ -6,20 +6,15 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import replace
 from typing import Any
 
 import torch
 
 from distrain.checkpoint import store
-from distrain.checkpoint.format import DamagedCheckpoint
 from distrain.checkpoint.writer import CheckpointWriter
 from distrain.data import store_datasets
 from distrain.errors import RunError, UserError
-from distrain.models import result
-from distrain.models.export import export
 from distrain.models.metadata import ModelMetadata
-from distrain.models.source import locate
 from distrain.recipe import Recipe
 from distrain.recipe.saved import saved_form, shareable_form
 from distrain.runtime import console, failures, hardware
@@ -30,6 +25,7 @@ from distrain.runtime.signals import StopRequest
 from distrain.runtime.world import World, join
 from distrain.training import inputs, setup, summary
 from distrain.training.callbacks import Callbacks
+from distrain.training.final import best_step, write_final
 from distrain.training.live_generation import LiveGenerator
 from distrain.training.loop import StepReport, training_steps
 from distrain.training.ownership import Ownership, names_run, recipe_record
@@ -190,7 +186,7 @@ class Trainer:
                 fix = "The same command" if stopped_by.startswith("SIG") else "With that key raised or null, the run"
                 log.info("Stopped by %s after step %d. %s goes on from there.", stopped_by, self.progress.step, fix)
             else:
-                self.world.on_rank0(self._export)
+                self.world.on_rank0(self._finish)
         except BaseException as error:
             self.folder.mark_failed(_reason(error))
             with suppress(Exception):
@@ -288,36 +284,16 @@ class Trainer:
         if self.reporter:
             self.reporter.note_best(self.progress.best)
 
-    def _export(self) -> None:
-        """From a checkpoint, so that no engine has to gather its shards."""
-        final = self.folder.final
-        store.prune(self.folder, self.recipe.checkpoint, self.progress)  # a kill may have cut the last one short
-        if not is_vacant(final) and not result.was_written_by(final, self.run_id):
-            log.warning("%s is not this run's; it is now %s.", final, final.rename(unused_name(final)))
-        if is_vacant(final):  # else a kill came between writing it and saying so in status.json
-            last = locate(str(self.folder.checkpoint(self._step_of_the_result())))
-            base = self.job.spec.source  # a last checkpoint from an earlier start may name its old place
-            last = replace(last, is_verified=True, moved_base=base.path if base and not base.revision else None)
-            export(last, self.job.spec, final, run_id=self.run_id)
-        if self.progress.finished_by:
-            log.info("%s ended the run after step %d.", self.progress.finished_by, self.progress.step)
-        log.info("Finished. The result is in %s", final)
-
-    def _step_of_the_result(self) -> int:
-        """Its checkpoint is whole: the last has just been written, or was verified at the resume."""
-        best, settings = self.progress.best, self.recipe.train.best
-        if not (best and settings and self.reporter):
-            return self.progress.step
-        try:
-            if best["step"] != self.progress.step:
-                store.open_verified(self.folder.checkpoint(best["step"]), World(self.world.device))
-        except DamagedCheckpoint as error:
-            log.warning("%s It was the best; the result is made of the last step instead.", error)
+    def _finish(self) -> None:
+        folder, progress = self.folder, self.progress
+        store.prune(folder, self.recipe.checkpoint, progress)  # a kill may have cut the last one short
+        if progress.finished_by:
+            log.info("%s ended the run after step %d.", progress.finished_by, progress.step)
+        best = best_step(folder, progress, self.recipe.train.best)
+        if best is None and self.reporter:
             self.reporter.note_best(None)
-            return self.progress.step
-        words = "The best %s is %.4f, at step %d" + (", before any training." if best["step"] == 0 else ".")
-        log.log(logging.INFO if best["step"] else logging.WARNING, words, settings.metric, best["value"], best["step"])
-        return best["step"]
+        write_final(folder, progress.step if best is None else best, self.job.spec, self.run_id)
+        log.info("Finished. The result is in %s", folder.final)
 
 
 def _reason(error: BaseException) -> str:
