@@ -88,7 +88,7 @@ def test_dpo(tmp_path):
 def test_distill(tmp_path):
     student, teacher = (tiny.save_text_model(tmp_path / kind, kind) for kind in ("llama", "qwen3"))
     models = [f"model.path={student}", f"model.tokenizer={teacher}", f"objective.teacher={teacher}"]
-    status = run("distill", tmp_path / "run", *models, "data.chat_template=chatml", "optim.lr=5e-3")
+    status = run("distill", tmp_path / "run", *models, "data.chat_template=firefly", "optim.lr=5e-3")
     first = json.loads((tmp_path / "run/metrics.jsonl").read_text().splitlines()[0])
     assert status["eval_kl"] < first["eval_kl"] and status["eval_loss"] < first["eval_loss"]
 

@@ -107,12 +107,12 @@ def assert_like_plain_pytorch(trial, rows, row_loss, model=None):
     model = model or oracle.load(trial.model)
     figures = oracle.train(model, [rows] * 3, [RATE] * 3, eps=EPS, balance=0.01, row_loss=row_loss)
     for line, expected in zip(trial.steps(), figures, strict=True):
-        assert {key: line[key] for key in expected} == pytest.approx(expected, rel=5e-4)
+        assert {key: line[key] for key in expected} == pytest.approx(expected, rel=2e-4)
     with torch.no_grad():
         expected = sum(row_loss(model.eval(), row, rows) for row in rows).item()
     assert trial.evaluations()[-1]["eval_loss"] == pytest.approx(expected, rel=1e-3)
     if not isinstance(model, peft.PeftModel):
-        torch.testing.assert_close(oracle.load(trial.out / "final").state_dict(), model.state_dict(), atol=5e-4, rtol=0)
+        torch.testing.assert_close(oracle.load(trial.out / "final").state_dict(), model.state_dict(), atol=2e-4, rtol=0)
 
 
 ALONE = (1, "ddp", 4096)
@@ -168,10 +168,11 @@ def test_dpo_from_an_sft_adapter_starts_at_ln_2_and_keeps_that_reference(tmp_pat
     )
 
 
-@pytest.mark.parametrize("precision", ["fp32", pytest.param("bf16", marks=slow)])
-def test_qlora_starts_at_ln_2(tmp_path, text_model_of, precision):
+@pytest.mark.parametrize(("precision", "ranks"), [("fp32", 1), on_ranks("bf16", 2)])
+def test_qlora_starts_at_ln_2(tmp_path, text_model_of, precision, ranks):
     keys = {"model__lora__rank": 2, "model__quantize": "nf4", "train__precision": precision}
-    trial = Trial(tmp_path, text_model_of("llama"), PAIRS, objective__name="dpo", **keys).train()
+    keys |= {"layout__engine": "fsdp"} if ranks > 1 else {}
+    trial = Trial(tmp_path, text_model_of("llama"), PAIRS, objective__name="dpo", **keys).train(ranks)
     assert trial.steps()[0]["loss"] == pytest.approx(math.log(2), abs=2e-3) and trial.steps()[-1]["loss"] < 0.6
 
 

@@ -189,6 +189,7 @@ def stock_answer(folder, prompt, new_tokens):
     [
         (1, "llama", {"model__lora__rank": 4, "model__lora__dropout": 0.1}),
         pytest.param(2, "llama", {"layout__engine": "fsdp", "layout__recompute": True}, marks=slow),
+        pytest.param(1, "lfm2", {"layout__tile_tokens": 4, "layout__recompute": "selective"}, marks=slow),
         pytest.param(2, "llama", {"layout__engine": "zero3"}, marks=slow),
         pytest.param(2, "qwen3_moe", {"layout__engine": "fsdp", "layout__expert_parallel": 2}, marks=slow),
     ],
