@@ -12,6 +12,7 @@ from distrain.recipe.schema import Recipe
 from distrain.recipe.section import Section
 
 _KEYS = Recipe.dotted_keys()
+_WITH_A_KEY = [theirs for theirs, ours in FOREIGN_NAMES.items() if not ours.startswith("no key")]
 
 
 def explain(error: ValidationError) -> str:
@@ -76,7 +77,8 @@ def _unknown(key: str, value: Any) -> str:
         return f"{key!r} has a no-break space; type a plain one."
     name = key.rpartition(".")[2].lower().lstrip("-").replace("-", "_")
     if name in FOREIGN_NAMES and FOREIGN_NAMES[name].rpartition(".")[2] != name:
-        return f"{key} is another trainer's name. Here it is {FOREIGN_NAMES[name]}."
+        verb = "there is" if FOREIGN_NAMES[name].startswith("no key") else "it is"
+        return f"{key} is another trainer's name. Here {verb} {FOREIGN_NAMES[name]}."
     if isinstance(value, dict) and len(value) == 1 and "." not in key:
         name = str(next(iter(value)))  # as in optimiser.lr=1e-4
         key = f"{key}.{name}"
@@ -85,7 +87,7 @@ def _unknown(key: str, value: Any) -> str:
     nearest = (
         [known for known in _KEYS if known.rpartition(".")[2] == name]
         or difflib.get_close_matches(plain, siblings, n=1, cutoff=0.8)
-        or [FOREIGN_NAMES[theirs] for theirs in difflib.get_close_matches(name, FOREIGN_NAMES, n=1, cutoff=0.85)]
+        or [FOREIGN_NAMES[theirs] for theirs in difflib.get_close_matches(name, _WITH_A_KEY, n=1, cutoff=0.85)]
         or difflib.get_close_matches(plain, _KEYS, n=1, cutoff=0.7)
     )
     if not nearest:
