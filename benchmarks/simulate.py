@@ -44,6 +44,7 @@ from distrain.runtime.gpus import known_gpu
 from distrain.runtime.hardware import GIB
 from distrain.runtime.parallel import ParallelDims
 from distrain.runtime.world import World
+from distrain.training.batch_loader import BatchLoader
 from distrain.training.setup import Job, Plan, build, plan_with
 from tests.support import fake
 
@@ -172,6 +173,7 @@ def _as_on_a_gpu() -> ExitStack:
         mock.patch.object(linear_cross_entropy, "_gap", lambda *_: 0),
         mock.patch.object(LazyModel, "fill_buffers", lambda self, _: fake.make_buffers_fake(self.model)),
         mock.patch.object(ParallelDims, "mesh", fake.on_the_host(ParallelDims.mesh)),
+        mock.patch.object(BatchLoader, "collate", fake.on_the_host(BatchLoader.collate)),
         mock.patch.object(activation_offload, "host_block", lambda like: like.new_empty(()).expand_as(like)),
         mock.patch.object(tiling, "most_among", lambda _, count, __: count),
         mock.patch.object(Engine, "start"),  # its dummy step reads the gradient norm

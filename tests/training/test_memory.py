@@ -1,19 +1,23 @@
 """What the planner budgets on the device and on the host, and what a run does when the host is short."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 
 from benchmarks.shapes import SHAPES
+from benchmarks.simulate import METHODS
 from distrain import load_recipe
 from distrain.checkpoint import writer
 from distrain.cli import main
 from distrain.commands.plan import machine_for
 from distrain.commands.plan.assumptions import assumed_job, expected_kernels
 from distrain.data.packing import balance_across_ranks, pack_sequences
-from distrain.engines import activations, memory
+from distrain.engines import activations, memory, planner
+from distrain.engines.auto_layout import choose_layout
+from distrain.engines.host_memory import host_memory
 from distrain.engines.layout import Layout
 from distrain.modules.layers import decoder_layers
 from distrain.runtime import hardware
@@ -129,7 +133,10 @@ def test_measuring_changes_no_weight(tmp_path, model_of, monkeypatch):
 
 @slow
 def test_a_large_model_is_planned_on_the_path_that_it_will_take(recipe_file, plan):
-    found = plan(recipe_file("Gemma-2-9B"), "model.lora={}", "layout.recompute=false", "--gpu", "H100")
+    words = [recipe_file("Gemma-2-9B"), "model.lora={}", "layout.recompute=false", "--gpu", "H100"]
+    found, packed = plan(words[0], "layout.kernels.batches=false", *words[1:]), plan(*words)
+    assert packed["kernels"]["batches"] == "flat"
+    assert packed["largest_micro_batch_tokens"] > found["largest_micro_batch_tokens"]
     scores = 42 * 16 * 2048 * found["largest_micro_batch_tokens"] * (4 + 2 + 2) / GIB  # softmax, its cast and the tanh
     assert found["kernels"]["batches"] == "padded" and found["memory_by_part_gib"]["activations"] > scores
 
@@ -137,7 +144,7 @@ def test_a_large_model_is_planned_on_the_path_that_it_will_take(recipe_file, pla
 @slow
 @pytest.mark.parametrize("ranks", [1, 4])
 def test_no_micro_batch_exceeds_what_was_budgeted(recipe_file, ranks):
-    job = job_on(recipe_file("Qwen3-8B"), "H100", ranks, "model.lora={}", "train.global_batch_size=8")
+    job = job_on(recipe_file("Qwen3-8B"), "H100", ranks, *METHODS["QLoRA"], "train.global_batch_size=8")
     planned = setup.plan_with(job, expected_kernels(job))
     steps = np.random.default_rng(0).lognormal(6, 1.2, (600, 8)).clip(2, 2048).astype(int)
     shares = [lengths[rows] for lengths in steps for rows in balance_across_ranks(lengths, ranks, 1e-4)]
@@ -145,10 +152,31 @@ def test_no_micro_batch_exceeds_what_was_budgeted(recipe_file, ranks):
     assert planned.fits and largest <= planned.workload.largest_micro_batch(planned.layout) <= 1.2 * largest
 
 
+@slow
+def test_auto_adds_what_a_longer_row_needs_the_cheapest_first(recipe_file):
+    job = job_on(recipe_file("Qwen3-8B"), "H100", 8, "model.lora={}", "train.global_batch_size=8")
+    work, taken = setup.workload_of(job, expected_kernels(job)), []
+    keys = ("recompute", "tile_tokens", "offload_activations", "context_parallel")
+
+    def chosen(row, **machine):
+        longer, on = replace(work, largest_row=row), replace(job.machine, **machine)
+        layout = choose_layout(longer, on)
+        assert planner.fits(longer, layout, on)
+        return layout, host_memory(longer, layout, on)
+
+    for row in (4096, 65536, 163840, 262144, 1 << 20):
+        taken.append([key for key in keys if getattr(chosen(row)[0], key)])
+    assert taken[:3] == [[], ["recompute"], ["recompute", "tile_tokens"]]
+    assert "offload_activations" in taken[3] and ["context_parallel" in some for some in taken[3:]] == [False, True]
+    assert chosen(262144)[1].training - chosen(4096)[1].training == 8 * 36 * 262144 * 4096 * 2
+    on_a_small_host = chosen(262144, host_memory=256 * GIB)[0]
+    assert on_a_small_host.context_parallel and not on_a_small_host.offload_activations
+
+
 def test_the_padding_between_a_windows_documents_is_budgeted(tmp_path):
     rows = [{"text": "a" * 100}, *[{"text": "b"}] * 50]
     trial = Trial(tmp_path, tiny.save_text_model(tmp_path / "model", "gemma2"), rows, data__max_length=200)
-    words, world = trial.words(layout__micro_tokens=200), join(1)
+    words, world = trial.words(layout__micro_tokens=200, layout__kernels={"batches": False}), join(1)
     job = setup.prepare(load_recipe(words[0], words[1:]), world)
     planned = setup.plan(job, world)
     padded = setup.build(job, planned, world)[1].collate([job.corpus.train.row(0)]).input_ids_BL.numel()
