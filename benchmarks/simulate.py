@@ -38,6 +38,7 @@ from distrain.engines import ddp, expert_parallel
 from distrain.engines.base import Engine
 from distrain.engines.layout import Layout
 from distrain.kernels import activation_offload, linear_cross_entropy, portable_attention, registry, tiling
+from distrain.kernels.base import KernelConfig
 from distrain.kernels.experts import TokenPermutation
 from distrain.models.lazy_model import LazyModel
 from distrain.runtime.gpus import known_gpu
@@ -121,15 +122,18 @@ def simulate(config: dict[str, Any], ranks: int, overrides: list[str]) -> Compar
         }
         recipe = load_recipe(keys, overrides)
         job = assumed_job(recipe, machine_for(recipe, ranks, card=known_gpu("H100")))
-    plan = plan_with(job, expected_kernels(job))
-    added = {
-        registry.GROUPED_MM: plan.kernels.has("experts"),
-        registry.WORKING_WEIGHTS: plan.layout.suits_working_weights,
-    }
-    for kernel in filter(added.get, added):
-        plan = replace(plan, kernels=plan.kernels.with_kernel(kernel))
+    plan = plan_with(job, _kernels_on_a_gpu(job))
+    if plan.layout.suits_working_weights:
+        plan = replace(plan, kernels=plan.kernels.with_kernel(registry.WORKING_WEIGHTS))
+    if job.teacher:
+        plan = replace(plan, teacher_kernels=_kernels_on_a_gpu(job.teacher))
     planned = sum(plan.memory.values()) - plan.memory["runtime"]
     return Comparison(plan.layout, planned / GIB, *(size / GIB for size in bytes_of_a_step(job, plan)))
+
+
+def _kernels_on_a_gpu(job: Job) -> KernelConfig:
+    kernels = expected_kernels(job)
+    return kernels.with_kernel(registry.GROUPED_MM) if kernels.has("experts") else kernels
 
 
 def bytes_of_a_step(job: Job, plan: Plan) -> tuple[int, int]:
@@ -138,9 +142,8 @@ def bytes_of_a_step(job: Job, plan: Plan) -> tuple[int, int]:
     length = job.corpus.max_length
     row = Row(np.ones(length, dtype=int), np.ones(length, dtype=int))
     rows = [row] * max(1, split * plan.layout.micro_tokens // length)
-    job.lazy_model.base = fake.ValuelessWeights(
-        {name: job.lazy_model.shapes[name] for name in job.lazy_model.stock_names}
-    )
+    for model in (each.lazy_model for each in (job, job.teacher) if each):
+        model.base = fake.ValuelessWeights({name: model.shapes[name] for name in model.stock_names})
     dist.init_process_group("fake", rank=0, world_size=ranks, store=FakeStore())
     with _as_on_a_gpu(), FakeTensorMode(allow_non_fake_inputs=True), LiveBytes() as live, live.seeing_resizes():
         engine, loader = build(job, plan, World(torch.device("cpu"), 0, ranks, min(ranks, 8)))

@@ -20,6 +20,8 @@ USABLE_MEMORY_FRACTION = 0.9  # the rest is for fragmentation and for the estima
 _RUNTIME_BYTES = {"cpu": 0.5 * GIB, "cuda": 1.5 * GIB}
 
 # Activations, beside those that are measured.
+_ALIVE_FRACTION = 0.8  # of what a layer would save, the most that exists at once without a gradient
+_ATTENTION_COPIES = 4  # of the hidden states and of the queries, without a gradient
 _COMPILED_ACTIVATIONS_FRACTION = 0.77  # in half precision, compiled layers save no fp32 values of their norms
 _EXPERT_PARALLEL_COPIES = 3  # of the routed tokens, on their way to the experts and back
 _INPUTS_ON_DEVICE = 2  # of offloaded layers: the one in use, and the next one on its way
@@ -93,16 +95,22 @@ def estimate(work: Workload, layout: Layout, machine: Machine) -> dict[str, floa
         "optimizer": state.optimizer,
         "activations": activations,
         "head": head,
-        **({"teacher": _teacher(work.teacher, layout, machine, tokens)} if work.teacher else {}),
+        **({"teacher": _teacher(work.teacher, layout, machine, tokens, activations + head)} if work.teacher else {}),
         "runtime": _RUNTIME_BYTES[machine.device],
     }
 
 
-def _teacher(stats: ModelStats, layout: Layout, machine: Machine, tokens: int) -> float:
-    """Its weights, its last hidden states, and the KL divergence of one block of logits."""
+def _teacher(stats: ModelStats, layout: Layout, machine: Machine, tokens: int, students: float) -> float:
+    """Its weights, its last hidden states, and the KL divergence of one block of logits.
+
+    Its layers run first, so they count for what they need beyond `students`, the bytes of the student's own pass.
+    """
     state = memory.state_memory(layout.for_a_teacher(), stats, "sgd", machine.precision, machine.device, machine.ranks)
     block = min(tokens * stats.vocabulary, CHUNK_LOGITS[machine.device]) / BLOCKS_PER_CHUNK
-    return state.weights + machine.itemsize * tokens * stats.hidden + _KL_COPIES * FP32_BYTES * block
+    in_loss = machine.itemsize * tokens * stats.hidden + _KL_COPIES * FP32_BYTES * block
+    in_attention = tokens * _ATTENTION_COPIES * (stats.hidden + stats.attention_width)
+    in_mlp = min(tokens, layout.tile_tokens or tokens) * _ALIVE_FRACTION * stats.rough_activations / (stats.layers or 1)
+    return state.weights + max(in_loss, machine.itemsize * max(in_attention, in_mlp) - students)
 
 
 def _state(work: Workload, layout: Layout, machine: Machine) -> memory.StateMemory:

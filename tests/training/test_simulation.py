@@ -1,11 +1,14 @@
 """The real engine as one rank of many, on fake tensors, holds what `plan` says."""
 
+import json
+
 import pytest
 
-from benchmarks.shapes import SHAPES
+from benchmarks.shapes import QWEN3_0_6B, SHAPES
 from benchmarks.simulate import METHODS, TOLERANCE, simulate
 from tests.support.ranks import Ranks
 
+SMALL = {"num_hidden_layers": 2, "vocab_size": 8192}
 HSDP = ["layout.shard_ranks=16", "layout.expert_parallel=8", "layout.recompute=true"]
 MORE_RANKS_THAN_EXPERTS = ["layout.shard_ranks=256", "layout.expert_parallel=1", "layout.micro_tokens=4096"]
 LONG_ROW = [
@@ -21,14 +24,16 @@ CASES = {
 }
 
 
-def errors():
+def errors(folder):
+    (folder / "config.json").write_text(json.dumps(SHAPES["Llama-70B"] | SMALL))
+    distilling = ["objective.name=distill", f"objective.teacher={folder}", "data.max_length=65536"]
     return {
         name: simulate(SHAPES[shape] | {"num_hidden_layers": 3}, ranks, overrides).error
         for name, (shape, ranks, overrides) in CASES.items()
-    }
+    } | {"a wide teacher": simulate(QWEN3_0_6B | SMALL, 1, distilling).error}
 
 
 @pytest.mark.slow
-def test_a_rank_holds_what_is_planned():
-    (found,) = Ranks(1, errors, env={"CUDA_VISIBLE_DEVICES": ""}).results(300)
-    assert found == pytest.approx(dict.fromkeys(CASES, 0), abs=TOLERANCE)
+def test_a_rank_holds_what_is_planned(tmp_path):
+    (found,) = Ranks(1, errors, tmp_path, env={"CUDA_VISIBLE_DEVICES": ""}).results(300)
+    assert found == pytest.approx(dict.fromkeys(found, 0), abs=TOLERANCE)
