@@ -8,6 +8,7 @@ are named run again. --table prints the table for docs/models.md. The exit statu
 
 import argparse
 import collections
+import gc
 import json
 import multiprocessing
 import shutil
@@ -75,6 +76,7 @@ def main() -> int:
     warnings.simplefilter("ignore")
     with tempfile.TemporaryDirectory() as scratch:  # so that no forked process pays for the imports
         check("llama", Path(scratch))
+    gc.freeze()  # or each would copy all of this process's memory to collect its garbage
     results = []
     for model_type in args.types or sorted(shrink.CLASS_NAMES):
         results.append(result := result_of(model_type, args.folder.resolve(), again=bool(args.types)))

@@ -29,6 +29,7 @@ log = logging.getLogger(__name__)
 
 _LARGEST_CHECKED_WHOLE = 5e7  # parameters
 _NARROW = 256  # no kernel depends on the width of the vocabulary or the MLP
+_SHORT_SCAN = 16  # Mamba's portable scan pads each row to a whole chunk, and takes gigabytes for one of 256
 
 
 @dataclass(frozen=True)
@@ -101,6 +102,8 @@ def _narrowed(config: PreTrainedConfig) -> PreTrainedConfig:
             _narrowed(value)
         elif type(value) is int and re.search("vocab_size|intermediate_size", key):
             setattr(config, key, min(value, _NARROW))
+        elif type(value) is int and key in ("chunk_size", "mamba_chunk_size"):
+            setattr(config, key, min(value, _SHORT_SCAN))
         elif key == "pad_token_id" and value:
             setattr(config, key, 0)
     return config
