@@ -11,7 +11,7 @@ from torch import nn
 
 from distrain.modules.layers import decoder_layers
 
-_LAYER_NUMBER = re.compile(r"layer_?(idx|id|index|num|number)$")
+_LAYER_NUMBER = re.compile(r"(_idx|layer_?(idx|id|index|num|number))$")
 
 
 class _Repeat(nn.Module):
