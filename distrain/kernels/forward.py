@@ -44,6 +44,7 @@ class ModelForward:
     def use_packing(self, packing: Packing) -> None:
         self.packed, self.packing = True, packing
         self._per_document_layers = per_document.extend_layers(self.model, packing.per_document)
+        self._position_embeddings = per_document.position_embeddings(self.model)
         for config in self._configs:
             config._attn_implementation = PACKED
 
@@ -129,7 +130,11 @@ class ModelForward:
             return self.model(input_ids=batch.input_ids_BL, attention_mask=batch.mask_BL.long(), **extras)
         sequences = self.sequences(batch)
         patterns = self._patterns.setdefault(sequences.max_seqlen, [])
-        with attending_within(sequences, patterns), self.documents(sequences).given_to(self._per_document_layers):
+        with (
+            attending_within(sequences, patterns),
+            self.documents(sequences).given_to(self._per_document_layers),
+            per_document.at_positions(self._position_embeddings, batch.position_ids_BL),
+        ):
             # Given no mask, transformers would search the positions for documents, and wait for the GPU to do so.
             mask_BL = torch.ones_like(batch.input_ids_BL, dtype=torch.bool)
             inputs = {"input_ids": batch.input_ids_BL, "position_ids": batch.position_ids_BL, "attention_mask": mask_BL}

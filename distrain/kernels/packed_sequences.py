@@ -15,6 +15,7 @@ from typing import Any, Self
 import numpy as np
 import torch
 from torch._subclasses.fake_tensor import unset_fake_temporarily
+from torch.overrides import TorchFunctionMode
 from transformers import AttentionMaskInterface
 
 from distrain.data.micro_batch import send
@@ -134,16 +135,28 @@ def _pattern_of(mask_function: Callable[..., torch.Tensor], max_seqlen: int, dev
     return {} if window == max_seqlen else {"chunk": chunk} if chunk and not window else {"window": window}
 
 
+class _PastTheLastToken(TorchFunctionMode):
+    """A mask may look up what kind each token is, such as part of an image. The probe goes on with the last one's."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.Tensor.__getitem__ and isinstance(args[1], tuple) and all(map(torch.is_tensor, args[1])):
+            table, indices = args
+            return table[tuple(index.clamp(max=size - 1) for index, size in zip(indices, table.shape, strict=False))]
+        return func(*args, **(kwargs or {}))
+
+
 def probe_mask(mask_function: Callable[..., torch.Tensor], max_seqlen: int, device: torch.device) -> torch.Tensor:
     """The size of the mask's sliding window and that of its chunks; 0 for what it is not.
 
     It runs on the model's device, as the function may hold tensors there. Chunked attention's does.
     """
     zero, keys = torch.zeros(1, dtype=torch.long, device=device), torch.arange(max_seqlen, device=device)
-    size = mask_function(zero, zero, keys, keys[0]).sum().clamp(min=1)  # how many tokens see the first
-    queries = torch.stack([keys[0], size - 1, size.clamp(max=max_seqlen - 1), keys[max_seqlen // 2], keys[-1]])[:, None]
-    found = mask_function(zero, zero, queries, keys)
-    return size * torch.stack([(found == is_seen(queries, keys, *sizes)).all() for sizes in ((size,), (None, size))])
+    with _PastTheLastToken():
+        size = mask_function(zero, zero, keys, keys[0]).sum().clamp(min=1)  # how many tokens see the first
+        queries = torch.stack([keys[0], size - 1, size.clamp(max=max_seqlen - 1), keys[max_seqlen // 2], keys[-1]])
+        found = mask_function(zero, zero, queries[:, None], keys)
+    as_window, as_chunks = is_seen(queries[:, None], keys, size), is_seen(queries[:, None], keys, None, size)
+    return size * torch.stack([(found == as_window).all(), (found == as_chunks).all()])
 
 
 AttentionMaskInterface.register(PACKED, _describe_mask)

@@ -5,6 +5,7 @@ stays packed. With no packed micro-batch in flight it is the stock module.
 """
 
 import functools
+import inspect
 from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
@@ -30,6 +31,25 @@ def extend_layers(model: nn.Module, classes: Collection[str]) -> list[nn.Module]
             vars(layer)["per_document"] = modules
             layers.append(layer)
     return layers
+
+
+def position_embeddings(model: nn.Module) -> list[nn.Module]:
+    embeddings = (module for module in model.modules() if isinstance(module, nn.Embedding))
+    return [module for module in embeddings if "position_ids" in inspect.signature(module.forward).parameters]
+
+
+@contextmanager
+def at_positions(embeddings: list[nn.Module], position_ids_BL: torch.Tensor) -> Iterator[None]:
+    """Some models hand their position embeddings a count of all tokens, whatever positions they were given."""
+
+    def replace(_: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        counted = kwargs.get("position_ids")
+        return args, kwargs if counted is None else kwargs | {"position_ids": position_ids_BL.view_as(counted)}
+
+    with ExitStack() as hooks:
+        for module in embeddings:
+            hooks.enter_context(module.register_forward_pre_hook(replace, with_kwargs=True))
+        yield
 
 
 class Documents:

@@ -8,6 +8,7 @@ import types
 
 import pytest
 import torch
+from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.models.qwen3_next import modeling_qwen3_next
 
 from distrain.kernels import attention, portable_attention, registry
@@ -156,3 +157,12 @@ def test_recurrent_kernels_are_taken_where_they_reset_their_state(tmp_path, mode
     else:
         setup = train_in_bf16(tmp_path, model_of("qwen3_next"))
         assert (setup["notes"], setup["kernels"]["recurrent"]) == ([], "variable-length kernels")
+
+
+def test_position_embeddings_get_each_rows_own_positions(tmp_path):
+    """BART's decoder ignores the positions that it is given, and has fewer than this micro-batch has tokens."""
+    sizes = {"d_model": 32, "decoder_layers": 2, "decoder_ffn_dim": 48, "max_position_embeddings": 64, "dropout": 0.0}
+    config = AutoConfig.for_model("bart", vocab_size=tiny.VOCABULARY, init_std=0.1, **sizes)
+    torch.manual_seed(0)
+    AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path / "base")
+    train_like_plain_pytorch(tmp_path, tmp_path / "base")

@@ -219,14 +219,14 @@ def test_released_runs_on_wrappers_export_and_resume(tmp_path, monkeypatch, name
 
 
 @slow
-@pytest.mark.parametrize("model_type", ["glm4v_moe", "llava_next", "nemotron_h", "qwen3_vl_moe"])
+@pytest.mark.parametrize("model_type", ["gemma4_unified", "glm4v_moe", "llava_next", "nemotron_h", "qwen3_vl_moe"])
 def test_a_sample_of_the_architecture_sweep(tmp_path, model_type):
     from benchmarks.architectures import check, shrink
 
     if model_type not in shrink.CLASS_NAMES:
         pytest.skip("this transformers does not have it")
     result = check.check(model_type, tmp_path)
-    assert result["verdict"] == "ok", result
+    assert (result["verdict"], result.get("batches")) == ("ok", "packed"), result
 
 
 @slow
