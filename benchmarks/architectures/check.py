@@ -61,10 +61,13 @@ class _Trial:
         with _stock("skipped", "not shrunk"):
             model = shrink.tiny_model(model_type)
             model.save_pretrained(self.base)
+        frozen = {name for name, parameter in model.named_parameters() if not parameter.requires_grad}
         if model.config.is_encoder_decoder and "ForCausalLM" not in type(model).__name__:
             raise Verdict("skipped", "an encoder-decoder")
         with _stock("skipped", "does not train on text alone"):
             model = self._load(self.base).train()
+            for name in frozen:  # such as sinusoidal positions, which the class freezes and `from_pretrained` thaws
+                model.get_parameter(name).requires_grad_(False)
             loss = sum(oracle.summed_loss(model, row) for row in self.rows) / oracle.targets_in(self.rows)
             loss.backward()
             norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0, error_if_nonfinite=True)

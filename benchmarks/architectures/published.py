@@ -24,6 +24,7 @@ PUBLISHED = {
     "granitemoehybrid": {"layer_types": ["mamba", "attention", "mamba", "mamba"] * 8},
     "hunyuan_v1_dense": _HEAD,
     "hunyuan_v1_moe": _HEAD | {"num_experts": 64, "moe_topk": 8},
+    "kolibri1_1": {"num_hidden_layers": 10},  # over 50, its rounding to 4 bits makes stock code differ from itself
     "lfm2": {"full_attn_idxs": [2, 5, 8]},
     "lfm2_moe": {"layer_types": ["conv", "conv", "full_attention", "conv"] * 8},
     "ministral": _HEAD,

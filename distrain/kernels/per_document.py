@@ -24,13 +24,19 @@ def extend_layers(model: nn.Module, classes: Collection[str]) -> list[nn.Module]
     """Prepares the modules of these classes, and returns the decoder layers that hold one."""
     layers = []
     for layer in decoder_layers(model).values():
-        if modules := [module for module in layer.modules() if type(module).__name__ in classes]:
+        if modules := list(_outermost(layer, classes)):
             for module, mixin in [(layer, _PassesDocumentsOn), *((module, _RunsPerDocument) for module in modules)]:
                 if not isinstance(module, mixin):
                     extend(module, mixin)
             vars(layer)["per_document"] = modules
             layers.append(layer)
     return layers
+
+
+def _outermost(module: nn.Module, classes: Collection[str]) -> Iterator[nn.Module]:
+    """One that lies in another gets its documents apart already."""
+    for child in module.children():
+        yield from [child] if type(child).__name__ in classes else _outermost(child, classes)
 
 
 def position_embeddings(model: nn.Module) -> list[nn.Module]:

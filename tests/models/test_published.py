@@ -219,7 +219,7 @@ def test_released_runs_on_wrappers_export_and_resume(tmp_path, monkeypatch, name
 
 
 @slow
-@pytest.mark.parametrize("model_type", ["gemma4_unified", "glm4v_moe", "llava_next", "nemotron_h", "qwen3_vl_moe"])
+@pytest.mark.parametrize("model_type", ["gemma4_unified", "glm4v_moe", "inkling_text", "llava_next", "nemotron_h"])
 def test_a_sample_of_the_architecture_sweep(tmp_path, model_type):
     from benchmarks.architectures import check, shrink
 
