@@ -7,6 +7,7 @@ _GEMMA4 |= {"moe_intermediate_size": 704}
 _LATENT_MOE = {"num_experts_per_tok": 6, "first_k_dense_replace": 1}
 _HEAD = {"head_dim": 128}
 _IMAGE_TOKENS = {"vocabulary_map": {"<image>": 9, "<|extra_200|>": 10}}
+_OMNI = {"vision_start_token_id": 151652}
 
 PUBLISHED = {
     "bamba": {"attn_layer_indices": [1, 18, 27]},
@@ -29,6 +30,7 @@ PUBLISHED = {
     "lfm2_moe": {"layer_types": ["conv", "conv", "full_attention", "conv"] * 8},
     "ministral": _HEAD,
     "nemotron": {"num_key_value_heads": 8},
-    "qwen3_omni_moe_thinker": {"text_config": _HEAD},
+    "qwen2_5_omni_thinker": _OMNI,
+    "qwen3_omni_moe_thinker": _OMNI | {"text_config": _HEAD},
     "xmod": {"default_language": "en_XX"},
 }

@@ -149,5 +149,7 @@ def cast_residual_stream(model: Any, dtype: torch.dtype) -> RemovableHandle:
 
 def _stock_attention(config: Any) -> str:
     stock = config.__dict__.setdefault("_stock_attention", config._attn_implementation)
-    # SDPA has no soft-cap, and some releases of transformers leave it out in silence.
-    return "eager" if getattr(config, "attn_logit_softcapping", None) else stock
+    # SDPA has no soft-cap, and some releases of transformers leave it out in silence. They also leave out a causal mask
+    # where no row is padded, and attention that can look both ways then sees the tokens that it is to predict.
+    is_two_way = getattr(config, "use_bidirectional_attention", None) is True
+    return "eager" if is_two_way or getattr(config, "attn_logit_softcapping", None) else stock

@@ -43,6 +43,12 @@ class PackedSequences:
     context: ContextGroup | None = None  # the ranks that each have a share of these sequences' tokens
     calls: set[Any] | None = None  # collects each `AttentionCall`, for the kernel's check
 
+    ndim = 4  # with `shape`, what transformers asks of a mask that a wrapper hands on to its text model
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return 1, 1, sum(self.lengths), sum(self.lengths)
+
     def __getitem__(self, index: tuple[slice, ...]) -> Self:
         """Some models slice their mask to the tokens that need logits, which in training are all of them."""
         if any(part.start or part.stop is not None for part in index):
@@ -121,7 +127,9 @@ def attending_within(sequences: PackedSequences, patterns: list[dict[str, int]])
         _forward.reset(token)
 
 
-def _describe_mask(*, mask_function: Callable[..., torch.Tensor], **_: Any) -> PackedSequences:
+def _describe_mask(*, mask_function: Callable[..., torch.Tensor], attention_mask: Any, **_: Any) -> PackedSequences:
+    if isinstance(attention_mask, PackedSequences):
+        return attention_mask
     sequences, patterns, numbers = _forward.get()
     if (number := next(numbers)) == len(patterns):
         patterns.append(_pattern_of(mask_function, sequences.max_seqlen, sequences.cu_seqlens.device))

@@ -6,6 +6,7 @@ without calling is a tower or a projector. The class and all other names stay, s
 
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -24,6 +25,12 @@ def remove_towers(model: Any) -> list[str]:
     unused = list(_unused(model, *_run_up_to_the_decoder(model), model.get_output_embeddings()))
     for parent, name in unused:
         setattr(parent, name, None)
+    try:
+        _run_up_to_the_decoder(model)
+    except UserError:  # it asks a tower for its device even when there is nothing to send there
+        for parent, name in unused:
+            vars(parent)[name] = SimpleNamespace(device=torch.device("meta"))
+        _run_up_to_the_decoder(model)
     return [name for _, name in unused]
 
 

@@ -137,7 +137,7 @@ def test_a_mask_that_holds_tensors_is_probed_on_their_device(monkeypatch):
     monkeypatch.setattr(packed_sequences, "_pattern_of", lambda *arguments: probes.append(probe(*arguments)) or {})
     sequences = packed_sequences.PackedSequences(torch.zeros(2, device="meta"), (3,), 16, False)
     with packed_sequences.attending_within(sequences, []):
-        packed_sequences._describe_mask(mask_function=chunked(5, "meta"))
+        packed_sequences._describe_mask(mask_function=chunked(5, "meta"), attention_mask=None)
     assert probes[0].is_meta
 
 

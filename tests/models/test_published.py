@@ -219,7 +219,7 @@ def test_released_runs_on_wrappers_export_and_resume(tmp_path, monkeypatch, name
 
 
 @slow
-@pytest.mark.parametrize("model_type", ["gemma4_unified", "glm4v_moe", "inkling_text", "llava_next", "nemotron_h"])
+@pytest.mark.parametrize("model_type", ["gemma4_unified", "glm4v_moe", "inkling_text", "paligemma", "qwen2_audio"])
 def test_a_sample_of_the_architecture_sweep(tmp_path, model_type):
     from benchmarks.architectures import check, shrink
 
@@ -234,3 +234,12 @@ def test_verify_and_inspect_on_a_quantized_wrapper(tmp_path, layout_of):
     trial = Trial(tmp_path, layout_of("mistral3"), model__lora=LORA)
     assert main(["verify", *trial.words()]) == 0
     assert main(["inspect", *trial.words()]) == 0
+
+
+@slow
+def test_attention_that_can_look_both_ways_is_causal_on_a_row_without_padding(tmp_path):
+    from benchmarks.architectures import shrink
+
+    shrink.tiny_model("paligemma").save_pretrained(tmp_path / "base")
+    trial = Trial(tmp_path, tmp_path / "base", train__steps=1).train(layout__kernels="none", layout__micro_tokens=1)
+    assert trial.steps()[0]["loss"] == pytest.approx(oracle.evaluate(load(trial.model), trial.rows), rel=1e-5)
