@@ -49,7 +49,8 @@ def _targets(model: Any, lora: LoraConfig) -> dict[str, Any]:
     routed = [f"{block.name}.experts" for block in moe_blocks(model)]
     layers = {name: layer for name, layer in linear_layers(model).items() if lora.experts or not _inside(name, routed)}
     layers = {name: layer for name, layer in layers.items() if _is_one_matmul(layer) and _peft_accepts(model, name)}
-    layers = {name: layers[name] for name in _found_again_by_peft(model, layers)}
+    if layers and not (layers := {name: layers[name] for name in _found_again_by_peft(model, layers)}):
+        raise UserError("PEFT would misname this model's layers as it loads an adapter for it. Remove model.lora.")
     if lora.targets in (None, ("all-linear",)):
         return layers
     if not _is_tied(model):  # the head can be named, unless merging its adapter would change the embedding too
