@@ -34,7 +34,7 @@ def context_parallel(folder: Path) -> Result:
 def _compared(folder: Path, runs: dict[str, tuple[int, dict[str, Any]]]) -> Result:
     """The last run must need well under what the first does. A CPU's resident size is too coarse to show that."""
     torch.set_num_threads(1)  # OpenMP's threads do not survive the forks that follow
-    hidden, row = (1024, 32768) if torch.cuda.is_available() else (64, 256)
+    hidden, row = (1024, 32768) if torch.cuda.is_available() else (128, 256)
     sizes = {"hidden_size": hidden, "intermediate_size": 3 * hidden, "num_hidden_layers": 8, "head_dim": 64}
     heads = {"num_attention_heads": hidden // 64, "num_key_value_heads": hidden // 64, "max_position_embeddings": row}
     model = tiny.save_model(folder / "model", "llama", initializer_range=0.02, **sizes, **heads)
