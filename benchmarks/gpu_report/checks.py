@@ -27,8 +27,8 @@ _LR = 1e-3
 _TOLERANCES = {"bf16": 4e-2, "fp16": 4e-2, "fp32": 2e-4}
 
 
-def kernels(kind: str, compile: bool, folder: Path) -> Result:
-    trial = _trial(folder, kind, KERNEL_MODELS[kind], layout__compile=compile)
+def kernels(kind: str, layout: dict[str, object], folder: Path) -> Result:
+    trial = _trial(folder, kind, KERNEL_MODELS[kind], **layout_keys(layout))
     on_ranks(1, trial.words())
     setup = trial.status()["setup"]
     assert not (fallbacks := [note for note in setup["notes"] if "running without" in note]), fallbacks
@@ -36,7 +36,7 @@ def kernels(kind: str, compile: bool, folder: Path) -> Result:
 
 
 def engine(ranks: int, layout: dict[str, object], folder: Path) -> Result:
-    trial = _trial(folder, "qwen2_moe", {}, **{f"layout__{key}": value for key, value in layout.items()})
+    trial = _trial(folder, "qwen2_moe", {}, **layout_keys(layout))
     on_ranks(ranks, trial.words(train__stop_at_step=1))
     on_ranks(ranks, trial.words())
     return {"summary": f"stopped and resumed; {_compared_with_plain_pytorch(trial)}"}
@@ -62,6 +62,10 @@ def quickstart(folder: Path) -> Result:
     last = json.loads((out / "status.json").read_text())["eval_loss"]
     assert last < first - 0.5, f"the loss went from {first} to {last}"
     return {"summary": f"{steps} steps, loss {first:.2f} to {last:.2f} held out"}
+
+
+def layout_keys(layout: dict[str, object]) -> dict[str, object]:
+    return {f"layout__{key}": value for key, value in layout.items()}
 
 
 def _trial(folder: Path, kind: str, sizes: dict[str, Any], **keys: Any) -> Trial:

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from benchmarks.gpu_report.checks import on_ranks
+from benchmarks.gpu_report.checks import layout_keys, on_ranks
 from benchmarks.gpu_report.runner import Result
 from tests.support import tiny
 from tests.support.runs import Trial
@@ -49,7 +49,7 @@ def _compared(folder: Path, runs: dict[str, tuple[int, dict[str, Any]]]) -> Resu
 
 
 def _last_step(folder: Path, model: Path, row: int, ranks: int, layout: dict[str, Any]) -> dict[str, Any]:
-    keys = {f"layout__{key}": value for key, value in layout.items()} | {"data__eval": None, "data__max_length": row}
+    keys = layout_keys(layout) | {"data__eval": None, "data__max_length": row}
     trial = Trial(folder, model, tiny.make_rows([row]), train__steps=2, optim__lr=1e-4, **keys)
     on_ranks(ranks, trial.words(train__precision="auto" if torch.cuda.is_available() else "fp32"))
     return trial.steps()[-1]

@@ -16,8 +16,12 @@ _BUILDING_CPU_ADAM_SECONDS = 300
 
 
 def all_parts() -> list[Part]:
-    kernels = [Part(f"kernels/{kind}", partial(checks.kernels, kind, False)) for kind in checks.KERNEL_MODELS]
-    kernels.append(Part("kernels/compiled", partial(checks.kernels, "qwen2_moe", True), _COMPILING_SECONDS))
+    kernels = [
+        Part(f"kernels/{kind}", partial(checks.kernels, kind, {"compile": False})) for kind in checks.KERNEL_MODELS
+    ]
+    kernels.append(
+        Part("kernels/compiled", partial(checks.kernels, "qwen2_moe", {"compile": True}), _COMPILING_SECONDS)
+    )
     main = [Part("main/moe_pretrain", checks.quickstart), *(_speed(job, "distrain") for job in _PRETRAINING_JOBS)]
     engines = [_engine(f"{engine}-{ranks}", ranks, engine=engine) for ranks in (1, 2) for engine in ENGINES]
     engines.append(_engine("expert-parallel-2", 2, expert_parallel=2))
@@ -32,7 +36,9 @@ def all_parts() -> list[Part]:
     on_one_rank = {"recompute": "selective", "tile_tokens": 20, "offload_activations": True}
     long = [
         Part("long/one-rank", partial(checks.engine, 1, on_one_rank)),
-        Part("long/compiled", partial(checks.engine, 1, on_one_rank | {"compile": True}), _COMPILING_SECONDS),
+        Part(
+            "long/compiled", partial(checks.kernels, "qwen2_moe", on_one_rank | {"compile": True}), _COMPILING_SECONDS
+        ),
         Part("long/context-parallel-2", partial(checks.engine, 2, {"context_parallel": 2, "expert_parallel": 2})),
         Part("long/memory-1", long_rows.one_rank),
         Part("long/memory-2", long_rows.context_parallel),
