@@ -16,7 +16,8 @@ from distrain.runtime.run_folder import RunFolder
 from distrain.runtime.world import World, join
 from distrain.training.loop import evaluate
 from distrain.training.reference import ReferencePass
-from distrain.training.setup import Job, build, plan, prepare_evaluation
+from distrain.training.setup import Job, build, plan
+from distrain.training.setup.preparing import prepare_evaluation
 
 log = logging.getLogger(__name__)
 

@@ -20,7 +20,7 @@ from distrain.recipe import Recipe
 from distrain.runtime.world import World
 from distrain.training import setup
 from distrain.training.batch_loader import BatchLoader, RowSource
-from distrain.training.setup import REFERENCE_MODEL, Job
+from distrain.training.setup.preparing import REFERENCE_MODEL, Job, prepare_other_model
 
 log = logging.getLogger(__name__)
 
@@ -61,7 +61,7 @@ class ReferencePass:
     def _find_model(self) -> None:
         job, recipe = self.job, self.recipe
         if recipe.objective.reference:
-            self._model = setup.prepare_other_model(job, self.world, "reference")
+            self._model = prepare_other_model(job, self.world, "reference")
         elif self._trained:
             start = self._trained.progress.reference_checkpoint
             if start and not Path(start, MANIFEST).is_file():

@@ -17,7 +17,7 @@ from distrain.recipe.saved import changes, moves, refuse_changes, saved_form
 from distrain.runtime.files import is_vacant, read_json
 from distrain.runtime.run_folder import RunFolder
 from distrain.runtime.world import World
-from distrain.training.setup import BASE_MODEL, MODEL_CONFIG, REFERENCE_MODEL, TEACHER, Job, data_fingerprints
+from distrain.training.setup.preparing import BASE_MODEL, MODEL_CONFIG, REFERENCE_MODEL, TEACHER, Job, data_fingerprints
 
 log = logging.getLogger(__name__)
 

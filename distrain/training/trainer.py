@@ -32,6 +32,7 @@ from distrain.training.ownership import Ownership, names_run, recipe_record
 from distrain.training.reference import ReferencePass
 from distrain.training.reporting import Reporter, step_line
 from distrain.training.resume import ResumePoint, check_branch, checked_fingerprints, final_damage, find_resume_point
+from distrain.training.setup.preparing import REFERENCE_MODEL
 from distrain.training.steering import Steering
 
 log = logging.getLogger(__name__)
@@ -109,7 +110,7 @@ class Trainer:
         self._evaluates_first = recipe.train.eval_at_start and self.saved_step is None
         callbacks, reference = Callbacks(recipe.callbacks, world), self._reference_pass(start, overwrite)
         if reference:
-            identity["fingerprints"][setup.REFERENCE_MODEL] = reference.fingerprint
+            identity["fingerprints"][REFERENCE_MODEL] = reference.fingerprint
         metadata = ModelMetadata(job.spec, job.lazy_model, job.corpus, job.machine.precision)
         self.writer = CheckpointWriter(folder, job.recipe.checkpoint, world, identity, metadata.write)
         notes = world.on_rank0(metadata.rehearse)
@@ -135,9 +136,7 @@ class Trainer:
     def _reference_pass(self, start: ResumePoint, overwrite: bool) -> ReferencePass | None:
         if not self.recipe.objective.has_reference:
             return None
-        trained = (
-            start.checkpoint if start.checkpoint and setup.REFERENCE_MODEL in start.checkpoint.fingerprints else None
-        )
+        trained = start.checkpoint if start.checkpoint and REFERENCE_MODEL in start.checkpoint.fingerprints else None
         file = self.folder.reference_file
         return ReferencePass(
             self.job, self.world, self.recipe, None if overwrite else file, trained, is_own=self.saved_step is not None

@@ -100,10 +100,10 @@ def slowly_tokenised(words):
     import os
     import time
 
-    from distrain.training import setup
+    from distrain.training.setup import preparing
 
-    prepare = setup.prepare_corpus
-    setup.prepare_corpus = lambda *args, **kwargs: (
+    prepare = preparing.prepare_corpus
+    preparing.prepare_corpus = lambda *args, **kwargs: (
         time.sleep(7 * (os.environ["RANK"] == "0")),
         prepare(*args, **kwargs),
     )[1]

@@ -155,7 +155,7 @@ def test_no_micro_batch_exceeds_what_was_budgeted(recipe_file, ranks):
 @slow
 def test_auto_adds_what_a_longer_row_needs_the_cheapest_first(recipe_file):
     job = job_on(recipe_file("Qwen3-8B"), "H100", 8, "model.lora={}", "train.global_batch_size=8")
-    work, taken = setup.workload_of(job, expected_kernels(job)), []
+    work, taken = setup.planning.workload_of(job, expected_kernels(job)), []
     keys = ("recompute", "tile_tokens", "offload_activations", "context_parallel")
 
     def chosen(row, **machine):

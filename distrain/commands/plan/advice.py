@@ -14,7 +14,8 @@ from distrain.engines.planner import Machine, Workload
 from distrain.errors import UserError
 from distrain.recipe import LayoutConfig, LoraConfig, Recipe
 from distrain.runtime.world import World
-from distrain.training.setup import Job, Plan, prepare, workload_of
+from distrain.training.setup import Job, Plan, prepare
+from distrain.training.setup.planning import workload_of
 
 _MOST_RANKS, _SHORTEST_ROW = 1024, 128
 _KEYS_THAT_COST_MEMORY = (

@@ -23,7 +23,8 @@ from distrain.models.spec import VOCABULARY_MULTIPLE, model_limits
 from distrain.modules.distinct_layers import copy_with_distinct_layers
 from distrain.recipe import Recipe, TrainedTokenizer
 from distrain.runtime.world import World
-from distrain.training.setup import Job, kernel_trial, prepare
+from distrain.training.setup import Job, prepare
+from distrain.training.setup.planning import kernel_trial
 
 log = logging.getLogger(__name__)
 

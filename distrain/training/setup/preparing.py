@@ -1,0 +1,191 @@
+"""From a recipe to a `Job`: the model without its weights, and the tokenized data."""
+
+import logging
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import transformers
+
+from distrain.checkpoint.format import MANIFEST, MODEL_FOLDER, Checkpoint, Progress
+from distrain.data import Corpus, prepare_corpus, prepare_eval
+from distrain.data.encode.tokenizer import added_tokens
+from distrain.engines.layout import candidates
+from distrain.engines.planner import Machine
+from distrain.errors import UserError
+from distrain.models import loading
+from distrain.models.hub import Hub
+from distrain.models.lazy_model import LazyModel
+from distrain.models.same_tokens import require_same_tokens
+from distrain.models.spec import ModelSpec, is_native
+from distrain.models.stats import ModelStats
+from distrain.objectives.moe_balance import Balancing, choose_balancing
+from distrain.optim.build import Group, assign_groups
+from distrain.optim.schedule import RunLength, Schedule, run_length
+from distrain.recipe import DataConfig, ModelConfig, MoeConfig, ObjectiveConfig, OptimConfig, Recipe
+from distrain.runtime import hardware
+from distrain.runtime.world import World
+
+# Among a checkpoint's fingerprints; the rest are the data's.
+BASE_MODEL, MODEL_CONFIG, TEACHER, REFERENCE_MODEL = "base model", "model config", "teacher", "reference model"
+_QUANTIZATION_KEYS = {"quantize", "quantize_skip"}
+
+
+@dataclass(frozen=True)
+class Job:
+    """All that follows from a recipe before any weight is loaded."""
+
+    recipe: Recipe  # with the `model` keys that `model.adapter` implies
+    machine: Machine
+    spec: ModelSpec
+    corpus: Corpus
+    lazy_model: LazyModel
+    checkpoint: Checkpoint | None  # the one that it resumes or branches from
+    stats: ModelStats
+    balancing: Balancing
+    length: RunLength
+    schedule: Schedule
+    groups: list[Group]
+    trained_tokens: Sequence[int] = ()  # those whose embedding rows train beside LoRA adapters
+    teacher: "Job | None" = None
+
+    @property
+    def trains(self) -> bool:
+        return self.stats.all.trainable > 0
+
+    @property
+    def runs_own_code(self) -> bool:
+        return self.balancing.method == "model" or not is_native(self.lazy_model.model_class)
+
+
+def prepare(
+    recipe: Recipe,
+    world: World,
+    *,
+    checkpoint: Checkpoint | None = None,
+    is_branch: bool = False,
+    machine: Machine | None = None,
+    with_weights: bool = True,
+    corpus: Corpus | None = None,
+    frozen: bool = False,
+) -> Job:
+    """`machine` and `corpus` are for a plan. Without weights, not even their files are looked at.
+
+    A `frozen` job is the run's model as it would start, to be evaluated only.
+    """
+    machine = machine or machine_of(recipe, world)
+    candidates(recipe, machine.ranks)  # refuses a layout that cannot work, before any time goes into the data
+    resumed = data_fingerprints(checkpoint) if checkpoint and not is_branch else None
+    to_read = recipe.model_copy(update={"data": DataConfig.model_construct(train=())}) if corpus else recipe
+    if checkpoint and recipe.model.adapter:  # the adapter has gone on since, and the first one may be gone
+        model = recipe.model.model_copy(update={"adapter": str(checkpoint.path)})
+        to_read = to_read.model_copy(update={"model": model})
+    spec, pinned = _model_spec(to_read, world, Hub.of(checkpoint, is_branch=is_branch))
+    limits = spec.limits()
+    if checkpoint and checkpoint.progress.is_branch:  # other data would train another tokenizer
+        limits = replace(limits, tokenizer_file=str(checkpoint.path / MODEL_FOLDER / "tokenizer.json"))
+    corpus = corpus or prepare_corpus(pinned, limits, rank=world.rank, ranks=world.size, resumed=resumed)
+    spec.fit_to(corpus.tokenizer)
+    lazy_model = loading.starting_model(spec, recipe.seed, world if with_weights else None, checkpoint)
+    trained_tokens = loading.attach_lora(lazy_model, spec, corpus, added_tokens(recipe))
+    lazy_model.freeze(recipe.model.freeze)
+    if frozen:
+        return _frozen_job(recipe, machine, spec, corpus, lazy_model, checkpoint)
+    if not lazy_model.trainable:
+        fix = "Narrow model.freeze" if recipe.model.freeze else "Set model.lora"
+        raise UserError(f"Every weight of this model is frozen, so there is nothing to train. {fix}.")
+    job = replace(_job(recipe, machine, spec, corpus, lazy_model, checkpoint), trained_tokens=trained_tokens)
+    return _with_teacher(job, world, with_weights)
+
+
+def prepare_evaluation(recipe: Recipe, world: World, moved_base: str | None = None) -> Job:
+    """`prepare` for `distrain eval`: only the evaluation rows, no new adapter, and nothing that trains."""
+    path = Path(recipe.model.path or "")
+    hub = Hub.of(Checkpoint(path) if (path / MANIFEST).is_file() else None, is_branch=False)
+    machine, (spec, pinned) = machine_of(recipe, world), _model_spec(recipe, world, hub, moved_base)
+    corpus = prepare_eval(pinned, spec.limits(), rank=world.rank, ranks=world.size)
+    stored_vocabulary = spec.config.get_text_config().vocab_size
+    spec.fit_to(corpus.tokenizer)
+    assert spec.source
+    spec.source = spec.source.fetched(world)
+    is_changed = any(getattr(recipe.model, key) for key in ("quantize", "config_overrides", "adapter", "upcycle"))
+    if is_changed or spec.config.get_text_config().vocab_size != stored_vocabulary or not spec.source.base:
+        lazy_model = loading.starting_model(spec, recipe.seed, world)
+    else:  # as it was trained, so a quantized base takes no more memory than it did then
+        lazy_model = loading.reopen(spec.source, spec)
+    return _with_teacher(_frozen_job(recipe, machine, spec, corpus, lazy_model), world, with_weights=True)
+
+
+def prepare_other_model(job: Job, world: World, role: str, *, with_weights: bool = True) -> Job:
+    """The `teacher` or `reference` of a job, frozen, on its data. A reference is quantized as the job's model is."""
+    recipe, objective, is_teacher = job.recipe, job.recipe.objective, role == "teacher"
+    keys = (
+        {"quantize": objective.teacher_quantize} if is_teacher else recipe.model.model_dump(include=_QUANTIZATION_KEYS)
+    )
+    model = ModelConfig(path=getattr(objective, role), trust_remote_code=recipe.model.trust_remote_code, **keys)
+    key = f"objective.{role}"
+    spec = job.spec.hub.in_turn(world, lambda: ModelSpec(model, hub=job.spec.hub, key=key))
+    require_same_tokens(spec, job.spec, job.corpus, set() if is_teacher else added_tokens(recipe), key)
+    spec.fit_to(job.corpus.tokenizer)
+    lazy_model = loading.starting_model(spec, recipe.seed, world if with_weights else None)
+    recipe = recipe.model_copy(update={"objective": ObjectiveConfig()}) if is_teacher else recipe
+    return _frozen_job(recipe, job.machine, spec, job.corpus, lazy_model)
+
+
+def _with_teacher(job: Job, world: World, with_weights: bool) -> Job:
+    if not job.recipe.objective.teacher:
+        return job
+    return replace(job, teacher=prepare_other_model(job, world, "teacher", with_weights=with_weights))
+
+
+def data_fingerprints(checkpoint: Checkpoint) -> dict[str, str]:
+    of_models = (BASE_MODEL, MODEL_CONFIG, TEACHER, REFERENCE_MODEL)
+    return {label: value for label, value in checkpoint.fingerprints.items() if label not in of_models}
+
+
+def machine_of(recipe: Recipe, world: World) -> Machine:
+    """The same on all ranks, so that they choose alike also where nodes differ."""
+    precision = hardware.choose_precision(recipe.train.precision, world.device)
+    own = (hardware.total_memory(world.device, world.local_size), hardware.host_memory(), world.local_size, precision)
+    memories, host_memories, node_sizes, precisions = zip(*world.gather(own), strict=True)
+    precision = max(precisions)  # "bf16" sorts first, so it is taken only if all ranks have it
+    return Machine(world.device.type, world.size, math.gcd(*node_sizes), min(memories), precision, min(host_memories))
+
+
+def _model_spec(recipe: Recipe, world: World, hub: Hub, moved_base: str | None = None) -> tuple[ModelSpec, Recipe]:
+    """Also returns the recipe with its hub names pinned, for reading the data."""
+    transformers.logging.set_verbosity_error()  # it would say everything once a rank, and about the dummy model too
+    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)  # it misses a kernel that is never used
+    return hub.in_turn(world, lambda: (ModelSpec(recipe.model, moved_base, hub), hub.pinned(recipe)))
+
+
+def _frozen_job(
+    recipe: Recipe,
+    machine: Machine,
+    spec: ModelSpec,
+    corpus: Corpus,
+    lazy_model: LazyModel,
+    checkpoint: Checkpoint | None = None,
+) -> Job:
+    lazy_model.model.requires_grad_(False)
+    recipe = recipe.model_copy(update={"optim": OptimConfig(), "moe": MoeConfig(balance="none")})
+    return _job(recipe, machine, spec, corpus, lazy_model, checkpoint)
+
+
+def _job(
+    recipe: Recipe,
+    machine: Machine,
+    spec: ModelSpec,
+    corpus: Corpus,
+    lazy_model: LazyModel,
+    checkpoint: Checkpoint | None,
+) -> Job:
+    recipe = recipe.model_copy(update={"model": spec.recipe})
+    stats, rows, start = ModelStats(lazy_model), corpus.train, checkpoint.progress if checkpoint else Progress()
+    length = run_length(recipe.train, rows.rows_per_epoch, rows.mean_length, start.step, start.cursor)
+    balancing, schedule = choose_balancing(recipe, stats), Schedule(recipe.optim, length.steps)
+    groups = assign_groups(
+        recipe.optim, {name: lazy_model.aliases[name] for name in lazy_model.trainable}, lazy_model.shapes
+    )
+    return Job(recipe, machine, spec, corpus, lazy_model, checkpoint, stats, balancing, length, schedule, groups)
