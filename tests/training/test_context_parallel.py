@@ -1,12 +1,11 @@
 """Ranks that split a micro-batch's tokens learn what plain PyTorch learns from whole rows."""
 
-import itertools
-
 import pytest
 import torch
 
 from distrain import load_recipe
 from distrain.cli import main
+from distrain.engines import activations
 from distrain.runtime.world import join
 from distrain.training.setup import build, plan, prepare
 from tests.models.test_tuning import LORA, with_adapter
@@ -51,17 +50,17 @@ def test_lora_with_soft_capping_equals_stock_peft(tmp_path, model_of):
 
 
 def peaks_of_a_pass(trial):
-    """The most bytes that the allocator hands out in one row's forward and backward, whole and then split."""
+    """The most bytes in live tensors during one row's forward and backward, whole and then split."""
     world, peaks = join(2), []
     for size in (1, 2):
         words = trial.words(layout__context_parallel=size)
         job = prepare(load_recipe(words[0], words[1:]), world)
         engine, loader = build(job, plan(job, world), world)
+        job.lazy_model.model.get_input_embeddings().sparse = False  # a sparse gradient has no storage to count
         batch = loader.collate([job.corpus.train.row(0)])
-        with torch.profiler.profile(profile_memory=True) as profile:
+        with activations._LiveBytes() as live:  # the profiler would miss what gloo's threads free
             engine.accumulate(batch, None, 1.0, last=True)
-        events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
-        peaks.append(max(itertools.accumulate(event.nbytes() for event in events if event.name() == "[memory]")))
+        peaks.append(live.peak)
     return peaks
 
 
