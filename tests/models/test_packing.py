@@ -76,7 +76,7 @@ def test_a_layer_that_runs_again_has_its_own_documents_and_is_stock_without_any(
     model = LanguageModel(copy.deepcopy(stock), kernels_of("lfm2"), torch.float32, 64)
     assert kernels_of("lfm2").needs_whole_documents and not kernels_of("gpt_oss").needs_whole_documents
     checkpoint_layers(model.model)
-    first, _ = (model.log_probs(batch_of(lengths)).sum() for lengths in ([9, 3], [4, 8]))
+    first, _ = (model.predict(batch_of(lengths)).log_probs.sum() for lengths in ([9, 3], [4, 8]))
     prompts = {"input_ids": torch.tensor([[5, 6, 7], [8, 9, 10]]), "max_new_tokens": 5, "use_cache": True}
     with model.model_forward.stock_attention():
         assert torch.equal(model.model.generate(**prompts), stock.generate(**prompts))
