@@ -77,6 +77,8 @@ def test_a_wheel_built_from_the_images_files_works_far_from_the_checkout(workdir
         command = [sys.executable, *words]
         return subprocess.check_output(command, env={"PYTHONPATH": str(workdir / "site")}, text=True, timeout=120)
 
-    assert installed("-c", "from distrain.bundled import bundled; print(bundled('launch'))").startswith(str(workdir))
+    assert installed("-c", "from distrain.runtime.bundled import bundled; print(bundled('launch'))").startswith(
+        str(workdir)
+    )
     installed("-m", "distrain", "init", "moe_pretrain")
     assert "scontrol requeue" in installed("-m", "distrain", "submit", "moe_pretrain.py", "--dry-run")

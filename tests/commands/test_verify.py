@@ -7,7 +7,6 @@ from dataclasses import replace
 
 import pytest
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
-from transformers import GenerationConfig
 
 from distrain.checkpoint.format import Checkpoint
 from distrain.cli import main
@@ -15,6 +14,7 @@ from distrain.engines import auto_layout
 from distrain.engines.torch_optimizer import TorchOptimizerEngine
 from distrain.kernels import registry
 from distrain.models.lazy_model import LazyModel
+from distrain.models.metadata import ModelMetadata
 from distrain.objectives.causal_lm import CausalLM
 from distrain.training import trainer
 from tests.support import tiny
@@ -95,10 +95,7 @@ def plant(monkeypatch, fault):
     elif fault == "a wrong export":
         monkeypatch.setattr(LazyModel, "merged", lambda self, name: self.value(name) * 1.5)
     elif fault == "a wrong stop token":
-        save = GenerationConfig.save_pretrained
-        monkeypatch.setattr(
-            GenerationConfig, "save_pretrained", lambda _, *to: save(GenerationConfig(eos_token_id=7), *to)
-        )
+        monkeypatch.setattr(ModelMetadata, "_generation_keys", lambda *_: {"eos_token_id": 7})
     elif fault == "no activation checkpointing, beside another note":
         choose = auto_layout.choose_layout
         monkeypatch.setattr(auto_layout, "choose_layout", lambda *given: replace(choose(*given), recompute=False))

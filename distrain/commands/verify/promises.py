@@ -146,7 +146,7 @@ def saving(trials: Trials) -> Finding:
     losses = stock_losses(trials.whole.checkpoint(2).path, job.spec, rows, trials.world.device)
     stock, trained = (_of_chosen_answers if job.recipe.objective.takes_pairs else _of_all_tokens)(trials, rows, losses)
     return Finding(
-        abs(stock - trained) <= _tolerance(trials) * abs(stock),
+        bool(abs(stock - trained) <= _tolerance(trials) * abs(stock)),
         f"Exported after step 2 and run in stock libraries, each document alone, the model gives step 3's rows a "
         f"cross-entropy of {stock:.5f}; training saw {trained:.5f}.",
     )
