@@ -14,9 +14,11 @@ from torch.distributed.tensor import DTensor
 from distrain.data.micro_batch import MicroBatch
 from distrain.engines import expert_parallel
 from distrain.engines.base import EngineContext, T
+from distrain.engines.memory import FSDP_SHARDS_INTEGERS
 from distrain.engines.sharded_reading import gather_parts, read_own_part
 from distrain.engines.torch_optimizer import TorchOptimizerEngine, squared_norm
 from distrain.engines.unused_parameters import anchor_if_needed
+from distrain.modules.in_place import set_value
 from distrain.modules.layers import decoder_layers, parameters_outside_layers
 from distrain.modules.moe import moe_blocks
 from distrain.objectives.base import Counts
@@ -87,6 +89,8 @@ class FsdpEngine(TorchOptimizerEngine):
         on_gpu = self.world.device.type == "cuda"
         dtype = None if self.context.dtype == torch.float32 else self.context.dtype
         whole = [parameter for parameter in module.parameters() if not isinstance(parameter, DTensor)]
+        for packed in (parameter for parameter in whole if parameter.element_size() == 1 and not FSDP_SHARDS_INTEGERS):
+            set_value(packed, packed.to(dtype or torch.bfloat16))  # either half precision holds a byte exactly
         sharded = fully_shard(
             module,
             mesh=mesh["replicate", "shard"] if mesh["replicate"].size() > 1 else mesh["shard"],

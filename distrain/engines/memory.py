@@ -3,11 +3,14 @@
 import math
 from dataclasses import dataclass
 
+import torch
+
 from distrain.engines.layout import Layout
 from distrain.models.stats import ModelStats
 from distrain.optim.build import STATE_BYTES
 
 FP32_BYTES, HALF_BYTES = 4, 2
+FSDP_SHARDS_INTEGERS = torch.__version__ >= "2.13"  # else each quantized byte is held as a half-precision number
 _GATHERED_LAYERS = 2  # under FSDP and ZeRO-3: the one in use, and the next one on its way
 _ALL_TO_ALLS_PER_FORWARD = 2  # with expert parallelism, in each MoE layer: to the experts and back
 
@@ -72,6 +75,8 @@ def state_memory(
         # The quantization scales, which are all that is beyond 4 or 8 bits a weight, are not sharded.
         scales = stats.all.quantized_bytes % (stats.all.quantized / 2 or 1)
         own = (stats.all.stored_bytes(FP32_BYTES, compute) - scales) * own_part + scales
+        if not FSDP_SHARDS_INTEGERS:
+            own += stats.all.quantized_bytes * own_part + _GATHERED_LAYERS * stats.largest_layer.quantized_bytes
         return StateMemory(own + gathered, gradients * own_part, state * own_part, *unreduced)
     own = whole / dims.shard * (layout.offload != "all" or device == "cpu")
     return StateMemory(own + gathered, 2 * gradients * own_part, (masters + state) * own_part, *unreduced)

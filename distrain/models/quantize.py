@@ -57,7 +57,7 @@ class Dequantize(nn.Module):
 
         if isinstance(self.scales, torch.Tensor):
             weight = (packed * self.scales).to(self.dtype)
-        else:  # FSDP before torch 2.13 may hand the bytes over in half precision, which holds them exactly
+        else:  # FSDP before torch 2.13 holds the bytes in half precision
             chunks = packed.to(torch.uint8).split([(state.shape.numel() + 1) // 2 for state in self.scales])
             parts = [bnb.dequantize_4bit(*pair).flatten() for pair in zip(chunks, self.scales, strict=True)]
             weight = parts[0] if len(parts) == 1 else torch.cat(parts)
