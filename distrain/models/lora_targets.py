@@ -55,7 +55,7 @@ def _targets(model: Any, lora: LoraConfig) -> dict[str, Any]:
         return layers
     if not _is_tied(model):  # the head can be named, unless merging its adapter would change the embedding too
         layers |= {name: model.get_submodule(name) for name in _token_layers(model)[1:]}
-    matched = patterns.select(lora.targets or (), layers, "model.lora.targets")
+    matched = patterns.select(lora.targets or (), layers, "model.lora.targets", "linear layer")
     return {name: layer for name, layer in layers.items() if name in matched}
 
 
@@ -91,7 +91,7 @@ def _found_again_by_peft(model: Any, names: Iterable[str]) -> list[str]:
 
 def _modules_to_train(model: Any, wanted: Sequence[str]) -> list[str]:
     names = [name for name, module in model.named_modules() if name and any(True for _ in module.parameters())]
-    matched = patterns.select(wanted, names, "model.lora.also_train")
+    matched = patterns.select(wanted, names, "model.lora.also_train", "module")
     return [name for name in names if name in matched and name.rpartition(".")[0] not in matched]
 
 

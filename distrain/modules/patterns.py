@@ -13,14 +13,14 @@ def matches(pattern: str, name: str) -> bool:
     return any(all(map(fnmatchcase, parts[at:], wanted)) for at in range(len(parts) - len(wanted) + 1))
 
 
-def select(patterns: Sequence[str], names: Collection[str], key: str) -> set[str]:
+def select(patterns: Sequence[str], names: Collection[str], key: str, kind: str = "weight") -> set[str]:
     """The names that any pattern matches. A pattern that matches none is refused, as the recipe's `key`."""
     found = {pattern: {name for name in names if matches(pattern, name)} for pattern in patterns}
     if unmatched := [pattern for pattern in patterns if not found[pattern]]:
         parts = sorted({part for name in names for part in name.split(".") if not part.isdecimal()})
         nearest = difflib.get_close_matches(unmatched[0], parts, n=1)
         raise UserError(
-            f"{key}: {unmatched[0]!r} matches no weight that it applies to. Their names are like "
+            f"{key}: {unmatched[0]!r} matches no {kind} that it applies to. Their names are like "
             f"{next(iter(names), 'none')}, with these parts: {', '.join(parts)}."
             + "".join(f" Did you mean {part}?" for part in nearest)
         )

@@ -142,7 +142,7 @@ def test_fused_experts_are_quantized_too(tmp_path, model_of, kind, quantize, lor
 @pytest.mark.parametrize(
     ("kind", "lora", "said"),
     [
-        ("llama", {"targets": ["q_prj"]}, "down_proj, gate_proj, k_proj, lm_head, o_proj, q_proj"),
+        ("llama", {"targets": ["q_prj"]}, "up_proj, v_proj. Did you mean q_proj?"),
         ("qwen3_moe", {"targets": ["gate"]}, "'gate' matches no linear layer"),
         ("qwen3", {"targets": ["lm_head"]}, "'lm_head' matches no linear layer"),
         ("llama", {"also_train": ["embeddings"]}, "embed_tokens"),

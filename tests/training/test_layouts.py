@@ -137,8 +137,8 @@ def reductions_by_pass(words):
         return allreduce_hook(None, bucket)
 
     engine.ddp.register_comm_hook(None, count)
-    share = loader.share(job.corpus.train, job.corpus.train.pick(0, 6))
-    for index, batch in enumerate(loader.batches(share)):
+    share = loader.load(job.corpus.train, job.corpus.train.pick(0, 6))
+    for index, batch in enumerate(loader.micro_batches(share)):
         reductions.append(0)
         engine.accumulate(batch, None, 1.0, last=index == len(share.groups) - 1)
     return reductions
