@@ -71,7 +71,7 @@ CPU_JOBS = {
     "full": Job(SMOL, 8),
     "lora": Job(SMOL, 8, lora=True),
     "nf4": Job(SMOL, 8, lora=True, nf4=True),
-    "dpo": Job(SMOL, 8, lora=True, pairs=48),
+    "dpo": Job(SMOL, 8, lora=True, peer_micro_batch=4, pairs=48),  # 8 pairs at once would take TRL some 24 GiB
 }
 _TUNING_TARGET = "2x the speed in 0.6x the memory"
 GPU_JOBS = {
