@@ -27,6 +27,7 @@ def join_without(absent):
     ("absent", "waiting", "message"),
     [([1, 2], 0, "for 2 of 3 ranks: 1, 2"), ([0, 1], 2, "Rank 2 is waiting for rank 0 at 127.0.0.1:")],
 )
+@pytest.mark.slow
 def test_a_waiting_rank_says_whom_it_waits_for(absent, waiting, message):
     ranks = Ranks(3, join_without, absent, env=ON_CPUS)
     assert message in ranks.results()[waiting] and message in ranks.output

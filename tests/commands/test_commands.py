@@ -160,6 +160,7 @@ LLAMA_70B = {
         (8, {"model__quantize": "nf4", "model__lora": {}, "layout__recompute": True}, {"fits": True, "engine": "ddp"}),
     ],
 )
+@slow
 def test_plan_for_a_70b_model_needs_no_weights(tmp_path, model_of, capsys, ranks, keys, expected):
     (tmp_path / "model").mkdir()
     (tmp_path / "model" / "config.json").write_text(json.dumps(tiny.config_keys("llama", **LLAMA_70B)))

@@ -55,6 +55,7 @@ def test_a_quoted_rope_theta_is_refused(tmp_path, model_of, capsys):
     assert "rope_theta is the text '1e6'" in trial.refusal(capsys)
 
 
+@pytest.mark.slow
 def test_plan_reads_sizes_from_the_layers_and_allocates_no_experts(tmp_path, capsys):
     """Gemma 4's layers differ in head width, and one layer of these experts would take 2 TB."""
     experts = {"enable_moe_block": True, "num_experts": 2**14, "top_k_experts": 2, "moe_intermediate_size": 2**12}

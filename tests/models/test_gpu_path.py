@@ -120,6 +120,7 @@ def test_auto_compiles_a_long_quantized_run_on_a_gpu(tmp_path, model_of):
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_a_step_waits_for_the_device_once(kind, overrides):
     keys = ["train.global_batch_size=2", "layout.micro_tokens=20", *overrides]
     with count.fake_run(tiny.config_keys(kind), keys, row=20) as (job, _, steps):

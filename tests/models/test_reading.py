@@ -41,6 +41,7 @@ def test_a_quarter_of_the_experts_costs_a_quarter_of_the_reading(model_of, monke
 
 
 @pytest.mark.parametrize("kind", ["nf4", "int8"])
+@pytest.mark.slow
 def test_a_tensor_past_what_bitsandbytes_can_count_is_quantized_in_chunks(monkeypatch, kind):
     from bitsandbytes import functional
 

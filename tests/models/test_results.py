@@ -152,6 +152,7 @@ def test_a_plain_adapter_cannot_hold_new_tokens(tmp_path, capsys):
 
 
 @pytest.mark.parametrize("lora", [None, {"rank": 2}], ids=["full", "lora"])
+@pytest.mark.slow
 def test_the_model_card_names_no_path_and_its_code_runs(tmp_path, lora, monkeypatch):
     base = tiny.save_tokenizer(published.save_wrapper(tmp_path / "my-base", "qwen3_5"))  # the vocabulary grows
     (base / "README.md").write_text("---\nlicense: apache-2.0\n---\nThe base's own card")

@@ -26,6 +26,7 @@ def test_stopped_and_resumed_they_equal_autocast_bit_for_bit(tmp_path, model_of,
     assert_same_run(cast_once, autocast, exactly=cast_once.status()["setup"]["device"] == "CPU")
 
 
+@pytest.mark.slow
 def test_a_further_micro_batch_casts_no_weight():
     def bytes_cast(rows):
         keys = [f"train.global_batch_size={rows}", "layout.micro_tokens=21"]
