@@ -53,6 +53,7 @@ def test_what_the_kernels_are_given_is_within_their_limits_and_means_the_same(mo
 
 
 @pytest.mark.parametrize(("kind", "lora"), [*((kind, None) for kind in [*KINDS, "gpt_oss"]), *WITH_LORA])
+@pytest.mark.slow
 def test_no_pass_reads_a_value_from_the_device(kind, lora):
     """Reading a fake tensor's value raises, so a host sync anywhere in forward or backward fails this."""
     with on_fake_tensors(kind, lora) as objective:

@@ -44,6 +44,7 @@ def assert_has_the_runs_loss(model, trial):
 
 
 @pytest.mark.parametrize("kind", published.LAYOUTS)
+@slow
 def test_a_learning_rate_of_almost_0_gives_the_base_back(tmp_path, layout_of, kind, capsys):
     base = layout_of(kind)
     plain = base.with_name("plain")

@@ -207,6 +207,7 @@ def test_new_tokens_are_saved_with_the_result(tmp_path):
 
 
 @pytest.mark.parametrize("source", ["run", "checkpoint", "lora run", "lora checkpoint"])
+@slow
 def test_tuning_starts_from_an_earlier_run(tmp_path, model_of, source):
     first = Trial(tmp_path / "first", model_of("qwen2_moe"), model__lora=LORA if "lora" in source else None).train()
     path = first.out if source.endswith("run") else first.out / "checkpoints" / "step-3"

@@ -32,6 +32,7 @@ def assert_resolved(trial, keys):
     [("qwen3", SELECTIVE), ("qwen3", OFFLOADED), ("qwen2_moe", TILED), ("deepseek_v3", ALL), ("gpt_oss", ALL)],
     ids=str,
 )
+@slow
 def test_each_equals_plain_pytorch(tmp_path, model_of, kind, keys):
     trial = trial_of(tmp_path, model_of, kind).train(**keys)
     compare(trial)

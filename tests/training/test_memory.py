@@ -78,6 +78,7 @@ def always_measured(monkeypatch):
     ],
     ids=str,
 )
+@slow
 def test_the_measure_is_what_real_tensors_take(tmp_path, model_of, always_measured, kind, keys):
     words = Trial(tmp_path, model_of(kind), tiny.make_rows([128] * 4)).words(**keys)
     world, saved, running = join(1), {}, []

@@ -75,6 +75,7 @@ def test_same_layout_is_bit_exact_in_bf16_with_dropout(tmp_path, model_of, engin
 
 
 @pytest.mark.parametrize("name", ["adamw_8bit", "paged_adamw_32bit", "muon", "sgd"])
+@slow
 def test_each_optimizer_learns_and_resumes(tmp_path, model_of, name):
     model, keys = model_of("qwen3_moe", hidden_size=64), {"optim__name": name}  # wide enough for 8-bit state
     whole = Trial(tmp_path / "whole", model, **keys).train()
@@ -173,6 +174,7 @@ def test_a_folder_of_another_trainer_is_left_alone(tmp_path, model_of, capsys):
 
 
 @pytest.mark.parametrize("damage", ["truncated", "one bit", "missing shard", "missing manifest", "edited manifest"])
+@slow
 def test_a_damaged_checkpoint_is_named_and_the_one_before_is_used(tmp_path, unbroken, damage, capsys):
     trial = Trial(tmp_path, unbroken.model, **KEYS).train(train__stop_at_step=3, checkpoint__every=1)
     newest = trial.out / "checkpoints" / "step-3"
