@@ -66,7 +66,7 @@ def _reference_pass(job: Job, world: World, of_run: tuple[Recipe, Path] | None) 
 
 
 def evaluate_run(path: Path, overrides: Sequence[str], base: str | None = None) -> dict[str, Any] | None:
-    """The newest checkpoint of a run, on its own evaluation rows unless the overrides name others."""
+    """A run's newest or best checkpoint, on its own evaluation rows unless the overrides name others."""
     keys = saved_recipe(path)
     if keys is None:
         raise UserError(

@@ -37,8 +37,8 @@ def answer(
     source, spec = open_result(path, base)
     tokenizer, positions = _tokenizer(spec), spec.limits().max_positions
     style = source.notes.get("prompt_style") or {"kind": "chat" if tokenizer.chat_template else "plain"}
-    encoder, recipe = PromptEncoder(tokenizer, style, system), saved_recipe(Path(path))
-    data = DataConfig(**recipe["data"]) if recipe and file else None
+    encoder = PromptEncoder(tokenizer, style, system)
+    data = DataConfig(**recipe["data"]) if file and (recipe := saved_recipe(Path(path))) else None
     prompts = encoder.read(file, data) if file else [encoder.encode(prompt)]
     ids = [each.ids for each in prompts]
     check_prompts(spec.model_class, ids, positions)

@@ -1,6 +1,6 @@
 """The LM head fused with its cross-entropy, a chunk of learned tokens at a time, so that all logits never exist."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,9 +13,8 @@ CHUNK_LOGITS = {"cpu": 3 << 24, "cuda": 1 << 28}
 BLOCKS_PER_CHUNK = 8  # in half precision, a chunk's fp32 values exist for one of so many blocks at a time
 _ALIGNMENT = 64  # elements
 
-LossOfLogits = Callable[
-    [torch.Tensor, slice], torch.Tensor
-]  # a summed loss, of some tokens' fp32 logits and their place
+# A summed loss, of some tokens' fp32 logits and their place.
+LossOfLogits = Callable[[torch.Tensor, slice], torch.Tensor]
 
 
 @dataclass(frozen=True)
@@ -193,12 +192,12 @@ class _LogProbs(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> torch.Tensor:
-        hidden_ND, weight_VD, bias_V, target_N, ctx.head, training = inputs
+        *tensors, ctx.head, training = inputs
         ctx.head_trains = training and any(ctx.needs_input_grad[1:3])
         keeps_gradient = training and ctx.needs_input_grad[0] and not ctx.head_trains
-        sums = _Gradients(torch.empty_like(hidden_ND) if keeps_gradient else None, None, None)
-        losses_N = _LogProbs._sweep(ctx.head, hidden_ND, weight_VD, bias_V, target_N, sums if keeps_gradient else None)
-        ctx.save_for_backward(*inputs[:4] if ctx.head_trains else [sums.by_hidden])
+        sums = _Gradients(torch.empty_like(tensors[0]) if keeps_gradient else None, None, None)
+        losses_N = _token_losses(ctx.head, tensors, sums if keeps_gradient else None)
+        ctx.save_for_backward(*tensors if ctx.head_trains else [sums.by_hidden])
         return -losses_N
 
     @staticmethod
@@ -210,22 +209,27 @@ class _LogProbs(torch.autograd.Function):
             t.new_zeros(t.shape, dtype=torch.float32) if n else None
             for t, n in zip(saved[:3], ctx.needs_input_grad, strict=False)
         ]
-        _LogProbs._sweep(ctx.head, *saved, _Gradients(zeros[0], zeros[1], zeros[2]), -upstream_N)
+        _token_losses(ctx.head, saved, _Gradients(zeros[0], zeros[1], zeros[2]), -upstream_N)
         return *zeros, None, None, None
 
-    @staticmethod
-    def _sweep(head: LinearCrossEntropy, *inputs: Any) -> torch.Tensor:
-        """Each token's cross-entropy. Its gradient, times its weight if there are any, is added to `sums`."""
-        hidden_ND, weight_VD, bias_V, target_N, sums, *weights_N = inputs
-        hidden_ND, weight_VD = hidden_ND.to(head.dtype), head.working_weights.get(weight_VD, weight_VD).to(head.dtype)
-        losses_N = hidden_ND.new_empty(len(hidden_ND), dtype=torch.float32)
-        gain = losses_N.new_ones(()) if sums else None
-        for chunk, logits_CV in _logits_by_chunk(hidden_ND, weight_VD, bias_V, head.transform):
-            losses_N[chunk], gradient_CV = head.kernel(logits_CV, target_N[chunk], head.transform, gain)
-            if gradient_CV is not None:
-                gradient_CV = gradient_CV.mul_(weights_N[0][chunk, None]) if weights_N else gradient_CV
-                sums.add(gradient_CV[:, : len(weight_VD)], hidden_ND[chunk], weight_VD, chunk)
-        return losses_N
+
+def _token_losses(
+    head: LinearCrossEntropy,
+    tensors: Sequence[Any],
+    sums: "_Gradients | None",
+    weights_N: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """Each token's cross-entropy. Its gradient, times its weight if there are any, is added to `sums`."""
+    hidden_ND, weight_VD, bias_V, target_N = tensors
+    hidden_ND, weight_VD = hidden_ND.to(head.dtype), head.working_weights.get(weight_VD, weight_VD).to(head.dtype)
+    losses_N = hidden_ND.new_empty(len(hidden_ND), dtype=torch.float32)
+    gain = losses_N.new_ones(()) if sums else None
+    for chunk, logits_CV in _logits_by_chunk(hidden_ND, weight_VD, bias_V, head.transform):
+        losses_N[chunk], gradient_CV = head.kernel(logits_CV, target_N[chunk], head.transform, gain)
+        if sums and gradient_CV is not None:
+            gradient_CV = gradient_CV if weights_N is None else gradient_CV.mul_(weights_N[chunk, None])
+            sums.add(gradient_CV[:, : len(weight_VD)], hidden_ND[chunk], weight_VD, chunk)
+    return losses_N
 
 
 def _logits_by_chunk(

@@ -88,7 +88,9 @@ class UpcycledWeights:
         theirs, ours = dense.state_dict(keep_vars=True), moe.state_dict(keep_vars=True)
         stacks: dict[str, torch.Tensor] = {}
         for name, parts in self._stacked.items():
-            stack = stacks.setdefault(name.rpartition(".")[2], self._made_of(name, theirs.__getitem__))
+            if (matrix := name.rpartition(".")[2]) not in stacks:
+                stacks[matrix] = self._made_of(name, theirs.__getitem__)
+            stack = stacks[matrix]
             set_value(ours[name], stack)
             for part, value in zip(parts, stack[0].chunk(len(parts)), strict=True):
                 set_value(theirs[part], value)

@@ -1,5 +1,6 @@
 """The user's own loss: a function that gives one loss for each learned token."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -23,14 +24,11 @@ class Tokens:
         self._predictions, self._whole = predictions, batch.of_whole_rows
         self.logprobs, self.targets = self._whole(predictions.log_probs), self._whole(batch.target_N)
         self.row = self._whole(batch.row_BL.flatten()[batch.predictor_N])  # counted within the micro-batch
-        self._logits: torch.Tensor | None = None
 
-    @property
+    @functools.cached_property
     def logits(self) -> torch.Tensor:
         """In fp32, over the whole vocabulary. They take memory only if they are asked for."""
-        if self._logits is None:
-            self._logits = self._whole(self._predictions.logits_of(slice(None)))
-        return self._logits
+        return self._whole(self._predictions.logits_of(slice(None)))
 
 
 class UserLoss(CausalLM):

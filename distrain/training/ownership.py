@@ -65,7 +65,7 @@ class Ownership:
         """Of the files that only some runs write, those that are there and are this run's."""
         samples, reference = self.folder.samples_file, self.folder.reference_file
         is_ours = {
-            samples: _OUR_SAMPLE.match(_head(samples)) or not _head(samples),
+            samples: _OUR_SAMPLE.match(head := _head(samples)) or not head,
             reference: names_run(reference, self.run_id or ""),
         }
         return [file for file in is_ours if self.run_id and file.is_file() and is_ours[file]]
