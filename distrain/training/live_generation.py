@@ -12,6 +12,7 @@ from distrain.data.prompt_rows import Prompt, PromptEncoder
 from distrain.engines.base import Engine
 from distrain.errors import UserError
 from distrain.models.generation import check_prompts, generate
+from distrain.models.metadata import ModelMetadata
 from distrain.training.setup import Job
 
 _LOOKS_LIKE_A_FILE = re.compile(r"\S*(/\S*|\.\w{2,8})")
@@ -20,8 +21,8 @@ _LOOKS_LIKE_A_FILE = re.compile(r"\S*(/\S*|\.\w{2,8})")
 class LiveGenerator:
     """Answers prompts as `generate` would with an export of this step. The samples are read and checked at once."""
 
-    def __init__(self, job: Job, generation_keys: dict[str, Any]) -> None:
-        self.job, self.generation_keys = job, generation_keys
+    def __init__(self, job: Job, metadata: ModelMetadata) -> None:
+        self.job, self.metadata = job, metadata
         self.positions = job.spec.limits().max_positions
         self.samples = self._checked(self._read_samples()) if job.recipe.log.samples else []
 
@@ -45,7 +46,7 @@ class LiveGenerator:
         """All ranks call it alike, within `LanguageModel.as_stock`."""
         prompts = self._checked([each if isinstance(each, Prompt) else self._encoder.encode(each) for each in prompts])
         language_model, ids = engine.objective.language_model, [prompt.ids for prompt in prompts]
-        language_model.model.generation_config = GenerationConfig.from_dict(self.generation_keys)
+        language_model.model.generation_config = GenerationConfig.from_dict(self.metadata.generation_keys)
         with language_model.autocast(engine.world.device):
             results = engine.run(lambda: generate(language_model.model, ids, new_tokens, self.positions, engine.world))
         return [self._encoder.tokenizer.decode(result.ids) for result in results]

@@ -114,7 +114,7 @@ class Trainer:
         metadata = ModelMetadata(job.spec, job.lazy_model, job.corpus, job.machine.precision)
         self.writer = CheckpointWriter(folder, job.recipe.checkpoint, world, identity, metadata.write)
         notes = world.on_rank0(metadata.rehearse)
-        generator = LiveGenerator(job, metadata.generation_keys)
+        generator = LiveGenerator(job, metadata)
         try:
             plan = setup.plan(job, world)
             if reference:
