@@ -3,7 +3,7 @@
 import hashlib
 import json
 import math
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -45,6 +45,7 @@ class Progress:
 
     step: int = 0
     cursor: int = 0  # rows taken so far
+    data: dict[str, Any] = field(default_factory=dict)  # each source's position and the held-out rows, as JSON values
     updates: int = 0  # steps that were not skipped: the optimizer's own count
     skipped_in_a_row: int = 0
     loss_scale: float | None = None

@@ -1,5 +1,6 @@
 """Writes checkpoints: every rank its shards, then rank 0 the manifest, then one rename."""
 
+import copy
 import json
 import logging
 import shutil
@@ -61,7 +62,7 @@ class CheckpointWriter:
         self.wait()
         if background:
             held = [replace(piece, values=piece.values.to("cpu", copy=True)) for piece in pieces]
-            self._saving = self._thread.submit(self._write, [held], replace(progress))
+            self._saving = self._thread.submit(self._write, [held], copy.deepcopy(progress))
         else:
             self._write(_in_files(pieces), progress)
 
