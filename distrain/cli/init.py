@@ -10,6 +10,7 @@ from typing import Literal
 from distrain.cli.arguments import positive_int
 from distrain.errors import UserError
 from distrain.runtime.bundled import bundled
+from distrain.runtime.local_paths import refuse_url
 
 FOLDERS: dict[Literal["ds_configs", "launch"], str] = {
     "ds_configs": "DeepSpeed configs, for layout.deepspeed",
@@ -26,6 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    refuse_url(args.name or "")
     name = args.name and args.name.removesuffix("/").removesuffix(".py")
     if args.source:
         _convert(args.source, Path(f"{name or args.source.stem}.py"), args.ranks or 1)

@@ -7,6 +7,7 @@ from pathlib import Path
 from distrain.cli.arguments import add_recipe
 from distrain.errors import UserError
 from distrain.recipe import load_recipe
+from distrain.runtime.local_paths import refuse_url
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,6 +25,7 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _refuse_unwritable(graph: Path) -> None:
+    refuse_url(graph)
     if graph.suffix.lower() not in (".dot", ".gv", ".svg"):
         raise UserError(f"--graph writes DOT or SVG; let {graph} end in .dot or .svg.")
     if graph.suffix.lower() == ".svg" and not shutil.which("dot"):

@@ -6,6 +6,7 @@ from pathlib import Path
 from distrain.commands.plot.curves import read_runs
 from distrain.commands.plot.table import table
 from distrain.errors import UserError
+from distrain.runtime.local_paths import refuse_url
 
 FORMATS = ("png", "svg", "pdf", "jpg", "jpeg", "csv")
 
@@ -23,6 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    refuse_url(args.output)
     file_format = args.output.suffix.lower().removeprefix(".")
     if file_format not in FORMATS:
         raise UserError(f"Cannot tell what to write into {args.output}. End its name in .{', .'.join(FORMATS)}.")

@@ -3,13 +3,17 @@
 Each term is a sum over tokens, so how a step is split changes nothing.
 """
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
 
 from distrain.data.micro_batch import MicroBatch
 from distrain.errors import UserError
+from distrain.models.lazy_model import LazyModel
 from distrain.models.stats import ModelStats
+from distrain.modules.moe import moe_blocks
+from distrain.modules.patterns import matches
 from distrain.modules.router import RouterRecorder, Routing
 from distrain.recipe import Recipe
 
@@ -22,6 +26,7 @@ class Balancing:
     loss_weight: float = 0.0
     bias_rate: float = 0.0
     z_loss_weight: float = 0.0
+    frozen_layers: frozenset[int] = frozenset()  # counted among the MoE layers; their router biases stay
 
     def add_losses(
         self, loss: torch.Tensor, routings: list[Routing], batch: MicroBatch, tokens: float
@@ -38,16 +43,17 @@ class Balancing:
     @torch.no_grad()
     def update_router_biases(self, recorders: list[RouterRecorder], counts: list[torch.Tensor]) -> None:
         """Towards even load, by the whole step's counts: down for the busier experts, up for the idler."""
-        for recorder, counts_E in zip(recorders, counts, strict=True) if self.bias_rate else ():
+        for layer, (recorder, counts_E) in enumerate(zip(recorders, counts, strict=True) if self.bias_rate else ()):
+            if layer in self.frozen_layers:
+                continue
             direction_E = torch.sign(counts_E.sum() - counts_E * len(counts_E)).to(recorder.bias, non_blocking=True)
             recorder.bias.add_(direction_E.view_as(recorder.bias), alpha=self.bias_rate)
 
 
-def choose_balancing(recipe: Recipe, stats: ModelStats) -> Balancing:
-    moe, method = recipe.moe, recipe.moe.balance
-    if method == "auto":
-        moves_biases = stats.has_router_bias and not recipe.model.lora
-        method = "none" if not stats.routers_train else "bias" if moves_biases else "loss"
+def choose_balancing(recipe: Recipe, stats: ModelStats, lazy_model: LazyModel | None = None) -> Balancing:
+    lazy_model = lazy_model or stats._lazy_model
+    moe = recipe.moe
+    method = _automatic_method(recipe, stats) if moe.balance == "auto" else moe.balance
     if method == "model" and recipe.objective.kind != "lm":
         raise UserError("moe.balance=model trains on the model's own loss, in place of objective.name. Remove one.")
     if not stats.moe_layers and (method in ("loss", "bias") or moe.z_loss_weight):
@@ -61,7 +67,27 @@ def choose_balancing(recipe: Recipe, stats: ModelStats) -> Balancing:
         loss_weight=moe.balance_weight if method in ("loss", "model") else 0.0,
         bias_rate=moe.bias_rate if method == "bias" else 0.0,
         z_loss_weight=moe.z_loss_weight,
+        frozen_layers=frozenset(_frozen_layers(lazy_model, recipe.model.freeze) if method == "bias" else ()),
     )
+
+
+def _automatic_method(recipe: Recipe, stats: ModelStats) -> str:
+    if not stats.routers_train:
+        return "none"
+    if not stats.has_router_bias or recipe.model.lora:
+        return "loss"
+    # A bias moves whatever the learning rate, so it would soon undo what a pretrained model has learned.
+    has_new_routers = recipe.model.config is not None or recipe.model.upcycle is not None
+    return "bias" if has_new_routers else "none"
+
+
+def _frozen_layers(lazy_model: LazyModel, freeze: Sequence[str]) -> Iterator[int]:
+    """The MoE layers in which no weight trains, or whose router bias `model.freeze` covers."""
+    for layer, block in enumerate(moe_blocks(lazy_model.model)):
+        names = [f"{block.name}.{name}" for name, buffer in block.block.named_buffers() if buffer is block.bias]
+        is_named = any(matches(pattern, name) for pattern in freeze for name in names)
+        if is_named or not any(weight.requires_grad for weight in block.block.parameters()):
+            yield layer
 
 
 def _routing_sums(routing: Routing, batch: MicroBatch) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:

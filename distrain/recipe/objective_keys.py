@@ -1,27 +1,52 @@
 """The recipe's `objective` keys. The docstrings are the text of docs/reference.md."""
 
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, model_validator
 
+from distrain.recipe.metric_names import Mode
 from distrain.recipe.section import AS_REFERENCE, Amount, Fraction, PathText, PositiveAmount, Section, is_function
 
-_DEFAULT_BETA = {"dpo": 0.1, "ipo": 0.1, "simpo": 2.0, "orpo": 0.1}
-_KEYS_BY_NAME = {
-    "lm": (),
-    "dpo": ("beta", "sft_weight", "reference", "length_normalized"),
-    "ipo": ("beta", "sft_weight", "reference"),
-    "simpo": ("beta", "sft_weight", "gamma"),
-    "orpo": ("beta", "sft_weight"),
-    "distill": ("teacher", "teacher_quantize", "kl_weight", "temperature"),
+
+@dataclass(frozen=True)
+class ObjectiveTraits:
+    """What the rest of distrain has to know of an objective."""
+
+    keys: tuple[str, ...] = ()  # the `objective` keys that it reads
+    takes_pairs: bool = False
+    has_reference: bool = False
+    beta: float = 0.1
+    lr: float = 1e-4  # the default for full weights
+    adapter_lr: float = 1e-4
+    ruinous_lr_factor: float | None = None  # more than this many times the default gets a warning
+    modes: Mapping[str, Mode] = field(default_factory=dict)  # of the metrics whose names do not tell
+
+
+_PREFERENCE = ObjectiveTraits(
+    keys=("beta", "sft_weight"),
+    takes_pairs=True,
+    lr=1e-6,
+    adapter_lr=1e-5,
+    ruinous_lr_factor=20,
+    modes={"reward_accuracy": "max", "reward_margin": "max", "reward_chosen": "max", "reward_rejected": "min"},
+)
+_TRAITS = {
+    "lm": ObjectiveTraits(),
+    "dpo": replace(_PREFERENCE, keys=(*_PREFERENCE.keys, "reference", "length_normalized"), has_reference=True),
+    "ipo": replace(_PREFERENCE, keys=(*_PREFERENCE.keys, "reference"), has_reference=True),
+    "simpo": replace(_PREFERENCE, keys=(*_PREFERENCE.keys, "gamma"), beta=2.0),
+    "orpo": _PREFERENCE,
+    "distill": ObjectiveTraits(keys=("teacher", "teacher_quantize", "kl_weight", "temperature")),
 }
 
 
 def _name_or_function(value: Any) -> Any:
     if is_function(value):
         return value
-    if str(value).lower() not in _KEYS_BY_NAME:
-        raise ValueError(f'is {value!r}; use {", ".join(_KEYS_BY_NAME)}, a function, or "file.py:function"')
+    if str(value).lower() not in _TRAITS:
+        raise ValueError(f'is {value!r}; use {", ".join(_TRAITS)}, a function, or "file.py:function"')
     return value.lower()
 
 
@@ -56,22 +81,26 @@ class ObjectiveConfig(Section):
         return "own" if is_function(self.name) else self.name
 
     @property
+    def traits(self) -> ObjectiveTraits:
+        return _TRAITS.get(self.kind, _TRAITS["lm"])
+
+    @property
     def takes_pairs(self) -> bool:
-        return self.kind in _DEFAULT_BETA
+        return self.traits.takes_pairs
 
     @property
     def has_reference(self) -> bool:
-        return self.kind in ("dpo", "ipo")
+        return self.traits.has_reference
 
     @property
     def resolved_beta(self) -> float:
-        return self.beta or _DEFAULT_BETA[self.kind]
+        return self.beta or self.traits.beta
 
     @model_validator(mode="after")
     def _keys_fit_the_name(self) -> Self:
-        for key, field in type(self).model_fields.items():
-            users = [name for name, keys in _KEYS_BY_NAME.items() if key in keys]
-            if users and self.kind not in users and getattr(self, key) != field.default:
+        for key, info in type(self).model_fields.items():
+            users = [name for name, traits in _TRAITS.items() if key in traits.keys]
+            if users and self.kind not in users and getattr(self, key) != info.default:
                 raise ValueError(f"{key} has no effect unless objective.name is {' or '.join(users)}; remove it")
         if self.kind == "distill" and not self.teacher:
             raise ValueError("distill needs objective.teacher: a hub name, a folder or a run")

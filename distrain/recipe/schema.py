@@ -1,10 +1,12 @@
 """The recipe, and its keys that have no file of their own. The docstrings are the text of docs/reference.md."""
 
-from typing import Annotated, Literal, Self
+import copy
+from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import Field, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
 from distrain.recipe.data_keys import DataConfig
+from distrain.recipe.metric_names import Mode, mode_by_name
 from distrain.recipe.model_keys import ModelConfig
 from distrain.recipe.objective_keys import ObjectiveConfig
 from distrain.recipe.section import (
@@ -20,8 +22,10 @@ from distrain.recipe.section import (
     Texts,
 )
 from distrain.recipe.slurm_keys import SlurmConfig
+from distrain.runtime.local_paths import local_path
 
 AutoFlag = Literal["auto"] | bool
+S = TypeVar("S", bound=Section)
 
 
 class BestConfig(Section):
@@ -29,8 +33,8 @@ class BestConfig(Section):
 
     metric: str = "eval_loss"
     """A field of an evaluation's line in metrics.jsonl, or a number that a callback returns."""
-    mode: Literal["min", "max"] = "min"
-    """Whether its lowest or its highest value is the best."""
+    mode: Mode | None = None
+    """Whether its lowest or its highest value is the best. Null: the metric's own direction."""
     patience: PositiveCount | None = None
     """Early stopping: finish the run after this many evaluations without improvement."""
 
@@ -52,8 +56,9 @@ class TrainConfig(Section):
     """Save and stop after this step, leaving the schedule as it is."""
     precision: Literal["auto", "bf16", "fp16", "fp32"] = "auto"
     """The compute dtype, for mixed precision. Trained weights always have fp32 master copies."""
-    eval_every: PositiveCount | None = None
-    """Steps between evaluations. There is always a last one when there is evaluation data."""
+    eval_every: PositiveCount | Literal["epoch"] | None = None
+    """Steps between evaluations, or `epoch`. The last step is always evaluated. Null: no other is; with `train.best`,
+    one every tenth of the run, every epoch or every 500 steps, whichever is shortest."""
     eval_at_start: bool = False
     """Also evaluate before the first step, as step 0."""
     best: BestConfig | None = None
@@ -82,7 +87,7 @@ class OptimConfig(Section):
     name: Literal["adamw", "adamw_8bit", "paged_adamw_32bit", "muon", "sgd"] = "adamw"
     """`muon` updates hidden matrices and leaves the rest to AdamW; `sgd` has no momentum."""
     lr: Amount = 1e-4
-    """The peak learning rate."""
+    """The peak learning rate. For `dpo`, `ipo`, `simpo` and `orpo` the default is 1e-6, or 1e-5 with an adapter."""
     betas: tuple[Beta, Beta] = (0.9, 0.95)
     """Adam's decay rates."""
     eps: PositiveAmount = 1e-8
@@ -105,6 +110,13 @@ class OptimConfig(Section):
     groups: Annotated[tuple[ParameterGroup, ...], OneOrMany] = ()
     """Parameter groups. A weight is in the first that matches it. LoRA+ is `{"match": "lora_B", "lr_scale": 16}`."""
 
+    @model_validator(mode="before")
+    @classmethod
+    def _null_lr_is_the_default(cls, keys: Any) -> Any:
+        if isinstance(keys, dict):
+            return {key: value for key, value in keys.items() if key != "lr" or value is not None}
+        return keys
+
     @model_validator(mode="after")
     def _decay_needs_a_schedule(self) -> Self:
         if self.schedule == "constant" and self.decay_steps:
@@ -117,8 +129,8 @@ class MoeConfig(Section):
 
     balance: Literal["auto", "loss", "bias", "model", "none"] = "auto"
     """Load balancing: the auxiliary `loss`, or loss-free router `bias` updates. `auto` is `none` when the routers are
-    frozen, else `bias` where the architecture has a router bias, else `loss`. `model` adds a custom class's own
-    `aux_loss`."""
+    frozen. Where the architecture has a router bias, it is `bias` for new routers and `none` for pretrained ones;
+    else `loss`. `model` adds a custom class's own `aux_loss`."""
     balance_weight: Amount = 0.01
     """The weight of the balance loss."""
     bias_rate: Amount = 0.001
@@ -191,7 +203,8 @@ class LayoutConfig(Section):
     """Context parallelism: split each micro-batch's tokens among this many ranks (DDP, FSDP). Null: only if one row
     does not fit one rank."""
     timeout_minutes: PositiveAmount = 10
-    """How long ranks wait for one that has stalled. Tokenising, saving and exporting do not count."""
+    """How long ranks wait for one that has stalled, also in a callback. Tokenizing, saving and exporting do not
+    count."""
 
     @property
     def kernels_turned_off(self) -> set[str]:
@@ -204,7 +217,7 @@ class CheckpointConfig(Section):
 
     every: PositiveCount | None = 500
     """Steps between checkpoints."""
-    every_minutes: PositiveAmount | None = None
+    every_minutes: PositiveAmount | None = 30
     """Minutes between checkpoints."""
     every_epoch: bool = True
     """Save at the end of each epoch."""
@@ -247,7 +260,7 @@ class LogConfig(Section):
 class Recipe(Section):
     """A whole training run, as checked and frozen settings. The same recipe gives the same run on any hardware."""
 
-    output_dir: PathText = "runs/default"
+    output_dir: Annotated[PathText, AfterValidator(local_path)] = "runs/default"
     """Where the run lives."""
     seed: Annotated[Count, Field(lt=2**63)] = 0
     """The one seed for weights, split, order and dropout."""
@@ -263,3 +276,25 @@ class Recipe(Section):
     checkpoint: CheckpointConfig = CheckpointConfig()
     log: LogConfig = LogConfig()
     slurm: SlurmConfig = SlurmConfig()
+
+    @property
+    def default_lr(self) -> float:
+        traits = self.objective.traits
+        return traits.adapter_lr if self.model.lora or self.model.adapter else traits.lr
+
+    @model_validator(mode="after")
+    def _fill_in_defaults_that_follow_from_the_job(self) -> Self:
+        """They are saved with the run, but still count as unset, so they follow an override of the objective."""
+        if "lr" not in self.optim.model_fields_set:
+            vars(self)["optim"] = _with_defaults(self.optim, lr=self.default_lr)
+        if (best := self.train.best) and not (best.mode and "mode" in best.model_fields_set):
+            mode = self.objective.traits.modes.get(best.metric.removeprefix("eval_")) or mode_by_name(best.metric)
+            vars(self)["train"] = _with_defaults(self.train, best=_with_defaults(best, mode=mode))
+        return self
+
+
+def _with_defaults(section: S, **values: Any) -> S:
+    """A copy with these values. Unlike `model_copy`, it does not mark their keys as set."""
+    changed = copy.copy(section)
+    vars(changed).update(values)
+    return changed

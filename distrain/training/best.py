@@ -1,15 +1,11 @@
 """`train.best`: follows the best value of a metric, and stops early. Its state is in `Progress`, and so is saved."""
 
-import logging
 import math
-import re
 from collections.abc import Collection
 
 from distrain.checkpoint.format import Progress
 from distrain.errors import UserError
 from distrain.recipe import BestConfig
-
-log = logging.getLogger(__name__)
 
 
 def note_value(settings: BestConfig, progress: Progress, value: float) -> bool:
@@ -32,8 +28,9 @@ def unknown_metric(settings: BestConfig, names: Collection[str]) -> UserError:
     )
 
 
-def warn_of_a_likely_mistake(settings: BestConfig) -> None:
-    if settings.mode == "min" and re.search("accuracy|match|margin", settings.metric):
-        log.warning(
-            "The step with the lowest %s counts as the best. Did you mean train.best.mode=max?", settings.metric
+def require_mode(settings: BestConfig) -> None:
+    if settings.mode is None:
+        raise UserError(
+            f"train.best.metric is {settings.metric}, and its name does not say whether higher is better. "
+            "Set train.best.mode to max or min."
         )

@@ -10,6 +10,7 @@ from distrain.engines.base import Engine
 from distrain.training import best
 from distrain.training.batch_loader import BatchLoader
 from distrain.training.callbacks import Callbacks
+from distrain.training.intervals import evaluation_is_due
 from distrain.training.live_generation import LiveGenerator
 from distrain.training.loop import evaluate
 from distrain.training.reporting import Reporter
@@ -31,20 +32,18 @@ class Steering:
     def check_best_metric(self) -> None:
         """At the start, where no callback or function of the user's could bring it."""
         settings, sets = self.job.recipe.train.best, self.job.corpus.eval
-        if settings:
-            best.warn_of_a_likely_mistake(settings)
         if settings and not self.callbacks.functions and not (sets and self.job.recipe.objective.kind == "own"):
             ones: dict[str, float] = defaultdict(lambda: 1)
             names = [*self.engine.objective.eval_metrics(ones, ones), *(f"eval_loss/{s.name}" for s in sets if s.name)]
             if not sets or settings.metric not in names:
                 raise best.unknown_metric(settings, names if sets else [])
+        if settings:
+            best.require_mode(settings)
 
     def after_step(self, line: dict[str, Any] | None) -> bool:
         """`line` is the step's for metrics.jsonl; None before the first. Returns whether to save a checkpoint."""
-        step, settings, progress = self.progress.step, self.job.recipe.train, self.progress
-        is_due = (
-            not line or step == self.job.length.steps or bool(settings.eval_every and step % settings.eval_every == 0)
-        )
+        step, progress = self.progress.step, self.progress
+        is_due = not line or evaluation_is_due(self.job, progress)
         lines = [line] if line else []  # callbacks' numbers go into the last
         try:
             evaluation = self._evaluation(lines) if is_due else {}

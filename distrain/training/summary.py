@@ -12,9 +12,8 @@ from distrain.models import card, loading
 from distrain.modules.moe import moe_blocks
 from distrain.recipe.classes import reference_to
 from distrain.runtime import hardware
+from distrain.training.intervals import evaluation_interval
 from distrain.training.setup import Job, Plan
-
-_PREFERENCE_LR = {"full": (1e-6, 2e-5), "LoRA": (1e-5, 2e-4)}  # a usual one, and the limit for a warning
 
 
 def parameter_counts(job: Job) -> dict[str, int]:
@@ -61,7 +60,10 @@ def setup_of(job: Job, plan: Plan, engine: Engine, notes: Sequence[str] = ()) ->
 def opening_lines(job: Job, plan: Plan, setup: dict[str, Any]) -> list[str]:
     recipe = job.recipe
     counts = ", ".join(f"{count:,} {kind.replace('_', ' ')}" for kind, count in setup["parameters"].items())
-    engine = [f"{setup['ranks']} rank{'s' * (setup['ranks'] > 1)} on {setup['device']}", *_layout_words(plan.layout)]
+    engine = [
+        f"{setup['ranks']} rank{'s' if setup['ranks'] > 1 else ''} on {setup['device']}",
+        *_layout_words(plan.layout),
+    ]
     kernels = setup["kernels"] | {"batches": "sequence packing" if plan.kernels.packed else "padded"}
     facts = {
         "model": f"{setup['model']}, {f'from {recipe.model.path}' if recipe.model.path else 'from scratch'}",
@@ -77,6 +79,7 @@ def opening_lines(job: Job, plan: Plan, setup: dict[str, Any]) -> list[str]:
         "optimizer": (
             f"{setup['optimizer']}, peak lr {recipe.optim.lr:g}, {recipe.optim.schedule}, warm-up {job.schedule.warmup}"
         ),
+        "best": _best_fact(job),
         "groups": "; ".join(
             f"{', '.join(group.match)} at {group.lr_scale:g}x the learning rate" for group in recipe.optim.groups
         ),
@@ -99,7 +102,8 @@ def _layout_words(layout: Layout) -> list[str]:
         f"expert parallelism over {layout.expert_parallel} ranks": layout.expert_parallel,
         f"context parallelism over {layout.context_parallel} ranks": layout.context_parallel,
         f"micro-batches of up to {layout.micro_tokens:,} tokens": True,
-        "selective " * (layout.recompute == "selective") + "activation checkpointing": layout.recompute,
+        "activation checkpointing": layout.recompute is True,
+        "selective activation checkpointing": layout.recompute == "selective",
         "layer inputs in host memory": layout.offload_activations,
         f"tiles of {layout.tile_tokens or 0:,} tokens": layout.tile_tokens,
         "torch.compile": layout.compile,
@@ -110,7 +114,7 @@ def _layout_words(layout: Layout) -> list[str]:
 def _objective_fact(job: Job, plan: Plan) -> str | None:
     objective = job.recipe.objective
     if objective.takes_pairs:
-        reference = f", reference: {objective.reference or 'the starting model'}" * objective.has_reference
+        reference = f", reference: {objective.reference or 'the starting model'}" if objective.has_reference else ""
         return f"{objective.kind}, beta {objective.resolved_beta:g}{reference}; dropout is off"
     if job.teacher:
         held = "sharded" if plan.layout.for_a_teacher().engine == "fsdp" else "whole on each rank"
@@ -121,16 +125,23 @@ def _objective_fact(job: Job, plan: Plan) -> str | None:
     return reference_to(objective.name) if objective.kind == "own" else None
 
 
-def warnings(job: Job, plan: Plan) -> list[str]:
-    recipe = job.recipe
-    usual, too_high = _PREFERENCE_LR["LoRA" if recipe.model.lora else "full"]
-    found = {
+def _best_fact(job: Job) -> str | None:
+    if not (best := job.recipe.train.best):
+        return None
+    interval = evaluation_interval(job)
+    every = {"epoch": "epoch", 1: "step"}.get(interval or 1, f"{interval} steps")
+    fact = f"the step with the {'highest' if best.mode == 'max' else 'lowest'} {best.metric}"
+    return f"{fact}, evaluating every {every}" if job.corpus.eval else fact
+
+
+def warnings(job: Job) -> list[str]:
+    recipe, factor = job.recipe, job.recipe.objective.traits.ruinous_lr_factor
+    if not factor or round(recipe.optim.lr / recipe.default_lr, 6) <= factor:
+        return []
+    return [
         f"optim.lr={recipe.optim.lr:g} is far too high a learning rate for {recipe.objective.kind}, and is likely to "
-        f"ruin the model. About {usual:g} is usual.": recipe.objective.takes_pairs and recipe.optim.lr > too_high,
-        f"{job.lazy_model.model_class.__name__} returns a loss of its own, which is ignored. To train on it, set "
-        "moe.balance=model; a loss of each learned token can be a function in objective.name.": plan.ignores_own_loss,
-    }
-    return [warning for warning, applies in found.items() if applies]
+        f"ruin the model. Leave it out for the usual {recipe.default_lr:g}."
+    ]
 
 
 def _experts_fact(job: Job) -> str:
@@ -165,7 +176,7 @@ def _tuning_facts(job: Job, setup: dict[str, Any]) -> dict[str, str]:
     if frozen := job.lazy_model.frozen_by_recipe:
         count = sum(job.lazy_model.shapes[name].numel() for name in frozen)
         is_tied = any(len(job.lazy_model.aliases[name]) > 1 for name in frozen)
-        facts["frozen"] = f"{count:,} parameters" + "; the head and the embedding are one tensor" * is_tied
+        facts["frozen"] = f"{count:,} parameters" + ("; the head and the embedding are one tensor" if is_tied else "")
     if model.upcycle:
         facts["upcycled"] = "each expert starts as a copy of its layer's MLP, and the routers from the seed"
     if job.trained_tokens and model.lora:
@@ -183,6 +194,9 @@ def _keys_without_effect(job: Job, plan: Plan) -> list[str]:
     recipe, method = job.recipe, job.balancing.method
     is_sgd = recipe.optim.name == "sgd"
     reasons = {
+        "moe.balance": (
+            method == "bias" and len(job.balancing.frozen_layers) == job.stats.moe_layers and "all routers are frozen"
+        ),
         "moe.balance_weight": method not in ("loss", "model") and f"the balance is {method}",
         "moe.bias_rate": method != "bias" and f"the balance is {method}",
         "optim.betas": is_sgd and "the optimizer is sgd",
@@ -191,10 +205,6 @@ def _keys_without_effect(job: Job, plan: Plan) -> list[str]:
         "train.eval_every": not job.corpus.eval and not recipe.log.samples and "there is no evaluation data",
         "train.eval_at_start": (
             not (job.corpus.eval or recipe.log.samples or recipe.callbacks) and "there is no evaluation data"
-        ),
-        "train.best": (
-            not (recipe.train.eval_every or recipe.train.eval_at_start or recipe.callbacks)
-            and "only the last step is evaluated; set train.eval_every"
         ),
         "log.sample_tokens": not recipe.log.samples and "there are no log.samples",
         "model.freeze": not job.lazy_model.frozen_by_recipe and "those weights are frozen already",

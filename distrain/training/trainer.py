@@ -146,7 +146,7 @@ class Trainer:
         facts = summary.setup_of(self.job, plan, self.engine, notes)
         for line in summary.opening_lines(self.job, plan, facts):
             log.info(line)
-        for warning in summary.warnings(self.job, plan):
+        for warning in summary.warnings(self.job):
             log.warning(warning)
         if start.checkpoint:
             log.info("%s %s", "branching from" if start.is_branch else "resuming from", start.checkpoint.path)

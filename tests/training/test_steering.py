@@ -90,7 +90,7 @@ def test_the_best_evaluation_becomes_the_result_and_patience_ends_the_run(tmp_pa
 def test_the_untrained_model_can_be_the_best(tmp_path, model_of, capsys):
     trial = Trial(tmp_path, model_of("llama"), train__eval_at_start=True, train__best__mode="max")
     trial.train(train__stop_at_step=1).train()
-    assert [line["step"] for line in trial.evaluations()] == [0, 3]
+    assert [line["step"] for line in trial.evaluations()] == [0, 1, 2, 3]
     assert "at step 0, before any training" in capsys.readouterr().out
     torch.testing.assert_close(oracle.load(trial.out / "final").state_dict(), oracle.load(trial.model).state_dict())
 

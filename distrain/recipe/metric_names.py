@@ -1,0 +1,22 @@
+"""Whether the lowest or the highest value of a metric is the best, as far as its name says."""
+
+import re
+from typing import Literal
+
+Mode = Literal["min", "max"]
+
+_LAST_WORDS: dict[Mode, str] = {
+    "min": r"loss|perplexity|ppl|cross_entropy|nll|kl|bpb|error(_rate)?|wer|cer|mae|r?mse",
+    "max": r"accuracy|acc|exact_match|(f1|bleu|chrf|rouge_?[\dl])(_score)?|auc|auroc|precision|recall|reward"
+    r"|pass(@|_at_)\d+|(pass|win|success)_rate",
+}
+_NEGATIONS = {"neg", "negative", "minus", "inv", "inverse", "no", "non", "not"}
+
+
+def mode_by_name(metric: str) -> Mode | None:
+    """None unless the name ends in a well-known metric: `test_accuracy` does, and `accuracy_drop` does not."""
+    name = re.sub(r"[-. ]", "_", metric.lower())
+    if _NEGATIONS & set(re.split("[_/]", name)):
+        return None
+    modes = {mode for mode, words in _LAST_WORDS.items() if re.search(rf"(^|[_/])({words})($|/)", name)}
+    return modes.pop() if len(modes) == 1 else None
