@@ -144,6 +144,8 @@ class KernelsConfig(Section):
 
     batches: bool = True
     """Sequence packing. Without it rows are padded, and attention is the model's own."""
+    prefixes: bool = True
+    """Computing a preference pair's prompt once. Without it each answer has its own copy."""
     attention: bool = True
     """All of the GPU's attention kernels. Without them packed rows use SDPA, a document at a time."""
     gqa: bool = True
