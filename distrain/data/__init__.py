@@ -14,6 +14,7 @@ prompt_rows        the same rows as prompts to generate from
 from distrain.data.corpus import Corpus, prepare_corpus, prepare_eval, tokenise_shard
 from distrain.data.fingerprints import changed_content, changed_files
 from distrain.data.limits import ModelLimits
+from distrain.data.positions import positions_of_a_branch
 from distrain.data.read.in_memory import store_datasets
 from distrain.data.splits import EvalSet, TrainRows
 
@@ -24,6 +25,7 @@ __all__ = [
     "TrainRows",
     "changed_content",
     "changed_files",
+    "positions_of_a_branch",
     "prepare_corpus",
     "prepare_eval",
     "store_datasets",

@@ -10,7 +10,6 @@ from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, train
 
 from distrain.data.cache import Cache, key_of
 from distrain.data.encode.findings import Findings
-from distrain.data.encode.released import NEW_FIELDS
 from distrain.data.encode.tokenizer import added_tokens
 from distrain.data.encode.values import Values, as_text
 from distrain.data.parts import Part, PartReader, parts_of
@@ -108,8 +107,7 @@ def _record_texts(content: dict[str, Any] | Passage, names: FieldNames) -> list[
     values = Values(content, Findings(names))
     if values.shape in ("text", "ids"):
         return [values.text("text")] if values.shape == "text" else []
-    left_out = set(NEW_FIELDS) - names.format_fields  # so that a run of the first release gets its tokenizer again
-    fields = sorted(item for item in values.values.items() if item[0] not in left_out)
+    fields = sorted(values.values.items())
     return [as_text(text, values.theirs[name]) for name, value in fields for text in _strings(value)]
 
 

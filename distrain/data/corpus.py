@@ -3,7 +3,7 @@
 import logging
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ from distrain.data.bpe import trained_tokenizer
 from distrain.data.cache import Cache
 from distrain.data.encode.prompts import PLAIN_FORMATS
 from distrain.data.encode.tokenizer import adapt_tokenizer, added_tokens, load_tokenizer, template_with_bos
-from distrain.data.fingerprints import is_of_first_release, source_fingerprints
+from distrain.data.fingerprints import source_fingerprints
 from distrain.data.limits import ModelLimits
 from distrain.data.read.folders import FolderRules, listed
 from distrain.data.read.sources import FoundSource, find_sources, rules_with_eval
@@ -40,18 +40,25 @@ class Corpus:
     prompt_style: dict[str, Any]  # for `PromptEncoder`
     fingerprints: dict[str, str]  # a hash of the content of each file or source, the tokenizer and the template
     fields: dict[str, dict[str, list[str]]]  # by source: the fields that are learned, context, unused and so on
+    largest_id: int = 0  # in any training or evaluation row; of flat files, only the sampled blocks are looked at
+    notes: dict[str, Any] = field(default_factory=dict)  # what a later run inherits, for `data` in distrain.json
 
 
 def prepare_corpus(
-    recipe: Recipe, limits: ModelLimits, *, rank: int = 0, ranks: int = 1, resumed: Mapping[str, str] | None = None
+    recipe: Recipe,
+    limits: ModelLimits,
+    *,
+    rank: int = 0,
+    ranks: int = 1,
+    resumed: Any = None,
+    positions: Mapping[str, Any] | None = None,
 ) -> Corpus:
     """All ranks call this at once, and share the work through the cache. Every data mistake is raised here.
 
-    `resumed` is the data fingerprints of the checkpoint that a run resumes from. If the first release started that
-    run, what it accepted is still read, with a warning.
+    `positions` are those of the checkpoint that the run resumes or branches from.
     """
     data = recipe.data
-    setup = _Setup(recipe, limits, ["train", "eval"], lenient=is_of_first_release(resumed))
+    setup = _Setup(recipe, limits, ["train", "eval"])
     loaded, fingerprints = setup.load(rank, ranks)
     train = loaded[: len(data.train)]
     held = held_out(train, data, recipe.seed)
@@ -86,6 +93,7 @@ def _corpus(
         prompt_style=_prompt_style(data, train),
         fingerprints=fingerprints,
         fields={rows.source.title: rows.fields.by_role(data.learn == "all") for rows in setup.loaded},
+        largest_id=max(rows.largest_id for rows in setup.loaded),
     )
 
 
@@ -114,11 +122,11 @@ def tokenise_shard(recipe: Recipe, limits: ModelLimits, index: int, count: int) 
 class _Setup:
     """The sources, tokenizer and cache of a recipe. The checks that need no tokenising come first."""
 
-    def __init__(self, recipe: Recipe, limits: ModelLimits, roles: list[str], *, lenient: bool = False) -> None:
+    def __init__(self, recipe: Recipe, limits: ModelLimits, roles: list[str]) -> None:
         data = recipe.data
         max_length = limits.row_length(data.max_length)
         self.cache = Cache(data.cache_dir)
-        rules = FolderRules(recipe.output_dir, lenient=lenient and not recipe.objective.takes_pairs)
+        rules = FolderRules(recipe.output_dir)
         found = {"eval": find_sources(data.eval or (), "eval", self.cache, rules)}
         if "train" in roles or isinstance(recipe.model.tokenizer, TrainedTokenizer):
             found["train"] = find_sources(data.train, "train", self.cache, rules_with_eval(rules, found["eval"]))

@@ -23,15 +23,11 @@ _READING = "reading"  # 1 for a run that the first release started, whose own ch
 _SOURCE = re.compile(r"data\.(train|eval)\.\d+(\.ignore)?")
 
 
-def is_of_first_release(stored: Mapping[str, str] | None) -> bool:
-    return stored is not None and stored.get(_READING, "1") == "1"
-
-
 def source_fingerprints(sources: Iterable[tuple[FoundSource, list[str]]]) -> dict[str, str]:
     """The fingerprints of sources, given the digests of the files that were read of each."""
     fingerprints: dict[str, str] = {}
     for source, digests in sources:
-        fingerprints |= {_READING: "1" if source.lenient else "2", source.key: key_of(digests)}
+        fingerprints |= {_READING: "2", source.key: key_of(digests)}
         if len(source.files) > _FILES_NAMED_SINGLY or any(file.format == "arrow" for file in source.files):
             entries = {source.label: key_of(digests)}  # Arrow files lie in a cache, whose paths tell the user nothing
         else:
@@ -50,7 +46,7 @@ def changed_content(before: Mapping[str, str], now: Mapping[str, str]) -> list[s
 
 def changed_files(before: Mapping[str, str], data: DataConfig) -> list[str]:
     """As `changed_content`, but with no tokenizer and no download. Data that is no longer there is passed over."""
-    cache, rules = Cache(data.cache_dir), FolderRules(lenient=is_of_first_release(before))
+    cache, rules = Cache(data.cache_dir), FolderRules()
     evaluation = _findable(data, "eval", cache, rules)
     found = _findable(data, "train", cache, rules_with_eval(rules, evaluation)) + evaluation
     # Under a limit, only tokenising tells which of several files are read.

@@ -1,6 +1,7 @@
 """What the data has to know about the model."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from distrain.errors import UserError
@@ -10,13 +11,16 @@ DEFAULT_MAX_LENGTH = 2048
 
 @dataclass(frozen=True)
 class ModelLimits:
-    """The model's tokenizer, vocabulary size and context length."""
+    """The model's tokenizer, vocabulary size and context length, and what the run that made it noted."""
 
     tokenizer_source: str | None  # the folder or hub name that has the tokenizer when `model.tokenizer` is null
     vocab_size: int | None  # the embedding's rows; None when they follow the tokenizer
     max_positions: int | None  # None: unlimited
     growable: bool  # whether the embedding grows to take in added tokens
-    tokenizer_file: str | None = None  # for a branch: the tokenizer that its origin trained, in place of a new one
+    tokenizer_file: str | None = None  # a checkpoint's tokenizer, in place of training a new one
+    model_type: str | None = None  # of the result's config, which AutoTokenizer goes by
+    notes: Mapping[str, Any] = field(default_factory=dict)  # the distrain.json of the run that this one starts from
+    is_same_run: bool = False  # whether those notes are this run's own: at a resume, and when it is evaluated
 
     def row_length(self, asked: int | None) -> int:
         if asked is None:

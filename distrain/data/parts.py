@@ -38,12 +38,12 @@ class Part:
     def reading(self) -> list[object]:
         """All that decides, besides the bytes, which records come out."""
         decoding = [(file.format, file.compression, file.encoding, file.is_prose) for file in self.files]
-        return [decoding, self.names.columns, sorted(self.names.skipped), self.names.lenient, self.names.takes_pairs]
+        return [decoding, self.names.columns, sorted(self.names.skipped), self.names.takes_pairs]
 
 
 def parts_of(source: FoundSource, data: DataConfig) -> list[Part]:
     names = (PairNames if source.has_pairs else FieldNames)(
-        source.spec.columns, format_fields(data), source.spec.ignore, source.lenient
+        source.spec.columns, format_fields(data), source.spec.ignore
     )
     return [Part(tuple(bundle), names) for bundle in bundles_of(source.files)]
 

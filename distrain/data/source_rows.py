@@ -51,11 +51,13 @@ class SourceRows:
         self.rows: Windows | Examples
         if source.spec.dtype:
             files = [FlatFile(file.path, source.spec.dtype, rules.vocabulary) for file in source.files]
-            self.rows = _flat_windows(files, rules, source.lenient)
+            self.rows = _flat_windows(files, rules)
             self.digests = [file.digest for file in files]
+            self.largest_id = max(file.largest_id for file in files)
         else:
             self.rows = _cached_rows([part for part in parts if part.summary.tokens], rules, cache, source.has_pairs)
             self.digests = [digest for part in parts for digest in part.digests]
+            self.largest_id = max((part.summary.largest_id for part in parts), default=0)
         if isinstance(self.rows, Examples):
             self.counts += self.rows.counts
         self._report(rules.max_length)
@@ -89,14 +91,14 @@ def check_vocabulary(parts: list[StoredPart], vocabulary: int | None) -> None:
             raise past_the_vocabulary(place, part.summary.largest_id, vocabulary)
 
 
-def _flat_windows(files: list[FlatFile], rules: RowRules, lenient: bool) -> Windows:
+def _flat_windows(files: list[FlatFile], rules: RowRules) -> Windows:
     if not rules.pack:
         raise UserError(f"{files[0].path}: flat token files are always packed. Remove data.pack=false, or the source.")
     for file in (file for file in files if file.is_column_major):
-        cause = f"{file.path} is stored column by column (Fortran order), so its ids are read out of order"
-        if not lenient:
-            raise UserError(f"{cause}. Save it with np.save(path, np.ascontiguousarray(ids)).")
-        log.warning(f"{cause}, as when this run started. A new run would refuse it")
+        raise UserError(
+            f"{file.path} is stored column by column (Fortran order), so its ids are read out of order. "
+            "Save it with np.save(path, np.ascontiguousarray(ids))."
+        )
     if rules.eos is None:
         raise UserError(
             f"{files[0].path}: documents in a flat token file end in EOS, but no EOS token is known. "

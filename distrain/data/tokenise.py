@@ -24,7 +24,7 @@ from distrain.recipe import DataConfig
 
 log = logging.getLogger(__name__)
 
-_CACHE_FORMAT = 3  # raise it when the same input would give other files
+_CACHE_FORMAT = 4  # raise it when the same input would give other files
 _POLL_SECONDS = 0.05
 _LOG_SECONDS = 60
 
@@ -58,7 +58,9 @@ class Tokenising:
             "tokenizer": tokenizer_fingerprint(tokenizer),
             "template": key_of(getattr(tokenizer, "chat_template", None), data.chat_template_kwargs),
         }
-        self.settings = key_of(_CACHE_FORMAT, self.fingerprints, data.prompt_format, data.learn)
+        self.settings = key_of(
+            _CACHE_FORMAT, self.fingerprints, data.prompt_format, data.learn, data.prompt_style, data.bad_rows
+        )
         self.jobs = [job for index, source in enumerate(sources) for job in _jobs(index, source, data)]
         self.files_tokenised = self.tokens_made = 0
 

@@ -82,14 +82,22 @@ class DataConfig(Section):
     """Hold this many rows out of `data.train` for evaluation."""
     eval_fraction: Annotated[Fraction, Field(lt=1)] | None = None
     """Hold this share of the rows out of `data.train` for evaluation."""
+    hold_out: Literal["content", "position"] = "content"
+    """How rows are held out. `content` keeps copies, documents, chats and a prompt's pairs on one side, also in later
+    runs. `position` takes rows at random, and looks for no copies."""
     max_length: Annotated[PositiveCount, Field(ge=2)] | None = None
     """The longest sequence, in tokens. Null: 2,048, or the model's positions if it has fewer."""
     overlong: Literal["truncate", "drop", "error"] = "truncate"
     """What happens to a longer example."""
+    bad_rows: Literal["error", "drop"] = "error"
+    """What happens to a row or file that cannot be learned as it is. `drop` leaves it out, and counts it."""
     pack: bool = True
     """Sequence packing: join `text` documents into rows of `max_length`. False makes each one row, under `overlong`."""
     prompt_format: Texts | None = None
     """A format string over the row's fields, or a list: the first whose fields are all non-empty is used."""
+    prompt_style: Literal["auto", "plain", "chat", "format"] = "auto"
+    """How a `prompt` of text is put: as it is, as a user's message, or in `prompt_format`. `auto`: as in the run that
+    this one starts from, else `plain`."""
     chat_template: PathText | None = None
     """`chatml`, `firefly` or a `.jinja` file. Null: the tokenizer's."""
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)

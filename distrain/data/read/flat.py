@@ -17,7 +17,7 @@ class FlatFile:
 
     def __init__(self, path: Path, dtype: str, vocabulary: int | None) -> None:
         self.path, self.dtype, self.vocabulary = path, np.dtype(dtype), vocabulary
-        self.is_column_major = False
+        self.is_column_major, self.largest_id = False, 0
         try:
             self.offset = self._header_bytes()
         except OSError as error:
@@ -62,6 +62,7 @@ class FlatFile:
                 ids = np.frombuffer(file.read(_BLOCK_TOKENS * self.dtype.itemsize), self.dtype)
                 self.check(ids, start)
                 self._check_width(ids)
+                self.largest_id = max(self.largest_id, int(ids.max(initial=0)))
                 digest.update(ids.tobytes())
         return digest.hexdigest()
 

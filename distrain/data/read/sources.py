@@ -31,7 +31,6 @@ class FoundSource:
     label: str
     key: str  # its place in the recipe, such as data.train.0
     warnings: tuple[str, ...] = ()  # of files that are left out
-    lenient: bool = False  # whether a run of the first release reads it
     has_pairs: bool = False  # whether it is read as preference rows
 
     @property
@@ -77,7 +76,7 @@ def find_source(given: Source, role: str, index: int, cache: Cache, rules: Folde
     if spec.limit and len(files) == 1 and files[0].format == "text":
         warnings.append("limit counts a text file as one record, so all of this one is used")
     _check_keys_apply(spec, files)
-    return FoundSource(spec, tuple(files), label, key, tuple(warnings), rules.lenient)
+    return FoundSource(spec, tuple(files), label, key, tuple(warnings))
 
 
 def rules_with_eval(rules: FolderRules, evaluation: list[FoundSource]) -> FolderRules:
