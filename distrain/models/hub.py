@@ -1,7 +1,6 @@
 """Turns hub names into folders in the Hugging Face cache, each pinned to one commit for the life of a run."""
 
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
@@ -11,7 +10,7 @@ from huggingface_hub import errors
 
 from distrain.checkpoint.format import Checkpoint
 from distrain.data.cache import Cache
-from distrain.data.read.hub import is_commit, resolve_commit
+from distrain.data.read.hub import resolve_commit
 from distrain.data.read.sources import is_hub_name
 from distrain.errors import UserError
 from distrain.recipe import Recipe, Source
@@ -40,16 +39,14 @@ class Hub:
         """For a run that goes on from `checkpoint`. A branch keeps its model, and pins its data sets anew."""
         pins = checkpoint.model_notes.get("hub", {}) if checkpoint else {}
         kept = {key: commit for key, commit in pins.items() if not (is_branch and key.startswith("datasets/"))}
-        return cls(kept, prefers_cache=bool(checkpoint))
+        return cls(kept, prefers_cache=bool(checkpoint) and not pins)
 
     def folder(self, name: str, revision: str | None) -> Path:
         """The model's small files. The folder is named after its commit."""
         key = f"{name}@{revision or 'main'}"
-        folder, revision = None, self.pins.get(key, revision)
-        if self.prefers_cache or is_commit(revision):
-            with suppress(errors.LocalEntryNotFoundError):
-                folder = _snapshot(name, revision, _SMALL_FILES, local_files_only=True)
-        folder = folder or _download_or_reuse(name, revision)
+        revision = self.pins.get(key, revision)
+        is_pinned = self.prefers_cache or revision in self.pins.values()
+        folder = (is_pinned and _cached(name, revision)) or _download_or_reuse(name, revision)
         self.pins[key] = folder.name
         return folder
 
@@ -102,6 +99,15 @@ def _snapshot(name: str, revision: str | None, files: list[str], local_files_onl
         name, revision=revision, allow_patterns=files, local_files_only=local_files_only
     )
     return Path(folder)
+
+
+def _cached(name: str, revision: str | None) -> Path | None:
+    """None without a tokenizer: on a node with a cache of its own, another program may have fetched only the config."""
+    try:
+        folder = _snapshot(name, revision, _SMALL_FILES, local_files_only=True)
+    except errors.LocalEntryNotFoundError:
+        return None
+    return folder if any(folder.glob("tokenizer*")) else None
 
 
 def _download_or_reuse(name: str, revision: str | None) -> Path:

@@ -19,7 +19,7 @@ from distrain.models.lazy_model import LazyModel
 from distrain.models.result_weights import ResultWeights
 from distrain.models.source import ModelSource, has_weights, other_base
 from distrain.models.spec import ModelSpec, read_config
-from distrain.models.stored_formats import DequantizedWeights
+from distrain.models.stored_formats import DequantizedWeights, declared_format, dequantized
 from distrain.models.upcycle import UpcycledWeights
 from distrain.models.weights import CheckpointWeights, FileWeights, Header, StoredWeights
 from distrain.runtime.world import World
@@ -119,13 +119,10 @@ def _attach_base(lazy_model: LazyModel, source: ModelSource, spec: ModelSpec) ->
 
 
 def _files_at(source: ModelSource, lazy_model: LazyModel) -> StoredWeights:
-    files, keys = FileWeights(source.weight_files()), read_config(source)
-    quantization = keys.get("quantization_config") or (keys.get("text_config") or {}).get("quantization_config")
-    if not quantization:
-        return files
+    declared = declared_format(read_config(source), source.folder, source.path)
     modules = lazy_model.model.named_modules()
     transposed = {".".join([*name.split(".")[-2:], "weight"]) for name, module in modules if isinstance(module, Conv1D)}
-    return DequantizedWeights(files, quantization, transposed)
+    return dequantized(FileWeights(source.weight_files()), declared, transposed)
 
 
 def _untied_if_stored_so(lazy_model: LazyModel, source: ModelSource, spec: ModelSpec) -> LazyModel:

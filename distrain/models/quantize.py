@@ -4,6 +4,7 @@ Matmuls run on the dequantized weight in the run's precision. So int8 does not d
 as it does with LLM.int8's outlier columns, and an export of the dequantized weights equals what was trained.
 """
 
+import copy
 import functools
 from dataclasses import dataclass
 from typing import Any
@@ -50,7 +51,8 @@ class Dequantize(nn.Module):
 
     def __init__(self, scales: Any, shape: torch.Size, transposed: bool, dtype: torch.dtype) -> None:
         super().__init__()
-        self.scales, self.shape, self.transposed, self.dtype = scales, shape, transposed, dtype
+        self.scales = scales if isinstance(scales, torch.Tensor) else tuple(map(_with_a_block_in_each_row, scales))
+        self.shape, self.transposed, self.dtype = shape, transposed, dtype
 
     def forward(self, packed: torch.Tensor) -> torch.Tensor:
         from bitsandbytes import functional as bnb
@@ -62,6 +64,16 @@ class Dequantize(nn.Module):
             parts = [bnb.dequantize_4bit(*pair).flatten() for pair in zip(chunks, self.scales, strict=True)]
             weight = parts[0] if len(parts) == 1 else torch.cat(parts)
         return weight.view(self.shape).mT if self.transposed else weight.view(self.shape)
+
+
+def _with_a_block_in_each_row(state: Any) -> Any:
+    """The `QuantState`, in a shape that every kernel reads rightly; in one row if the last block is partial.
+
+    Blocks run on from one row of a matrix into the next, but bitsandbytes' AVX-512 kernel starts a block at each row.
+    """
+    state, size = copy.copy(state), state.shape.numel()
+    state.shape = torch.Size((1, size) if size % state.blocksize else (size // state.blocksize, state.blocksize))
+    return state
 
 
 def pack(weight: torch.Tensor, kind: str, transposed: bool, dtype: torch.dtype) -> tuple[torch.Tensor, Dequantize]:

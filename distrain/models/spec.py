@@ -20,7 +20,7 @@ from distrain.models.hub import Hub
 from distrain.models.meta import multimodal_class
 from distrain.models.overrides import Keys, refuse_unknown_keys
 from distrain.models.source import ModelSource, locate
-from distrain.models.stored_formats import stored_format
+from distrain.models.stored_formats import declared_format
 from distrain.models.upcycle import upcycled_keys
 from distrain.models.weights import FileWeights
 from distrain.recipe import ModelConfig
@@ -116,9 +116,9 @@ class ModelSpec:
             vocabulary = notes.get("vocab_size") or _token_rows_in(source) or architecture.vocabulary
             return architecture.with_vocabulary(vocabulary).changed(notes.get("config_changes", {}))
         keys = read_config(source)
+        if self.recipe.path:
+            declared_format(keys, source.folder, source.path)  # refuses one that cannot be read, before any download
         for part in (keys, keys.get("text_config") or {}):  # weights are dequantized as they are read
-            if self.recipe.path and part.get("quantization_config"):
-                stored_format(part["quantization_config"], source.path)
             part.pop("quantization_config", None)
         return self._architecture(keys, source)
 

@@ -16,6 +16,8 @@ from distrain.errors import UserError
 
 ALL_ROWS = slice(None)
 FLOAT_DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
+_OTHER_DTYPES = {"F64": torch.float64, "F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2}
+_OTHER_DTYPES |= {"I8": torch.int8, "U8": torch.uint8, "I32": torch.int32}
 QUANTIZED = "quantized"
 
 
@@ -86,7 +88,7 @@ class FileWeights(StoredWeights):
 def _headers_in(file: Path) -> dict[str, Header]:
     try:
         if file.suffix == ".bin":
-            spelled = {dtype: name for name, dtype in FLOAT_DTYPES.items()} | {torch.int8: "I8"}
+            spelled = {dtype: name for name, dtype in (FLOAT_DTYPES | _OTHER_DTYPES).items()}
             tensors = {name: value for name, value in _load_pickle(file).items() if isinstance(value, torch.Tensor)}
             return {name: Header(spelled.get(t.dtype, str(t.dtype)), list(t.shape)) for name, t in tensors.items()}
         with safe_open(file, "pt") as stored:

@@ -39,6 +39,7 @@ def command(words):
 
 def scenario(folder, port):
     import peft
+    import transformers
 
     from tests.models.test_adapters_in import save_adapter
     from tests.support import oracle, tiny
@@ -97,6 +98,12 @@ def scenario(folder, port):
     stock = peft.PeftModel.from_pretrained(oracle.load(folder / "newer"), str(folder / "adapter"))
     assert on_adapter.steps()[0]["loss"] == pytest.approx(oracle.evaluate(stock, on_adapter.rows), rel=1e-5)
     assert command(Trial(folder / "typo", "org/modle").words()) == 2
+
+    # A commit of which transformers has cached only the config is completed.
+    commit = hub.push("org/partial", base)
+    transformers.AutoConfig.from_pretrained("org/partial", revision=commit)
+    partial = Trial(folder / "partial", "org/partial", [{"text": "abc"}], model__revision=commit, train__steps=1)
+    assert command(partial.words()) == 0
 
     # Without the hub, a new run starts from what the caches have.
     hub.shutdown()

@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from distrain.cli import main
-from tests.support import oracle, published
+from tests.support import four_bit, oracle, published
 from tests.support.published import edit_json, stock_class, tensors_in
 from tests.support.runs import Trial, assert_same_run
 
@@ -102,7 +102,8 @@ def test_fp8_in_whole_blocks_is_read_as_stock_transformers_reads_it(tmp_path):
 def in_bitsandbytes(folder, source, **settings):
     config = BitsAndBytesConfig(**settings)
     AutoModelForCausalLM.from_pretrained(source, quantization_config=config, device_map="cpu").save_pretrained(folder)
-    return AutoModelForCausalLM.from_pretrained(folder, device_map="cpu").dequantize().float()
+    stock = AutoModelForCausalLM.from_pretrained(folder, device_map="cpu")
+    return four_bit.with_weights_of(stock, oracle.load(source)) if config.load_in_4bit else stock.dequantize().float()
 
 
 @slow
