@@ -30,6 +30,7 @@ COMMANDS = {
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command and return its exit status. A recipe in place of a command trains it in this process."""
+    console.write_utf8()
     words = list(sys.argv[1:] if argv is None else argv)
     if not words or words[0] in ("-h", "--help", "--version"):
         _overview().parse_args(words or ["--help"])

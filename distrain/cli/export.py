@@ -7,6 +7,7 @@ from pathlib import Path
 from distrain.cli.arguments import add_base
 from distrain.errors import UserError
 from distrain.runtime.files import is_vacant
+from distrain.runtime.local_paths import refuse_url
 
 log = logging.getLogger(__name__)
 
@@ -24,6 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    refuse_url(args.out)
     if not Path(args.source).is_dir():
         raise UserError(f"There is no folder {args.source}. Name a run's output_dir or one of its checkpoints.")
     if not is_vacant(args.out):

@@ -8,24 +8,30 @@ from pathlib import Path
 
 from distrain.cli.arguments import add_base, positive_int
 from distrain.errors import UserError
-from distrain.runtime.files import write_atomically
+from distrain.runtime.files import remove_partials, write_atomically
+from distrain.runtime.local_paths import refuse_url
 
 log = logging.getLogger(__name__)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("source", metavar="RUN_OR_FOLDER", help="a run, a checkpoint, a model folder or a hub name")
-    parser.add_argument("prompt", metavar="PROMPT", nargs="?")
+    parser.add_argument("prompt", metavar="PROMPT", type=_text, nargs="?")
     parser.add_argument(
         "--prompts",
         metavar="FILE",
         help="a prompt on each line, or rows as for training, whose last answer is left out",
     )
-    parser.add_argument("--system", metavar="TEXT", help="the system prompt, for prompts that have none")
+    parser.add_argument("--system", metavar="TEXT", type=_text, help="the system prompt, for prompts that have none")
     parser.add_argument("-o", "--output", type=Path, metavar="OUT.jsonl", help="default: JSON lines on standard output")
     parser.add_argument("--max-new-tokens", type=positive_int, default=256, metavar="N", help="default: 256")
     parser.add_argument("--temperature", type=float, default=0.0, metavar="T", help="default: 0, the likeliest token")
     add_base(parser)
+
+
+def _text(argument: str) -> str:
+    """Python keeps the bytes that the locale cannot decode as surrogates, which no tokenizer takes."""
+    return argument.encode(errors="surrogateescape").decode()
 
 
 def run(args: argparse.Namespace) -> None:
@@ -41,6 +47,7 @@ def run(args: argparse.Namespace) -> None:
     answers = answer(args.source, args.prompt, file=args.prompts, **options)
     lines = "".join(json.dumps(each, ensure_ascii=False) + "\n" for each in answers)
     if args.output:
+        remove_partials(args.output)
         write_atomically(args.output, lines)
         log.info("Wrote %d answer(s) to %s", len(answers), args.output)
     else:
@@ -49,6 +56,7 @@ def run(args: argparse.Namespace) -> None:
 
 def _refuse_unwritable(output: Path) -> None:
     """Before generating, which may take long. Only the answers of an earlier call are replaced."""
+    refuse_url(output)
     if not os.access(output.parent, os.W_OK) or output.is_dir():
         raise UserError(f"Cannot write {output}. Name a file in a folder that exists and may be written to.")
     if output.is_file():

@@ -47,7 +47,7 @@ def answer(
     sampling = {"do_sample": True, "temperature": temperature} if temperature else {}
     with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
         results = generate(
-            _model(source, spec, device, dtype), ids, max_new_tokens, positions, World(device), **sampling
+            _model(source, spec, device, dtype), ids, max_new_tokens, positions, World(device), tokenizer, **sampling
         )
     if cut := [len(result.ids) for result in results if result.is_cut_off]:
         which = f"{len(cut):,} of {len(results):,} texts are" if file else "The text is"

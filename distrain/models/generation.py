@@ -5,15 +5,18 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
+from transformers import StopStringCriteria
 
 from distrain.errors import UserError
 from distrain.runtime.world import World
 
 _MOST_ROWS, _MOST_TOKENS = 32, 32768  # in a batch; the tokens bound the KV cache
+# Whatever generation_config.json says, each prompt stays as it is and gets one row of ids.
+_ONE_ROW_EACH = {"num_return_sequences": 1, "return_dict_in_generate": False, "token_healing": False}
 
 
 class Generated(NamedTuple):
-    """The tokens that follow a prompt, without the stop token."""
+    """The tokens that follow a prompt, without the stop token. As in transformers, a stop string stays."""
 
     ids: list[int]
     is_cut_off: bool
@@ -33,7 +36,13 @@ def check_prompts(model_class: Any, prompts: Sequence[list[int]], positions: int
 
 
 def generate(
-    model: Any, prompts: Sequence[list[int]], new_tokens: int, positions: int | None, world: World, **sampling: Any
+    model: Any,
+    prompts: Sequence[list[int]],
+    new_tokens: int,
+    positions: int | None,
+    world: World,
+    tokenizer: Any = None,
+    **sampling: Any,
 ) -> list[Generated]:
     """Greedy, unless `sampling` says otherwise. The ranks share the prompts, and each gets all the results.
 
@@ -46,7 +55,7 @@ def generate(
         is_own = first + world.rank < len(batches)
         batch = batches[first + world.rank] if is_own else batches[0][:1]
         settings = {"do_sample": False, "max_new_tokens": rooms[batch[0]], "synced_gpus": world.size > 1} | sampling
-        generated = _generate_batch(model, [prompts[at] for at in batch], world.device, settings)
+        generated = _generate_batch(model, tokenizer, [prompts[at] for at in batch], world.device, settings)
         results |= zip(batch, generated, strict=True) if is_own else ()
     results = {at: each for of_rank in world.gather(results) for at, each in of_rank.items()}
     return [results[at] for at in range(len(prompts))]
@@ -63,15 +72,28 @@ def _batches(prompts: Sequence[list[int]], rooms: Sequence[float], most_rows: in
     return batches
 
 
-def _generate_batch(model: Any, prompts: list[list[int]], device: torch.device, settings: Any) -> list[Generated]:
+def _generate_batch(
+    model: Any, tokenizer: Any, prompts: list[list[int]], device: torch.device, settings: Any
+) -> list[Generated]:
     """Each is padded on the left with its own first token, since a repetition penalty counts padding too."""
     width = max(map(len, prompts))
     ids_BL = torch.tensor([ids[:1] * (width - len(ids)) + ids for ids in prompts], device=device)
     mask_BL = torch.tensor([[0] * (width - len(ids)) + [1] * len(ids) for ids in prompts], device=device)
-    output_BL = model.generate(ids_BL, attention_mask=mask_BL, use_cache=True, **settings)
-    stops = model.generation_config.eos_token_id
-    stops, results = stops if isinstance(stops, list) else [stops], []
-    for new in output_BL[:, width:].tolist():
-        end = next((at for at, token in enumerate(new) if token in stops), None)
-        results.append(Generated(new[:end], is_cut_off=end is None))
-    return results
+    output_BL = model.generate(
+        ids_BL, attention_mask=mask_BL, use_cache=True, tokenizer=tokenizer, **_ONE_ROW_EACH, **settings
+    )
+    config = model.generation_config
+    stops = config.eos_token_id if isinstance(config.eos_token_id, list) else [config.eos_token_id]
+    stop_strings = StopStringCriteria(tokenizer, config.stop_strings) if config.stop_strings else None
+    return [_up_to_its_stop(row_L, width, stops, stop_strings) for row_L in output_BL.cpu()]
+
+
+def _up_to_its_stop(row_L: torch.Tensor, start: int, stops: list[int], stop_strings: Any) -> Generated:
+    """A row that stops before the others of its batch goes on with padding."""
+    ids = row_L.tolist()
+    for at in range(start, len(ids)):
+        if ids[at] in stops:
+            return Generated(ids[start:at], is_cut_off=False)
+        if stop_strings and stop_strings(row_L[None, : at + 1], None).item():
+            return Generated(ids[start : at + 1], is_cut_off=False)
+    return Generated(ids[start:], is_cut_off=True)

@@ -1,6 +1,8 @@
 """Where the `distrain` logger's lines go. Modules only call `logging.getLogger(__name__)`."""
 
+import io
 import logging
+import sys
 from typing import TextIO
 
 from distrain.runtime.secrets import redact
@@ -15,8 +17,10 @@ class _Lines(logging.Handler):
         from tqdm import tqdm
 
         prefix = "warning: " if record.levelno >= logging.WARNING else ""
+        encoding = getattr(self.stream, "encoding", None) or "utf-8"  # a user's own script may have any
+        line = (prefix + redact(self.format(record))).encode(encoding, "backslashreplace").decode(encoding)
         try:
-            tqdm.write(prefix + redact(self.format(record)), file=self.stream)  # keeps a progress bar below the text
+            tqdm.write(line, file=self.stream)  # keeps a progress bar below the text
             self.stream.flush()
         except (OSError, ValueError):
             pass  # a closed pipe or a full log disk must not end a run
@@ -29,3 +33,10 @@ def log_to(stream: TextIO, *, silent: bool = False) -> None:
     logger.addHandler(_Lines(stream))
     logger.setLevel(logging.CRITICAL if silent else logging.INFO)
     logger.propagate = False
+
+
+def write_utf8() -> None:
+    """Makes a command's output UTF-8, as its files are. A batch job's locale may allow only ASCII."""
+    for stream, errors in ((sys.stdout, "surrogateescape"), (sys.stderr, "backslashreplace")):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(encoding="utf-8", errors=errors)

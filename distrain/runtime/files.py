@@ -1,5 +1,6 @@
 """Atomic writes and removals: a reader, or a restart after a kill, finds all of a file or folder, or none of it."""
 
+import glob
 import itertools
 import json
 import os
@@ -13,18 +14,28 @@ from typing import Any
 import xxhash
 
 UNFINISHED = ".unfinished-"  # prefixes a folder that is being written or removed
+_MOVES = f"{UNFINISHED}moves.json"  # the digests of the files that `building` is moving into a folder
+_MOVED_LAST = ("config.json", "adapter_config.json")  # so that half a model never loads
 _LEFT_BY_THE_SYSTEM = {"lost+found", ".DS_Store", "__pycache__"}
 _SAMPLES, _SAMPLE_BYTES = 64, 1 << 14
 
 
-def write_atomically(path: Path, content: str | bytes) -> None:
+def write_atomically(path: Path, content: str | bytes, *, private: bool = False) -> None:
+    """A `private` file is readable by its owner alone."""
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}.partial")
     try:
+        partial.touch(0o600 if private else 0o666)
         partial.write_bytes(content.encode() if isinstance(content, str) else content)
         flush_to_disk(partial)
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def remove_partials(path: Path) -> None:
+    """Removes what killed writes of `path` have left. Nobody may be writing it."""
+    for partial in path.parent.glob(f".{glob.escape(path.name)}.{'[0-9a-f]' * 32}.partial"):
+        partial.unlink()
 
 
 def json_text(content: Any) -> str:
@@ -67,10 +78,26 @@ def files_in(folder: Path) -> list[str]:
 
 
 def is_vacant(path: Path) -> bool:
-    """Whether nothing is there, or only an empty folder such as a fresh mount point."""
+    """Whether nothing is there, or only an empty folder such as a fresh mount point, or what a killed write left."""
     if not path.is_dir():
         return not os.path.lexists(path)
-    return all(entry.name in _LEFT_BY_THE_SYSTEM or entry.name.startswith(UNFINISHED) for entry in path.iterdir())
+    ignored = _LEFT_BY_THE_SYSTEM | {entry.name for entry in _moved_before_a_kill(path)}
+    return all(entry.name in ignored or _is_unfinished(entry) for entry in path.iterdir())
+
+
+def _is_unfinished(entry: Path) -> bool:
+    return entry.name.startswith((UNFINISHED, f".{_MOVES}."))  # the latter is a partial write of that file
+
+
+def _moved_before_a_kill(folder: Path) -> list[Path]:
+    """The entries that `building` had moved into `folder` when it was cut short, if they are still as it wrote them."""
+    digests = json_object_in(folder / _MOVES)
+    entries = [entry for entry in folder.iterdir() if entry.name in digests]
+    return [entry for entry in entries if _digest_of_entry(entry) == digests[entry.name]]
+
+
+def _digest_of_entry(entry: Path) -> str:
+    return sampled_digest([entry / name for name in files_in(entry)] if entry.is_dir() else [entry])
 
 
 def unused_name(path: Path, may_replace: Callable[[Path], bool] = lambda _: False) -> Path:
@@ -88,19 +115,29 @@ def building(folder: Path) -> Iterator[Path]:
     """A new folder whose content becomes that of the vacant `folder` if the block ends well."""
     in_place = folder.is_dir()  # it may be a mount point, a link or the working directory, which no rename replaces
     unfinished = (folder if in_place else folder.parent) / (UNFINISHED + folder.name)
-    remove(unfinished)
+    for leftover in [unfinished, *(_moved_before_a_kill(folder) if in_place else ())]:
+        remove(leftover)
     try:
         unfinished.mkdir(parents=True)
         yield unfinished
         for path in [*unfinished.rglob("*"), unfinished]:
             flush_to_disk(path)
-        if in_place:  # configs go last, as nothing loads without them
-            for entry in sorted(unfinished.iterdir(), key=lambda entry: entry.name.endswith("config.json")):
-                entry.rename(folder / entry.name)
+        if in_place:
+            _move_entries(unfinished, folder)
         else:
             unfinished.rename(folder)
     finally:
         shutil.rmtree(unfinished, ignore_errors=True)
+
+
+def _move_entries(source: Path, folder: Path) -> None:
+    """Lists them first, so that after a kill the next attempt can tell them from the user's files."""
+    entries = sorted(source.iterdir(), key=lambda entry: entry.name in _MOVED_LAST)
+    remove_partials(folder / _MOVES)
+    write_json(folder / _MOVES, {entry.name: _digest_of_entry(entry) for entry in entries})
+    for entry in entries:
+        entry.rename(folder / entry.name)
+    remove(folder / _MOVES)
 
 
 def remove(path: Path) -> None:
