@@ -121,7 +121,8 @@ class FsdpEngine(TorchOptimizerEngine):
             master.grad = torch.zeros_like(master) if gradient is None else gradient.to_local()
             if name in self._expert_parallel:  # their mean was taken over fewer ranks than their tokens came from
                 master.grad /= self.dims.expert
-        squares = squared_norm([master.grad for master in self.masters.values()]).to(self.world.device)  # type: ignore[misc]
+        squares = squared_norm([master.grad for master in self.masters.values()])  # type: ignore[misc]
+        squares = squares.to(self.world.device, non_blocking=True)  # from the host, where the gradients are offloaded
         return (self.world.sum(squares) / self.dims.replicate).sqrt()
 
     def clear_gradients(self) -> None:

@@ -43,7 +43,11 @@ class TorchOptimizerEngine(Engine):
             dtype = torch.bfloat16 if self.context.precision == "bf16" else torch.float32  # fp16 lacks the range
             whole = {masters[name]: shapes[name] for name in matrices}
             for_muon = MuonMatrices(whole, self.world.device, dtype, replicas, shards)
-            self.optimizer = build_optimizer(optim, parameter_groups(self.context.groups, masters), for_muon)
+            groups = parameter_groups(self.context.groups, masters)
+            # A tensor with few rows leaves some ranks an empty shard, on which bitsandbytes' kernels end the process.
+            for group in groups if optim.name != "muon" else ():  # Muon gathers each matrix from all ranks
+                group["params"] = [master for master in group["params"] if master.numel()]
+            self.optimizer = build_optimizer(optim, groups, for_muon)
 
     @abstractmethod
     def gradient_norm(self) -> torch.Tensor:
@@ -64,9 +68,9 @@ class TorchOptimizerEngine(Engine):
         norm = self.gradient_norm() / loss_scale
         on_host = HostCopy(norm)
         set_lr(self.optimizer, lr)
-        # In fp32 a CPU clips first: it has no wait to avoid, and its results stay bit-equal to earlier releases'.
-        if self.optimizer.defaults.get("fused") and (norm.is_cuda or self.context.precision != "fp32"):
-            self._fused_step(norm, loss_scale)
+        if self.optimizer.defaults.get("fused"):
+            is_offloaded = next(iter(self.masters.values())).device != norm.device
+            self._fused_step(on_host.read() if is_offloaded else norm, loss_scale)
         elif math.isfinite(on_host.read().item()):
             if (factor := self._gradient_factor(on_host.read(), loss_scale).item()) != 1:
                 torch._foreach_mul_([master.grad for master in self.masters.values()], factor)  # type: ignore[misc]
@@ -81,7 +85,6 @@ class TorchOptimizerEngine(Engine):
     def _fused_step(self, norm: torch.Tensor, loss_scale: float) -> None:
         """The kernel itself clips and skips, through the two tensors that `torch.amp.GradScaler` would give it."""
         optimizer: Any = self.optimizer
-        norm = norm.to(next(iter(self.masters.values())).device)  # torch would not wait for its copy to offloaded ones
         optimizer.grad_scale = self._gradient_factor(norm, loss_scale).reciprocal().float()
         optimizer.found_inf = norm.isfinite().logical_not().float()
         optimizer.step()

@@ -150,6 +150,8 @@ def run_experts(
 ) -> torch.Tensor:
     """The weighted outputs of the experts that this module holds, for inputs that are sorted by expert."""
     dtype = inputs_SD.dtype
+    if matmul is looped_matmul:  # it reads them on the host: one sync serves all of the layer's matmuls
+        ends_E = ends_E.cpu()
 
     def project(inputs: torch.Tensor, matrix: str) -> torch.Tensor:
         inputs = inputs.to(dtype)
