@@ -14,6 +14,7 @@ from numpy.typing import ArrayLike
 from torch.nn import functional as F
 
 from distrain.data.row import IGNORE_INDEX, Row
+from distrain.data.shared_prefixes import SharedPrefixes, find_shared_prefixes
 from distrain.runtime.parallel import ContextGroup
 
 
@@ -33,6 +34,7 @@ class MicroBatch:
     host_rows: Sequence[Row]
     # 0 for a dummy batch. A rank without rows runs one, as sharded engines need every rank in every forward pass.
     weight: int
+    shared_prefixes: SharedPrefixes | None = None  # only the model's layers see the difference
     # With context parallelism, tensors `_BL` and `_N` have only this rank's tokens. All else describes the whole.
     context: ContextGroup | None = None
     learned_elsewhere: tuple[int, int] = (0, 0)  # how many tokens the group's other ranks learn, before and after
@@ -71,7 +73,7 @@ def document_lengths(row: Row) -> list[int]:
     return np.diff(row.starts, append=len(row)).tolist()
 
 
-def collate(rows: Sequence[Row], *, packed: bool, device: torch.device) -> MicroBatch:
+def collate(rows: Sequence[Row], *, packed: bool, device: torch.device, shares_prefixes: bool = False) -> MicroBatch:
     """Packs the rows into one sequence, or else pads each document on the right. No rows give a dummy batch."""
     weight = 1 if rows else 0
     rows = rows or [Row(np.zeros(2, dtype=np.int64), np.array([IGNORE_INDEX, 0]))]
@@ -87,6 +89,7 @@ def collate(rows: Sequence[Row], *, packed: bool, device: torch.device) -> Micro
 
     labels = lay_out(np.where(positions > 0, np.concatenate([row.labels for row in rows]), IGNORE_INDEX), IGNORE_INDEX)
     learned = np.flatnonzero(labels != IGNORE_INDEX)
+    places = find_shared_prefixes(rows) if shares_prefixes else None
     return MicroBatch(
         input_ids_BL=send(lay_out(np.concatenate([row.input_ids for row in rows]), 0), device),
         position_ids_BL=send(lay_out(positions, 0), device),
@@ -99,6 +102,7 @@ def collate(rows: Sequence[Row], *, packed: bool, device: torch.device) -> Micro
         rows=len(rows),
         host_rows=rows,
         weight=weight,
+        shared_prefixes=SharedPrefixes(*(send(each, device) for each in places)) if places else None,
     )
 
 

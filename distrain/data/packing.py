@@ -25,7 +25,7 @@ def balance_across_ranks(lengths: np.ndarray, ranks: int, attention_cost: float)
 
 def pack_sequences(lengths: Sequence[int], limit: int, at_least: int = 1) -> list[list[int]]:
     """Groups of about equal size that hold `limit` tokens at most, or one row. `at_least` groups if rows allow."""
-    count = min(len(lengths), max(at_least, math.ceil(sum(lengths) / limit)))
+    count = min(len(lengths), max(at_least, math.ceil(sum(min(length, limit) for length in lengths) / limit)))
     groups: list[list[int]] = [[] for _ in range(count)]
     sizes = [(0, group) for group in range(count)]
     for position in sorted(range(len(lengths)), key=lambda position: -lengths[position]):

@@ -49,7 +49,7 @@ class AttentionCall(NamedTuple):
 
 
 def use_flash_implementation(name: str | None) -> None:
-    """Puts "FA3" or "FA4" behind `varlen_attn` for the whole process, or else torch's own FlashAttention-2."""
+    """Puts "FA3" behind `varlen_attn` for the whole process, or else torch's own FlashAttention-2."""
     if name is not None and name != torch_attention.current_flash_attention_impl():
         torch_attention.activate_flash_attention_impl(name)
     elif name is None and torch_attention.current_flash_attention_impl():
@@ -78,8 +78,12 @@ def _attend(
         sequences.calls.add(AttentionCall(shapes, sequences.window, dropout, s_aux is not None, softcap))
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     run = functools.partial(attend, sequences=sequences, scale=scale, dropout=dropout, softcap=softcap)
-    inputs = query, key, value, s_aux
-    output_THd = attend_across(sequences.context, run, *inputs) if sequences.context else run(*inputs)
+    if sequences.context:
+        output_THd = attend_across(sequences.context, run, query, key, value, s_aux)
+    elif shared := sequences.shared_prefixes:  # whole documents, so that every kernel, window and sink works
+        output_THd = shared.once(run(shared.repeated(query), shared.repeated(key), shared.repeated(value), s_aux))
+    else:
+        output_THd = run(query, key, value, s_aux)
     return output_THd.unflatten(0, (len(query_BHLd), -1)), None
 
 
@@ -138,6 +142,8 @@ def _fused(
         return _VarlenWithSinks.apply(
             query, key, value, sinks_H.float(), cu_seqlens, max_seqlen, scale, _window_size(sequences)[0]
         )
+    if sequences.fa4_kernel:
+        return _flash_attention_4(query, key, value, sequences, scale)
     if sequences.is_dense and not sequences.window:
         query, key, value = (t.unflatten(0, (len(cu_seqlens) - 1, -1)).transpose(1, 2) for t in (query, key, value))
         with sdpa_kernel(DENSE_BACKEND):
@@ -148,6 +154,22 @@ def _fused(
     options: dict[str, Any] = {"scale": scale, "window_size": _window_size(sequences)}
     options |= _GQA_OPTION if is_grouped else {}
     return varlen_attn(query, key, value, cu_seqlens, cu_seqlens, max_seqlen, max_seqlen, **options)  # type: ignore[return-value]
+
+
+@torch.compiler.disable  # the package compiles its own kernels, in Python that cannot be traced
+def _flash_attention_4(query: Any, key: Any, value: Any, sequences: Any, scale: float) -> torch.Tensor:
+    """By the package's public function. torch's own hook calls a private one, whose results change between releases."""
+    output_THd, *_ = sequences.fa4_kernel(
+        *(query, key, value),
+        cu_seqlens_q=sequences.cu_seqlens,
+        cu_seqlens_k=sequences.cu_seqlens,
+        max_seqlen_q=sequences.max_seqlen,
+        max_seqlen_k=sequences.max_seqlen,
+        softmax_scale=scale,
+        causal=True,
+        window_size=(sequences.window - 1, 0) if sequences.window else (None, None),
+    )
+    return output_THd
 
 
 class _VarlenWithSinks(torch.autograd.Function):

@@ -92,6 +92,10 @@ def find_softcap_kernel(*_: Any) -> Any:
         raise Unsupported("pip install flash-attn") from None
 
 
+def find_flash_attention_4(*_: Any) -> Any:
+    return importlib.import_module("flash_attn.cute").flash_attn_varlen_func
+
+
 def check_experts(trial: KernelTrial, kernels: KernelConfig) -> None:
     fused = [block.experts for block in moe_blocks(trial.model) if is_fused(block.experts)]
     ends_E = torch.tensor([5, 5, 70, 70], dtype=torch.int32, device=trial.device)  # two experts are idle

@@ -1,7 +1,7 @@
 """Runs a transformers model on a micro-batch, with kernels applied to it."""
 
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -10,9 +10,11 @@ from torch.utils.hooks import RemovableHandle
 from transformers import PreTrainedModel
 
 from distrain.data.micro_batch import MicroBatch
+from distrain.data.shared_prefixes import SharedPrefixes
 from distrain.kernels import attention, per_document
 from distrain.kernels.base import KernelConfig, Packing
 from distrain.kernels.compilation import compile_layers, compiled
+from distrain.kernels.host_values import with_host_values
 from distrain.kernels.linear_cross_entropy import LinearCrossEntropy, LogitTransform
 from distrain.kernels.packed_sequences import PACKED, PackedSequences, attending_within
 from distrain.kernels.working_weights import WorkingWeights
@@ -28,6 +30,7 @@ class ModelForward:
         self._working_weights: WorkingWeights | None = None
         self.too_wide: tuple[int, ...] = ()
         self.softcap_kernel: Callable[..., torch.Tensor] | None = None
+        self.fa4_kernel: Callable[..., Any] | None = None
         self.recurrent_kernels: Collection[str] = ()
         self._patterns: dict[int, list[dict[str, int]]] = {}  # of the model's masks, by `max_seqlen`
         self.head: LinearCrossEntropy | None = None
@@ -68,6 +71,9 @@ class ModelForward:
     def use_softcap_kernel(self, kernel: Callable[..., torch.Tensor]) -> None:
         self.softcap_kernel = kernel
 
+    def use_flash_attention_4(self, kernel: Callable[..., Any]) -> None:
+        self.fa4_kernel = kernel
+
     def use_recurrent_kernels(self, classes: Collection[str]) -> None:
         """Modules of these classes get the whole micro-batch, and the boundaries at which their kernels reset."""
         self.recurrent_kernels = classes
@@ -102,6 +108,11 @@ class ModelForward:
             if self.head:
                 self.head.working_weights = self._working_weights.copies
 
+    def pause_working_weights(self, is_paused: bool) -> None:
+        """For a micro-batch whose layers run again in backward, outside the hooks that put the copies in place."""
+        if self._working_weights:
+            self._working_weights.is_paused = is_paused
+
     def use_compilation(self) -> None:
         compile_layers(self.model)
         if self.head:
@@ -109,16 +120,19 @@ class ModelForward:
 
     def sequences(self, batch: MicroBatch) -> PackedSequences:
         lengths = batch.document_lengths
+        doublings = ((max(lengths) - 1) // self.max_length).bit_length()  # so that long rows share a few bounds
         return PackedSequences(
             batch.cu_seqlens,
             lengths,
-            max_seqlen=max(self.max_length, *lengths),
+            max_seqlen=self.max_length << doublings,
             use_kernel=self.varlen,
             repeats_kv=not self.grouped_query,
             is_dense=lengths[0] in self.dense_lengths and len(set(lengths)) == 1,
             too_wide=self.too_wide,
             softcap_kernel=self.softcap_kernel,
+            fa4_kernel=self.fa4_kernel,
             context=batch.context,
+            shared_prefixes=batch.shared_prefixes,
             calls=self.attention_calls,
         )
 
@@ -127,18 +141,29 @@ class ModelForward:
 
     def __call__(self, batch: MicroBatch, **extras: Any) -> Any:
         if not self.packed:
-            return self.model(input_ids=batch.input_ids_BL, attention_mask=batch.mask_BL.long(), **extras)
+            is_token_BL = torch.arange(batch.input_ids_BL.shape[1]) < torch.tensor(batch.document_lengths)[:, None]
+            mask_BL = with_host_values(batch.mask_BL.long(), is_token_BL.long())
+            return self.model(input_ids=batch.input_ids_BL, attention_mask=mask_BL, **extras)
+        ids_BL, positions_BL, shared = batch.input_ids_BL, batch.position_ids_BL, batch.shared_prefixes
+        if shared:
+            ids_BL, positions_BL = shared.once(ids_BL, dim=1), shared.once(positions_BL, dim=1)
+        # Given no mask, transformers would search the positions for documents, and wait for the GPU to do so.
+        ones_BL = torch.ones_like(ids_BL, dtype=torch.bool)
+        mask_BL = with_host_values(ones_BL, torch.ones_like(ones_BL, device="cpu"))
         sequences = self.sequences(batch)
         patterns = self._patterns.setdefault(sequences.max_seqlen, [])
         with (
             attending_within(sequences, patterns),
             self.documents(sequences).given_to(self._per_document_layers),
-            per_document.at_positions(self._position_embeddings, batch.position_ids_BL),
+            per_document.at_positions(self._position_embeddings, positions_BL),
+            _repeating_for_the_head(self.model, shared) if shared else nullcontext(),
         ):
-            # Given no mask, transformers would search the positions for documents, and wait for the GPU to do so.
-            mask_BL = torch.ones_like(batch.input_ids_BL, dtype=torch.bool)
-            inputs = {"input_ids": batch.input_ids_BL, "position_ids": batch.position_ids_BL, "attention_mask": mask_BL}
-            return self.model(**inputs, **extras)
+            return self.model(input_ids=ids_BL, position_ids=positions_BL, attention_mask=mask_BL, **extras)
+
+
+def _repeating_for_the_head(model: Any, shared: SharedPrefixes) -> RemovableHandle:
+    """The head gets a hidden state for each token of the micro-batch, so no loss knows of shared prefixes."""
+    return model.get_output_embeddings().register_forward_pre_hook(lambda _, args: shared.repeated(args[0], dim=1))
 
 
 def cast_residual_stream(model: Any, dtype: torch.dtype) -> RemovableHandle:

@@ -50,7 +50,7 @@ def find_logit_transform(trial: KernelTrial, kernels: KernelConfig) -> LogitTran
     return transform
 
 
-def check_rope(trial: KernelTrial, _: KernelConfig) -> None:
+def short_rope_range(trial: KernelTrial) -> int:
+    """The length up to which a row's rotary frequencies do not depend on the longest row beside it."""
     rope = getattr(trial.model.config.get_text_config(), "rope_parameters", None) or {}
-    if rope.get("rope_type") == "longrope" and trial.max_length > rope.get("original_max_position_embeddings", 0):
-        raise Unsupported("LongRoPE picks its frequencies by the longest row")
+    return rope.get("original_max_position_embeddings", 0) if rope.get("rope_type") == "longrope" else trial.max_length

@@ -19,6 +19,7 @@ from torch.overrides import TorchFunctionMode
 from transformers import AttentionMaskInterface
 
 from distrain.data.micro_batch import send
+from distrain.data.shared_prefixes import SharedPrefixes
 from distrain.kernels.base import Unsupported
 from distrain.runtime.parallel import ContextGroup
 
@@ -40,6 +41,8 @@ class PackedSequences:
     chunk: int | None = None  # of chunked attention. `lengths` are then those of the chunks
     too_wide: tuple[int, ...] = ()  # head widths for which the kernel failed its check
     softcap_kernel: Callable[..., torch.Tensor] | None = None
+    fa4_kernel: Callable[..., Any] | None = None
+    shared_prefixes: SharedPrefixes | None = None  # with them, the layers see fewer tokens than `lengths` add up to
     context: ContextGroup | None = None  # the ranks that each have a share of these sequences' tokens
     calls: set[Any] | None = None  # collects each `AttentionCall`, for the kernel's check
 

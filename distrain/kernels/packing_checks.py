@@ -3,31 +3,23 @@
 No architecture is named here. The first of three rows is all NaN, which shows even the faintest leak into the others.
 """
 
-import functools
-import importlib.util
-import inspect
-import re
 from collections.abc import Iterator
 from contextlib import ExitStack
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from distrain.data.micro_batch import collate
+from distrain.data.row import Row
 from distrain.kernels.base import KernelConfig, Packing, PerDocumentReason, Unsupported
-from distrain.kernels.device_checks import check_layers
 from distrain.kernels.forward import ModelForward
-from distrain.kernels.packed_sequences import PackedSequences
-from distrain.kernels.trial import KernelTrial
+from distrain.kernels.trial import KernelTrial, require_same_logits
 from distrain.modules.layers import decoder_layers
 from distrain.modules.moe import moe_blocks
-
-# What transformers takes the kernels of recurrent layers from: the import's name, and pip's.
-_PACKAGES = {"fla": "flash-linear-attention", "mamba_ssm": "mamba-ssm", "causal_conv1d": "causal-conv1d"}
-_ROUNDING_LEAK = 1e-3  # Mamba's kernels reset their state by terms that cancel
 
 
 def find_packing(trial: KernelTrial, kernels: KernelConfig) -> Packing:
@@ -55,6 +47,14 @@ def check_packing(trial: KernelTrial, kernels: KernelConfig) -> None:
     trial.require_stock_logits(logits, rows=len(trial.rows))
 
 
+def check_shared_prefixes(trial: KernelTrial, kernels: KernelConfig) -> None:
+    first, other = (row.input_ids for row in trial.rows[::-1])
+    second = np.concatenate([first[: len(first) // 2], other])[: trial.max_length]
+    stock = [trial.stock_logits[1], trial.logits([Row(second, second)], KernelConfig())]
+    both = np.concatenate([first, second])
+    require_same_logits(trial.logits([Row(both, both, np.array([0, len(first)]))], kernels), stock)
+
+
 def _rows(trial: KernelTrial) -> list[Any]:
     """The second is one token shorter than the first, so a module that runs per document sees padding."""
     return [*trial.rows_of([min(len(trial.rows[0]) + 1, trial.max_length)]), *trial.rows]
@@ -80,7 +80,7 @@ class _Watcher(TorchFunctionMode):
         parts = (part for layer in decoder_layers(trial.model).values() for part in _parts(layer))
         self.parts = [part for part in parts if experts.isdisjoint(part.modules())]  # a router must run once a pass
         self.running: str | None = None
-        self.has_mask = self.is_found = False
+        self.is_found = False
 
     def hooks(self) -> ExitStack:
         hooks = ExitStack()
@@ -90,15 +90,14 @@ class _Watcher(TorchFunctionMode):
         return hooks
 
     def blames_a_module(self) -> bool:
-        """After an error. A module that fails on a `PackedSequences` gets a tensor for its mask."""
-        if not self.is_found and self.running and self.has_mask and self.reasons.get(self.running) != "own attention":
+        """After an error. A module that fails on packed rows gets the stock attention, and tensors for its masks."""
+        if not self.is_found and self.running and self.reasons.get(self.running) != "own attention":
             self.reasons[self.running], self.is_found = "own attention", True
         return self.is_found
 
     def _before(self, module: nn.Module, args: Any, kwargs: Any) -> None:
         inputs = tree_leaves((args, kwargs))
         self.running = None if any(map(self._is_tainted, inputs)) else type(module).__name__
-        self.has_mask = any(isinstance(value, PackedSequences) for value in inputs)
 
     def _after(self, _: nn.Module, __: Any, output: Any) -> None:
         if any(map(self._is_tainted, tree_leaves(output))):
@@ -124,38 +123,3 @@ class _Watcher(TorchFunctionMode):
 def _parts(module: nn.Module) -> Iterator[nn.Module]:
     for child in module.children():
         yield from _parts(child) if isinstance(child, nn.ModuleList | nn.ModuleDict) else [child]
-
-
-def recurrent_packages(trial: KernelTrial, kernels: KernelConfig) -> dict[str, list[str]]:
-    """For each class of recurrent module whose code can use a package's kernels, those packages."""
-    reasons = kernels.packing.per_document
-    modules = {type(m).__name__: m for m in trial.model.modules() if reasons.get(type(m).__name__) == "state"}
-    found = {}
-    for name, module in modules.items():
-        stock = next(cls for cls in type(module).__mro__[::-1] if cls.__name__ == name)
-        source = inspect.getsource(importlib.import_module(stock.__module__))
-        found[name] = [package for package in _PACKAGES if re.search(rf'"{package}"|from {package}\b', source)]
-    return {name: packages for name, packages in found.items() if packages}
-
-
-def check_recurrent_kernels(trial: KernelTrial, kernels: KernelConfig) -> None:
-    wanted = {package for packages in kernels.setting("recurrent").values() for package in packages}
-    if missing := [_PACKAGES[package] for package in sorted(wanted) if not importlib.util.find_spec(package)]:
-        raise Unsupported(f"pip install {' '.join(missing)}")
-    check_layers(trial, kernels)
-    modules = [module for module in trial.model.modules() if type(module).__name__ in kernels.setting("recurrent")]
-    for module in {type(module): module for module in modules}.values():
-        hook = functools.partial(_require_a_reset, len(trial.rows[0]))
-        with module.register_forward_hook(hook, with_kwargs=True), trial.autocast():
-            trial.run(trial.rows, kernels)
-
-
-@torch.enable_grad()
-def _require_a_reset(start: int, module: nn.Module, args: Any, kwargs: dict[str, Any], _: Any) -> None:
-    """A row's first token must not depend on the row before. A state that fades fast would pass for rounding."""
-    kwargs = dict(kwargs)
-    hidden_BLD = (args[0] if args else kwargs.pop("hidden_states")).detach().requires_grad_()
-    first_D = tree_leaves(module.forward(hidden_BLD, *args[1:], **kwargs))[0][0, start]
-    (gradient_BLD,) = torch.autograd.grad(first_D.float().square().sum(), hidden_BLD)
-    if not gradient_BLD[0, :start].norm() <= _ROUNDING_LEAK * gradient_BLD[0, start].norm():
-        raise Unsupported("they carry state from one row into the next")

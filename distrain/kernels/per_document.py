@@ -6,13 +6,13 @@ stays packed. With no packed micro-batch in flight it is the stock module.
 
 import functools
 import inspect
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_structure, tree_unflatten
 
 from distrain.kernels.base import Packing
 from distrain.kernels.packed_sequences import PackedSequences
@@ -101,13 +101,15 @@ class Documents:
         groups = zip(*(self._split(value, dtype if is_stock else None) for value in inputs), strict=True)
         with self.stock_attention() if is_stock else nullcontext():
             outputs = [forward(*args, **kwargs) for args, kwargs in (tree_unflatten(g, structure) for g in groups)]
-        joined_BLD = self.sequences.groups.join([tree_leaves(output)[0] for output in outputs])[None]
-        rest, structure = tree_flatten(outputs[0])  # such as attention weights, which are one group's only
-        return tree_unflatten([joined_BLD, *[None] * (len(rest) - 1)], structure)
+        hidden, *others = zip(*map(tree_leaves, outputs), strict=True)
+        kept = [_ByGroup(parts) if _are_indices(parts[0]) else None for parts in others]  # not attention weights
+        return tree_unflatten([self.sequences.groups.join(hidden)[None], *kept], tree_structure(outputs[0]))
 
     def _split(self, value: Any, mask_dtype: torch.dtype | None) -> list[Any]:
         """An argument, for each group. With `mask_dtype`, attention gets a mask to add to its scores."""
         groups = self.sequences.groups
+        if isinstance(value, _ByGroup):
+            return list(value.parts)
         if isinstance(value, PackedSequences):
             if mask_dtype is None:
                 return [value.of_lengths([length] * rows) for rows, length in groups.shapes]
@@ -115,7 +117,21 @@ class Documents:
             return [torch.where(value.as_tensor(n), 0, lowest).expand(rows, 1, n, n) for rows, n in groups.shapes]
         if isinstance(value, torch.Tensor) and value.shape[:2] == (1, self.tokens):
             return groups.split(value[0])
+        if _are_indices(value) and value.shape == (1, self.tokens + 1):
+            # The mask of sparse attention: a running count of tokens, from 0. Each document's is the start of it.
+            return [value[:, : length + 1].repeat(rows, 1) for rows, length in groups.shapes]
         return [value] * len(groups.shapes)
+
+
+class _ByGroup:
+    """A result that a later layer takes up, such as the keys that an indexer chose. Its shape differs by group."""
+
+    def __init__(self, parts: Sequence[torch.Tensor]) -> None:
+        self.parts = parts
+
+
+def _are_indices(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and not value.is_floating_point()
 
 
 class _PassesDocumentsOn:

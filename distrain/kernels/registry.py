@@ -6,7 +6,7 @@ from importlib.util import find_spec
 
 import torch
 
-from distrain.kernels import allocator, attention, device_checks, model_checks, packing_checks
+from distrain.kernels import allocator, attention, device_checks, model_checks, packing_checks, recurrent_checks
 from distrain.kernels.base import Kernel, KernelConfig, Packing, Unsupported, reason_of
 from distrain.kernels.experts import GROUPED, LOOPED
 from distrain.kernels.tiling import tokenwise_classes
@@ -41,6 +41,15 @@ CHUNKED_HEAD = Kernel(
     setting=model_checks.find_logit_transform,
     check=model_checks.check_head,
     apply=lambda forward, transform: forward.use_chunked_head(transform),
+)
+SHARED_PREFIXES = Kernel(
+    name="shared prefixes (a pair's prompt is computed twice)",
+    part="prefixes",
+    label="computed once",
+    # Only pairs: they train without dropout, whose masks two documents must not share.
+    is_available=lambda trial, chosen: trial.has_pairs and chosen.packed and not chosen.needs_whole_documents,
+    check=packing_checks.check_shared_prefixes,
+    apply=lambda *_: None,  # micro-batches bring them
 )
 VARLEN_ATTENTION = Kernel(
     name="variable-length flash attention",
@@ -81,8 +90,9 @@ FLASH_ATTENTION_4 = Kernel(
         and trial.gpu_generation in (_HOPPER, _BLACKWELL)
         and all(map(find_spec, ("flash_attn", "cutlass")))  # FlashAttention-2 has the first too
     ),
-    check=device_checks.check_flash_implementation,
-    apply=lambda *_: attention.use_flash_implementation("FA4"),
+    setting=device_checks.find_flash_attention_4,
+    check=device_checks.check_attention,
+    apply=lambda forward, kernel: forward.use_flash_attention_4(kernel),
 )
 CUDNN_ATTENTION = Kernel(
     name="cuDNN attention",
@@ -116,9 +126,9 @@ RECURRENT_KERNELS = Kernel(
     name="variable-length kernels for the recurrent layers",
     part="recurrent",
     label="variable-length kernels",
-    is_available=lambda trial, chosen: trial.gpu_generation and packing_checks.recurrent_packages(trial, chosen),
-    setting=packing_checks.recurrent_packages,
-    check=packing_checks.check_recurrent_kernels,
+    is_available=lambda trial, chosen: trial.gpu_generation and recurrent_checks.recurrent_packages(trial, chosen),
+    setting=recurrent_checks.recurrent_packages,
+    check=recurrent_checks.check_recurrent_kernels,
     apply=lambda forward, classes: forward.use_recurrent_kernels(classes),
 )
 GROUPED_MM = Kernel(
@@ -159,7 +169,7 @@ COMPILATION = Kernel(
 
 # Checked and applied in this order, so a kernel may build on those before it.
 KERNELS = (
-    *(SORTED_EXPERTS, PACKING, CHUNKED_HEAD),
+    *(SORTED_EXPERTS, PACKING, CHUNKED_HEAD, SHARED_PREFIXES),
     *(VARLEN_ATTENTION, GROUPED_QUERY_ATTENTION, FLASH_ATTENTION_3, FLASH_ATTENTION_4, CUDNN_ATTENTION),
     *(SOFTCAP_ATTENTION, RECURRENT_KERNELS, GROUPED_MM, EXPANDABLE_SEGMENTS, WORKING_WEIGHTS, COMPILATION),
 )
@@ -184,6 +194,7 @@ def _has_stock_flash(chosen: KernelConfig) -> bool:
 def select_kernels(trial: KernelTrial) -> KernelConfig:
     """Every kernel that is available here, is not turned off, and passes its check."""
     chosen = KernelConfig()
+    recurrent_checks.refuse_failing_packages(trial)
     if failure := _failure(lambda: trial.stock_logits):
         return chosen.without(_ANY_KERNEL, failure)
     chosen = add_kernels(trial, chosen)
@@ -191,9 +202,11 @@ def select_kernels(trial: KernelTrial) -> KernelConfig:
         return chosen.without("sequence packing and the chunked head", "the model runs its own code or its own loss")
     tileable = tokenwise_classes(trial.model, lambda: trial.run(trial.rows[:1], KernelConfig()))  # in fp32: no kernels
     chosen = replace(chosen, tileable=tileable)
-    for check in [model_checks.check_rope, *([] if chosen.packed else [model_checks.check_padding])]:
-        if failure := _failure(lambda check=check: check(trial, chosen)):
-            return replace(chosen.without("several rows in one micro-batch", failure), one_row_per_micro_batch=True)
+    if not chosen.packed and (failure := _failure(lambda: model_checks.check_padding(trial, chosen))):
+        return replace(chosen.without("several rows in one micro-batch", failure), one_row_per_micro_batch=True)
+    if (short := model_checks.short_rope_range(trial)) < trial.max_length:
+        name, reason = f"several rows in a micro-batch of over {short:,} tokens", "LongRoPE goes by the longest row"
+        return replace(chosen.without(name, reason), one_row_per_micro_batch=True, several_rows_up_to=max(short, 1))
     return chosen
 
 

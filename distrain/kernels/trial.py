@@ -30,6 +30,7 @@ class KernelTrial:
     max_length: int
     row_length: int | None = None  # of nearly all the run's rows, if they share one
     is_own_code: bool = False  # a user's class, or remote code
+    has_pairs: bool = False  # whether each of the run's rows is two answers to one prompt
     turned_off: Collection[str] = ()  # keys of `layout.kernels`
     wants_working_weights: bool = False
     wants_compilation: bool = False
@@ -60,7 +61,7 @@ class KernelTrial:
         return ModelForward(self.model, kernels, self.dtype, self.max_length)
 
     def run(self, rows: Sequence[Row], kernels: KernelConfig) -> tuple[Any, MicroBatch]:
-        batch = collate(rows, packed=kernels.packed, device=self.device)
+        batch = collate(rows, packed=kernels.packed, device=self.device, shares_prefixes=kernels.has("prefixes"))
         with torch.no_grad():
             return self.forward(kernels)(batch), batch
 
@@ -78,11 +79,16 @@ class KernelTrial:
 
     def require_stock_logits(self, found: torch.Tensor, rows: int) -> None:
         """`found` is for the first `rows` of the trial's rows."""
-        expected = torch.cat(self.stock_logits[:rows])
-        if found.shape != expected.shape:
-            raise Unsupported("the results differ in shape from the stock model's")
-        errors = (found - expected).norm(dim=-1) / expected.norm(dim=-1)
-        # A leak through token ids, as by n-gram embeddings, would show in few tokens, but in each row's first.
-        firsts = errors[np.cumsum([0, *map(len, self.rows[: rows - 1])]).tolist()].min() if rows > 1 else 0
-        if not errors.quantile(_AGREEING_SHARE) <= _TOLERANCE or firsts > _TOLERANCE:
-            raise Unsupported("the results differ from the stock model's")
+        require_same_logits(found, self.stock_logits[:rows])
+
+
+def require_same_logits(found: torch.Tensor, by_document: Sequence[torch.Tensor]) -> None:
+    """`by_document` is the stock model's, of each document alone."""
+    expected = torch.cat(list(by_document))
+    if found.shape != expected.shape:
+        raise Unsupported("the results differ in shape from the stock model's")
+    errors = (found - expected).norm(dim=-1) / expected.norm(dim=-1)
+    # A leak through token ids, as by n-gram embeddings, would show in few tokens, but in each document's first.
+    firsts = errors[np.cumsum([0, *map(len, by_document[:-1])]).tolist()].min() if len(by_document) > 1 else 0
+    if not errors.quantile(_AGREEING_SHARE) <= _TOLERANCE or firsts > _TOLERANCE:
+        raise Unsupported("the results differ from the stock model's")

@@ -39,6 +39,7 @@ class WorkingWeights:
                 layer.register_forward_hook(functools.partial(_put_masters, places), always_call=True)
                 masters += [master for *_, master in places]
         self.copies = {master: torch.empty_like(master, dtype=dtype) for master in masters}
+        self.is_paused = False
         self.refresh()
 
     @torch.no_grad()
@@ -47,6 +48,8 @@ class WorkingWeights:
             torch._foreach_copy_(list(self.copies.values()), list(self.copies))
 
     def _put_copies(self, places: list[_Place], *_: Any) -> None:
+        if self.is_paused:
+            return
         masters = [master for *_, master in places]
         copies = _StandIn.apply([self.copies[master] for master in masters], *masters)
         for (module, name, _master), copy in zip(places, copies, strict=True):

@@ -88,9 +88,12 @@ class LanguageModel(nn.Module):
             else summed_cross_entropy(logits_BLV, batch)
         )
 
-    def take_routings(self) -> list[Routing]:
-        """What each MoE layer's router decided in the latest forward pass."""
-        return [routing for recorder in self.recorders if (routing := recorder.take())]
+    def take_routings(self, batch: MicroBatch) -> list[Routing]:
+        """What each MoE layer's router decided for each of the batch's tokens, in the latest forward pass."""
+        routings = [routing for recorder in self.recorders if (routing := recorder.take())]
+        if shared := batch.shared_prefixes:
+            return [Routing(*map(shared.repeated, vars(routing).values())) for routing in routings]
+        return routings
 
     @contextmanager
     def as_stock(self) -> Iterator[Any]:
@@ -99,7 +102,8 @@ class LanguageModel(nn.Module):
         with self.model_forward.stock_attention(), torch.no_grad():
             yield self.eval().model
         self.train(was_training)
-        self.take_routings()
+        for recorder in self.recorders:
+            recorder.forget()
 
     def autocast(self, device: torch.device) -> AbstractContextManager[Any]:
         return torch.autocast(device.type, self.dtype, enabled=self.dtype != torch.float32)

@@ -104,7 +104,7 @@ class Objective(nn.Module, ABC):
         self.language_model.gradient_scale = batch.weight * gradient_scale
         loss, sums = self.loss(batch, counts)
         expert_counts: list[torch.Tensor] = []
-        if (routings := self.language_model.take_routings()) and self.training:
+        if (routings := self.language_model.take_routings(batch)) and self.training:
             loss, sums["balance"], expert_counts = self.balancing.add_losses(loss, routings, batch, counts["tokens"])
         self._add_to_sums(sums, expert_counts, batch.weight)
         # A non-finite loss makes the gradients non-finite too, so that one check, the engine's, covers both.

@@ -4,6 +4,7 @@ import errno
 import re
 
 from distrain.errors import RunError, UserError
+from distrain.runtime.recurrent_packages import package_failure
 
 _OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|not enough memory", re.IGNORECASE)
 _TIMED_OUT = re.compile(r"timed out|timeout", re.IGNORECASE)
@@ -26,6 +27,8 @@ def explained(error: BaseException) -> BaseException:
         return RunError(
             f"The disk is full: {error}. The checkpoints are intact; free some space and run the same command."
         )
+    if message := package_failure(error):
+        return RunError(message)
     if isinstance(error, RuntimeError) and _COLLECTIVE.search(text + type(error).__name__):
         if "connectFullMesh" in text:
             return RunError(

@@ -65,7 +65,7 @@ class BatchLoader:
         assignment = balance_across_ranks(lengths, self.dims.row_groups, self.stats.relative_attention_cost)
         rows = [source.row(int(ids[position])) for position in assignment[self.dims.row_group]]
         documents = [document_lengths(row) for row in rows]
-        busiest = max(lengths[assigned].sum() for assigned in assignment)
+        busiest = max(lengths[assigned].clip(max=self._limit).sum() for assigned in assignment)
         groups = [[rows[position] for position in group] for group in self._group(documents, busiest)]
         targets, squares = sum(row.learned for row in rows), sum(length**2 for row in documents for length in row)
         return LocalBatch(groups, int(lengths.sum()), targets, squares, self.count(rows))
@@ -80,8 +80,15 @@ class BatchLoader:
             flops=self.stats.flops(own.tokens, targets, squared_lengths),
         )
 
+    @property
+    def _limit(self) -> int:
+        """The tokens of a micro-batch of several rows. A longer row has one to itself."""
+        if self.kernels.one_row_per_micro_batch:
+            return min(self.kernels.several_rows_up_to, self.micro_tokens)
+        return self.micro_tokens * self.dims.context
+
     def _group(self, documents: list[list[int]], tokens_of_busiest_rank: int) -> list[list[int]]:
-        limit = 1 if self.kernels.one_row_per_micro_batch else self.micro_tokens * self.dims.context
+        limit = self._limit
         if self.kernels.packed:
             return pack_sequences([sum(row) for row in documents], limit, math.ceil(tokens_of_busiest_rank / limit))
         return group_padded([(len(row), max(row)) for row in documents], limit)
@@ -93,4 +100,5 @@ class BatchLoader:
     def collate(self, rows: Sequence[Row]) -> MicroBatch:
         if self.context:
             return collate_share(rows, self.context, self.world.device)
-        return collate(rows, packed=self.kernels.packed, device=self.world.device)
+        shares_prefixes = self.kernels.has("prefixes")
+        return collate(rows, packed=self.kernels.packed, device=self.world.device, shares_prefixes=shares_prefixes)
