@@ -1,6 +1,8 @@
 """The recipe, and its keys that have no file of their own. The docstrings are the text of docs/reference.md."""
 
 import copy
+import os
+import re
 from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import AfterValidator, Field, model_validator
@@ -26,6 +28,7 @@ from distrain.runtime.local_paths import local_path
 
 AutoFlag = Literal["auto"] | bool
 S = TypeVar("S", bound=Section)
+_LOOKS_LIKE_A_FILE = re.compile(r"\S*(/\S*|\.\w{2,8})")
 
 
 class BestConfig(Section):
@@ -227,6 +230,8 @@ class CheckpointConfig(Section):
     """How many of the newest checkpoints are kept."""
     keep_every: PositiveCount | None = None
     """Checkpoints at multiples of this step are saved and kept for good, also if a resume changes this key."""
+    adapter_only: bool = False
+    """Make `final/` of a LoRA run the adapter alone, even if stock PEFT then loads another model than was trained."""
     resume_from: PathText | None = None
     """Branch from another run's checkpoint into this, new `output_dir`. Schedule and data mixture may differ."""
     restart_schedule: bool = False
@@ -257,6 +262,13 @@ class LogConfig(Section):
     """Prompts, or a file of them, to answer greedily at each evaluation."""
     sample_tokens: PositiveCount = 128
     """The most tokens in such an answer."""
+
+    @property
+    def samples_file(self) -> str | None:
+        """`samples`, where it names a file of prompts and is no prompt itself."""
+        if not isinstance(self.samples, str):
+            return None
+        return self.samples if _LOOKS_LIKE_A_FILE.fullmatch(self.samples) or os.path.lexists(self.samples) else None
 
 
 class Recipe(Section):

@@ -1,8 +1,6 @@
 """Generation from the model while it trains, for `log.samples` and callbacks. It changes nothing in the run."""
 
 import functools
-import os
-import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,8 +12,6 @@ from distrain.errors import UserError
 from distrain.models.generation import check_prompts, generate
 from distrain.models.metadata import ModelMetadata
 from distrain.training.setup import Job
-
-_LOOKS_LIKE_A_FILE = re.compile(r"\S*(/\S*|\.\w{2,8})")
 
 
 class LiveGenerator:
@@ -34,8 +30,8 @@ class LiveGenerator:
 
     def _read_samples(self) -> list[Prompt]:
         samples = self.job.recipe.log.samples
-        if isinstance(samples, str) and (_LOOKS_LIKE_A_FILE.fullmatch(samples) or os.path.lexists(samples)):
-            return self._encoder.read(samples, self.job.recipe.data)
+        if file := self.job.recipe.log.samples_file:
+            return self._encoder.read(file, self.job.recipe.data)
         return list(map(self._encoder.encode, [samples] if isinstance(samples, str) else samples))
 
     def _checked(self, prompts: list[Prompt]) -> list[Prompt]:
@@ -47,6 +43,7 @@ class LiveGenerator:
         prompts = self._checked([each if isinstance(each, Prompt) else self._encoder.encode(each) for each in prompts])
         language_model, ids = engine.objective.language_model, [prompt.ids for prompt in prompts]
         language_model.model.generation_config = GenerationConfig.from_dict(self.metadata.generation_keys)
+        model, tokenizer = language_model.model, self._encoder.tokenizer
         with language_model.autocast(engine.world.device):
-            results = engine.run(lambda: generate(language_model.model, ids, new_tokens, self.positions, engine.world))
-        return [self._encoder.tokenizer.decode(result.ids) for result in results]
+            results = engine.run(lambda: generate(model, ids, new_tokens, self.positions, engine.world, tokenizer))
+        return [tokenizer.decode(result.ids) for result in results]
