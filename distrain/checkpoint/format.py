@@ -11,13 +11,11 @@ import torch
 import xxhash
 from safetensors import safe_open
 
+from distrain.checkpoint import FORMAT_VERSION, MANIFEST, MODEL_FOLDER, NOTES, migrate
+from distrain.checkpoint.identity import Identity
 from distrain.errors import UserError
 from distrain.runtime.files import json_object_in, read_json
 
-FORMAT_VERSION = 1
-MANIFEST = "manifest.json"
-MODEL_FOLDER = "model"
-NOTES = "distrain.json"  # in a model's folder: what stock formats have no place for; see docs/checkpoints.md
 WEIGHTS = "weights/"
 
 
@@ -54,7 +52,10 @@ class Progress:
     best: dict[str, Any] | None = None  # the `step` and `value` of `train.best`
     evaluations_since_best: int = 0
     finished_by: str | None = None  # what ended the run before its last step
-    is_branch: bool = False
+    # The step's line for metrics.jsonl, while its evaluation and callbacks are still to come. A resume does them first.
+    unobserved: dict[str, Any] | None = None
+    origin: dict[str, Any] | None = None  # for a branch: the `path`, `run_id` and `step` of the checkpoint it began at
+    keeps_tokenizer: bool = False  # whether the tokenizer is the checkpoint's, and is not loaded as the recipe says
     reference_checkpoint: str | None = None  # the default reference model, where it is not the recipe's own model
 
 
@@ -74,13 +75,22 @@ def file_digest(path: Path) -> str:
 
 
 def manifest_of(progress: Progress, **contents: Any) -> dict[str, Any]:
-    manifest = {"format_version": FORMAT_VERSION, "progress": asdict(progress), **contents}
-    return manifest | {"checksum": _checksum(manifest)}
+    return with_progress({"format_version": FORMAT_VERSION, **contents}, progress)
+
+
+def with_progress(manifest: dict[str, Any], progress: Progress) -> dict[str, Any]:
+    changed = manifest | {"progress": asdict(progress)}
+    return changed | {"checksum": _checksum(changed)}
 
 
 def _checksum(manifest: dict[str, Any]) -> str:
     contents = {key: value for key, value in manifest.items() if key != "checksum"}
     return xxhash.xxh3_64_hexdigest(json.dumps(contents, sort_keys=True).encode())
+
+
+def read_notes(folder: Path) -> dict[str, Any]:
+    """The distrain.json of a result, or of a checkpoint's `model/`. Empty if it is missing or damaged."""
+    return migrate.notes(json_object_in(folder / NOTES), folder)
 
 
 class Checkpoint:
@@ -90,9 +100,8 @@ class Checkpoint:
         self.path = path
         manifest = self._read_manifest()
         self.progress = Progress(**manifest["progress"])
-        self.run_id: str | None = manifest.get("run_id")  # the first release wrote none
-        self.recipe: dict[str, Any] = manifest["recipe"]
-        self.fingerprints: dict[str, str] = manifest["fingerprints"]
+        self.identity = identity = Identity.within(manifest)
+        self.run_id, self.recipe, self.fingerprints = identity.run_id, identity.recipe, identity.fingerprints
         self.files: dict[str, str] = manifest["files"]
         self.tensors: dict[str, dict[str, Any]] = manifest["tensors"]
 
@@ -108,11 +117,11 @@ class Checkpoint:
             )
         if manifest.get("checksum") != _checksum(manifest):
             raise DamagedCheckpoint(self.path, f"{MANIFEST} has changed since it was written")
-        return manifest
+        return migrate.manifest(manifest, self.path)
 
     @property
     def model_notes(self) -> dict[str, Any]:
-        return json_object_in(self.path / MODEL_FOLDER / NOTES)
+        return read_notes(self.path / MODEL_FOLDER)
 
     def damaged_files(self, rank: int = 0, ranks: int = 1) -> list[str]:
         """Those among this rank's share of the files that are not as they were written."""

@@ -4,8 +4,11 @@ import functools
 import logging
 import re
 from pathlib import Path
+from typing import Any
 
-from distrain.checkpoint.format import MANIFEST, MODEL_FOLDER, Checkpoint, DamagedCheckpoint, Progress
+from distrain.checkpoint import MANIFEST, MODEL_FOLDER, migrate
+from distrain.checkpoint.format import Checkpoint, DamagedCheckpoint, Progress
+from distrain.checkpoint.identity import recipe_in
 from distrain.errors import UserError
 from distrain.recipe import CheckpointConfig
 from distrain.runtime.files import UNFINISHED, files_in, remove, remove_atomically, set_aside
@@ -14,7 +17,7 @@ from distrain.runtime.world import World
 
 log = logging.getLogger(__name__)
 
-_OWN_FILE = re.compile(rf"{MANIFEST}|shard-\d{{5}}\.safetensors|{MODEL_FOLDER}/.*")
+_OWN_FILE = re.compile(rf"{MANIFEST}|shard-\d{{5}}(-\d+)?\.safetensors|{MODEL_FOLDER}/.*")
 _HALF_DONE = re.compile(rf"{re.escape(UNFINISHED)}(old-)?(damaged-)?step-[\d-]+")
 
 
@@ -43,8 +46,35 @@ def newest_whole(folder: RunFolder, world: World) -> Checkpoint | None:
         except DamagedCheckpoint as error:
             if path == paths[0]:
                 raise UserError(f"{error} No whole one is left: restore it, or start again with --overwrite.") from None
-            log.warning("%s Going back to the one before it.", error)
+            log.warning("%s Going back to the one before it, and taking the steps since then again.", error)
     return None
+
+
+def current_checkpoint(run: RunFolder, key: str) -> Path:
+    """The checkpoint that a run's name stands for. That of a run that broke off must be named itself."""
+    status, checkpoint = run.status(), run.result_checkpoint()
+    if checkpoint is None:
+        raise UserError(f"{key}: the run {run.path} has no checkpoint yet. Let it save one first.")
+    state = "running" if run.is_in_use else status.get("status")
+    step = checkpoint.name.replace("-", " ") + (f" of {status['steps']}" if "steps" in status else "")
+    if state == "failed" or (state == "running" and not run.is_in_use):
+        fate = f"failed ({status.get('error', '').rstrip('.')})" if state == "failed" else "was killed"
+        raise UserError(
+            f"{key}: the run {run.path} {fate}, and last saved at {step}. Start it again to finish it, or name "
+            f"{checkpoint} to use that step."
+        )
+    if state and status.get("status") != "finished":
+        log.info("The run %s is %s; this is its %s.", run.path, state, step)
+    return checkpoint
+
+
+def saved_recipe(path: Path) -> dict[str, Any] | None:
+    """The latest recipe of a run, or of the run that a `final/` or a checkpoint lies in; else a checkpoint's own."""
+    run = RunFolder(path) if RunFolder(path).is_run else RunFolder.around(path)
+    if run and (keys := recipe_in(run)):
+        return migrate.saved_recipe(keys, run)[0]
+    checkpoint = path if (path / MANIFEST).is_file() else run and run.newest_checkpoint()
+    return Checkpoint(checkpoint).recipe if checkpoint else None
 
 
 def foreign_files(path: Path) -> list[str]:
@@ -67,6 +97,7 @@ def clear_after(folder: RunFolder, step: int) -> None:
 
 
 def prune(folder: RunFolder, config: CheckpointConfig, newest: Progress) -> None:
+    remove(folder.origin)
     for step, path in list(folder.saved_steps().items())[: -config.keep]:
         is_best = newest.best and newest.best["step"] == step
         if is_best or (config.keep_every and step % config.keep_every == 0) or is_kept_for_good(path):
@@ -83,10 +114,21 @@ def _say_kept(path: Path, foreign: str) -> None:
 
 
 def is_kept_for_good(path: Path) -> bool:
-    """By its own recipe, since a resume may change `keep_every` or leave it out."""
+    """For another run's sake, or by its own recipe, since a resume may change `keep_every` or leave it out."""
+    if _keep_marker(path).exists():
+        return True
     checkpoint = try_to_open(path)
     keep_every = checkpoint.recipe["checkpoint"]["keep_every"] if checkpoint else None
     return bool(checkpoint and keep_every and checkpoint.progress.step % keep_every == 0)
+
+
+def keep_for_good(path: Path, needed_by: Path) -> None:
+    """Tells the checkpoint's run never to prune it."""
+    _keep_marker(path).write_text(f"The run {needed_by} needs {path.name}.\n", encoding="utf-8")
+
+
+def _keep_marker(path: Path) -> Path:
+    return path.with_name(f".keep-{path.name}")
 
 
 def may_be_pruned(path: Path) -> bool:

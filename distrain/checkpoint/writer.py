@@ -6,18 +6,19 @@ import logging
 import shutil
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 
-from distrain.checkpoint import store
-from distrain.checkpoint.format import MANIFEST, MODEL_FOLDER, Progress, TensorShard, file_digest, manifest_of
+from distrain.checkpoint import MANIFEST, MODEL_FOLDER, store
+from distrain.checkpoint.format import Progress, TensorShard, file_digest, manifest_of, with_progress
+from distrain.checkpoint.identity import Identity
 from distrain.errors import RunError
 from distrain.recipe import CheckpointConfig
-from distrain.runtime.files import UNFINISHED, flush_to_disk
+from distrain.runtime.files import UNFINISHED, flush_to_disk, read_json, write_atomically
 from distrain.runtime.run_folder import RunFolder
 from distrain.runtime.world import World
 
@@ -45,7 +46,7 @@ class CheckpointWriter:
         folder: RunFolder,
         config: CheckpointConfig,
         world: World,
-        identity: dict[str, Any],
+        identity: Identity,
         describe_model: Callable[[Path], None],
     ) -> None:
         """`identity` goes into the manifest; `describe_model` writes all of the model but its weights."""
@@ -65,6 +66,26 @@ class CheckpointWriter:
             self._saving = self._thread.submit(self._write, [held], copy.deepcopy(progress))
         else:
             self._write(_in_files(pieces), progress)
+
+    def amend(self, progress: Progress) -> None:
+        """Replaces the progress in that step's checkpoint, in the background, once it is saved. All ranks call it."""
+        saving, progress = self._saving, copy.deepcopy(progress)
+
+        def once_saved() -> None:
+            if saving:
+                saving.result()
+            self.world.on_rank0(lambda: self._amend(progress), self.world.saving_group)
+
+        self._saving = self._thread.submit(once_saved)
+
+    def _amend(self, progress: Progress) -> None:
+        manifest = self.folder.checkpoint(progress.step) / MANIFEST
+        try:
+            write_atomically(manifest, json.dumps(with_progress(read_json(manifest), progress)))
+        except OSError as error:
+            fix = "The checkpoint is whole; run the same command."
+            raise RunError(f"Could not write {manifest}: {error}. {fix}") from error
+        store.prune(self.folder, self.config, progress)
 
     def wait(self, seconds: float | None = None) -> None:
         saving, self._saving = self._saving, None
@@ -105,7 +126,7 @@ class CheckpointWriter:
         path = self.folder.checkpoint(progress.step)
         failure = next((share.failure for share in written if share.failure), None)
         if not failure:
-            manifest = manifest_of(progress, **self.identity, **_index(written))
+            manifest = manifest_of(progress, **asdict(self.identity), **_index(written))
             try:
                 (unfinished / MANIFEST).write_text(json.dumps(manifest))
                 for entry in (unfinished / MANIFEST, unfinished / MODEL_FOLDER, unfinished):

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from distrain.checkpoint.format import MANIFEST, Checkpoint
+from distrain.checkpoint import MANIFEST, store
+from distrain.checkpoint.format import Checkpoint
 from distrain.commands.saved_runs import check_moved_base, newest_weights, own_code
 from distrain.errors import UserError
-from distrain.models.source import saved_recipe
 from distrain.recipe import Recipe, load_recipe
 from distrain.runtime import console
 from distrain.runtime.run_folder import RunFolder
@@ -36,13 +36,14 @@ def evaluate_model(
         )
     world = join(recipe.layout.timeout_minutes)
     console.log_to(sys.stderr, silent=world.rank > 0)
-    job = prepare_evaluation(recipe, world, base)
+    job = prepare_evaluation(recipe, world, base, is_same_run=of_run is not None)
     assert job.spec.source
     check_moved_base(job.spec.source)
     planned = plan(job, world)
     for note in planned.kernels.notes:
         log.info(note)
-    if reference := recipe.objective.has_reference and _reference_pass(job, world, of_run):
+    reference = _reference_pass(job, world, of_run or _run_of(recipe)) if recipe.objective.has_reference else None
+    if reference:
         reference.before_building()
     engine, loader = build(job, planned, world)
     if reference:
@@ -51,23 +52,32 @@ def evaluate_model(
     return line if world.rank == 0 else None
 
 
-def _reference_pass(job: Job, world: World, of_run: tuple[Recipe, Path] | None) -> ReferencePass | None:
+def _run_of(recipe: Recipe) -> tuple[Recipe, Path] | None:
+    """The run that made the recipe's model, if one did."""
+    path = Path(recipe.model.adapter or recipe.model.path or "").expanduser()
+    keys = store.saved_recipe(path)
+    return (load_recipe(keys), path) if keys else None
+
+
+def _reference_pass(job: Job, world: World, of_run: tuple[Recipe, Path] | None) -> ReferencePass:
     objective = job.recipe.objective
     if of_run and of_run[0].objective.has_reference:
         recipe, path = of_run
         run = RunFolder.around(path) or RunFolder(path)
         trained = path if (path / MANIFEST).is_file() else run.newest_checkpoint()
         if trained and recipe.objective.reference == objective.reference:
-            return ReferencePass(job, world, recipe, run.reference_file, Checkpoint(trained), is_own=True)
+            return ReferencePass(job, world, recipe, run, Checkpoint(trained), is_own=True)
     if objective.reference:
-        return ReferencePass(job, world, job.recipe, None, None, is_own=False)
-    log.warning("The model is its own reference here, so every reward is 0. Name a run, or set objective.reference.")
-    return None
+        return ReferencePass(job, world, job.recipe)
+    raise UserError(
+        "The model would be its own reference here, and every reward 0. Evaluate a run that was trained on "
+        "preferences, or set objective.reference to the model to compare with."
+    )
 
 
 def evaluate_run(path: Path, overrides: Sequence[str], base: str | None = None) -> dict[str, Any] | None:
     """A run's newest or best checkpoint, on its own evaluation rows unless the overrides name others."""
-    keys = saved_recipe(path)
+    keys = store.saved_recipe(path)
     if keys is None:
         raise UserError(
             f"{path} is not a run or a checkpoint. To evaluate any model: distrain eval RECIPE model.path={path}"

@@ -4,8 +4,8 @@ import logging
 from pathlib import Path
 from typing import Any
 
-from distrain.checkpoint.format import Checkpoint
-from distrain.models.source import ModelSource, locate, other_base, saved_recipe
+from distrain.checkpoint import store
+from distrain.models.source import ModelSource, locate, other_base
 from distrain.models.spec import ModelSpec
 from distrain.recipe import ModelConfig
 from distrain.runtime.run_folder import RunFolder
@@ -15,7 +15,8 @@ log = logging.getLogger(__name__)
 
 def newest_weights(path: str) -> str:
     """For a run, its newest or best checkpoint, which unlike `final/` has fp32 masters and a quantized run's form."""
-    return str(RunFolder(path).result_checkpoint() or path)
+    run = RunFolder(path)
+    return str(store.current_checkpoint(run, "the model")) if run.saved_steps() else path
 
 
 def own_code(recipe: dict[str, Any] | None) -> dict[str, Any]:
@@ -27,7 +28,7 @@ def open_result(path: str, base: str | None = None) -> tuple[ModelSource, ModelS
     """`base` is where its base model has moved to."""
     weights = newest_weights(path)
     locate(weights, key="the model")
-    spec = ModelSpec(ModelConfig(path=weights, **own_code(saved_recipe(Path(path)))), moved_base=base)
+    spec = ModelSpec(ModelConfig(path=weights, **own_code(store.saved_recipe(Path(path)))), moved_base=base)
     assert spec.source
     check_moved_base(spec.source)
     return spec.source, spec
@@ -40,6 +41,5 @@ def check_moved_base(source: ModelSource) -> None:
     named, bases = locate(source.moved_base, key="--base"), source.lineage()[1:]
     if bases and named.path not in [base.path for base in bases]:
         raise other_base(source.moved_base, source)
-    may_need_repair = source.checkpoint and not Checkpoint(source.checkpoint).run_id
-    if not bases and not may_need_repair:
-        log.warning("%s holds all of its weights, so --base is not needed.", source.path)
+    if not bases:
+        log.info("%s holds all of its weights, so --base is not needed.", source.path)

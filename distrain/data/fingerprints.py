@@ -8,6 +8,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from pathlib import Path
 
 from distrain.data.cache import Cache, key_of
 from distrain.data.parts import bundles_of
@@ -19,15 +20,20 @@ from distrain.recipe import DataConfig
 
 _FILES_NAMED_SINGLY = 16
 _SETTINGS = ("tokenizer", "template", "rows")  # the last only for preference pairs
-_READING = "reading"  # 1 for a run that the first release started, whose own checkpoints lack the key
+_READING, _READING_VERSION = "reading", "3"  # it rises when a correction changes the rows that some files give
 _SOURCE = re.compile(r"data\.(train|eval)\.\d+(\.ignore)?")
+
+
+def is_read_differently(stored: Mapping[str, str]) -> bool:
+    """Whether the reading of files has been corrected since these fingerprints were stored."""
+    return stored[_READING] != _READING_VERSION
 
 
 def source_fingerprints(sources: Iterable[tuple[FoundSource, list[str]]]) -> dict[str, str]:
     """The fingerprints of sources, given the digests of the files that were read of each."""
-    fingerprints: dict[str, str] = {}
+    fingerprints: dict[str, str] = {_READING: _READING_VERSION}
     for source, digests in sources:
-        fingerprints |= {_READING: "2", source.key: key_of(digests)}
+        fingerprints[source.key] = key_of(digests)
         if len(source.files) > _FILES_NAMED_SINGLY or any(file.format == "arrow" for file in source.files):
             entries = {source.label: key_of(digests)}  # Arrow files lie in a cache, whose paths tell the user nothing
         else:
@@ -38,13 +44,16 @@ def source_fingerprints(sources: Iterable[tuple[FoundSource, list[str]]]) -> dic
     return fingerprints
 
 
-def changed_content(before: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
-    """A line for each difference that changes the rows. A file that only moved gives none."""
+def changed_content(before: Mapping[str, str], now: Mapping[str, str], *, has_moved: bool = False) -> list[str]:
+    """A line for each difference that changes the rows. A file that only moved gives none.
+
+    `has_moved` is whether the recipe names other paths than it did.
+    """
     lines = [f"{label}: its content has changed" for label in _SETTINGS if before.get(label) != now.get(label)]
-    return lines + _changed_sources(before, now)
+    return lines + _changed_sources(before, now, has_moved)
 
 
-def changed_files(before: Mapping[str, str], data: DataConfig) -> list[str]:
+def changed_files(before: Mapping[str, str], data: DataConfig, *, has_moved: bool = False) -> list[str]:
     """As `changed_content`, but with no tokenizer and no download. Data that is no longer there is passed over."""
     cache, rules = Cache(data.cache_dir), FolderRules()
     evaluation = _findable(data, "eval", cache, rules)
@@ -52,8 +61,10 @@ def changed_files(before: Mapping[str, str], data: DataConfig) -> list[str]:
     # Under a limit, only tokenising tells which of several files are read.
     now = source_fingerprints((s, _digests(s, cache)) for s in found if not s.spec.limit or len(s.files) == 1)
     if sum(map(bool, map(_SOURCE.fullmatch, now))) == len(data.train) + len(data.eval or ()):
-        return _changed_sources({key: value for key, value in before.items() if not key.endswith(".ignore")}, now)
-    return _changed_sources(*({key: side[key] for key in now if key in before} for side in (before, now)))
+        before = {key: value for key, value in before.items() if not key.endswith(".ignore")}
+    else:
+        before, now = ({key: side[key] for key in now if key in before} for side in (before, now))
+    return _changed_sources(before, now, has_moved)
 
 
 def _findable(data: DataConfig, role: str, cache: Cache, rules: FolderRules) -> list[FoundSource]:
@@ -71,12 +82,13 @@ def _digests(source: FoundSource, cache: Cache) -> list[str]:
     return [digest for bundle in bundles_of(source.files) for digest in cache.digests([file.path for file in bundle])]
 
 
-def _changed_sources(before: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
+def _changed_sources(before: Mapping[str, str], now: Mapping[str, str], has_moved: bool) -> list[str]:
     old, new = _files(before), _files(now)
-    if any(map(_SOURCE.fullmatch, before)):
-        changed = [key for key in {**before, **now} if _SOURCE.fullmatch(key) and before.get(key) != now.get(key)]
-    else:  # the first release stored only the files, in order
-        changed = [] if list(old.values()) == list(new.values()) else ["data"]
+    changed = [key for key in {**before, **now} if _SOURCE.fullmatch(key) and before.get(key) != now.get(key)]
+    if changed and is_read_differently(before):
+        if not has_moved:  # a file that is still there, and is no longer read, is left out by the correction
+            return _changed_entries({key: old[key] for key in old if key in new or not Path(key).is_file()}, new)
+        changed = [] if list(old.values()) == list(new.values()) else changed
     if not changed:
         return []
     causes = ("it has other files, or the same in another order", "it now leaves out other fields that are read")

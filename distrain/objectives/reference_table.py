@@ -24,6 +24,9 @@ class ReferenceTable:
     def __init__(self) -> None:
         self.digests, self.values = np.empty(0, np.uint64), np.empty((0, 2))
 
+    def __len__(self) -> int:
+        return len(self.digests)
+
     def add(self, digests: np.ndarray, values: np.ndarray) -> None:
         self.digests, first = np.unique(np.concatenate([self.digests, digests]), return_index=True)
         self.values = np.concatenate([self.values, values])[first]
@@ -41,7 +44,7 @@ class ReferenceTable:
 
     @classmethod
     def read(cls, file: Path, model: str | None) -> "ReferenceTable":
-        """Empty if the file is missing or damaged, or is of another `model`."""
+        """Empty if the file is missing or damaged, or if the identity of its reference does not begin with `model`."""
         table = cls()
         try:
             with safe_open(file, "np") as stored:
@@ -49,7 +52,8 @@ class ReferenceTable:
                 table.digests, table.values = stored.get_tensor("digests"), stored.get_tensor("log_probs")
         except (OSError, SafetensorError):
             return cls()
-        return table if notes.get("checksum") == table._checksum() and model in (None, notes.get("model")) else cls()
+        is_sound = notes.get("checksum") == table._checksum()
+        return table if is_sound and notes.get("model", "").startswith(model or "") else cls()
 
     def _checksum(self) -> str:
         return xxhash.xxh3_64_hexdigest(self.digests.tobytes() + self.values.tobytes())

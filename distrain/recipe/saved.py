@@ -2,12 +2,16 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
+from pydantic_core import to_jsonable_python
+
 from distrain.errors import UserError
+from distrain.recipe.load import load_recipe
 from distrain.recipe.schema import Recipe
+from distrain.recipe.section import Section
 from distrain.runtime.secrets import could_be, redact_address, redact_all, redact_shell
 
 FREE_TO_CHANGE = (
@@ -57,6 +61,54 @@ def shareable_form(recipe: Recipe) -> dict[str, Any]:
     return keys
 
 
+def completed(keys: dict[str, Any], section: type[Section] = Recipe) -> dict[str, Any]:
+    """A saved form with the defaults of the keys that it lacks. Nothing is checked, so any stored recipe opens."""
+    whole = dict(keys)
+    for key, field in section.model_fields.items():
+        inner = section.section_at(key)
+        if key not in keys and not field.is_required():
+            whole[key] = to_jsonable_python(field.get_default(call_default_factory=True))
+        elif inner and isinstance(keys.get(key), dict):
+            whole[key] = completed(keys[key], inner)
+        elif inner and isinstance(keys.get(key), list):
+            whole[key] = [completed(item, inner) if isinstance(item, dict) else item for item in keys[key]]
+    return whole
+
+
+def value_at(keys: Any, dotted: str) -> Any:
+    """None if the key, or its section, is null or missing."""
+    for part in dotted.split("."):
+        keys = keys.get(part) if isinstance(keys, dict) else None
+    return keys
+
+
+def unset_keys(section: Section, prefix: str = "") -> list[str]:
+    """The keys that decide what is learned and are left to distrain: not written, or written as `auto` or null."""
+    unset = []
+    for key, field in type(section).model_fields.items():
+        value, dotted = getattr(section, key), prefix + key
+        if dotted in FREE_TO_CHANGE:
+            continue
+        if isinstance(value, Section):
+            unset += unset_keys(value, f"{dotted}.")
+        elif key not in section.model_fields_set or (field.default in (None, "auto") and value == field.default):
+            unset.append(dotted)
+    return unset
+
+
+def kept_defaults(recipe: Recipe, before: dict[str, Any], unset_before: Collection[str]) -> list[str]:
+    """An override for each key that is unset now as it was then, and whose default is no longer the run's value."""
+    now, before = saved_form(recipe), completed(before)
+    keys = [key for key in unset_keys(recipe) if key in unset_before and value_at(before, key) != value_at(now, key)]
+    return [f"{key}={json.dumps(value_at(before, key))}" for key in keys]
+
+
+def as_started(recipe: Recipe, before: dict[str, Any], unset_before: Collection[str]) -> Recipe:
+    """The recipe, with what it leaves unset at the values that its run started with."""
+    overrides = kept_defaults(recipe, before, unset_before)
+    return load_recipe(recipe, overrides) if overrides else recipe
+
+
 def code_in(keys: dict[str, Any]) -> list[tuple[str, str]]:
     """Each key of a saved form that names the user's code, with its `place:name`."""
     named = [("model.model_class", keys["model"]["model_class"]), ("objective.name", keys["objective"]["name"])]
@@ -78,8 +130,7 @@ def moves(before: dict[str, Any], now: dict[str, Any]) -> dict[str, str]:
 
 
 def _all_differences(before: dict[str, Any], now: dict[str, Any]) -> Iterator[tuple[str, Any, Any]]:
-    current = saved_form(Recipe.model_validate(before))  # fills in the keys that an older release did not have
-    return _differences(current, now, "")
+    return _differences(completed(before), now, "")
 
 
 def _is_a_move(key: str, before: Any, now: Any) -> bool:
@@ -120,5 +171,5 @@ def _differences(before: Any, now: Any, key: str) -> Iterator[tuple[str, Any, An
     if isinstance(before, dict) and isinstance(now, dict):
         for inner in before | now:
             yield from _differences(before.get(inner), now.get(inner), f"{key}.{inner}".lstrip("."))
-    elif not (isinstance(before, str) and isinstance(now, str) and could_be(before, now)):
-        yield key, before, now  # an older release hid more, such as the `DATE_KEY=2024/` of a path
+    elif not (isinstance(before, str) and isinstance(now, str) and could_be(before, now)):  # a hidden part may be any
+        yield key, before, now

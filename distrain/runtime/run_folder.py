@@ -1,5 +1,6 @@
 """A run's `output_dir`. This is the only place that knows the names of its files."""
 
+import fcntl
 import json
 import math
 import os
@@ -33,6 +34,9 @@ class RunFolder:
         self.resolved_recipe_file = self.path / "recipe.resolved.json"  # if recipe.json is the user's own
         self.metrics_file, self.lock_file = self.path / "metrics.jsonl", self.path / ".lock"
         self.samples_file, self.reference_file = self.path / "samples.jsonl", self.path / "reference.safetensors"
+        self.identity_file = self.path / ".identity.json"
+        self.unfinished_reference_file = self.path / ".unfinished-reference.safetensors"
+        self.origin = self.checkpoints / ".origin"  # what a branch began at, until its own first checkpoint
         self.wandb, self.tensorboard, self.slurm = (self.path / name for name in ("wandb", "tensorboard", "slurm"))
         self._lock = FileLock(self.lock_file)
         self._is_new = False
@@ -92,6 +96,16 @@ class RunFolder:
             raise UserError(f"Cannot write to {self.path}: {error.strerror}. Choose another output_dir.") from error
         if os.path.lexists(self.checkpoints) and not self.checkpoints.is_dir():
             raise UserError(f"{self.checkpoints} is a file, or a link to nothing. Mount its disk, or move it away.")
+
+    @property
+    def is_in_use(self) -> bool:
+        """Whether a process holds the lock. Nothing is written to find out, so the folder may be another user's."""
+        try:
+            with self.lock_file.open("rb") as file:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except OSError as error:
+            return not isinstance(error, FileNotFoundError)
+        return False
 
     def unlock(self) -> None:
         if not self._lock.is_locked:

@@ -1,6 +1,5 @@
 """Refuses a start at which something that the run reads could be removed or replaced."""
 
-import logging
 import shlex
 from operator import attrgetter
 from pathlib import Path
@@ -11,8 +10,6 @@ from distrain.recipe import Recipe
 from distrain.recipe.saved import MODEL_KEYS
 from distrain.runtime.run_folder import RunFolder
 from distrain.training.setup import Job
-
-log = logging.getLogger(__name__)
 
 
 def refuse_overwriting_inputs(recipe: Recipe, folder: RunFolder) -> None:
@@ -38,11 +35,17 @@ def check_base_model(job: Job, folder: RunFolder, *, overwrite: bool, is_resume:
                 "is. Choose another output_dir."
             )
         if source.checkpoint and store.may_be_pruned(source.checkpoint):
-            export = f"distrain export {shlex.quote(str(source.checkpoint))} BASE" + " --merge" * source.is_adapter
+            export = f"distrain export {shlex.quote(str(source.checkpoint))} BASE"
+            export += " --merge" if source.is_adapter else ""
             problem = f"The frozen weights come from {source.checkpoint}, which its unfinished run may yet prune."
             if not is_resume:
                 raise UserError(f"{problem} Run `{export}`, and set model.path=BASE.")
-            log.warning("%s Copy that folder to a safe place, and name the copy in model.path.", problem)
+            try:
+                store.keep_for_good(source.checkpoint, folder.path.resolve())
+            except OSError:
+                raise UserError(
+                    f"{problem} Copy that folder to a safe place, and name the copy in model.path."
+                ) from None
 
 
 def _is_a_result(path: str, folder: RunFolder) -> bool:

@@ -8,7 +8,7 @@ import uuid
 from pathlib import Path
 from typing import Any, NoReturn
 
-from distrain.checkpoint import store
+from distrain.checkpoint import migrate, store
 from distrain.checkpoint.format import Checkpoint
 from distrain.errors import UserError
 from distrain.models import result
@@ -19,7 +19,6 @@ from distrain.runtime.run_folder import RunFolder
 _HEAD_BYTES = 1 << 16
 _FIELD_OF_OUR_METRICS = re.compile(rb'^\{"step": (0, |\d+, .*"(skipped|eval_tokens)": )', re.MULTILINE)
 _OUR_SAMPLE = re.compile(rb'\{"step": \d+, "prompt": ')
-_EVENTS_WITHOUT_RUN_ID = re.compile(r"events\.out\.tfevents\..*\.\d+\.\d{1,6}")
 
 
 class Ownership:
@@ -80,7 +79,7 @@ class Ownership:
 
     def _is_this_runs(self, checkpoint: Checkpoint, overwrite: bool) -> bool:
         if "run_id" in self.status:
-            return checkpoint.run_id in (None, self.run_id)
+            return checkpoint.run_id == self.run_id
         # Checkpoints that were copied into a new folder are adopted by a resume, but not by --overwrite.
         return not overwrite or RunFolder(checkpoint.recipe["output_dir"]).path.resolve() == self.folder.path.resolve()
 
@@ -118,8 +117,7 @@ class Ownership:
     def _wrote_recipe(self, path: Path) -> bool:
         if record := self.status.get("recipe"):
             return record == recipe_record(path)
-        keys = json_object_in(path)  # from before status.json had that record
-        return keys == self.newest.recipe if self.newest else self.holds_a_run and "slurm" in keys
+        return migrate.is_unrecorded_recipe(self.folder, path)
 
     def clear(self) -> None:
         """For --overwrite, once `claim` has passed."""
@@ -138,9 +136,7 @@ class Ownership:
         return [*self.folder.wandb.glob(f"*run-*-{self.run_id}"), *events, *traces]
 
     def _wrote_events(self, path: Path) -> bool:
-        if _EVENTS_WITHOUT_RUN_ID.fullmatch(path.name):  # the first release's open with the recipe
-            return all(mark in _head(path) for mark in (b"recipe/text_summary", b'"global_batch_size"'))
-        return path.name.endswith(f".{self.run_id}")
+        return path.name.endswith(f".{self.run_id}") or migrate.is_unmarked_events(path)
 
 
 def recipe_record(path: Path) -> dict[str, Any]:

@@ -3,7 +3,10 @@
 import gc
 import json
 import logging
+import signal
 import sys
+import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,43 +15,82 @@ import torch
 import xxhash
 from tqdm import tqdm
 
-from distrain.checkpoint.format import MANIFEST, Checkpoint
+from distrain.checkpoint import MANIFEST
+from distrain.checkpoint.format import Checkpoint
 from distrain.engines.base import Engine
 from distrain.errors import UserError
 from distrain.objectives.reference_table import ReferenceTable, digests_of
 from distrain.recipe import Recipe
+from distrain.recipe.code_digest import code_digest
+from distrain.runtime.files import remove
+from distrain.runtime.run_folder import RunFolder
+from distrain.runtime.signals import StopRequest
 from distrain.runtime.world import World
 from distrain.training import setup
 from distrain.training.batch_loader import BatchLoader, RowSource
+from distrain.training.resume import ResumePoint
 from distrain.training.setup.preparing import REFERENCE_MODEL, Job, prepare_other_model
 
 log = logging.getLogger(__name__)
 
 _ROWS_PER_RANK = 32  # at a time
 _IDS_AT_A_TIME = 1 << 20
+_SHARE_FOR_SAVING = 0.02  # of the pass's time
+
+_Scores = tuple[np.ndarray, np.ndarray]  # the pairs' digests, and their log-probabilities
+
+
+def reference_pass_of(
+    job: Job, world: World, folder: RunFolder, start: ResumePoint, stop: StopRequest
+) -> "ReferencePass | None":
+    """A training run's, if its objective has a reference."""
+    if not start.recipe.objective.has_reference:
+        return None
+    checkpoint = start.checkpoint
+    trained = checkpoint if checkpoint and REFERENCE_MODEL in checkpoint.fingerprints else None
+    return ReferencePass(job, world, start.recipe, folder, trained, is_own=not start.is_branch, stop=stop)
 
 
 class ReferencePass:
-    """Gets the log-probabilities that a job needs: from its run's file, or else from the reference model.
+    """Gets the log-probabilities that a job needs: from its run's file or its origin's, else from the reference model.
 
     Where the job's own model is still the reference, its engine computes them. Any other reference is loaded for the
     pass and freed again, before the job's weights load.
     """
 
     def __init__(
-        self, job: Job, world: World, recipe: Recipe, file: Path | None, trained: Checkpoint | None, *, is_own: bool
+        self,
+        job: Job,
+        world: World,
+        recipe: Recipe,
+        run: RunFolder | None = None,
+        trained: Checkpoint | None = None,
+        *,
+        is_own: bool = False,
+        stop: StopRequest | None = None,
     ) -> None:
-        """`recipe` is the run's. `trained` is a checkpoint that was trained with a reference; `is_own`: by this run."""
-        self.job, self.world, self.recipe, self.file = job, world, recipe, file
-        is_same = trained and trained.recipe["objective"]["reference"] == recipe.objective.reference
+        """`recipe` is the run's. `trained` is a checkpoint that was trained with a reference; `is_own`: by this run.
+
+        With `stop`, the pass saves its work in the run's folder as it goes, and a signal ends it early.
+        """
+        self.job, self.world, self.recipe, self.run, self._stop = job, world, recipe, run, stop
+        self.stopped_by: str | None = None  # the signal that ended it early
+        named = recipe.objective.reference
+        is_same = trained and trained.recipe["objective"]["reference"] == named
         self.fingerprint = trained.fingerprints[REFERENCE_MODEL] if trained and is_same else None
-        self._trained, self._model, self._is_changed = trained, job, False
-        if not (is_own and self.fingerprint):
+        self._trained, self._model = trained, job
+        is_known = self.fingerprint and (is_own or not (named and Path(named).expanduser().exists()))
+        if not is_known:
             self._find_model()
-        self.table = ReferenceTable.read(file, None if is_own else self._identity) if file else ReferenceTable()
-        self._missing = [(rows, self._missing_of(rows, ids)) for rows, ids in _rows_needed(job)]
-        if is_own and self._count and self._model is job:
-            self._find_model()
+        self._is_own = bool(is_own and trained)
+        self._read_tables(any_precision=False)
+        if is_known and self._count:
+            try:
+                self._find_model()
+            except UserError:
+                self._read_tables(any_precision=True)
+                if self._count:
+                    raise
 
     @property
     def _count(self) -> int:
@@ -56,25 +98,49 @@ class ReferencePass:
 
     @property
     def _identity(self) -> str:
-        return f"{self.fingerprint} in {self.job.machine.precision}"
+        """All that the values depend on. A table of the same identity serves any run, also one that starts again."""
+        own_class = self.recipe.model.model_class
+        code = f" by {code_digest(own_class)}" if own_class else ""
+        return f"{self.fingerprint} in {self.job.machine.precision}{code}"
+
+    def _read_tables(self, *, any_precision: bool) -> None:
+        own, others = ReferenceTable(), []
+        if self.run:
+            own = ReferenceTable.read(self.run.reference_file, None if self._is_own else self._identity)
+            others.append(ReferenceTable.read(self.run.unfinished_reference_file, self._identity))
+        origin = self._trained.progress.origin if self._trained else None
+        if origin and (parent := RunFolder.around(Path(origin["path"]))):
+            model = f"{self.fingerprint} in " if any_precision else self._identity
+            others.append(ReferenceTable.read(parent.reference_file, model))
+        self.table, self._saved_pairs = own, len(own) if self._is_own else 0
+        for other in others:
+            self.table.add(other.digests, other.values)
+        self._missing = [(rows, self._missing_of(rows, ids)) for rows, ids in _rows_needed(self.job)]
 
     def _find_model(self) -> None:
-        job, recipe = self.job, self.recipe
+        job, recipe, model = self.job, self.recipe, self.job
         if recipe.objective.reference:
-            self._model = prepare_other_model(job, self.world, "reference")
+            model = prepare_other_model(job, self.world, "reference")
         elif self._trained:
             start = self._trained.progress.reference_checkpoint
             if start and not Path(start, MANIFEST).is_file():
-                raise _lost(f"{start}, where it started, is gone", self.file)
+                raise self._lost(f"{start}, where it started, is gone")
             checkpoint = Checkpoint(Path(start)) if start else None
-            self._model = setup.prepare(recipe, self.world, checkpoint=checkpoint, corpus=job.corpus, frozen=True)
-        found = _fingerprint(self._model)
+            model = setup.prepare(recipe, self.world, checkpoint=checkpoint, corpus=job.corpus, frozen=True)
+        found = _fingerprint(model)
         if self.fingerprint not in (None, found):
-            raise _lost("the reference model has changed since it started", self.file)
-        self.fingerprint = found
+            raise self._lost("the reference model has changed since it started")
+        self._model, self.fingerprint = model, found
+
+    def _lost(self, cause: str) -> UserError:
+        file = f" or {self.run.reference_file}" if self.run and self.run.saved_steps() else ""
+        return UserError(
+            f"The run's reference log-probabilities are missing or damaged for some pairs, and cannot be computed "
+            f"again: {cause}. Restore that model{file}, or branch off and set objective.reference."
+        )
 
     def _missing_of(self, rows: RowSource, ids: np.ndarray) -> np.ndarray:
-        if not len(self.table.digests):
+        if not len(self.table):
             return ids
         own = ids[self.world.rank :: self.world.size]
         digests = np.concatenate([digests_of([rows.row(id)]) for id in own.tolist()] or [self.table.digests[:0]])
@@ -89,31 +155,64 @@ class ReferencePass:
             torch.cuda.empty_cache()
 
     def give_to(self, engine: Engine, loader: BatchLoader) -> None:
-        if self._count:
+        if self._count and not self.stopped_by:
             self._compute(engine, loader)
         engine.objective.reference = self.table  # type: ignore[assignment]
 
     def save(self, file: Path, run_id: str) -> None:
-        if self._is_changed:
+        """Writes the table as the run's own, in place of the unfinished one."""
+        if len(self.table) != self._saved_pairs:
             self.table.write(file, run_id, self._identity)
+        if self.run:
+            remove(self.run.unfinished_reference_file)
 
     def _compute(self, engine: Engine, loader: BatchLoader) -> None:
-        objective: Any = engine.objective
-        at_a_time, digests, values = _ROWS_PER_RANK * loader.dims.row_groups, [], []
         log.info(f"computing the reference model's log-probabilities of {self._count:,} pairs")
+        scored: list[_Scores] = []
+        save_at = 0.0
         with tqdm(total=self._count, unit="pair", file=sys.stderr, disable=self.world.rank > 0 or None) as bar:
-            for rows, ids in self._missing:
-                for first in range(0, len(ids), at_a_time):
-                    for batch in loader.micro_batches(loader.load(rows, some := ids[first : first + at_a_time])):
-                        sums_R2 = engine.run(lambda batch=batch: objective.answer_log_probs(batch))  # type: ignore[misc]
-                        digests.append(digests_of(batch.host_rows[: batch.rows * batch.weight]))
-                        values.append(sums_R2[: batch.rows * batch.weight].cpu().numpy())
-                    bar.update(len(some))
-        for found in self.world.gather((np.concatenate(digests), np.concatenate(values))):
-            self.table.add(*found)
+            for rows, ids in self._chunks(_ROWS_PER_RANK * loader.dims.row_groups):
+                scored += _scores(engine, loader, rows, ids)
+                bar.update(len(ids))
+                if self._stop and self._agrees_to_save(is_due=time.monotonic() >= save_at):
+                    began = time.monotonic()
+                    self._collect(scored)
+                    save_at = began + (time.monotonic() - began) / _SHARE_FOR_SAVING
+                if self.stopped_by:
+                    return
+        self._collect(scored)
+        self._missing = []
+
+    def _chunks(self, size: int) -> Iterator[tuple[RowSource, np.ndarray]]:
+        for rows, ids in self._missing:
+            for first in range(0, len(ids), size):
+                yield rows, ids[first : first + size]
+
+    def _agrees_to_save(self, *, is_due: bool) -> bool:
+        assert self._stop
+        signal_number, is_due = self.world.exchange([self._stop.signal_number, is_due]).max(0).tolist()
+        if signal_number:
+            self.stopped_by = signal.Signals(signal_number).name
+        return bool(signal_number or is_due)
+
+    def _collect(self, scored: list[_Scores]) -> None:
+        """Moves every rank's scores into the table, and saves it for the next start."""
+        shares = [each for share in self.world.gather(scored) for each in share]
+        scored.clear()
+        if shares:
+            self.table.add(*map(np.concatenate, zip(*shares, strict=True)))
         if not np.isfinite(self.table.values).all():
             raise UserError("The reference model gives non-finite log-probabilities. Set train.precision=bf16 or fp32.")
-        self._missing, self._is_changed = [], True
+        if shares and self._stop and self.run and self.world.rank == 0:
+            self.table.write(self.run.unfinished_reference_file, "", self._identity)
+
+
+def _scores(engine: Engine, loader: BatchLoader, rows: RowSource, ids: np.ndarray) -> Iterator[_Scores]:
+    objective: Any = engine.objective
+    for batch in loader.micro_batches(loader.load(rows, ids)):
+        sums_R2 = engine.run(lambda batch=batch: objective.answer_log_probs(batch))  # type: ignore[misc]
+        pairs = batch.rows * batch.weight
+        yield digests_of(batch.host_rows[:pairs]), sums_R2[:pairs].cpu().numpy()
 
 
 def _rows_needed(job: Job) -> list[tuple[RowSource, np.ndarray]]:
@@ -131,10 +230,3 @@ def _fingerprint(job: Job) -> str:
     keys: list[Any] = [model.quantize, model.quantize_skip, model.config_overrides, model.upcycle]
     keys += [sorted(job.checkpoint.files.items()) if job.checkpoint else None, None if sources else job.recipe.seed]
     return xxhash.xxh3_64_hexdigest(json.dumps([sources, keys], sort_keys=True, default=str).encode())
-
-
-def _lost(cause: str, file: Path | None) -> UserError:
-    return UserError(
-        f"The run's reference log-probabilities are missing or damaged, and cannot be computed again: {cause}. "
-        f"Restore that model{f' or {file}' if file else ''}, or branch off and set objective.reference."
-    )

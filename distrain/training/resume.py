@@ -1,38 +1,48 @@
-"""Finds the checkpoint that a run goes on from, and refuses to go on with other settings, weights or data."""
+"""Finds where a run starts, and refuses to go on, or to call it finished, with other settings or inputs."""
 
 import logging
+import math
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
-from distrain.checkpoint import store
-from distrain.checkpoint.format import MANIFEST, Checkpoint, Progress
-from distrain.data.fingerprints import changed_content, changed_files
+from distrain.checkpoint import MANIFEST, store
+from distrain.checkpoint.format import Checkpoint, Progress
+from distrain.checkpoint.identity import Identity
+from distrain.data.fingerprints import changed_files, is_read_differently
 from distrain.errors import UserError
 from distrain.models import result
-from distrain.models.hub import Hub
-from distrain.models.spec import ModelSpec
-from distrain.recipe import ModelConfig, Recipe
-from distrain.recipe.saved import changes, moves, refuse_changes, saved_form
-from distrain.runtime.files import is_vacant, read_json
+from distrain.recipe import Recipe
+from distrain.recipe.saved import (
+    MODEL_KEYS,
+    as_started,
+    changes,
+    kept_defaults,
+    moves,
+    refuse_changes,
+    saved_form,
+    shareable_form,
+    unset_keys,
+)
+from distrain.runtime.files import is_vacant, remove, set_aside, unused_name
 from distrain.runtime.run_folder import RunFolder
 from distrain.runtime.world import World
-from distrain.training.setup.preparing import BASE_MODEL, MODEL_CONFIG, REFERENCE_MODEL, TEACHER, Job, data_fingerprints
+from distrain.training import branching, fingerprints
+from distrain.training.named_inputs import CODE_KEYS, callback_label, named_inputs
+from distrain.training.setup.preparing import Job, data_fingerprints
 
 log = logging.getLogger(__name__)
-
-# A branch may change anything else: these decide which tensors there are, and what the token ids mean.
-_FIXED_IN_A_BRANCH = ("model.", "optim.name")
-_LR_JUMP = 0.1  # a larger relative change is reported
 
 
 @dataclass(frozen=True)
 class ResumePoint:
     """Where a run starts: at step 0, at its own newest checkpoint, or at another run's, from which it branches."""
 
+    recipe: Recipe  # with what the user left unset at the values that the run started with
+    unset: list[str]
     checkpoint: Checkpoint | None = None
     is_branch: bool = False
     is_finished: bool = False
+    was_finished: bool = False  # early, by a rule that the recipe no longer has
 
     @property
     def progress(self) -> Progress:
@@ -46,56 +56,117 @@ class ResumePoint:
 def find_resume_point(recipe: Recipe, folder: RunFolder, world: World, *, overwrite: bool) -> ResumePoint:
     if not overwrite:
         if finished := world.on_rank0(lambda: _finished(recipe, folder)):
-            return finished
+            before, last = finished
+            return ResumePoint(_going_on(recipe, before, last), before.unset, last, is_finished=True)
         if checkpoint := store.newest_whole(folder, world):
-            lines = changes(checkpoint.recipe, saved_form(recipe))
-            is_open = checkpoint.progress.best is None  # so a mistyped metric can be corrected
-            refuse_changes([line for line in lines if not (is_open and line.startswith("train.best"))], folder.path)
-            _refuse_another_start(recipe, checkpoint, folder)
-            return ResumePoint(checkpoint)
+            return _resumed(recipe, checkpoint, folder)
     if recipe.checkpoint.resume_from:
-        return ResumePoint(_branch_point(recipe, world), is_branch=True)
-    return ResumePoint()
+        origin = branching.branch_point(recipe, folder, world, overwrite=overwrite)
+        has_same_objective = origin.recipe["objective"]["name"] == saved_form(recipe)["objective"]["name"]
+        # Its data may differ, and another objective has other defaults.
+        inherited = [key for key in origin.identity.unset if has_same_objective and not key.startswith("data.")]
+        kept = _going_on(recipe, replace(origin.identity, unset=inherited), origin)
+        branching.refuse_other_model_keys(origin, kept)
+        return ResumePoint(kept, unset_keys(recipe), origin, is_branch=True)
+    return ResumePoint(recipe, unset_keys(recipe))
 
 
-def _finished(recipe: Recipe, folder: RunFolder) -> ResumePoint | None:
-    """None if there is work left, be it only to write `final/` again."""
+def _going_on(recipe: Recipe, before: Identity, checkpoint: Checkpoint | None) -> Recipe:
+    """The recipe with the run's own defaults. The checkpoint's tokenizer counts unless the recipe names another."""
+    if checkpoint and "model.tokenizer" in moves(before.recipe, saved_form(recipe)):
+        checkpoint.progress.keeps_tokenizer = False
+    return as_started(recipe, before.recipe, _settled(before.unset, checkpoint))
+
+
+def _settled(keys: list[str], checkpoint: Checkpoint | None) -> list[str]:
+    """Less those of `train.best` until there is a best step, so that a mistyped metric can be corrected."""
+    is_open = checkpoint and checkpoint.progress.best is None
+    return [key for key in keys if not (is_open and key.startswith("train.best"))]
+
+
+def _resumed(given: Recipe, checkpoint: Checkpoint, folder: RunFolder) -> ResumePoint:
+    before = checkpoint.identity
+    if kept := kept_defaults(given, before.recipe, _settled(before.unset, checkpoint)):
+        log.info("The run keeps the defaults that it started with: %s", " ".join(kept).replace('"', ""))
+    recipe = _going_on(given, before, checkpoint)
+    refuse_changes(_settled(changes(before.recipe, saved_form(recipe)), checkpoint), folder.path)
+    _refuse_another_start(recipe, checkpoint, folder)
+    if is_read_differently(before.fingerprints):
+        log.info(
+            "The reading of some kinds of rows and files has been corrected since this run started (see the "
+            "changelog). If it has such rows, it goes on with the corrected ones, and without those now refused."
+        )
+    if was_finished := _may_go_on(recipe, checkpoint, folder):
+        checkpoint.progress.finished_by = None
+    return ResumePoint(recipe, sorted({*unset_keys(given), *before.unset}), checkpoint, was_finished=was_finished)
+
+
+def _may_go_on(recipe: Recipe, last: Checkpoint, folder: RunFolder) -> bool:
+    """Whether the run was ended early, by a patience that has been raised or a callback that is gone or edited."""
+    progress, best = last.progress, recipe.train.best
+    if not progress.finished_by or progress.step >= folder.status().get("steps", math.inf):
+        return False
+    if progress.finished_by == "train.best.patience":
+        return bool(best and progress.evaluations_since_best < (best.patience or math.inf))
+    then, now = set(map(callback_label, last.recipe["callbacks"])), set(map(callback_label, recipe.callbacks))
+    return bool(then - now or then & _changed_inputs(last.identity, named_inputs(recipe)))
+
+
+def _finished(given: Recipe, folder: RunFolder) -> tuple[Identity, Checkpoint | None] | None:
+    """The finished run and its last checkpoint. None if there is work left, be it only to write `final/` again."""
     if folder.status().get("status") != "finished" or is_vacant(folder.final):
         return None
     newest = folder.newest_checkpoint()
-    last, keys = store.try_to_open(newest) if newest else None, saved_form(recipe)
+    last = store.try_to_open(newest) if newest else None
+    before = last.identity if last else Identity.of_run(folder) or Identity("", saved_form(given), [])
+    recipe = _going_on(given, before, last)
+    lines, moved = changes(before.recipe, saved_form(recipe)), moves(before.recipe, saved_form(recipe))
+    refuse_changes(lines if last else [*lines, *moved.values()], folder.path)
     if last:
-        refuse_changes(changes(last.recipe, keys), folder.path)
         _refuse_another_start(recipe, last, folder)
-    elif folder.recipe_file.is_file():
-        before = read_json(folder.recipe_file)
-        refuse_changes([*changes(before, keys), *moves(before, keys).values()], folder.path)
-    if damage := final_damage(folder):
+        if _may_go_on(recipe, last, folder):
+            return None
+    else:
+        _refuse_more_patience(recipe, before, folder)
+    if damage := result.damage(folder.final):
         if newest is None:
             raise UserError(f"{folder.final} is damaged: {damage}. No checkpoint is left to write it from; restore it.")
         return None
-    if last:
-        refuse_changes(changed_files(data_fingerprints(last), recipe.data), folder.path)
-    return ResumePoint(last, is_finished=True)
+    refuse_changes(_stale_inputs(recipe, before, moved), folder.path)
+    return before, last
 
 
-def final_damage(folder: RunFolder) -> str | None:
-    setup = folder.status().get("setup", {})
-    is_adapter_or_quantized = setup.get("quantize") or (folder.final / "adapter_config.json").exists()
-    if setup.get("trainable_share", 1) < 1 and not is_adapter_or_quantized and not result.is_listed(folder.final):
-        return "the release that wrote it put random values in place of the frozen weights"
-    return result.damage(folder.final)
+def _refuse_more_patience(recipe: Recipe, before: Identity, folder: RunFolder) -> None:
+    if folder.status().get("finished_by") != "train.best.patience" or not recipe.train.best:
+        return
+    if (recipe.train.best.patience or math.inf) > before.recipe["train"]["best"]["patience"]:
+        raise UserError(
+            f"train.best.patience was raised, but {folder.path} has no checkpoint left to go on from. Train with "
+            f"--overwrite, or choose a new output_dir and set model.path={folder.path}."
+        )
+
+
+def _stale_inputs(recipe: Recipe, before: Identity, moved: dict[str, str]) -> list[str]:
+    """A line for each input of a finished run that is no longer what it was trained with."""
+    compared_when_loaded = (*(key for key in moved if key not in CODE_KEYS), "callbacks")
+    changed = sorted(_changed_inputs(before, named_inputs(recipe)))
+    lines = [f"{label}: its content has changed" for label in changed if not label.startswith(compared_when_loaded)]
+    data = data_fingerprints(before.fingerprints)
+    return lines + changed_files(data, recipe.data, has_moved=bool(moved)) if data else lines
+
+
+def _changed_inputs(before: Identity, now: dict[str, str]) -> set[str]:
+    return {label for label, digest in before.inputs.items() if now.get(label, digest) != digest}
 
 
 def _refuse_another_start(recipe: Recipe, newest: Checkpoint, folder: RunFolder) -> None:
-    """A folder with checkpoints goes on from its newest, so `resume_from` may name only that, or the run's origin."""
-    wanted, origin = recipe.checkpoint.resume_from, newest.recipe["checkpoint"]["resume_from"]
+    """A folder with checkpoints goes on from its newest, so `resume_from` may name only that, or what it named."""
+    wanted, named = recipe.checkpoint.resume_from, newest.recipe["checkpoint"]["resume_from"]
     if not wanted or _resolved(wanted) in (folder.path.resolve(), newest.path.resolve()):
         return
-    is_origin = origin and (_resolved(origin) == _resolved(wanted) or not _resolved(origin).exists())
-    if is_origin and _resolved(wanted).is_relative_to(folder.checkpoints.resolve()):  # as in a job that is requeued
-        log.warning("checkpoint.resume_from names an earlier step of this run, which goes on from its newest.")
-    if not is_origin:
+    if named and _resolved(named) == _resolved(wanted):  # the same command, as in a job that is requeued
+        return
+    if not (named and not _resolved(named).exists() and _may_be_the_origin(_resolved(wanted), newest)):
         raise UserError(
             f"checkpoint.resume_from is {wanted}, but {folder.path} already holds a run at step "
             f"{newest.progress.step}. To branch off, keep resume_from and choose a new output_dir. To go on from step "
@@ -103,92 +174,55 @@ def _refuse_another_start(recipe: Recipe, newest: Checkpoint, folder: RunFolder)
         )
 
 
+def _may_be_the_origin(place: Path, branch: Checkpoint) -> bool:
+    """For an origin that has moved."""
+    path = place if (place / MANIFEST).is_file() else RunFolder(place).newest_checkpoint()
+    found, origin = store.try_to_open(path) if path else None, branch.progress.origin
+    if found is None:
+        return True
+    if origin is None:
+        return found.run_id != branch.run_id
+    return found.run_id == origin["run_id"] and (path != place or found.progress.step == origin["step"])
+
+
 def _resolved(path: str) -> Path:
     return Path(path).expanduser().resolve()
 
 
-def _branch_point(recipe: Recipe, world: World) -> Checkpoint:
-    place = Path(recipe.checkpoint.resume_from or "").expanduser()
-    if (place / MANIFEST).is_file():
-        checkpoint: Checkpoint | None = store.open_verified(place, world)
-    else:
-        checkpoint = store.newest_whole(RunFolder(place), world)
-    if checkpoint is None:
-        raise UserError(f"checkpoint.resume_from: {place} holds no checkpoint. Name a run, or its checkpoints/step-N.")
-    # The tokenizer is compared by its content, once it is loaded.
-    lines = [line for line in changes(checkpoint.recipe, saved_form(recipe)) if not line.startswith("model.tokenizer:")]
-    _refuse_another_model([line for line in lines if line.startswith(_FIXED_IN_A_BRANCH)], place)
-    checkpoint.progress = _progress_of_a_branch(checkpoint, recipe)
-    return checkpoint
-
-
-def _progress_of_a_branch(origin: Checkpoint, recipe: Recipe) -> Progress:
-    progress, run = origin.progress, RunFolder.around(origin.path)
-    if progress.lr is None and run:  # the first release did not record it
-        progress.lr = next((line["lr"] for line in reversed(run.metrics(progress.step)) if "lr" in line), None)
-    if REFERENCE_MODEL not in origin.fingerprints:
-        progress.reference_checkpoint = str(origin.path.resolve())
-    if recipe.checkpoint.restart_schedule:
-        progress.step = progress.cursor = 0
-    return replace(progress, skipped_in_a_row=0, best=None, evaluations_since_best=0, finished_by=None, is_branch=True)
-
-
-def check_branch(job: Job, progress: Progress) -> None:
-    if progress.step >= job.length.steps:
-        raise UserError(
-            f"checkpoint.resume_from is at step {progress.step}, where this run would already be over. Make it longer, "
-            "or set checkpoint.restart_schedule=true to count its length from there."
-        )
-    if progress.lr and abs(job.schedule.lr(max(progress.step, 1)) / progress.lr - 1) > _LR_JUMP:
-        log.warning(
-            "The learning rate jumps from %.3g to %.3g at the branch. To go on smoothly, set optim.lr=%.3g, "
-            "optim.warmup_steps=0 and checkpoint.restart_schedule=true.",
-            *(progress.lr, job.schedule.lr(progress.step + 1), progress.lr),
-        )
-
-
-def _refuse_another_model(lines: list[str], place: object) -> None:
-    if lines:
-        listed = "".join(f"\n  {line}" for line in lines)
-        raise UserError(
-            f"checkpoint.resume_from needs the same model, tokenizer and optimizer:{listed}\n"
-            f"To take only the weights, use model.path={place}."
-        )
-
-
-def checked_fingerprints(recipe: Recipe, job: Job, start: ResumePoint, folder: RunFolder) -> dict[str, str]:
-    """The hashes of the job's model and data, for its checkpoints. They must match those that it starts from."""
-    moved = start.moves(recipe)
-    has_moved = any(key in moved for key in ("model.path", "model.config", "model.revision"))
-    now = job.corpus.fingerprints | _model_fingerprints(job.spec, with_weights=bool(job.lazy_model.base) or has_moved)
-    if job.teacher and job.teacher.spec.source:
-        now[TEACHER] = job.teacher.spec.source.fingerprint
-    if start.checkpoint is None:
-        return now
-    before = start.checkpoint.fingerprints
-    if has_moved and MODEL_CONFIG not in before:
-        before = _fingerprints_at_the_old_place(start.checkpoint.recipe["model"]) | before
-    labels = [BASE_MODEL, MODEL_CONFIG, "tokenizer" if start.is_branch else TEACHER]
-    changed = [label for label in labels if label in before and label in now and before[label] != now[label]]
-    lines = [f"{label}: its content has changed" for label in changed]
+def identity_of(job: Job, start: ResumePoint, run_id: str, folder: RunFolder, world: World) -> Identity:
+    """What the run's checkpoints will say of it. Its models and data must be those of the one that it starts from."""
+    recipe, moved = start.recipe, start.moves(start.recipe)
+    hashes, lines = fingerprints.compare(job, start.checkpoint, moved, is_branch=start.is_branch)
+    inputs = world.on_rank0(lambda: named_inputs(recipe))
     if start.is_branch:
-        _refuse_another_model(lines, job.recipe.checkpoint.resume_from)
-    elif lines := lines + changed_content(data_fingerprints(start.checkpoint), job.corpus.fingerprints):
-        refuse_changes([*lines, *moved.values()], folder.path)
-    return {label: before[label] for label in (BASE_MODEL,) if label in before} | now
+        branching.refuse_another_model(lines, recipe)
+    elif start.checkpoint:
+        before = start.checkpoint.identity
+        lines = lines or _replaced_base(recipe, before, inputs)
+        refuse_changes([*lines, *moved.values()] if lines else [], folder.path)
+        inputs |= {key: before.inputs[key] for key in MODEL_KEYS if key in before.inputs}  # what it began with
+    return Identity(run_id, shareable_form(recipe), start.unset, hashes, inputs)
 
 
-def _model_fingerprints(spec: ModelSpec, *, with_weights: bool) -> dict[str, str]:
-    if spec.source is None:
-        return {}
-    weights = {BASE_MODEL: spec.source.fingerprint} if with_weights and spec.recipe.path else {}
-    return weights | {MODEL_CONFIG: spec.config_fingerprint}
+def _replaced_base(recipe: Recipe, before: Identity, inputs: dict[str, str]) -> list[str]:
+    """Also where the checkpoint has every weight. A run that `model.path` names may have trained on since."""
+    is_replaced = "model.path" in _changed_inputs(before, inputs) and not RunFolder(recipe.model.path or "").is_run
+    return ["model.path: its content has changed"] if is_replaced else []
 
 
-def _fingerprints_at_the_old_place(model: dict[str, Any]) -> dict[str, str]:
-    """For a checkpoint of the first release, which recorded the base model only for LoRA and quantization."""
-    try:
-        return _model_fingerprints(ModelSpec(ModelConfig(**model), hub=Hub(prefers_cache=True)), with_weights=True)
-    except UserError:
-        log.warning("The model is no longer at %s; its new place is taken on trust.", model["path"] or model["config"])
-        return {}
+def begin(folder: RunFolder, start: ResumePoint, identity: Identity) -> None:
+    """Makes the folder that of a run that goes on from `start`. Only rank 0 calls it."""
+    step = start.progress.step
+    if not is_vacant(folder.final) and (damage := result.damage(folder.final)):
+        aside = set_aside(folder.final)
+        log.warning("%s is damaged: %s. It will be written again; the old one is now %s.", folder.final, damage, aside)
+    elif not is_vacant(folder.final) and start.was_finished:
+        aside = folder.final.rename(unused_name(folder.final.with_name(f"final-step-{step}")))
+        log.info("The run was ended early at step %d, and now goes on. Its result of then is now %s.", step, aside)
+    store.clear_after(folder, step)
+    if start.checkpoint and start.is_branch:
+        branching.hold_origin(folder, start.checkpoint, start.recipe.checkpoint.resume_from or "")
+        remove(folder.metrics_file)  # an earlier launch may have begun elsewhere
+    else:
+        remove(folder.origin)
+    identity.write(folder)

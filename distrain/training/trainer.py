@@ -11,27 +11,29 @@ from typing import Any
 import torch
 
 from distrain.checkpoint import store
+from distrain.checkpoint.identity import Identity
 from distrain.checkpoint.writer import CheckpointWriter
 from distrain.data import store_datasets
 from distrain.errors import RunError, UserError
 from distrain.models.metadata import ModelMetadata
 from distrain.recipe import Recipe
-from distrain.recipe.saved import saved_form, shareable_form
+from distrain.recipe.saved import saved_form
 from distrain.runtime import console, failures, hardware
-from distrain.runtime.files import is_vacant, set_aside, unused_name, write_json
+from distrain.runtime.files import unused_name, write_json
 from distrain.runtime.run_folder import RunFolder, rewind
 from distrain.runtime.secrets import redact
 from distrain.runtime.signals import StopRequest
 from distrain.runtime.world import World, join
-from distrain.training import inputs, setup, summary
+from distrain.training import inputs, resume, setup, summary
+from distrain.training.branching import check_branch
 from distrain.training.callbacks import Callbacks
 from distrain.training.final import best_step, write_final
 from distrain.training.live_generation import LiveGenerator
 from distrain.training.loop import StepReport, training_steps
 from distrain.training.ownership import Ownership, names_run, recipe_record
-from distrain.training.reference import ReferencePass
+from distrain.training.reference import ReferencePass, reference_pass_of
 from distrain.training.reporting import Reporter, step_line
-from distrain.training.resume import ResumePoint, check_branch, checked_fingerprints, final_damage, find_resume_point
+from distrain.training.resume import ResumePoint, find_resume_point
 from distrain.training.setup.preparing import REFERENCE_MODEL
 from distrain.training.steering import Steering
 
@@ -71,9 +73,10 @@ def _train_in(folder: RunFolder, recipe: Recipe, world: World, overwrite: bool, 
         inputs.refuse_overwriting_inputs(recipe, folder)
     run_id = world.on_rank0(lambda: Ownership(folder, recipe).claim(overwrite=overwrite))
     start = find_resume_point(recipe, folder, world, overwrite=overwrite)
+    recipe = start.recipe
     if not start.is_finished or start.moves(recipe):
         job = setup.prepare(recipe, world, checkpoint=start.checkpoint, is_branch=start.is_branch)
-        fingerprints = checked_fingerprints(recipe, job, start, folder)
+        identity = resume.identity_of(job, start, run_id, folder, world)
     if start.is_finished:
         log.info(
             "The run in %s is already finished; its result is %s. --overwrite starts it again.",
@@ -84,9 +87,8 @@ def _train_in(folder: RunFolder, recipe: Recipe, world: World, overwrite: bool, 
     inputs.check_base_model(job, folder, overwrite=overwrite, is_resume=bool(start.checkpoint and not start.is_branch))
     if start.is_branch:
         check_branch(job, start.progress)
-    identity = {"run_id": run_id, "recipe": shareable_form(recipe), "fingerprints": fingerprints}
     with stop:  # until here a signal ends the process, and nothing is lost
-        Trainer(recipe, job, world, folder, start, identity, overwrite=overwrite).fit(stop)
+        Trainer(recipe, job, world, folder, start, identity, stop, overwrite=overwrite).fit(stop)
 
 
 class Trainer:
@@ -99,18 +101,19 @@ class Trainer:
         world: World,
         folder: RunFolder,
         start: ResumePoint,
-        identity: dict[str, Any],
+        identity: Identity,
+        stop: StopRequest,
         *,
         overwrite: bool,
     ) -> None:
         """`identity` is what each checkpoint's manifest says of the run."""
         self.job, self.recipe, self.world, self.folder = job, recipe, world, folder
-        self.run_id, self.progress = identity["run_id"], start.progress
+        self.run_id, self.progress = identity.run_id, start.progress
         self.saved_step = self.progress.step if start.checkpoint and not start.is_branch else None
         self._evaluates_first = recipe.train.eval_at_start and self.saved_step is None
-        callbacks, reference = Callbacks(recipe.callbacks, world), self._reference_pass(start, overwrite)
-        if reference:
-            identity["fingerprints"][REFERENCE_MODEL] = reference.fingerprint
+        callbacks, reference = Callbacks(recipe.callbacks, world), reference_pass_of(job, world, folder, start, stop)
+        if reference and reference.fingerprint:
+            identity.fingerprints[REFERENCE_MODEL] = reference.fingerprint
         metadata = ModelMetadata(job.spec, job.lazy_model, job.corpus, job.machine.precision)
         self.writer = CheckpointWriter(folder, job.recipe.checkpoint, world, identity, metadata.write)
         notes = world.on_rank0(metadata.rehearse)
@@ -131,16 +134,8 @@ class Trainer:
             raise
         self._has_room_for_copy = plan.host.has_room_for_copy
         self.reporter: Reporter | None = None
-        world.on_rank0(lambda: self._open_folder(facts, overwrite, reference))
-
-    def _reference_pass(self, start: ResumePoint, overwrite: bool) -> ReferencePass | None:
-        if not self.recipe.objective.has_reference:
-            return None
-        trained = start.checkpoint if start.checkpoint and REFERENCE_MODEL in start.checkpoint.fingerprints else None
-        file = self.folder.reference_file
-        return ReferencePass(
-            self.job, self.world, self.recipe, None if overwrite else file, trained, is_own=self.saved_step is not None
-        )
+        self._stopped_early_by = reference.stopped_by if reference else None  # a signal during the reference pass
+        world.on_rank0(lambda: self._open_folder(start, identity, facts, overwrite, reference))
 
     def _announce(self, plan: setup.Plan, start: ResumePoint, notes: list[str]) -> dict[str, Any]:
         facts = summary.setup_of(self.job, plan, self.engine, notes)
@@ -152,19 +147,21 @@ class Trainer:
             log.info("%s %s", "branching from" if start.is_branch else "resuming from", start.checkpoint.path)
         return facts
 
-    def _open_folder(self, facts: dict[str, Any], overwrite: bool, reference: ReferencePass | None) -> None:
+    def _open_folder(
+        self,
+        start: ResumePoint,
+        identity: Identity,
+        facts: dict[str, Any],
+        overwrite: bool,
+        reference: ReferencePass | None,
+    ) -> None:
         """Nothing is removed or written until now, when all the input has proved good."""
         folder, ownership = self.folder, Ownership(self.folder, self.recipe)
         ownership.claim(overwrite=overwrite)  # again, as the start may have taken long
         recipe_file = ownership.place_for_recipe()
         if overwrite:
             ownership.clear()
-        elif not is_vacant(folder.final) and (damage := final_damage(folder)):
-            aside = set_aside(folder.final)
-            log.warning(
-                "%s is damaged: %s. It will be written again; the old one is now %s.", folder.final, damage, aside
-            )
-        store.clear_after(folder, self.progress.step)
+        resume.begin(folder, start, identity)
         write_json(recipe_file, saved_form(self.recipe))
         status = {"run_id": self.run_id, "recipe": recipe_record(recipe_file), "setup": facts}
         step = self.progress.step
@@ -179,8 +176,10 @@ class Trainer:
 
     def fit(self, stop: StopRequest) -> None:
         try:
-            stopped_by = self._train(stop)
-            self._save(background=False)
+            stopped_by = self._stopped_early_by
+            if not stopped_by:
+                stopped_by = self._train(stop)
+                self._save(background=False)
             if stopped_by:
                 fix = "The same command" if stopped_by.startswith("SIG") else "With that key raised or null, the run"
                 log.info("Stopped by %s after step %d. %s goes on from there.", stopped_by, self.progress.step, fix)

@@ -8,8 +8,9 @@ from pathlib import Path
 
 import transformers
 
-from distrain.checkpoint.format import MANIFEST, MODEL_FOLDER, Checkpoint, Progress
-from distrain.data import Corpus, prepare_corpus, prepare_eval
+from distrain.checkpoint import MANIFEST, MODEL_FOLDER
+from distrain.checkpoint.format import Checkpoint, Progress
+from distrain.data import Corpus, ModelLimits, prepare_corpus, prepare_eval
 from distrain.data.encode.tokenizer import added_tokens
 from distrain.engines.layout import candidates
 from distrain.engines.planner import Machine
@@ -23,7 +24,7 @@ from distrain.models.stats import ModelStats
 from distrain.objectives.moe_balance import Balancing, choose_balancing
 from distrain.optim.build import Group, assign_groups
 from distrain.optim.schedule import RunLength, Schedule, run_length
-from distrain.recipe import DataConfig, ModelConfig, MoeConfig, ObjectiveConfig, OptimConfig, Recipe
+from distrain.recipe import DataConfig, ModelConfig, MoeConfig, ObjectiveConfig, OptimConfig, Recipe, TrainedTokenizer
 from distrain.runtime import hardware
 from distrain.runtime.world import World
 
@@ -76,16 +77,14 @@ def prepare(
     """
     machine = machine or machine_of(recipe, world)
     candidates(recipe, machine.ranks)  # refuses a layout that cannot work, before any time goes into the data
-    resumed = data_fingerprints(checkpoint) if checkpoint and not is_branch else None
     to_read = recipe.model_copy(update={"data": DataConfig.model_construct(train=())}) if corpus else recipe
     if checkpoint and recipe.model.adapter:  # the adapter has gone on since, and the first one may be gone
         model = recipe.model.model_copy(update={"adapter": str(checkpoint.path)})
         to_read = to_read.model_copy(update={"model": model})
     spec, pinned = _model_spec(to_read, world, Hub.of(checkpoint, is_branch=is_branch))
-    limits = spec.limits()
-    if checkpoint and checkpoint.progress.is_branch:  # other data would train another tokenizer
-        limits = replace(limits, tokenizer_file=str(checkpoint.path / MODEL_FOLDER / "tokenizer.json"))
-    corpus = corpus or prepare_corpus(pinned, limits, rank=world.rank, ranks=world.size, resumed=resumed)
+    limits = limits_after(checkpoint, spec.limits(), recipe, is_branch=is_branch)
+    positions = checkpoint.progress.data if checkpoint else None
+    corpus = corpus or prepare_corpus(pinned, limits, rank=world.rank, ranks=world.size, positions=positions)
     spec.fit_to(corpus.tokenizer)
     lazy_model = loading.starting_model(spec, recipe.seed, world if with_weights else None, checkpoint)
     trained_tokens = loading.attach_lora(lazy_model, spec, corpus, added_tokens(recipe))
@@ -99,12 +98,27 @@ def prepare(
     return _with_teacher(job, world, with_weights)
 
 
-def prepare_evaluation(recipe: Recipe, world: World, moved_base: str | None = None) -> Job:
-    """`prepare` for `distrain eval`: only the evaluation rows, no new adapter, and nothing that trains."""
+def limits_after(checkpoint: Checkpoint | None, limits: ModelLimits, recipe: Recipe, *, is_branch: bool) -> ModelLimits:
+    """With what the data inherits from the checkpoint that a run goes on from."""
+    if checkpoint is None:
+        return limits
+    # Other data, or another reading of it, would train another tokenizer.
+    is_kept = checkpoint.progress.keeps_tokenizer or isinstance(recipe.model.tokenizer, TrainedTokenizer)
+    tokenizer_file = str(checkpoint.path / MODEL_FOLDER / "tokenizer.json") if is_kept else None
+    return replace(limits, notes=checkpoint.model_notes, is_same_run=not is_branch, tokenizer_file=tokenizer_file)
+
+
+def prepare_evaluation(
+    recipe: Recipe, world: World, moved_base: str | None = None, *, is_same_run: bool = False
+) -> Job:
+    """`prepare` for `distrain eval`: only the evaluation rows, no new adapter, and nothing that trains.
+
+    `is_same_run` says that the recipe is the one that trained `model.path`.
+    """
     path = Path(recipe.model.path or "")
     hub = Hub.of(Checkpoint(path) if (path / MANIFEST).is_file() else None, is_branch=False)
     machine, (spec, pinned) = machine_of(recipe, world), _model_spec(recipe, world, hub, moved_base)
-    corpus = prepare_eval(pinned, spec.limits(), rank=world.rank, ranks=world.size)
+    corpus = prepare_eval(pinned, replace(spec.limits(), is_same_run=is_same_run), rank=world.rank, ranks=world.size)
     stored_vocabulary = spec.config.get_text_config().vocab_size
     spec.fit_to(corpus.tokenizer)
     assert spec.source
@@ -139,9 +153,9 @@ def _with_teacher(job: Job, world: World, with_weights: bool) -> Job:
     return replace(job, teacher=prepare_other_model(job, world, "teacher", with_weights=with_weights))
 
 
-def data_fingerprints(checkpoint: Checkpoint) -> dict[str, str]:
+def data_fingerprints(fingerprints: dict[str, str]) -> dict[str, str]:
     of_models = (BASE_MODEL, MODEL_CONFIG, TEACHER, REFERENCE_MODEL)
-    return {label: value for label, value in checkpoint.fingerprints.items() if label not in of_models}
+    return {label: value for label, value in fingerprints.items() if label not in of_models}
 
 
 def machine_of(recipe: Recipe, world: World) -> Machine:
@@ -184,7 +198,7 @@ def _job(
     recipe = recipe.model_copy(update={"model": spec.recipe})
     stats, rows, start = ModelStats(lazy_model), corpus.train, checkpoint.progress if checkpoint else Progress()
     length = run_length(recipe.train, rows.rows_per_epoch, rows.mean_length, start.step, start.cursor)
-    balancing, schedule = choose_balancing(recipe, stats), Schedule(recipe.optim, length.steps)
+    balancing, schedule = choose_balancing(recipe, stats, lazy_model), Schedule(recipe.optim, length.steps)
     groups = assign_groups(
         recipe.optim, {name: lazy_model.aliases[name] for name in lazy_model.trainable}, lazy_model.shapes
     )
