@@ -30,8 +30,8 @@ _AT_MOST = {
     r"(moe_)?(num|n)_(local_|routed_)?experts|zero_expert_num": 4,
     r"num_experts_per_tok(en)?|moe_(top_?)?k|top_k_experts|num_selected_experts|experts_per_token": 2,
     r"n_groups?|topk_group|num_expert_groups?|.*_n_groups|o_groups|n_head_kv|kv_n_heads|.*kv_heads": 1,
-    r"(linear|swa)_.*heads": 2,
     r"index(er)?_n_heads": 32,  # with fewer, many keys score exactly 0, and an indexer's choice among them is arbitrary
+    r"(linear|index|swa)_.*heads": 2,
     r"index_topk|indexer_budget": 8,  # so that an indexer leaves out keys of short rows too
     r"index_kpool|compress_rates": 4,
     r"(mamba_)?d_state|(ssm_)?state_size|(mamba_)?chunk_size": 16,

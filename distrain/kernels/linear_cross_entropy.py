@@ -9,7 +9,7 @@ import torch
 from torch.nn import functional as F
 
 # Logits in one chunk. Each chunk also passes over the whole weight gradient, so much smaller ones are slower.
-CHUNK_LOGITS = {"cpu": 3 << 24, "cuda": 1 << 28}
+CHUNK_LOGITS = {"cpu": 3 << 23, "cuda": 1 << 28}
 BLOCKS_PER_CHUNK = 8  # in half precision, a chunk's fp32 values exist for one of so many blocks at a time
 _ALIGNMENT = 64  # elements
 
