@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from distrain.models import lora_targets
 from distrain.models.architecture import Architecture
 from distrain.models.conversion import ConvertedWeights
 from distrain.models.lazy_model import LazyModel
+from distrain.models.missing_weights import require_weights
 from distrain.models.result_weights import ResultWeights
 from distrain.models.source import ModelSource, has_weights, other_base
 from distrain.models.spec import ModelSpec, read_config
@@ -46,7 +48,7 @@ def starting_model(spec: ModelSpec, seed: int, world: World | None, checkpoint: 
         _attach_base(lazy_model, spec.source, spec)
         if not checkpoint:
             lazy_model = _untied_if_stored_so(lazy_model, spec.source, spec)
-        _report_missing(lazy_model, spec.source)
+            require_weights(lazy_model, spec.source, spec, lazy_model.missing())
     lazy_model.config_changes |= spec.changes | notes.get("config_changes", {})
     lazy_model.quantize(spec.recipe.quantize, spec.recipe.quantize_skip)
     return lazy_model
@@ -74,7 +76,7 @@ def _with_stored_adapter(spec: ModelSpec, adapter: ModelSource, world: World | N
     architecture = spec.architecture.holding(trained.names, with_towers=True)
     lazy_model = _on_its_base(adapter, architecture, trained, spec, model.quantize, model.quantize_skip)
     lazy_model.config_changes |= adapter.notes.get("config_changes", {}) | spec.changes
-    _report_missing(lazy_model, spec.source)
+    require_weights(lazy_model, spec.source, spec, _unrecorded(lazy_model, adapter))
     return lazy_model
 
 
@@ -90,7 +92,7 @@ def _upcycled(spec: ModelSpec, seed: int, world: World | None) -> LazyModel:
         if (untied := _untied_if_stored_so(dense, spec.source, spec)) is not dense:
             dense, lazy_model = untied, LazyModel(spec.architecture.changed(_UNTIED), seed)
             lazy_model.config_changes |= _UNTIED
-        _report_missing(dense, spec.source)
+        require_weights(dense, spec.source, spec, dense.missing())
     lazy_model.trained = UpcycledWeights(dense, lazy_model)
     return lazy_model
 
@@ -111,9 +113,15 @@ def _attach_base(lazy_model: LazyModel, source: ModelSource, spec: ModelSpec) ->
         ResultWeights(*_reopen(source, spec)) if source.base or source.checkpoint else _files_at(source, lazy_model)
     )
     base = lazy_model.base = ConvertedWeights(stored, lazy_model.model)
-    if base.unused and (original := spec.architecture_at(source)).keys != lazy_model.architecture.keys:
-        never_loaded = set(ConvertedWeights(stored, LazyModel(original, 0).model).unused)
+    if (base.unused or lazy_model.missing()) and (
+        stock := spec.architecture_at(source)
+    ).keys != lazy_model.architecture.keys:
+        original = LazyModel(stock, 0)
+        never_loaded = set(ConvertedWeights(stored, original.model).unused)
         base.unused = [name for name in base.unused if name in never_loaded]  # an override removed the others
+        for names in original.aliases.values():  # a head that an override unties starts as the embedding
+            twin = next((name for name in names if name in base.names), None)
+            lazy_model.starts_as |= {name: twin for name in names if twin and name not in base.names}
     used = [name for conversion in base.conversions.values() for name in conversion.stored_names]
     lazy_model.stored_as = StoredWeights({name: stored.headers[name] for name in used})
 
@@ -152,6 +160,8 @@ def notes_on_the_base(lazy_model: LazyModel) -> list[str]:
             f"{len(base.unused):,} stored tensors that text never passes through are not loaded; a full or merged "
             f"result carries them: {', '.join(groups[:6])}" + ", ..." * (len(groups) > 6)
         )
+    if base and (added := lazy_model.missing()):
+        notes.append(f"{len(added):,} tensors that the base does not have start from the seed: {', '.join(added[:5])}")
     if lazy_model.config_changes.items() >= _UNTIED.items():
         notes.append("the base's head differs from its embedding, so they are not tied, whatever its config says")
     return notes
@@ -159,11 +169,6 @@ def notes_on_the_base(lazy_model: LazyModel) -> list[str]:
 
 def notes_on_the_start(spec: ModelSpec) -> list[str]:
     source, notes = spec.source, []
-    if spec.recipe.lora and source and (source.is_adapter or source.checkpoint):
-        notes.append(
-            "model.path is an adapter or a checkpoint, so stock libraries load this run's result only merged "
-            "(distrain export --merge)" + "; model.adapter goes on training the same adapter" * source.is_adapter
-        )
     trained_on = spec.adapter and spec.adapter.notes.get("base", {}).get("fingerprint")
     if source and trained_on and trained_on != source.fingerprint:
         notes.append("model.adapter was trained on another base than model.path")
@@ -212,8 +217,8 @@ def reopen(source: ModelSource, spec: ModelSpec) -> LazyModel:
             f"{source.path} has no {lost[0]}, and records no base model that has it. "
             "If its model class has changed since it was trained, use the earlier one."
         )
-    if unaccounted:
-        _report_missing(lazy_model, source)
+    if not source.notes:
+        require_weights(lazy_model, source, spec, unaccounted)
     return lazy_model
 
 
@@ -256,6 +261,7 @@ def _on_its_base(
     assert base
     lazy_model = LazyModel(architecture, notes.get("seed", 0))
     _attach_base(lazy_model, base, spec)
+    lazy_model.starts_as = {name: twin for name, twin in lazy_model.starts_as.items() if not _was_seeded(name, source)}
     if not notes:
         lazy_model = _untied_if_stored_so(lazy_model, base, spec)
     lazy_model.quantize(quantize, skip)
@@ -306,14 +312,10 @@ def _trained_at(source: ModelSource) -> StoredWeights:
     return CheckpointWeights(Checkpoint(source.checkpoint))
 
 
-def _report_missing(lazy_model: LazyModel, source: ModelSource) -> None:
-    missing = lazy_model.missing()
-    if len(missing) * 2 > len(lazy_model.stock_names):
-        raise UserError(
-            f"{source.path} has no weights for most of {lazy_model.model_class.__name__}, such as {missing[0]}. "
-            "Check model.path, model.config_overrides and model.model_class."
-        )
-    if missing:
-        log.warning(
-            "%s lacks %d tensors, which start from the seed: %s", source.path, len(missing), ", ".join(missing[:5])
-        )
+def _unrecorded(lazy_model: LazyModel, source: ModelSource) -> list[str]:
+    """The tensors that no file holds, and that did not start from the seed in the run that made `source`."""
+    return [name for name in lazy_model.missing() if not _was_seeded(name, source)]
+
+
+def _was_seeded(name: str, source: ModelSource) -> bool:
+    return any(fnmatchcase(name, pattern) for pattern in source.notes.get("seeded", ()))

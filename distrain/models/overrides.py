@@ -5,27 +5,17 @@ that the config uses already: a second spelling would hide the first, and the ba
 """
 
 import copy
-import difflib
-import inspect
-import logging
 from typing import Any
 
 from distrain.errors import UserError
 
-log = logging.getLogger(__name__)
-
 Keys = dict[str, Any]
 
-_ROPE_KEYS = ("rope_parameters", "rope_scaling")
+ROPE_KEYS = ("rope_parameters", "rope_scaling")
 _BESIDE_SCALING = ("rope_theta", "partial_rotary_factor")  # transformers 5 moved these into rope_parameters
-# Keys that models or the base config read although a config class need not declare them.
-_READ_BY_MANY = {
-    *("head_dim", "rope_theta", "rope_scaling", "partial_rotary_factor", "tie_word_embeddings", "torch_dtype"),
-    *("bos_token_id", "eos_token_id", "pad_token_id", "use_cache", "num_key_value_heads", "attn_implementation"),
-}
 
 
-def overridden(keys: Keys, overrides: Keys, config: Any, label: str = "model.config_overrides") -> Keys:
+def overridden(keys: Keys, overrides: Keys, config: Any) -> Keys:
     """`config` was built from `keys`. A key of a multimodal model's text model needs no `text_config.` before it."""
     keys, overrides, text = copy.deepcopy(keys), dict(overrides), config.get_text_config()
     if getattr(config, "text_config", None) is text and isinstance(keys.get("text_config"), dict):
@@ -33,12 +23,11 @@ def overridden(keys: Keys, overrides: Keys, config: Any, label: str = "model.con
         for_text = {key: value for key, value in overrides.items() if key not in outer or _is_text_key(key, text)}
         overrides = {key: value for key, value in overrides.items() if key in outer}
         overrides["text_config"] = for_text | overrides.get("text_config", {})
-    refuse_unknown_keys(type(config), overrides, keys, label)
     for key, value in overrides.items():
-        if key in _ROPE_KEYS or (key in _BESIDE_SCALING and keys.get("rope_parameters")):
-            _set_rope(keys, value if key in _ROPE_KEYS else {key: value})
+        if key in ROPE_KEYS or (key in _BESIDE_SCALING and keys.get("rope_parameters")):
+            _set_rope(keys, value if key in ROPE_KEYS else {key: value})
         elif isinstance(value, dict) and key in config.sub_configs and getattr(config, key, None) is not None:
-            keys[key] = overridden(keys.get(key) or {}, value, getattr(config, key), f"{label}.{key}")
+            keys[key] = overridden(keys.get(key) or {}, value, getattr(config, key))
         else:
             for spelling in _spellings(key, keys, config.attribute_map):
                 keys[spelling] = _merged(keys.get(spelling), value)
@@ -87,12 +76,3 @@ def _set_rope(keys: Keys, changes: Keys | None) -> None:
     if spelling == "rope_parameters" and keys.get("rope_scaling"):  # it has both spellings
         keys["rope_scaling"] = {key: value for key, value in part.items() if key not in _BESIDE_SCALING}
     keys |= {key: changes[key] for key in _BESIDE_SCALING if key in changes and key in keys}
-
-
-def refuse_unknown_keys(config_class: Any, given: Keys, saved: Keys, label: str) -> None:
-    """transformers keeps any key that it is given, so a typo would train another model than was meant."""
-    known = {*saved, *dir(config_class), *inspect.signature(config_class).parameters, *config_class.attribute_map}
-    for name in given.keys() - known - _READ_BY_MANY:
-        if nearest := difflib.get_close_matches(name, sorted(known), n=1, cutoff=0.85):
-            raise UserError(f"{label}.{name} is not a key of {config_class.__name__}. The nearest is {nearest[0]}.")
-        log.warning("%s.%s is not a key of %s; the model may not read it.", label, name, config_class.__name__)

@@ -14,9 +14,7 @@ def require_same_tokens(other: ModelSpec, own: ModelSpec, corpus: Corpus, may_la
     limits, ours, name = other.limits(), corpus.tokenizer, f"{key}: {other.recipe.path}"
     theirs = load_tokenizer(Recipe.model_construct(model=other.recipe, data=None), limits)  # type: ignore[arg-type]
     if ours is not None and theirs is not None:
-        our_ids, their_ids = ours.get_vocab(), theirs.get_vocab()
-        differing = [token for token in our_ids | their_ids if our_ids.get(token) != their_ids.get(token)]
-        differing = [token for token in differing if token in their_ids or token not in may_lack]
+        differing = _differing_tokens(ours.get_vocab(), theirs.get_vocab(), may_lack, corpus.largest_id)
         difference = differing and f"{len(differing):,} tokens differ, such as {min(differing)!r}"
     else:
         sizes = other.architecture.vocabulary, own.architecture.vocabulary
@@ -29,3 +27,14 @@ def require_same_tokens(other: ModelSpec, own: ModelSpec, corpus: Corpus, may_la
         and corpus.max_length > limits.max_positions
     ):
         raise UserError(f"{name} has {limits.max_positions:,} positions. Set data.max_length to that or less.")
+
+
+def _differing_tokens(
+    ours: dict[str, int], theirs: dict[str, int], may_lack: Collection[str], largest_in_rows: int
+) -> list[str]:
+    """The other model may lack tokens that come after all of its own, if no row holds one of them."""
+    last = max(theirs.values())
+    lacking = {token for token, id_ in ours.items() if token not in theirs and id_ > last}
+    held = [token for token in lacking if token not in may_lack and ours[token] <= largest_in_rows]
+    others = [token for token in ours | theirs if token not in lacking and ours.get(token) != theirs.get(token)]
+    return others or [token for token in held if ours[token] == largest_in_rows] or held

@@ -11,30 +11,41 @@ from typing import Any
 import transformers
 import xxhash
 from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
+from transformers.models.auto.modeling_auto import (
+    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES,
+)
 
 from distrain.data import ModelLimits
 from distrain.errors import UserError
 from distrain.models.architecture import Architecture, build_config, in_both_spellings
+from distrain.models.config_keys import chosen_mtp_keys, refuse_idle_keys, without_mtp_layers
 from distrain.models.continued_adapter import locate_adapter, with_settings_of
 from distrain.models.hub import Hub
 from distrain.models.meta import multimodal_class
-from distrain.models.overrides import Keys, refuse_unknown_keys
+from distrain.models.overrides import Keys
 from distrain.models.source import ModelSource, locate
 from distrain.models.stored_formats import declared_format
 from distrain.models.upcycle import upcycled_keys
 from distrain.models.weights import FileWeights
 from distrain.recipe import ModelConfig
 from distrain.recipe.classes import find_code
+from distrain.recipe.model_keys import CREDENTIAL_KEYS
 from distrain.runtime.files import read_json
 
 VOCABULARY_MULTIPLE = 64
+_AUTO_MODEL = "AutoModelForCausalLM"
+_CLASS_NAMES = (MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES)
+_SAVED_WITH = {"architectures", "transformers_version"}  # a config that was typed has neither
 _SET_BY_A_SAVE = ("dtype", "torch_dtype", "transformers_version")
 _POSITION_KEYS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
 _TOKEN_ROWS = re.compile(r".*\.(embed_tokens|lm_head|wte|embed_in|embed_out|word_embeddings)(\.base_layer)?\.weight")
 
 
 def model_limits(model: ModelConfig) -> ModelLimits:
-    return ModelSpec(model).limits()
+    spec = ModelSpec(model)
+    spec.require_as_named()
+    return spec.limits()
 
 
 class ModelSpec:
@@ -43,7 +54,7 @@ class ModelSpec:
     def __init__(
         self, model: ModelConfig, moved_base: str | None = None, hub: Hub | None = None, key: str = "model.path"
     ) -> None:
-        self.hub = hub or Hub()
+        self.hub, self._overrides = hub or Hub(), model.config_overrides  # without those of a stored adapter
         self.adapter = locate_adapter(model, self.hub, moved_base)  # the stored one that goes on training
         self.recipe = model = with_settings_of(self.adapter, model) if self.adapter else model
         self.own_class = _own_class(model.model_class)
@@ -58,8 +69,9 @@ class ModelSpec:
             self.source = replace(source, moved_base=moved_base)
             self.source.lineage()
             self.architecture = self.architecture_at(self.adapter or self.source).changed(model.config_overrides)
+        self._named = self.architecture  # as the recipe names it, before upcycling and `fit_to`
         if model.upcycle is not None:
-            self.architecture = self._from_keys(upcycled_keys(self.architecture, model.upcycle), {})
+            self.architecture = self._architecture(upcycled_keys(self.architecture, model.upcycle), None)
         written = (model.config if isinstance(model.config, dict) else {}) | model.config_overrides
         self._vocabulary_is_fixed = "vocab_size" in written
         if model.revision and not self.source:
@@ -73,6 +85,21 @@ class ModelSpec:
     def model_class(self) -> Any:
         return self.architecture.model_class
 
+    def require_as_named(self) -> None:
+        """Refuses a recipe that would get another model than it names. A run that has begun keeps the one it has."""
+        model, named = self.recipe, self._named
+        if isinstance(model.config, dict):
+            refuse_idle_keys(_typed_keys(model.config, named), "model.config", named.config, named.model_class)
+        before = self.architecture_at(self.adapter or self.source).config if self.source else None
+        refuse_idle_keys(self._overrides, "model.config_overrides", named.config, named.model_class, before)
+        refuse_idle_keys(model.upcycle or {}, "model.upcycle", self.config, self.model_class)
+        if self.source and not self.own_class and is_native(named.model_class) and _other_code(named.keys):
+            raise UserError(
+                f"{self.source.path} brings its own code, {_other_code(named.keys)}. Read it, then set "
+                "model.trust_remote_code=true; or, for the class in transformers, "
+                f"model.model_class=transformers:{named.model_class.__name__}."
+            )
+
     def limits(self) -> ModelLimits:
         text = self.config.get_text_config()
         pretrained = self.recipe.path is not None
@@ -82,18 +109,30 @@ class ModelSpec:
             vocab_size=text.vocab_size if pretrained or self._vocabulary_is_fixed else None,
             max_positions=positions if positions and positions > 0 else None,
             growable=pretrained,
+            model_type=self.config.model_type,
+            notes=(self.adapter or self.source).notes if self.source and pretrained else {},
         )
 
     def fit_to(self, tokenizer: Any) -> None:
         """Gives the config the tokenizer's vocabulary and special tokens."""
         if self.recipe.path is None:
             self.architecture = self._as_new_model(tokenizer)
-        elif tokenizer is not None:
+            return
+        if self._has_another_depth:  # multi-token prediction layers are stored as those after the last
+            self.changes |= without_mtp_layers(self.config)
+        if tokenizer is not None:
             if not self.recipe.lora or self.recipe.lora.train_tokens:
                 self.architecture = self.architecture.with_vocabulary(max(self.architecture.vocabulary, len(tokenizer)))
             kinds = [kind for kind, token in self.recipe.special_tokens if token and kind != "pad"]
-            self.changes = _token_ids(self.config.get_text_config(), tokenizer, kinds)
-            self.architecture = self.architecture.changed(self.changes)
+            self.changes |= _token_ids(self.config.get_text_config(), tokenizer, kinds)
+        self.architecture = self.architecture.changed(self.changes)
+
+    @property
+    def _has_another_depth(self) -> bool:
+        if not (self.source and self.recipe.config_overrides):
+            return False
+        configs = (self.architecture_at(self.source).config, self.config)
+        return len({getattr(config.get_text_config(), "num_hidden_layers", None) for config in configs}) > 1
 
     def _as_new_model(self, tokenizer: Any) -> Architecture:
         config, text = self.config, self.config.get_text_config()
@@ -103,6 +142,8 @@ class ModelSpec:
             if (getattr(text, "pad_token_id", None) or 0) >= text.vocab_size:
                 text.pad_token_id = None
             text.update(_token_ids(text, tokenizer, ["bos", "eos"]))
+        if is_native(self.model_class):
+            text.update(without_mtp_layers(config))
         keys = in_both_spellings(text if self.model_class.config_class is type(text) else config)
         if is_native(self.model_class):
             keys.pop("auto_map", None)
@@ -115,7 +156,7 @@ class ModelSpec:
             architecture = architecture.changed(notes.get("config_overrides", {}))
             vocabulary = notes.get("vocab_size") or _token_rows_in(source) or architecture.vocabulary
             return architecture.with_vocabulary(vocabulary).changed(notes.get("config_changes", {}))
-        keys = read_config(source)
+        keys = {key: value for key, value in read_config(source).items() if not CREDENTIAL_KEYS.fullmatch(key)}
         if self.recipe.path:
             declared_format(keys, source.folder, source.path)  # refuses one that cannot be read, before any download
         for part in (keys, keys.get("text_config") or {}):  # weights are dequantized as they are read
@@ -131,52 +172,57 @@ class ModelSpec:
 
     @property
     def notes(self) -> list[str]:
-        if hasattr(self.config, "auto_map") and is_native(self.model_class):
+        if self.architecture.keys.get("auto_map") and is_native(self.model_class):
             return [
                 f"the model brings remote code; the native {self.model_class.__name__} of transformers runs instead"
             ]
         return []
 
     def _from_keys(self, keys: Keys, overrides: Keys) -> Architecture:
-        typed = keys | overrides
-        if not self.own_class and not {"architectures", "transformers_version"} & typed.keys():  # typed, not saved
-            refuse_unknown_keys(self._config_class(typed, None), typed, {}, "model.config")
-            return self._architecture(typed, None)
-        return self._architecture(typed, None) if self.own_class else self._architecture(keys, None).changed(overrides)
+        if self.own_class or not _SAVED_WITH & (keys | overrides).keys():
+            return self._architecture(keys | overrides, None)
+        return self._architecture(keys, None).changed(overrides)
 
     def _architecture(self, keys: Keys, source: ModelSource | None) -> Architecture:
-        config = build_config(self._config_class(keys, source), keys, source.path if source else "")
+        is_remote = not self.own_class and self._runs_remote_code(keys)
+        config = build_config(self._config_class(keys, source, is_remote), keys, source.path if source else "")
         named = (keys.get("architectures") or [""])[0]
-        model_class = self.own_class or self._class_for(config, named, source)
+        if source and is_remote:
+            model_class = self._remote_class(keys["auto_map"][_AUTO_MODEL], source, _AUTO_MODEL)
+        else:
+            model_class = self.own_class or self._class_for(config, named)
         if self.own_class:
             keys = keys | {"model_type": config.model_type}
+        if self.own_class and is_native(self.own_class):  # or the result would load with code that was not trained
+            keys.pop("auto_map", None)
         # Such as a base saved without its head. A name that transformers lacks is that of the base's remote code.
         if self.own_class or not named or (hasattr(transformers, named) and "ForCausalLM" not in named):
             keys = keys | {"architectures": [model_class.__name__]}
         return Architecture(model_class, config, keys)
 
-    def _class_for(self, config: PreTrainedConfig, named: str, source: ModelSource | None) -> type:
+    def _runs_remote_code(self, keys: Keys) -> bool:
+        """As in transformers, untrusted code gives way to a built-in class; `require_as_named` refuses that."""
+        return bool(_other_code(keys)) and (self.recipe.trust_remote_code or not _built_in_classes(keys))
+
+    def _class_for(self, config: PreTrainedConfig, named: str) -> type:
         """The class that the config names. Else a trained model's is the one with towers, and a new model's is not."""
         wrapper = is_native(type(config)) and not config.is_encoder_decoder and multimodal_class(type(config))
         classes = [cls for cls in (wrapper, transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)) if cls]
-        reference = getattr(config, "auto_map", {}).get("AutoModelForCausalLM")
-        if source and reference and not (classes and is_native(type(config))):
-            return self._remote_class(reference, source, "AutoModelForCausalLM")
         if not classes:
             raise UserError(f"{config.model_type} has no causal text decoder. Choose a model that has, such as llama.")
         return next((cls for cls in classes if cls.__name__ == named), classes[0]) if self.recipe.path else classes[-1]
 
-    def _config_class(self, keys: dict[str, Any], source: ModelSource | None) -> type:
-        model_type = keys.get("model_type")
+    def _config_class(self, keys: Keys, source: ModelSource | None, is_remote: bool) -> type:
+        model_type, reference = keys.get("model_type"), (keys.get("auto_map") or {}).get("AutoConfig")
         own = getattr(self.own_class, "config_class", None)
         if own and own is not PreTrainedConfig:
             return own
+        if source and reference and (is_remote or model_type not in CONFIG_MAPPING):
+            return self._remote_class(reference, source, AutoConfig.__name__)
         if model_type == "mistral" and source and "layer_types" in keys:
             return CONFIG_MAPPING["ministral"]  # as AutoConfig does
         if model_type in CONFIG_MAPPING:
             return CONFIG_MAPPING[model_type]
-        if source and (reference := keys.get("auto_map", {}).get("AutoConfig")):
-            return self._remote_class(reference, source, AutoConfig.__name__)
         if not model_type:
             raise UserError('The model\'s config has no model_type. Add one, such as "model_type": "llama".')
         nearest = difflib.get_close_matches(str(model_type).lower(), list(CONFIG_MAPPING.keys()), n=1, cutoff=0)
@@ -202,10 +248,37 @@ def is_native(cls: type) -> bool:
     return cls.__module__.startswith("transformers.models.")
 
 
+def _built_in_classes(keys: Keys) -> set[str]:
+    """The names of the classes in transformers that train a model of this config's type."""
+    return {names[keys["model_type"]] for names in _CLASS_NAMES if keys.get("model_type") in names}
+
+
+def _other_code(keys: Keys) -> str | None:
+    """The class that a config's `auto_map` names, unless transformers has it: its MptForCausalLM is MPTForCausalLM."""
+
+    def folded(name: str) -> str:
+        return name.rpartition(".")[2].replace("_", "").lower()
+
+    reference = (keys.get("auto_map") or {}).get(_AUTO_MODEL)
+    return reference if reference and folded(reference) not in map(folded, _built_in_classes(keys)) else None
+
+
+def _typed_keys(keys: Keys, built: Architecture) -> Keys:
+    """Those that the user chose. A saved config has others too, and a config object has all of its defaults."""
+    if keys.get("architectures"):
+        return {}
+    return chosen_mtp_keys(keys, type(built.config)) if "transformers_version" in keys else keys
+
+
 def _own_class(reference: Any) -> type | None:
     found = find_code(reference, "model.model_class") if reference else None
     if found and not (isinstance(found, type) and issubclass(found, transformers.PreTrainedModel)):
         raise UserError(f"model.model_class: {reference} must be a subclass of transformers.PreTrainedModel.")
+    if found and is_native(found) and not any(found.__name__ in names.values() for names in _CLASS_NAMES):
+        raise UserError(
+            f"model.model_class: {found.__name__} is not a causal language model. "
+            "Name one that is, such as LlamaForCausalLM, or remove the key."
+        )
     return found
 
 

@@ -9,7 +9,7 @@ from distrain.errors import UserError
 from distrain.models.architecture import Architecture, build_config, in_both_spellings
 from distrain.models.dummy import build_dummy_model
 from distrain.models.lazy_model import LazyModel
-from distrain.models.overrides import Keys, refuse_unknown_keys
+from distrain.models.overrides import Keys
 from distrain.models.weights import ALL_ROWS, rows_of
 from distrain.modules.in_place import set_value
 from distrain.modules.moe import is_fused, moe_blocks
@@ -25,7 +25,6 @@ def upcycled_keys(dense: Architecture, wanted: Keys) -> Keys:
     if wanted.get("model_type") not in CONFIG_MAPPING or not any("experts" in key for key in wanted):
         raise UserError(f"model.upcycle needs an MoE's model_type and its number of experts, such as {_EXAMPLE}.")
     config_class, text = CONFIG_MAPPING[wanted["model_type"]], dense.config.get_text_config()
-    refuse_unknown_keys(config_class, wanted, {}, "model.upcycle")
     known = {*config_class().to_dict(), "head_dim"}
     width = getattr(text, "intermediate_size", None)
     defaults = {"moe_intermediate_size": width, "norm_topk_prob": True, "num_experts_per_tok": 2}

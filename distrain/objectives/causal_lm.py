@@ -53,5 +53,5 @@ def has_loss_of_its_own(model: Any, device: torch.device) -> bool:
     finally:
         model.eval()
     loss, cross_entropy = getattr(output, "loss", None), F.cross_entropy(output.logits[0, :-1].float(), ids_BL[0, 1:])
-    is_other = loss is not None and not torch.allclose(loss.float(), cross_entropy, rtol=1e-6, atol=0)
+    is_other = loss is not None and not torch.allclose(loss.float(), cross_entropy, rtol=1e-5, atol=0)
     return is_other or isinstance(getattr(output, "aux_loss", None), torch.Tensor)

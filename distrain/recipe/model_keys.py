@@ -1,5 +1,6 @@
 """The recipe's `model` keys. The docstrings are the text of docs/reference.md."""
 
+import re
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
@@ -13,6 +14,16 @@ from distrain.recipe.section import (
     Section,
     Texts,
 )
+
+# What `from_pretrained` and the like take, and no config holds.
+CREDENTIAL_KEYS = re.compile(r"(?i)((use_)?auth_|access_|api_|hf_|hub_)?token|api_key|password|secret|proxies|headers")
+
+
+def _credential_in(keys: Any) -> str | None:
+    for key, value in keys.items() if isinstance(keys, dict) else ():
+        if found := (key if CREDENTIAL_KEYS.fullmatch(str(key)) else _credential_in(value)):
+            return found
+    return None
 
 
 class LoraConfig(Section):
@@ -71,9 +82,10 @@ class ModelConfig(Section):
     revision: str | None = None
     """The hub branch, tag or commit. A run keeps the commit that this was at its first start."""
     config_overrides: dict[str, Any] = Field(default_factory=dict)
-    """Values to change in the model's config.json. Whatever they do not name stays as it is."""
+    """Values to change in the model's config.json. Whatever they do not name stays as it is. A key that the model
+    does not read is refused."""
     trust_remote_code: bool = False
-    """Allow the model's own code to run. A class in transformers is still preferred."""
+    """Allow the model's own code to run. If transformers has a class of the same name, that one runs."""
     model_class: Annotated[Any, AS_REFERENCE] = None
     """Your own `PreTrainedModel`: the class, `"module:Class"` or `"file.py:Class"`."""
     tokenizer: TrainedTokenizer | PathText | None = None
@@ -91,7 +103,8 @@ class ModelConfig(Section):
     """Go on training this LoRA adapter (a folder, run or hub name), with a new optimizer and schedule. Its settings are
     its own, and so is its base unless `path` is given."""
     freeze: Texts = ()
-    """Patterns of weights that do not train, such as `embed_tokens` or `layers.[0-3]`."""
+    """Patterns of weights that do not train, such as `embed_tokens` or `layers.[0-3]`. One that begins with `!` makes
+    an exception: `["*", "!layers.23"]` trains that layer alone."""
     upcycle: dict[str, Any] | None = None
     """Turn the dense model of `path` into an MoE with these config keys (`model_type`, `num_experts`, ...). Each expert
     starts as a copy of its layer's MLP."""
@@ -100,6 +113,13 @@ class ModelConfig(Section):
     @classmethod
     def _config_object_as_dict(cls, value: Any) -> Any:
         return value.to_dict() if hasattr(value, "to_dict") else value
+
+    @field_validator("config", "config_overrides", "upcycle")
+    @classmethod
+    def _has_no_credentials(cls, value: Any) -> Any:
+        if key := _credential_in(value):
+            raise ValueError(f"{key} would be saved with the model. Remove it; a token for the hub goes in HF_TOKEN")
+        return value
 
     @field_validator("model_class")
     @classmethod

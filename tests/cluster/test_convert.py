@@ -7,6 +7,8 @@ import pytest
 
 from distrain import load_recipe
 from distrain.modules.patterns import select
+from tests.support import oracle, tiny
+from tests.support.published import tensors_in
 
 FIREFLY = {
     "output_dir": "output/bot",
@@ -127,6 +129,11 @@ def test_defaults_are_those_of_the_real_training_arguments(convert):
         ({"max_grad_norm": 0}, {"optim.max_grad_norm": None}, None),
         ({"optim": "adafactor"}, {"optim.name": "adamw"}, "optim"),
         ({"eval_file": "e.jsonl", "eval_strategy": "steps", "logging_steps": 7}, {"train.eval_every": 7}, None),
+        (
+            {"eval_file": "e.jsonl", "eval_strategy": "epoch", "load_best_model_at_end": True},
+            {"train.eval_every": "epoch", "train.best.metric": "eval_loss", "checkpoint.every_minutes": None},
+            None,
+        ),
         ({"train_mode": "full", "lora_rank": 8}, {"model.lora": None}, "lora_rank"),
         ({"lora_r": 8, "target_modules": "q_proj,v_proj"}, {"model.lora.targets": ["q_proj", "v_proj"]}, None),
         ({"report_to": ["wandb", "mlflow"]}, {"log.to": ["wandb"]}, "report_to"),
@@ -243,6 +250,53 @@ def test_only_the_layers_that_llama_factory_trains_stay_unfrozen(convert, layers
     names = ["model.embed_tokens", *(f"model.layers.{n}.mlp" for n in range(24)), "model.norm", "lm_head"]
     frozen = select(load_recipe("args.py").model.freeze, names, "model.freeze")
     assert [name for name in names if name not in frozen] == [f"model.layers.{n}.mlp" for n in trained]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kind", "keys", "trained"),
+    [
+        ("phi", {}, "model.layers.1."),
+        ("gpt2", {"freeze_trainable_layers": -1}, "transformer.h.0."),
+        (
+            "qwen3",  # its head is tied
+            {"freeze_trainable_modules": "mlp", "freeze_extra_modules": "lm_head"},
+            ("model.layers.1.mlp.", "model.embed_tokens."),
+        ),
+    ],
+)
+def test_llama_factorys_freeze_trains_on_any_architecture(convert, distrain, model_of, kind, keys, trained):
+    freeze = {"model_name_or_path": str(model_of(kind)), "finetuning_type": "freeze", "freeze_trainable_layers": 1}
+    convert(FACTORY | freeze | {"max_steps": 1, "learning_rate": 0.01, "cutoff_len": 64, "output_dir": "run"} | keys)
+    assert distrain("args.py", f"data.train={tiny.write_jsonl(Path('rows.jsonl'), tiny.make_rows())}").status == 0
+    before, after = tensors_in(model_of(kind)), tensors_in(Path("run/final"))
+    changed = {name for name in before if not before[name].equal(after[name])}
+    assert changed == {name for name in before if name.startswith(trained)}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["llama", "phi", "gpt2", None])
+def test_a_silent_trl_file_gets_the_defaults_of_trl_and_peft(convert, model_of, kind):
+    import peft
+
+    trl = pytest.importorskip("trl")
+    said = convert({"model_name_or_path": str(model_of(kind)) if kind else "org/model", "use_peft": True}).out
+    theirs, lora = trl.SFTConfig(use_cpu=True, bf16=False), trl.get_peft_config(trl.ModelConfig(use_peft=True))
+    lora.fan_in_fan_out = kind == "gpt2"
+    targets = peft.get_peft_model(oracle.load(model_of(kind or "llama")), lora).peft_config["default"].target_modules
+    expected = {
+        "optim.lr": theirs.learning_rate,
+        "data.max_length": theirs.max_length,
+        "log.every": theirs.logging_steps,
+    }
+    expected |= {
+        "model.lora.rank": lora.r,
+        "model.lora.alpha": lora.lora_alpha,
+        "model.lora.dropout": lora.lora_dropout,
+    }
+    assert converted(*expected) == expected
+    assert set(load_recipe("args.py").model.lora.targets) == targets
+    assert "PEFT's default" in said and "learning_rate 2e-05" in said
 
 
 @pytest.mark.slow

@@ -42,6 +42,11 @@ _TRAINERS: dict[str, tuple[str, Keys]] = {
         {"max_seq_length": 2048, "train_mode": "lora", "lora_rank": 8, "lora_dropout": 0.0, "dataset_dir": "data"},
     ),
 }
+# TRL's files are Trainer's with some of these keys. Where they are silent, its SFT has these defaults.
+_TRL_KEYS = """use_peft lora_r lora_target_modules dataset_text_field dataset_train_split dataset_test_split
+    dataset_config datasets dataset_num_proc dataset_kwargs max_length packing padding_free completion_only_loss
+    assistant_only_loss chat_template_path model_init_kwargs loss_type eos_token activation_offloading"""
+TRL_DEFAULTS: Keys = {"learning_rate": 2e-5, "max_seq_length": 1024, "logging_steps": 10, "bf16": "auto"}
 
 
 class Arguments:
@@ -62,6 +67,10 @@ class Arguments:
         known = (name for name, (marks, _) in _TRAINERS.items() if any(map(self.given.get, marks.split())))
         self.trainer = next(known, "Trainer")
         self.defaults = dict(_TRAINERS[self.trainer][1]) if self.trainer in _TRAINERS else {}
+        is_firefly = bool(self.given.keys() & {"train_mode", "template_name", "lora_rank"})
+        self.is_trl = self.trainer == "Trainer" and not is_firefly and bool(self.given.keys() & _TRL_KEYS.split())
+        self.defaults |= TRL_DEFAULTS if self.is_trl else {}
+        self.defaults_taken: Keys = {}
         self.read: set[str] = set()
         self.reasons: dict[str, str] = {}
         self.notes: list[str] = []
@@ -75,6 +84,8 @@ class Arguments:
         """The file's value, else the default of its trainer, else `default`."""
         names = self.spelled(setting)
         if not names:
+            if setting in self.defaults:
+                self.defaults_taken[setting] = self.defaults[setting]
             return self.defaults.get(setting, default)
         name = next(filter(self.given.get, names), names[0])
         self.read |= {other for other in names if self.given[other] == self.given[name]}

@@ -1,6 +1,5 @@
 """The `model` section from another trainer's keys."""
 
-import itertools
 import re
 from contextlib import suppress
 from pathlib import Path
@@ -8,6 +7,7 @@ from typing import Any, Literal
 
 from distrain.commands.convert.arguments import Arguments, Keys, given
 from distrain.errors import UserError
+from distrain.recipe import ModelConfig
 from distrain.recipe.section import Fraction, PositiveAmount, PositiveCount, Texts
 from distrain.runtime.files import json_object_in
 
@@ -20,11 +20,11 @@ _IN_EVERY_LAYER = re.compile(
 
 def model_keys(theirs: Arguments) -> Keys:
     mode = theirs.take("train_mode", Literal["full", "freeze", "lora", "qlora"])
-    lora = _lora(theirs, mode)
+    path = theirs.take("model_name_or_path", str) or theirs.fill_in("model.path", "./path/to/model")
+    lora = _lora(theirs, mode, path)
     quantize = _quantize(theirs, mode) if lora or theirs.trainer == "Trainer" else None
     if theirs.given.get("lora_rank") and mode is None and quantize is None:
         theirs.notes.append('The base model is not quantized. For QLoRA, as Firefly runs it, add quantize="nf4".')
-    path = theirs.take("model_name_or_path", str) or theirs.fill_in("model.path", "./path/to/model")
     adapter, *others = theirs.take_names("adapter_name_or_path") or [""]
     if others:
         raise UserError(f"{theirs.path} names several adapters. Merge all but the last into the model, and name that.")
@@ -48,29 +48,51 @@ def model_keys(theirs: Arguments) -> Keys:
     )
 
 
-def _lora(theirs: Arguments, mode: str | None) -> Keys | None:
+def _lora(theirs: Arguments, mode: str | None, path: str) -> Keys | None:
     if not ("lora" in mode if mode else theirs.take("use_peft", bool, bool(theirs.spelled(*_LORA_KEYS.split())))):
         theirs.leave(_LORA_KEYS, "the file does not turn LoRA on")
         return None
-    rank, alpha = (16, 32) if theirs.given.keys() & {"use_peft", "lora_r"} else (64, 16)  # TRL's, and Firefly's
+    rank, alpha = (
+        (16, 32) if theirs.is_trl or theirs.given.keys() & {"use_peft", "lora_r"} else (64, 16)
+    )  # TRL's, and Firefly's
     rank = theirs.take("lora_rank", PositiveCount, rank)
+    return given(
+        rank=rank,
+        alpha=theirs.take("lora_alpha", PositiveAmount, 2 * rank if theirs.trainer == "LLaMA-Factory" else alpha),
+        dropout=theirs.take("lora_dropout", Fraction, 0.05),
+        targets=_lora_targets(theirs, path),
+        experts=bool(theirs.take_names("lora_target_parameters")) or None,
+        also_train=[name for text in theirs.take_names("lora_modules_to_save") for name in text.split()] or None,
+        rslora=theirs.take("use_rslora", bool) or None,
+        dora=theirs.take("use_dora", bool) or None,
+    )
+
+
+def _lora_targets(theirs: Arguments, path: str) -> list[str] | None:
+    """None for all linear layers."""
     targets = theirs.take_names("lora_target_modules")
+    if not targets and theirs.is_trl:
+        return _pefts_default_targets(theirs, _local_config(path).get("model_type"))
     if len(targets) == 1 and (match := _IN_EVERY_LAYER.fullmatch(targets[0])):
         targets = [f"{name}_proj" for name in match["names"].split("|")]
     elif any(re.search(r"[\\(|+^$]|\.\*", target) for target in targets):
         cause = "the file has a regular expression, and this key takes patterns such as q_proj or layers.1?.mlp"
         targets = [theirs.fill_in("model.lora.targets", "modules_to_adapt", cause)]
     is_all = theirs.take("lora_target_linear", bool) or targets in ([], ["all"], ["all-linear"])
-    return given(
-        rank=rank,
-        alpha=theirs.take("lora_alpha", PositiveAmount, 2 * rank if theirs.trainer == "LLaMA-Factory" else alpha),
-        dropout=theirs.take("lora_dropout", Fraction, 0.05),
-        targets=None if is_all else [name for target in targets for name in target.split()],
-        experts=bool(theirs.take_names("lora_target_parameters")) or None,
-        also_train=[name for text in theirs.take_names("lora_modules_to_save") for name in text.split()] or None,
-        rslora=theirs.take("use_rslora", bool) or None,
-        dora=theirs.take("use_dora", bool) or None,
-    )
+    return None if is_all else [name for target in targets for name in target.split()]
+
+
+def _pefts_default_targets(theirs: Arguments, model_type: str | None) -> list[str]:
+    """TRL leaves the choice to PEFT, which has a list for each architecture."""
+    from peft.utils import TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING
+
+    targets = TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING.get(model_type or "llama")
+    if not targets:
+        return [theirs.fill_in("model.lora.targets", "modules_to_adapt", f"PEFT has no default for {model_type}")]
+    targets = re.findall(r"\w+_proj", targets) if isinstance(targets, str) else list(targets)  # a regular expression
+    which = model_type or "Llama, Mistral, Qwen and Gemma. The model is not on this machine, so check that they suit it"
+    theirs.notes.append(f"model.lora.targets is {', '.join(targets)}: PEFT's default for {which}.")
+    return targets
 
 
 def _quantize(theirs: Arguments, mode: str | None) -> str | None:
@@ -105,29 +127,42 @@ def _freeze(theirs: Arguments, mode: str | None, path: str) -> list[str] | None:
     trained = {name.strip("^.*$") for name in theirs.take("unfrozen_parameters", Texts, ())}
     if mode != "freeze" and (not trained or trained >= {"model.language_model", "lm_head"}):  # towers never train
         return None
-    cause = "the file says what trains, and this key takes the rest, such as embed_tokens and layers.[0-9]"
+    cause = "the file says what trains, and this key takes all but that, as in ['*', '!layers.2?', '!lm_head']"
     return [theirs.fill_in("model.freeze", "weights_to_freeze", cause)]
 
 
 def _all_but_some_layers(theirs: Arguments, path: str) -> list[str] | None:
     """LLaMA-Factory trains the last layers, or the first if their number is negative."""
-    layers, modules = _layer_count(path), theirs.given.get("freeze_trainable_modules", "all")
-    if not layers or modules != "all" or any(map(theirs.given.get, ("use_llama_pro", "freeze_extra_modules"))):
+    layers = _layer_names(config) if (config := _local_config(path)) else []
+    if not layers or theirs.given.get("use_llama_pro"):
         return None
-    theirs.take("freeze_trainable_modules", str)
-    trained = theirs.take("freeze_trainable_layers", int, 2)
-    frozen = range(layers - trained) if trained > 0 else range(-trained, layers)
-    tens = [list(group) for _, group in itertools.groupby(frozen, key=lambda layer: layer // 10)]
-    patterns = [f"layers.{ten[0] // 10 or ''}[{ten[0] % 10}-{ten[-1] % 10}]" for ten in tens]
-    return ["embed_tokens", *patterns, "model.norm", "lm_head"]
+    count, modules = theirs.take("freeze_trainable_layers", int, 2), theirs.take_names("freeze_trainable_modules")
+    trained = layers[-count:] if count > 0 else layers[:-count]
+    if modules and "all" not in modules:
+        trained = [f"{layer}.{module}" for layer in trained for module in modules]
+    return ["*", *(f"!{name}" for name in [*trained, *theirs.take_names("freeze_extra_modules")])]
 
 
-def _layer_count(path: str) -> int | None:
-    """Of a model that is on this machine. Converting downloads nothing."""
+def _layer_names(config: Keys) -> list[str]:
+    """As patterns, such as `layers.0` or `h.0`. Remote code is not run: a run refuses a name that it does not have."""
+    from distrain.models.meta import build_meta_model
+    from distrain.models.spec import ModelSpec
+    from distrain.modules.layers import decoder_layers
+
+    try:
+        spec = ModelSpec(ModelConfig.model_construct(config=config))
+        layers = decoder_layers(build_meta_model(spec.model_class, spec.config))
+    except UserError:
+        return [f"layers.{layer}" for layer in range(config.get("num_hidden_layers", 0))]
+    return [".".join(name.split(".")[-2:]) for name in layers]
+
+
+def _local_config(path: str) -> Keys:
+    """Of a model that is on this machine, else empty. Converting downloads nothing."""
     from huggingface_hub import try_to_load_from_cache
 
     config = Path(path, "config.json").expanduser()
     with suppress(ValueError):  # it is no hub name
         if not config.is_file() and isinstance(cached := try_to_load_from_cache(path, config.name), str):
             config = Path(cached)
-    return json_object_in(config).get("num_hidden_layers")
+    return json_object_in(config)

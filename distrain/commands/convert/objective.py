@@ -2,7 +2,7 @@
 
 from typing import NoReturn
 
-from distrain.commands.convert.arguments import Arguments, Keys, Name, given
+from distrain.commands.convert.arguments import TRL_DEFAULTS, Arguments, Keys, Name, given
 from distrain.errors import UserError
 from distrain.recipe.section import Amount, PositiveAmount
 
@@ -28,8 +28,9 @@ def objective_keys(theirs: Arguments) -> Keys:
     name = _name(theirs)
     if name is None:
         return {}
-    if theirs.trainer == "Trainer" and not theirs.spelled("task_type"):  # TRL's defaults
-        theirs.defaults |= {"learning_rate": 1e-6, "max_seq_length": 1024, "logging_steps": 10, "bf16": "auto"}
+    if theirs.trainer == "Trainer" and not theirs.spelled("task_type"):  # only TRL has such files
+        theirs.is_trl = True
+        theirs.defaults |= TRL_DEFAULTS | {"learning_rate": 1e-6}
     keys = {"name": name, "beta": _beta(theirs)}
     losses = [loss.lower() for loss in theirs.take_names("loss_type")]
     weights = dict(zip(losses, theirs.take("loss_weights", list[Amount], [1] * len(losses)), strict=False))

@@ -37,8 +37,9 @@ def convert(path: Path, ranks: int) -> Converted:
     report = _report(theirs)
     classes: set[str] = set()
     call = _call(Recipe, keys, classes)
+    trainer = "TRL" if theirs.is_trl else theirs.trainer
     parts = [
-        f'"""Converted from a file of {theirs.trainer}. What did not carry over is listed at the end."""',
+        f'"""Converted from a file of {trainer}. What did not carry over is listed at the end."""',
         f"from distrain import {', '.join(sorted(classes))}",
         f"recipe = {call}",
         "".join(f"# {line}\n" for line in report),
@@ -47,8 +48,10 @@ def convert(path: Path, ranks: int) -> Converted:
 
 
 def _report(theirs: Arguments) -> list[str]:
-    """Names keys but never their values, which may be secrets."""
+    """Names the file's keys but never their values, which may be secrets."""
     lines = list(theirs.notes)
+    if defaults := [f"{setting} {value}" for setting, value in theirs.defaults_taken.items()]:
+        lines += textwrap.wrap(f"Its trainer's defaults: {', '.join(defaults)}", _WIDTH, subsequent_indent="  ")
     if lost := theirs.lost():
         lines += ["Not carried over:", *(f"  {key}: {reason}" for key, reason in lost.items())]
     if idle := theirs.not_needed():

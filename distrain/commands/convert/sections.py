@@ -49,7 +49,7 @@ def recipe_keys(theirs: Arguments, ranks: int) -> Keys:
         },
         "optim": _optim(theirs) | _lora_plus(theirs, model),
         "layout": _layout(theirs),
-        "checkpoint": _checkpoint(theirs, length),
+        "checkpoint": _checkpoint(theirs, length) | {"every_minutes": None},  # timed ones would displace theirs
         "log": _log(theirs, log_every),
     }
 
@@ -100,9 +100,10 @@ def _precision(theirs: Arguments) -> str:
 
 
 def _strategy(theirs: Arguments, kind: str, default: str) -> str:
-    """Axolotl's follows from whether the file has `eval_steps` or `save_steps`."""
+    """Axolotl's follows from whether the file has `eval_steps`, `evals_per_epoch` or `save_steps`."""
     if theirs.trainer == "Axolotl":
-        default = "steps" if theirs.spelled(f"{kind}_steps") else "epoch" if kind == "save" else "no"
+        is_by_epoch = kind == "save" or theirs.spelled("evals_per_epoch")
+        default = "steps" if theirs.spelled(f"{kind}_steps") else "epoch" if is_by_epoch else "no"
     return theirs.take(f"{kind}_strategy", Literal["no", "steps", "epoch", "best"], default)
 
 
@@ -123,10 +124,12 @@ def _evaluation(theirs: Arguments, has_data: bool, length: Keys, log_every: int)
         theirs.notes.append("The file names no evaluation data: set data.eval or data.eval_rows.")
     if strategy == "steps":
         return {"eval_every": _interval(theirs, "eval_steps", length, log_every)}
-    if strategy == "epoch":
-        theirs.leave("eval_strategy", "evaluation comes at the end, and every train.eval_every")
     theirs.leave("eval_steps", "eval_strategy is not steps")
-    return {}
+    if strategy != "epoch":
+        return {}
+    if theirs.take("evals_per_epoch", int, 1) > 1:
+        theirs.leave("evals_per_epoch", "the recipe evaluates once an epoch; see train.eval_every")
+    return {"eval_every": "epoch"}
 
 
 def _optim(theirs: Arguments) -> Keys:
