@@ -32,20 +32,19 @@ class Hub:
     cache without a network call."""
 
     pins: dict[str, str] = field(default_factory=dict)
-    prefers_cache: bool = False  # for runs from before there were pins: the cached commit is most likely theirs
 
     @classmethod
     def of(cls, checkpoint: Checkpoint | None, *, is_branch: bool) -> "Hub":
         """For a run that goes on from `checkpoint`. A branch keeps its model, and pins its data sets anew."""
         pins = checkpoint.model_notes.get("hub", {}) if checkpoint else {}
         kept = {key: commit for key, commit in pins.items() if not (is_branch and key.startswith("datasets/"))}
-        return cls(kept, prefers_cache=bool(checkpoint) and not pins)
+        return cls(kept)
 
     def folder(self, name: str, revision: str | None) -> Path:
         """The model's small files. The folder is named after its commit."""
         key = f"{name}@{revision or 'main'}"
         revision = self.pins.get(key, revision)
-        is_pinned = self.prefers_cache or revision in self.pins.values()
+        is_pinned = revision in self.pins.values()
         folder = (is_pinned and _cached(name, revision)) or _download_or_reuse(name, revision)
         self.pins[key] = folder.name
         return folder

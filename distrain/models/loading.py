@@ -1,6 +1,5 @@
 """Creates the `LazyModel` for a recipe, or for a result or checkpoint of an earlier run."""
 
-import logging
 from collections.abc import Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
@@ -25,8 +24,6 @@ from distrain.models.stored_formats import DequantizedWeights, declared_format, 
 from distrain.models.upcycle import UpcycledWeights
 from distrain.models.weights import CheckpointWeights, FileWeights, Header, StoredWeights
 from distrain.runtime.world import World
-
-log = logging.getLogger(__name__)
 
 _UNTIED = {"tie_word_embeddings": False}
 
@@ -98,8 +95,8 @@ def _upcycled(spec: ModelSpec, seed: int, world: World | None) -> LazyModel:
 
 
 def _has_base_to_carry(notes: dict[str, Any], source: ModelSource) -> bool:
-    """For a checkpoint with every weight. The first release needed no base then, so it may have been deleted."""
-    if "base" in notes or "stored_as" in notes:
+    """For a checkpoint with every weight. One that lists no stored names takes them from its base, while that lasts."""
+    if "base" in notes or notes.get("stored_as"):
         return "base" in notes
     return bool(source.hub_name or source.checkpoint) or has_weights(Path(source.folder))
 
@@ -237,16 +234,13 @@ def _reopen(source: ModelSource, spec: ModelSpec) -> tuple[LazyModel, list[str]]
         lazy_model.trained, lazy_model.stored_as = trained, _stored_as(notes)
         if lazy_model.missing():  # transformers may have renamed some since
             lazy_model.trained = ConvertedWeights(trained, lazy_model.model)
-        is_repaired = _repair(lazy_model, source, spec)
-        return lazy_model, [name for name in lazy_model.missing() if not is_repaired or name in lazy_model.trainable]
+        return lazy_model, _unrecorded(lazy_model, source)
     if notes.get("base", {}).get("fingerprint") not in (None, base.fingerprint):
         raise other_base(base.path, source)
     lazy_model = _on_its_base(
         source, architecture, trained, spec, notes.get("quantize"), notes.get("quantize_skip", ())
     )
-    missing = lazy_model.missing()
-    seeded = notes.get("seeded", missing if "seed" in notes else [])  # the first release recorded only the seed
-    return lazy_model, [name for name in missing if name not in seeded]
+    return lazy_model, _unrecorded(lazy_model, source)
 
 
 def _on_its_base(
@@ -281,28 +275,6 @@ def _on_its_base(
     untied.quantize(quantize, skip)
     attach_adapter(untied, source, trained)
     return untied
-
-
-def _repair(lazy_model: LazyModel, source: ModelSource, spec: ModelSpec) -> bool:
-    """The first release left out what a model class froze, and recorded no base. The saved recipe names it."""
-    checkpoint = Checkpoint(source.checkpoint) if source.checkpoint else None
-    missing = lazy_model.missing()
-    if not missing or checkpoint is None or checkpoint.run_id:
-        return False
-    model = checkpoint.recipe["model"]
-    if not (model["model_class"] or model["trust_remote_code"]) and set(missing) & lazy_model.trainable.keys():
-        return False
-    lazy_model.seed = checkpoint.recipe["seed"]
-    if model["path"]:
-        try:
-            _attach_base(lazy_model, source.find_base(model["path"], model["revision"]), spec)
-        except UserError as error:
-            raise UserError(
-                f"{source.path} needs the frozen weights of {model['path']}, which cannot be read. "
-                "If that model has moved, say where with --base PATH."
-            ) from error
-    log.info("%s lacks %d frozen tensors; they come from %s.", source.path, len(missing), model["path"] or "its seed")
-    return True
 
 
 def _trained_at(source: ModelSource) -> StoredWeights:

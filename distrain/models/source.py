@@ -9,10 +9,11 @@ from typing import Any
 import xxhash
 
 from distrain.checkpoint import store
-from distrain.checkpoint.format import MANIFEST, MODEL_FOLDER, NOTES, Checkpoint, DamagedCheckpoint
+from distrain.checkpoint.format import MANIFEST, MODEL_FOLDER, NOTES, Checkpoint, DamagedCheckpoint, read_notes
+from distrain.checkpoint.store import saved_recipe
 from distrain.errors import UserError
 from distrain.models.hub import Hub, download
-from distrain.runtime.files import json_object_in, sampled_digest
+from distrain.runtime.files import is_vacant, json_object_in, sampled_digest
 from distrain.runtime.run_folder import RunFolder
 from distrain.runtime.world import World
 
@@ -101,14 +102,15 @@ class ModelSource:
                     f"{self.path} names no base model. Set base_model_name_or_path in its {ADAPTER_CONFIG}."
                 )
             record = {"path": adapter["base_model_name_or_path"], "revision": adapter.get("revision")}
-        return self.find_base(record["path"], record["revision"], record.get("fingerprint")) if record else None
+        return self._find_base(record["path"], record["revision"], record.get("fingerprint")) if record else None
 
-    def find_base(self, path: str, revision: str | None, fingerprint: str | None = None) -> "ModelSource":
-        is_gone = Path(path).is_absolute() and not Path(path).exists()
+    def _find_base(self, path: str, revision: str | None, fingerprint: str | None = None) -> "ModelSource":
+        is_gone = Path(path).is_absolute() and is_vacant(Path(path))
         in_recipe = (saved_recipe(Path(self.path)) or {"model": {"path": None}})["model"]["path"] if is_gone else None
         in_recipe = in_recipe if fingerprint and in_recipe and Path(in_recipe).expanduser().exists() else None
         # A run's base is the commit that the run used, whatever the hub has now.
-        hub = Hub(dict(self.notes.get("hub", {})), prefers_cache=True) if self.notes else self.hub
+        pins = ({f"{path}@{revision}": revision} if revision else {}) | self.notes.get("hub", {})
+        hub = Hub(pins) if self.notes else self.hub
         for place in filter(None, (self.moved_base, in_recipe)):
             with suppress(UserError):
                 found = locate(place, hub=hub)
@@ -154,7 +156,7 @@ def locate(path: str, revision: str | None = None, key: str = "model.path", hub:
                 "relative paths start at the working directory."
             )
         folder = hub.folder(path, revision)
-        return ModelSource(str(folder), hub, path, notes=json_object_in(folder / NOTES))
+        return ModelSource(str(folder), hub, path, notes=read_notes(folder))
     if revision:
         raise UserError(f"model.revision picks a version on the hub, but {path} is a local folder. Remove it.")
     if RunFolder(place).is_run and not has_weights(place):
@@ -163,26 +165,15 @@ def locate(path: str, revision: str | None = None, key: str = "model.path", hub:
     folder = place / MODEL_FOLDER if checkpoint else place
     if (folder / NOTES).is_file() and not json_object_in(folder / NOTES):
         raise UserError(f"{folder / NOTES} is damaged. Start its run again, which rewrites it, or copy it again.")
-    return ModelSource(str(folder), hub, None, checkpoint, json_object_in(folder / NOTES))
+    return ModelSource(str(folder), hub, None, checkpoint, read_notes(folder))
 
 
 def has_weights(folder: Path) -> bool:
     return any(any(folder.glob(f"{name}*")) for name in _WEIGHT_FILES)
 
 
-def saved_recipe(path: Path) -> dict[str, Any] | None:
-    """The latest recipe of a run, or of the run that a `final/` or a checkpoint lies in; else a checkpoint's own."""
-    run = RunFolder(path) if RunFolder(path).is_run else RunFolder.around(path)
-    if run and "model" in (keys := json_object_in(run.recipe_file)) and "slurm" in keys:
-        return keys
-    checkpoint = path if (path / MANIFEST).is_file() else run and run.newest_checkpoint()
-    return Checkpoint(checkpoint).recipe if checkpoint else None
-
-
 def _result_of_run(run: RunFolder, key: str) -> Path:
     """`final/`, which lasts and which stock libraries load, or else the newest checkpoint."""
     if (run.final / NOTES).is_file() or (run.final.is_dir() and not run.saved_steps()):
         return run.final
-    if checkpoint := run.newest_checkpoint():
-        return checkpoint
-    raise UserError(f"{key}: the run {run.path} has no checkpoint yet. Let it save one first.")
+    return store.current_checkpoint(run, key)
