@@ -30,6 +30,7 @@ def losses(trial):
     return {line["step"]: line["loss"] for line in trial.steps()}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("keep", [1, 9])
 def test_a_branch_that_is_killed_before_its_first_checkpoint_keeps_its_origin(tmp_path, base, capsys, keep):
     keys = {"train__steps": 6, "checkpoint__keep": keep}
@@ -38,9 +39,8 @@ def test_a_branch_that_is_killed_before_its_first_checkpoint_keeps_its_origin(tm
     unbroken, branch = (Trial(tmp_path / name, base, **keys) for name in ("unbroken", "branch"))
     unbroken.train()
     (tmp_path / "kill.py").write_text("import os\n\ndef kill(step):\n    os.kill(os.getpid(), 9)\n")
-    with pytest.raises(Exception, match="-9|SIGKILL"):
-        branch.start(1, callbacks=f"{tmp_path}/kill.py:kill").results()
-    shutil.rmtree(branch.out / "checkpoints" / "step-3", ignore_errors=True)
+    assert branch.start(1, callbacks=f"{tmp_path}/kill.py:kill").wait() == [-signal.SIGKILL]
+    assert branch.checkpoints() == []
     parent.train(train__stop_at_step=4)
     assert (2 in parent.checkpoints()) == (keep > 1)
 
@@ -117,7 +117,12 @@ def test_the_reference_pass_goes_on_from_what_it_had_scored(tmp_path, base, caps
 @pytest.mark.parametrize(("first", "then"), [("nf4", None), ("int8", None), (None, "nf4")])
 def test_a_reference_that_is_an_adapter_runs_on_its_quantized_base(tmp_path, base, first, then):
     before = Trial(tmp_path / "before", base, model__lora={"rank": 2}, model__quantize=first).train()
-    keys = {"model": {"adapter": before.out, "quantize": then}, "objective__reference": before.out}
+    keys = {
+        "model__path": None,
+        "model__adapter": before.out,
+        "model__quantize": then,
+        "objective__reference": before.out,
+    }
     (line,) = Trial(tmp_path, base, PAIRS[:4], **DPO, **keys).train(train__steps=1).steps()
     assert (line["loss"], line["reward_chosen"]) == pytest.approx((math.log(2), 0), abs=1e-6)
 

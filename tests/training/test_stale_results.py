@@ -52,7 +52,7 @@ def test_a_run_that_broke_off_is_refused_and_its_checkpoint_works_when_named(tmp
 
 def test_a_run_that_a_callback_failed_is_refused(tmp_path, base, capsys):
     trial = Trial(tmp_path, base, train__steps=4, callbacks=written(tmp_path / "fails.py", FAILS))
-    assert main(trial.words()) == 1
+    assert main(trial.words(checkpoint__every=2)) == 1
     assert main(["export", str(trial.out), str(tmp_path / "exported")]) == 2
     assert f"checkpoints/step-{trial.checkpoints()[-1]}" in capsys.readouterr().err
 
