@@ -5,6 +5,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import transformers
 
@@ -30,7 +31,6 @@ from distrain.runtime.world import World
 
 # Among a checkpoint's fingerprints; the rest are the data's.
 BASE_MODEL, MODEL_CONFIG, TEACHER, REFERENCE_MODEL = "base model", "model config", "teacher", "reference model"
-_QUANTIZATION_KEYS = {"quantize", "quantize_skip"}
 
 
 @dataclass(frozen=True)
@@ -82,6 +82,8 @@ def prepare(
         model = recipe.model.model_copy(update={"adapter": str(checkpoint.path)})
         to_read = to_read.model_copy(update={"model": model})
     spec, pinned = _model_spec(to_read, world, Hub.of(checkpoint, is_branch=is_branch))
+    if not checkpoint:
+        spec.require_as_named()
     limits = limits_after(checkpoint, spec.limits(), recipe, is_branch=is_branch)
     positions = checkpoint.progress.data if checkpoint else None
     corpus = corpus or prepare_corpus(pinned, limits, rank=world.rank, ranks=world.size, positions=positions)
@@ -118,6 +120,8 @@ def prepare_evaluation(
     path = Path(recipe.model.path or "")
     hub = Hub.of(Checkpoint(path) if (path / MANIFEST).is_file() else None, is_branch=False)
     machine, (spec, pinned) = machine_of(recipe, world), _model_spec(recipe, world, hub, moved_base)
+    if not is_same_run:
+        spec.require_as_named()
     corpus = prepare_eval(pinned, replace(spec.limits(), is_same_run=is_same_run), rank=world.rank, ranks=world.size)
     stored_vocabulary = spec.config.get_text_config().vocab_size
     spec.fit_to(corpus.tokenizer)
@@ -134,17 +138,45 @@ def prepare_evaluation(
 def prepare_other_model(job: Job, world: World, role: str, *, with_weights: bool = True) -> Job:
     """The `teacher` or `reference` of a job, frozen, on its data. A reference is quantized as the job's model is."""
     recipe, objective, is_teacher = job.recipe, job.recipe.objective, role == "teacher"
-    keys = (
-        {"quantize": objective.teacher_quantize} if is_teacher else recipe.model.model_dump(include=_QUANTIZATION_KEYS)
-    )
+    keys = {"quantize": objective.teacher_quantize} if is_teacher else _quantization_of(recipe.model)
     model = ModelConfig(path=getattr(objective, role), trust_remote_code=recipe.model.trust_remote_code, **keys)
     key = f"objective.{role}"
     spec = job.spec.hub.in_turn(world, lambda: ModelSpec(model, hub=job.spec.hub, key=key))
+    if not job.checkpoint:
+        spec.require_as_named()
     require_same_tokens(spec, job.spec, job.corpus, set() if is_teacher else added_tokens(recipe), key)
-    spec.fit_to(job.corpus.tokenizer)
-    lazy_model = loading.starting_model(spec, recipe.seed, world if with_weights else None)
+    if not is_teacher:  # a teacher must not grow a made-up row
+        spec.fit_to(job.corpus.tokenizer)
+    if not is_teacher and with_weights and _keeps_its_adapter(spec, job):
+        lazy_model = _as_trained(spec, world)
+    else:
+        lazy_model = loading.starting_model(spec, recipe.seed, world if with_weights else None)
     recipe = recipe.model_copy(update={"objective": ObjectiveConfig()}) if is_teacher else recipe
     return _frozen_job(recipe, job.machine, spec, job.corpus, lazy_model)
+
+
+def _quantization_of(model: ModelConfig) -> dict[str, Any]:
+    return {"quantize": model.quantize, "quantize_skip": model.quantize_skip}
+
+
+def _keeps_its_adapter(reference: ModelSpec, job: Job) -> bool:
+    """Whether a reference runs unmerged. Merging and then rounding or quantizing it would make it another model."""
+    source, start = reference.source, job.spec.source
+    assert source
+    if not source.is_adapter or (start and start.path == source.path):  # the job's own model is merged too
+        return False
+    if source.notes.get("quantize") and not job.recipe.model.quantize:  # the job's engine may take no quantized weights
+        return False
+    return reference.architecture.vocabulary == reference.architecture_at(source).vocabulary
+
+
+def _as_trained(spec: ModelSpec, world: World) -> LazyModel:
+    """An adapter on its base, which is quantized as it was in training, or else as `spec` says."""
+    assert spec.source
+    source = spec.source = spec.source.fetched(world)
+    if spec.recipe.quantize and not source.notes.get("quantize"):
+        source = replace(source, notes=source.notes | _quantization_of(spec.recipe))
+    return loading.reopen(source, spec)
 
 
 def _with_teacher(job: Job, world: World, with_weights: bool) -> Job:
