@@ -131,7 +131,7 @@ def test_eval_of_a_run_and_of_a_model(tmp_path, model_of, capsys, keys):
 def test_inspect_names_what_gets_no_gradient_and_draws_the_graph(tmp_path, model_of, capsys):
     trial = Trial(tmp_path, model_of("llama"), model__model_class="tests.support.own_models:IdleExperts")
     keys = {"model__config": str(trial.model), "model__tokenizer": tiny.save_tokenizer(tmp_path / "tokenizer")}
-    report = printed(capsys, "inspect", *trial.words(**keys), "--graph", tmp_path / "graph.dot")
+    report = printed(capsys, "inspect", *trial.words(moe__balance="none", **keys), "--graph", tmp_path / "graph.dot")
     assert "no gradient: never_used.weight" in report
     assert "no gradient: model.layers.0.mlp.experts.2.weight and 1 more like it" in report
     graph = (tmp_path / "graph.dot").read_text()

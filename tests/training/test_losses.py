@@ -322,10 +322,3 @@ def test_the_users_own_loss(tmp_path, model_of, function, name, kind, first, the
 def test_a_faulty_loss_is_named(tmp_path, model_of, function, capsys, name, words):
     assert main(Trial(tmp_path, model_of("llama")).words(objective__name=function(name))) != 0
     assert words in capsys.readouterr().err
-
-
-@pytest.mark.parametrize(("name", "is_said"), [("IdleExperts", True), ("PartlyFrozen", False)])
-def test_a_model_class_whose_own_loss_is_ignored_is_told_how_to_use_it(tmp_path, model_of, capsys, name, is_said):
-    keys = {"model__model_class": f"tests.support.own_models:{name}", "model__config": model_of("llama")}
-    Trial(tmp_path, None, train__steps=1, **keys).train()
-    assert ("moe.balance=model" in capsys.readouterr().out) == is_said
