@@ -13,6 +13,8 @@ from distrain.recipe.section import Section
 
 _KEYS = Recipe.dotted_keys()
 _WITH_A_KEY = [theirs for theirs, ours in FOREIGN_NAMES.items() if not ours.startswith("no key")]
+_MOST_LINES, _LONGEST_KEY = 20, 100
+_TOO_MANY_FOR_A_RECIPE = 200  # wrong keys; another trainer's whole config has fewer
 
 
 def explain(error: ValidationError) -> str:
@@ -21,8 +23,17 @@ def explain(error: ValidationError) -> str:
     for finding in error.errors():
         by_key.setdefault(_dotted([*root, *finding["loc"]], finding["type"]), []).append(finding)
     # A wrong item also makes its list too short, and a wrong branch of a union fails the others: the deepest tells.
-    deepest = {key: found for key, found in by_key.items() if not any(other.startswith(f"{key}.") for other in by_key)}
-    lines = [_line(key, findings) for key, findings in deepest.items()]
+    outer = {key[: dot.start()] for key in by_key for dot in re.finditer(r"\.", key)}
+    wrong = [key for key in by_key if key not in outer]
+    unknown = [key for key in wrong if by_key[key][0]["type"] == "extra_forbidden" and "." not in key]
+    if len(unknown) > _TOO_MANY_FOR_A_RECIPE:
+        return (
+            f"This is not a recipe: {len(unknown):,} of its keys are unknown, such as {unknown[0]!r}. Is it a "
+            "vocabulary or a data file? `distrain init` lists the bundled recipes."
+        )
+    lines = [_line(key, by_key[key]) for key in wrong[:_MOST_LINES]]
+    if len(wrong) > len(lines):
+        lines.append(f"and {len(wrong) - len(lines):,} more")
     return lines[0] if len(lines) == 1 else "The recipe has these errors:\n  " + "\n  ".join(lines)
 
 
@@ -41,7 +52,7 @@ def _dotted(location: list[Any], kind: str) -> str:
     for position, part in enumerate(location):
         is_unknown_key = kind == "extra_forbidden" and position == len(location) - 1
         if isinstance(part, int) or is_unknown_key or _without_positions(".".join([*parts, part])) in _KEYS:
-            parts.append(str(part))
+            parts.append(str(part)[:_LONGEST_KEY])
     return ".".join(parts)
 
 
@@ -75,6 +86,9 @@ def _wanted(message: str) -> str:
 def _unknown(key: str, value: Any) -> str:
     if "\u00a0" in key:  # YAML takes an indent copied from a web page as part of the key
         return f"{key!r} has a no-break space; type a plain one."
+    if _without_positions(key) in _KEYS:
+        section, _, name = key.rpartition(".")
+        return f"{key} is written with dots, as only an override is. Put {name} inside {section}."
     name = key.rpartition(".")[2].lower().lstrip("-").replace("-", "_")
     if name in FOREIGN_NAMES and FOREIGN_NAMES[name].rpartition(".")[2] != name:
         verb = "there is" if FOREIGN_NAMES[name].startswith("no key") else "it is"

@@ -10,8 +10,9 @@ from typing import Any
 import yaml
 
 from distrain.errors import UserError
+from distrain.recipe.limits import MAX_DEPTH, MAX_FILE_BYTES, check_limits, nested_too_deeply
 
-MAX_BYTES = 1 << 20
+_LONG_TOML_KEY = re.compile(r"""(?:\.[ \t]*[\w"'-]++[ \t]*){500}""")  # tomllib's time grows with its length squared
 
 
 def _without_repeats(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
@@ -25,6 +26,16 @@ def _without_repeats(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
 
 class _YamlLoader(yaml.SafeLoader):
     """YAML 1.2's scalars. PyYAML's own read `2e-4` as text, `12:00:00` as 43200 and `010` as 8."""
+
+    depth = 0
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        if self.depth > MAX_DEPTH:  # Python's own limit comes only after seconds of scanning
+            raise RecursionError
+        self.depth += 1
+        node = super().compose_node(parent, index)
+        self.depth -= 1
+        return node
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         _without_repeats((key.value, None) for key, _ in node.value if isinstance(key, yaml.ScalarNode))
@@ -42,21 +53,30 @@ for _tag, _pattern in {
     _YamlLoader.add_implicit_resolver(f"tag:yaml.org,2002:{_tag}", re.compile(f"^(?:{_pattern})$"), None)
 
 
-def _parse_yaml(text: str) -> Any:
-    return yaml.load(text, _YamlLoader)
+def _parse_yaml(text: str, path: Path) -> Any:
+    loader = _YamlLoader(text)
+    root = loader.get_single_node()
+    check_limits(root, path)  # before the values are built, when merge keys copy what their aliases hold
+    return root and loader.construct_document(root)
 
 
-PARSERS: dict[str, Callable[[str], Any]] = {
-    ".json": lambda text: json.loads(text, object_pairs_hook=_without_repeats),
+def _parse_toml(text: str, path: Path) -> Any:
+    if _LONG_TOML_KEY.search(text):
+        raise nested_too_deeply(path)
+    return tomllib.loads(text)
+
+
+PARSERS: dict[str, Callable[[str, Path], Any]] = {
+    ".json": lambda text, _: json.loads(text, object_pairs_hook=_without_repeats),
     ".yaml": _parse_yaml,
     ".yml": _parse_yaml,
-    ".toml": tomllib.loads,
+    ".toml": _parse_toml,
 }
 
 
 def read_keys(path: Path, suffix: str | None = None) -> dict[str, Any]:
     """The mapping in a settings file, in the format that `suffix` (by default the file's own) names."""
-    if path.stat().st_size > MAX_BYTES:
+    if path.stat().st_size > MAX_FILE_BYTES:
         raise UserError(f"{path} is larger than 1 MiB, the limit for settings. Is it a data file?")
     try:
         text = path.read_text(encoding="utf-8-sig")
@@ -67,13 +87,14 @@ def read_keys(path: Path, suffix: str | None = None) -> dict[str, Any]:
     if not text.strip():
         raise UserError(f"{path} is empty. Write its keys, or copy it again.")
     try:
-        keys = PARSERS[suffix or path.suffix.lower()](text)
-    except RecursionError as error:
-        raise UserError(f"{path} is nested too deeply to hold settings.") from error
+        keys = PARSERS[suffix or path.suffix.lower()](text, path)
+    except RecursionError:
+        raise nested_too_deeply(path) from None
     except (ValueError, yaml.YAMLError) as error:
         raise UserError(f"{path} cannot be read: {_fault(error)}.{_likely_cause(text)}") from None
     if not isinstance(keys, dict):
         raise UserError(f"{path} must hold keys and their values, not a list or a single value.{_likely_cause(text)}")
+    check_limits(keys, path)
     return keys
 
 

@@ -1,10 +1,11 @@
 """From a file, a dict or a `Recipe`, plus overrides, to a checked `Recipe`."""
 
 import traceback
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
@@ -12,27 +13,51 @@ from distrain.errors import UserError
 from distrain.recipe.classes import run_file
 from distrain.recipe.explain import explain
 from distrain.recipe.formats import PARSERS, read_keys
-from distrain.recipe.overrides import apply_override
+from distrain.recipe.limits import MAX_RECIPE_BYTES, check_limits
+from distrain.recipe.overrides import apply_override, set_key
 from distrain.recipe.schema import Recipe
 from distrain.recipe.section import Section
 from distrain.runtime.run_folder import RunFolder
 
+S = TypeVar("S", bound=Section)
+
 
 def load_recipe(source: Recipe | dict[str, Any] | str | PathLike[str], overrides: Sequence[str] = ()) -> Recipe:
-    """Raises `UserError`, naming every wrong key, if the result is no valid recipe."""
-    try:
-        keys = _plain(source if isinstance(source, Recipe | dict) else _read(Path(source)))
+    """Raises `UserError`, naming the wrong keys, if the result is no valid recipe."""
+    with _explaining():
+        keys = _written(source if isinstance(source, Recipe | dict) else _read(Path(source)))
         for override in overrides:
             apply_override(keys, override)
-        return Recipe.model_validate(keys)
+        return Recipe.model_validate(_written(keys))
+
+
+def with_keys(section: S, changes: Mapping[str, Any]) -> S:
+    """A checked copy of a recipe or of one of its sections, with dotted keys set as overrides set them."""
+    keys = _written(section)
+    for dotted, value in changes.items():
+        set_key(keys, type(section), str(dotted), _written(value))
+    with _explaining():
+        return type(section).model_validate(_written(keys))
+
+
+@contextmanager
+def _explaining() -> Iterator[None]:
+    try:
+        yield
     except ValidationError as error:
         raise UserError(explain(error)) from None
 
 
-def _plain(value: Any) -> Any:
+def _written(settings: Any) -> Any:
     """A copy made of dicts and lists that holds only the keys that were written. Data sets are not copied."""
-    if isinstance(value, Section):
-        return {key: _plain(getattr(value, key)) for key in type(value).model_fields if key in value.model_fields_set}
+    check_limits(settings, "The recipe", MAX_RECIPE_BYTES)
+    return _plain(settings)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Section):  # a dict that is empty by default may have been filled in place
+        given = value.model_fields_set
+        value = {key: item for key, item in vars(value).items() if key in given or (type(item) is dict and item)}
     if type(value) is dict:
         return {key: _plain(item) for key, item in value.items()}
     return [_plain(item) for item in value] if isinstance(value, list | tuple) else value

@@ -5,6 +5,7 @@ from typing import Any
 
 from distrain.errors import UserError
 from distrain.recipe.data_keys import DataConfig
+from distrain.recipe.limits import nested_too_deeply
 from distrain.recipe.model_keys import ModelConfig
 from distrain.recipe.schema import Recipe
 from distrain.recipe.section import Section
@@ -17,24 +18,39 @@ def apply_override(keys: dict[str, Any], override: str) -> None:
     dotted, is_pair, text = override.partition("=")
     if not is_pair or not all(dotted.split(".")):
         raise UserError(f"Cannot read {override!r} as an override. Write key=value, such as optim.lr=2e-4.")
+    holder, section, last = _find(keys, Recipe, dotted)
+    try:
+        value = _value(text, is_text=section is not None and last in _TEXT_KEYS)
+    except RecursionError:
+        raise nested_too_deeply(f"The value of {dotted}") from None
+    _assign(holder, section, last, value)
+
+
+def set_key(keys: dict[str, Any], root: type[Section], dotted: str, value: Any) -> None:
+    """As an override does, with a value in place of its text. `keys` are those of a `root`."""
+    _assign(*_find(keys, root, dotted), value)
+
+
+def _find(keys: dict[str, Any], root: type[Section], dotted: str) -> tuple[Any, type[Section] | None, Any]:
+    """The dict or list that holds a dotted key, the section that it stands for, and the key's place in it."""
     *parents, last = dotted.split(".")
     holder: Any = keys
-    section: type[Section] | None = Recipe
+    section: type[Section] | None = root
     for part in parents:
         holder, section = _descend(holder, section, part, dotted)
-    value = _value(text, is_text=section is not None and last in _TEXT_KEYS)
-    if isinstance(holder, list):
-        holder[_index(holder, last, dotted)] = value
-        return
-    if section and value is not None:
-        _clear_alternatives(holder, section, last)
-    holder[last] = value
+    return holder, section, _index(holder, last, dotted) if isinstance(holder, list) else last
+
+
+def _assign(holder: Any, section: type[Section] | None, key: Any, value: Any) -> None:
+    if section and value is not None and isinstance(holder, dict):
+        _clear_alternatives(holder, section, key)
+    holder[key] = value
 
 
 def _value(text: str, is_text: bool) -> Any:
     try:
         value = json.loads(text)
-    except (ValueError, RecursionError):
+    except ValueError:
         return text
     return text if is_text and isinstance(value, int | float) else value  # a run named 1.10 is not 1.1
 

@@ -2,6 +2,7 @@
 
 import os
 import typing
+from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, PlainSerializer, model_validator
@@ -67,6 +68,15 @@ class Section(BaseModel):
             if len(given) > 1:
                 raise ValueError(f"{' and '.join(given)} are both set; keep one of them")
         return self
+
+    def model_copy(self, *, update: Mapping[str, Any] | None = None, deep: bool = False) -> Self:
+        """`update` may also have dotted keys, such as `optim.lr`. An unknown key is refused with `UserError`."""
+        from distrain.recipe.load import with_keys  # it imports every section
+
+        own = {key: value for key, value in (update or {}).items() if key in type(self).model_fields}
+        others = {key: value for key, value in (update or {}).items() if key not in own}
+        copied = super().model_copy(update=own, deep=deep)
+        return with_keys(copied, others) if others else copied
 
     @classmethod
     def section_at(cls, key: str) -> "type[Section] | None":
