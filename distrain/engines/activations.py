@@ -67,14 +67,17 @@ class ActivationMeter:
         self.lazy_model, self.stats, self.kernels = lazy_model, stats, kernels
         self.dtype, self.device, self.row = dtype, device, row
         self.failure: str | None = None  # why the rough count had to do
-        self._per_token: dict[tuple[torch.dtype, int], Activations] = {}
+        self._per_token: dict[tuple[torch.dtype, int, int], Activations] = {}
 
-    def at(self, tokens: int, norms: torch.dtype, tile_tokens: int | None = None) -> Activations:
-        """`norms` is the dtype in which the engine holds the weights that are no matrices."""
-        rough = self._rough_count(tokens)
+    def at(
+        self, tokens: int, norms: torch.dtype, tile_tokens: int | None = None, row: int | None = None
+    ) -> Activations:
+        """`norms` is the dtype in which the engine holds the weights that are no matrices. No row is over `row`."""
+        row = self._row_to_measure(row or self.row)
+        rough = self._rough_count(tokens, row)
         if rough.saved < _NOT_WORTH_MEASURING or self.failure:
             return rough
-        key = norms, min(math.ceil(tokens / (tile_tokens or tokens)), MOST_TILES)
+        key = norms, min(math.ceil(tokens / (tile_tokens or tokens)), MOST_TILES), row
         try:
             if key not in self._per_token:
                 self._per_token[key] = self._measure(*key)
@@ -83,13 +86,17 @@ class ActivationMeter:
             return rough
         return self._per_token[key].times(tokens)
 
-    def _measure(self, norms: torch.dtype, tiles: int) -> Activations:
+    def _row_to_measure(self, row: int) -> int:
+        """Without the attention kernel a token may need more in a longer row. Rounding up keeps the lengths few."""
+        return min(self.row, 1 << (row - 1).bit_length())
+
+    def _measure(self, norms: torch.dtype, tiles: int, row: int) -> Activations:
         if not is_native(self.lazy_model.model_class):  # it might keep a fake tensor somewhere, and fail on it later
             raise NotImplementedError("the model runs its own code")
         try:
-            return self._run(norms, tiles, self.row, _MOST_OPERATIONS * tiles)
+            return self._run(norms, tiles, row, _MOST_OPERATIONS * tiles)
         except _TooManyOperations:
-            return self._run(norms, tiles, min(self.row, _SHORT_ROW), math.inf)
+            return self._run(norms, tiles, min(row, _SHORT_ROW), math.inf)
 
     def _run(self, norms: torch.dtype, tiles: int, row: int, most_operations: float) -> Activations:
         fake_mode, live = FakeTensorMode(allow_non_fake_inputs=True), _LiveBytes()
@@ -129,11 +136,11 @@ class ActivationMeter:
             model.model_forward.use_experts(SHAPES_ONLY)
         return model
 
-    def _rough_count(self, tokens: int) -> Activations:
+    def _rough_count(self, tokens: int, row: int) -> Activations:
         stats, layers = self.stats, max(self.stats.layers, 1)
         per_token = _ROUGH_BYTES_PER_VALUE * stats.rough_activations / layers
         if not self.kernels.packed and self.lazy_model.model.config._attn_implementation == "eager":
-            per_token += _ROUGH_BYTES_PER_SCORE * self.row * stats.attention_width / _ROUGH_HEAD_WIDTH
+            per_token += _ROUGH_BYTES_PER_SCORE * row * stats.attention_width / _ROUGH_HEAD_WIDTH
         layer, attention = tokens * per_token, tokens * layers * stats.attention_width * self.dtype.itemsize
         return Activations(layers * layer, transient=layer / 2, layer_peak=1.5 * layer, outside=0, attention=attention)
 

@@ -1,5 +1,6 @@
 """Resolves the `layout` keys that are on `auto`: it tries the layouts from the fastest on, until one fits."""
 
+import bisect
 import itertools
 import math
 from collections.abc import Iterator
@@ -7,10 +8,13 @@ from dataclasses import replace
 from typing import Any
 
 from distrain.engines.activations import MOST_TILES
-from distrain.engines.host_memory import host_memory
+from distrain.engines.host_memory import host_memory, offloaded_activations
 from distrain.engines.layout import Layout, candidates, shard_choices
+from distrain.engines.long_rows import with_long_rows
 from distrain.engines.memory import FP32_BYTES
-from distrain.engines.planner import Machine, Workload, estimate, fits
+from distrain.engines.planner import EVALUATION_TILE_TOKENS, Machine, Workload, estimate
+from distrain.engines.step_time import step_time
+from distrain.engines.traffic import traffic
 from distrain.errors import UserError
 from distrain.kernels import context_parallel
 from distrain.kernels.registry import COMPILATION
@@ -27,18 +31,76 @@ _CPU_QUANTIZED_ALLOWANCE = 1.4  # every micro-batch dequantizes every weight twi
 # On an H100 compilation takes about a minute and should save a quarter of the time, so it needs some five minutes.
 _FLOPS_THAT_REPAY_COMPILATION = 1e17
 
+_LEAST_SPEEDUP = 1.02  # for which a layout is given up for one with less traffic
+
 _EVAL_MICRO_TOKENS = 4096
 _EVAL_WEIGHTS_FRACTION = 0.7  # of a rank's memory; larger weights are sharded
 
 
 def choose_layout(work: Workload, machine: Machine) -> Layout:
     """The fastest that fits, or else the one that needs least."""
+    return fastest_that_fits(work, machine) or min(
+        _by_speed(work, machine), key=lambda layout: sum(estimate(work, layout, machine).values())
+    )
+
+
+def fastest_that_fits(work: Workload, machine: Machine) -> Layout | None:
+    """For the ordinary rows, and with what the longer ones need in `long_rows`."""
     _check_context_parallelism(work, machine)
-    # With offload, ZeRO-3 sends the gradients to the host in each micro-batch, which costs more than anything else.
-    layouts = sorted(_by_speed(work, machine), key=lambda layout: layout.engine == "zero3")
-    hosted = [one for one in layouts if not one.offload_activations or host_memory(work, one, machine).fits]
-    fitting = (layout for layout in hosted + layouts if fits(work, layout, machine))
-    return next(fitting, None) or min(layouts, key=lambda layout: sum(estimate(work, layout, machine).values()))
+    layouts = _by_speed(work.up_to(ordinary_row(work, machine)), machine)
+    all_groups = [wider for layout in layouts for wider in _with_wider_expert_groups(work, layout, machine)]
+    first = _first_that_fits(work, layouts, machine) or _first_that_fits(work, all_groups, machine)
+    if first and machine.device == "cuda" and step_time(work, first, machine).is_network_bound:
+        return _first_that_fits(work, _with_less_traffic(work, first, all_groups, machine), machine) or first
+    return first
+
+
+def can_fit(work: Workload, machine: Machine) -> bool:
+    """Whether some layout fits both the device and the host."""
+    layout = fastest_that_fits(work, machine)
+    return layout is not None and host_memory(work, layout, machine).fits
+
+
+def ordinary_row(work: Workload, machine: Machine) -> int:
+    """The largest row that the layout's own keys are for: the median, or the largest that a fast micro-batch holds."""
+    sizes = sorted(work.row_counts)
+    counted = list(itertools.accumulate(work.row_counts[size] for size in sizes))
+    median = sizes[bisect.bisect_left(counted, counted[-1] / 2)]
+    short = [size for size in sizes if size <= _MIN_FAST_MICRO_TOKENS[machine.device]]
+    return min(work.largest_row, max([median, *short]))
+
+
+def _first_that_fits(work: Workload, layouts: list[Layout], machine: Machine) -> Layout | None:
+    """One whose offloaded activations are too many for the host is the last resort."""
+    ordinary, last_resort = ordinary_row(work, machine), None
+    for candidate in layouts:
+        if layout := with_long_rows(work, candidate, machine, ordinary, _long_row_keys(work, candidate, machine)):
+            if not offloaded_activations(work, layout, machine) or host_memory(work, layout, machine).fits:
+                return layout
+            last_resort = last_resort or layout
+    return last_resort
+
+
+def _with_less_traffic(work: Workload, bound: Layout, layouts: list[Layout], machine: Machine) -> list[Layout]:
+    """The layouts that would be faster than one that the network bounds, the fastest first.
+
+    They differ in their groups, micro-batches and checkpointing: what else saves memory has costs that are not known.
+    """
+    enough = min(bound.micro_tokens, _fast_tokens(work, machine))
+
+    def seconds(layout: Layout) -> float:
+        """At worst, a micro-batch that is too small takes as long as one of enough tokens."""
+        time = step_time(work, layout, machine)
+        return max(time.network, time.compute * max(1, enough / layout.micro_tokens))
+
+    def adds_nothing(layout: Layout) -> bool:
+        keys = ("tile_tokens", "offload_activations", "context_parallel")
+        return all(not getattr(layout, key) or getattr(layout, key) == getattr(bound, key) for key in keys)
+
+    limit = seconds(bound) / _LEAST_SPEEDUP
+    return sorted(
+        (one for one in layouts if one.has_groups and adds_nothing(one) and seconds(one) < limit), key=seconds
+    )
 
 
 def choose_evaluation_layout(work: Workload, machine: Machine) -> Layout:
@@ -46,7 +108,7 @@ def choose_evaluation_layout(work: Workload, machine: Machine) -> Layout:
     weights, wanted = work.stats.all.stored_bytes(machine.itemsize, machine.itemsize), work.recipe.layout
     is_sharded = machine.ranks > 1 and weights >= _EVAL_WEIGHTS_FRACTION * machine.memory
     (size,) = _open(wanted.micro_tokens, [_EVAL_MICRO_TOKENS])
-    (tile,) = _open(wanted.tile_tokens, [_MAX_MICRO_TOKENS["cuda"]])
+    (tile,) = _open(wanted.tile_tokens, [EVALUATION_TILE_TOKENS])
     tile = tile if tile and tile < max(size, work.largest_row) else None
     sizes = context_parallel.sizes(work.kernels, machine.ranks)  # these may be fewer ranks than the run trained on
     split = max((ranks for ranks in sizes if ranks <= (wanted.context_parallel or 1)), default=None)
@@ -64,19 +126,37 @@ def _check_context_parallelism(work: Workload, machine: Machine) -> None:
         )
 
 
-def _by_speed(work: Workload, machine: Machine) -> Iterator[Layout]:
+def _by_speed(work: Workload, machine: Machine) -> list[Layout]:
     engines = [
         choice
         for layout in candidates(work.recipe, machine.ranks)
         for choice in shard_choices(layout, machine.ranks, machine.ranks_per_node)
     ]
-    recomputes = _open(work.recipe.layout.recompute, [False, *["selective"] * work.kernels.packed, True])
+    layouts = []
     for keys, sizes in itertools.product(_for_long_rows(work, machine), _micro_batch_sizes(work, machine)):
-        for recompute, engine, size in itertools.product(recomputes, engines, sizes):
+        for recompute, engine, size in itertools.product(_recomputes(work), engines, sizes):
             layout = replace(engine, micro_tokens=size, recompute=recompute, **keys)
             if layout.is_possible:
                 layout = replace(layout, compile=_compiles(work, layout, machine))
-                yield _with_expert_parallelism(work, layout, machine)
+                layouts.append(_with_expert_parallelism(work, layout, machine))
+    # With offload, ZeRO-3 sends the gradients to the host in each micro-batch, which costs more than anything else.
+    return sorted(layouts, key=lambda layout: layout.engine == "zero3")
+
+
+def _recomputes(work: Workload) -> list[Any]:
+    return _open(work.recipe.layout.recompute, [False, "selective", True] if work.kernels.packed else [False, True])
+
+
+def _long_row_keys(work: Workload, layout: Layout, machine: Machine) -> Iterator[dict[str, Any]]:
+    """What a single micro-batch may use in place of the layout's keys, the cheapest first."""
+    tiles = [layout.tile_tokens] if layout.tile_tokens else _tile_sizes(work, machine, layout.context_parallel or 1)
+    for offload, tile, recompute in itertools.product(_offloads(work, machine), tiles, _recomputes(work)):
+        if recompute or not (offload or layout.recompute):
+            yield {"recompute": recompute, "tile_tokens": tile, "offload_activations": offload}
+
+
+def _offloads(work: Workload, machine: Machine) -> list[bool]:
+    return _open(work.recipe.layout.offload_activations, [False, True] if machine.device == "cuda" else [False])
 
 
 def _open(wanted: Any, choices: list[Any]) -> list[Any]:
@@ -85,12 +165,10 @@ def _open(wanted: Any, choices: list[Any]) -> list[Any]:
 
 def _for_long_rows(work: Workload, machine: Machine) -> list[dict[str, Any]]:
     """Nothing, and then what may be added when not even one row fits a rank, the cheapest first."""
-    wanted = work.recipe.layout
-    offloads = _open(wanted.offload_activations, [False, True] if machine.device == "cuda" else [False])
     choices = [
         {"offload_activations": offload, "tile_tokens": tile, "context_parallel": ranks}
         for ranks in _context_sizes(work, machine)
-        for offload, tile in itertools.product(offloads, _tile_sizes(work, machine, ranks or 1))
+        for offload, tile in itertools.product(_offloads(work, machine), _tile_sizes(work, machine, ranks or 1))
     ]
 
     def cost(keys: dict[str, Any]) -> tuple[int, ...]:
@@ -150,12 +228,24 @@ def _compiles(work: Workload, layout: Layout, machine: Machine) -> bool:
     return machine.device == "cuda" and flops > _FLOPS_THAT_REPAY_COMPILATION and is_suited
 
 
-def _with_expert_parallelism(work: Workload, layout: Layout, machine: Machine) -> Layout:
-    """Adds it within a node of GPUs, where sending tokens costs less than gathering the experts' weights."""
-    recipe, stats = work.recipe, work.stats
+def _expert_group_sizes(work: Workload, layout: Layout, machine: Machine) -> list[int]:
+    """Those that are open to `auto`, ascending: the largest within a node of GPUs, and its multiples."""
+    recipe = work.recipe
     is_open = recipe.layout.expert_parallel is None and recipe.layout.engine == "auto" and machine.device == "cuda"
-    size = math.gcd(stats.experts, machine.ranks_per_node, layout.shard_ranks or machine.ranks)
     is_possible = work.kernels.has("experts") and not recipe.model.lora and not recipe.model.quantize
-    if not (is_open and is_possible and layout.has_groups and size > 1):
-        return layout
-    return min(layout, replace(layout, expert_parallel=size), key=lambda option: work.bytes_sent(option, machine))
+    most = math.gcd(work.stats.experts, layout.shard_ranks or machine.ranks)
+    step = math.gcd(most, machine.ranks_per_node)
+    sizes = [size for size in range(step, most + 1, step) if most % size == 0]
+    return sizes if is_open and is_possible and layout.has_groups else []
+
+
+def _with_expert_parallelism(work: Workload, layout: Layout, machine: Machine) -> Layout:
+    """Adds it within a node, where sending tokens costs less than gathering the experts' weights."""
+    sizes = [size for size in _expert_group_sizes(work, layout, machine)[:1] if size > 1]
+    options = [layout, *(replace(layout, expert_parallel=size) for size in sizes)]
+    return min(options, key=lambda option: traffic(work, option, machine).sent) if sizes else layout
+
+
+def _with_wider_expert_groups(work: Workload, layout: Layout, machine: Machine) -> list[Layout]:
+    """The layout, and then with each size of expert group that spans nodes."""
+    return [layout, *(replace(layout, expert_parallel=size) for size in _expert_group_sizes(work, layout, machine)[1:])]

@@ -50,9 +50,19 @@ def host_memory(work: Workload, layout: Layout, machine: Machine) -> HostMemory:
         return HostMemory(ranks * sum(planner.estimate(work, layout, machine).values()), 0, copy, machine.host_memory)
     largest = (HALF_BYTES + FP32_BYTES) * work.stats.largest_tensor  # as it is stored, and widened
     streaming = ranks * (largest + STREAMED_FILE_BYTES)
-    inputs = layout.offload_activations * work.stats.layers * planner.layer_input_bytes(work, layout, machine)
+    inputs = offloaded_activations(work, layout, machine)
     training = ranks * (_PROCESS_BYTES + _offloaded(work, layout, machine) + inputs)
     return HostMemory(training, streaming, copy, machine.host_memory)
+
+
+def offloaded_activations(work: Workload, layout: Layout, machine: Machine) -> float:
+    """By one rank, in the largest micro-batch that offloads any."""
+    inputs = [
+        planner.layer_input_bytes(each, layout, machine)
+        for each in planner.by_long_rows(work, layout)
+        if layout.for_row(each.largest_row).offload_activations
+    ]
+    return work.stats.layers * max(inputs, default=0)
 
 
 def _offloaded(work: Workload, layout: Layout, machine: Machine) -> float:

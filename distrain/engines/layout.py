@@ -13,6 +13,16 @@ from distrain.runtime.parallel import ParallelDims
 
 
 @dataclass(frozen=True)
+class LongRows:
+    """The keys that take the place of a layout's own in a micro-batch that has a long row."""
+
+    above: int  # the row's tokens, with its padding on the padded path
+    recompute: bool | Literal["selective"]
+    tile_tokens: int | None
+    offload_activations: bool
+
+
+@dataclass(frozen=True)
 class Layout:
     """How a run uses its hardware: the `layout` keys, with `auto` resolved. None changes what is learned."""
 
@@ -27,6 +37,19 @@ class Layout:
     tile_tokens: int | None = None
     offload_activations: bool = False
     context_parallel: int | None = None
+    long_rows: tuple[LongRows, ...] = ()  # by ascending size
+
+    def for_row(self, size: int) -> "Layout":
+        """As it applies to a micro-batch whose largest row has this many tokens."""
+        keys = next((rows for rows in reversed(self.long_rows) if size > rows.above), self)
+        return replace(
+            self, recompute=keys.recompute, tile_tokens=keys.tile_tokens, offload_activations=keys.offload_activations
+        )
+
+    @property
+    def any_tile_tokens(self) -> int | None:
+        """Those of the ordinary rows, or else of the long ones."""
+        return self.tile_tokens or next((rows.tile_tokens for rows in self.long_rows if rows.tile_tokens), None)
 
     def parallel_dims(self, ranks: int, rank: int = 0) -> ParallelDims:
         shard = 1 if self.engine == "ddp" else self.shard_ranks or ranks
@@ -39,8 +62,8 @@ class Layout:
 
     def for_a_teacher(self) -> "Layout":
         """Where the student's weights are sharded, FSDP shards the teacher's. Otherwise every rank holds them."""
-        kept = {key: getattr(self, key) for key in ("micro_tokens", "shard_ranks", "tile_tokens", "context_parallel")}
-        return Layout("fsdp" if self.engine in ("fsdp", "zero3") else "ddp", **kept)
+        kept = {key: getattr(self, key) for key in ("micro_tokens", "shard_ranks", "context_parallel")}
+        return Layout("fsdp" if self.engine in ("fsdp", "zero3") else "ddp", tile_tokens=self.any_tile_tokens, **kept)
 
     @property
     def suits_compilation(self) -> bool:
@@ -113,6 +136,22 @@ def for_one_process(recipe: Recipe) -> Recipe:
     return recipe.model_copy(update={"layout": layout})
 
 
+def fitted_to_ranks(recipe: Recipe, ranks: int) -> Recipe:
+    """For a run that goes on with another number of ranks: each group size that does not divide them is replaced."""
+    wanted = recipe.layout
+    # A smaller shard group might not hold the state. The others also divide the experts and heads, so they only shrink.
+    shard = next(size for size in range(min(wanted.shard_ranks or ranks, ranks), ranks + 1) if ranks % size == 0)
+    sizes = {
+        "shard_ranks": shard,
+        "expert_parallel": math.gcd(wanted.expert_parallel or 1, shard),
+        "context_parallel": math.gcd(wanted.context_parallel or 1, ranks),
+    }
+    changes = {
+        key: size if size > 1 else None for key, size in sizes.items() if getattr(wanted, key) not in (None, size)
+    }
+    return recipe.model_copy(update={"layout": wanted.model_copy(update=changes)})
+
+
 def shard_choices(layout: Layout, ranks: int, ranks_per_node: int) -> list[Layout]:
     """A layout with each HSDP shard group size that is open to it: whole nodes, the fewest first."""
     if not layout.has_groups or layout.shard_ranks:
@@ -148,15 +187,21 @@ def _check_groups(recipe: Recipe, ranks: int) -> None:
     shard_ranks, expert_parallel = recipe.layout.shard_ranks or ranks, recipe.layout.expert_parallel or 1
     for key, size in [("shard_ranks", shard_ranks), ("context_parallel", recipe.layout.context_parallel or 1)]:
         if ranks % size:
-            raise UserError(f"layout.{key}={size} must divide the number of ranks, which is {ranks}.")
+            raise _no_divisor(key, size, "the number of ranks", ranks)
     if shard_ranks % expert_parallel:
         whole = "layout.shard_ranks" if recipe.layout.shard_ranks else "the number of ranks"
-        raise UserError(f"layout.expert_parallel={expert_parallel} must divide {whole}, which is {shard_ranks}.")
+        raise _no_divisor("expert_parallel", expert_parallel, whole, shard_ranks)
     if expert_parallel > 1 and (recipe.model.quantize or (recipe.model.lora and recipe.model.lora.experts)):
         raise UserError(
             "layout.expert_parallel does not work with quantized or adapted experts. "
             "The nearest choice that works is layout.engine=fsdp without it."
         )
+
+
+def _no_divisor(key: str, size: int, whole: str, count: int) -> UserError:
+    return UserError(
+        f"layout.{key}={size} must divide {whole}, which is {count}. Choose a divisor, or layout.{key}=null."
+    )
 
 
 def _asked_for(recipe: Recipe) -> Layout:

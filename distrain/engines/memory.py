@@ -1,4 +1,4 @@
-"""How much memory each engine needs for weights, gradients and optimizer state, and how much it communicates."""
+"""How much memory each engine needs for weights, gradients and optimizer state."""
 
 import math
 from dataclasses import dataclass
@@ -12,7 +12,6 @@ from distrain.optim.build import STATE_BYTES
 FP32_BYTES, HALF_BYTES = 4, 2
 FSDP_SHARDS_INTEGERS = torch.__version__ >= "2.13"  # else each quantized byte is held as a half-precision number
 _GATHERED_LAYERS = 2  # under FSDP and ZeRO-3: the one in use, and the next one on its way
-_ALL_TO_ALLS_PER_FORWARD = 2  # with expert parallelism, in each MoE layer: to the experts and back
 
 
 @dataclass(frozen=True)
@@ -60,7 +59,7 @@ def state_memory(
         copies = 1 + 1 / dims.shard if layout.engine == "zero1" else 1 / dims.shard + own_part
         reducing = (2 * working + FP32_BYTES) * min(stats.largest_tensor, stats.all.trainable)
         return StateMemory(whole, gradients * copies, (masters + state) * own_part, unreduced_last=reducing)
-    padding = _expert_padding(stats, dims.shard) if layout.engine == "fsdp" else 1
+    padding = expert_padding(layout, stats, dims.shard)
     of_layer = 1 + _routed_fraction(stats) * (padding / dims.expert - 1)
     gathered = stats.outside_layers.stored_bytes(compute, compute)
     gathered += _GATHERED_LAYERS * of_layer * stats.largest_layer.stored_bytes(compute, compute)
@@ -82,9 +81,9 @@ def state_memory(
     return StateMemory(own + gathered, 2 * gradients * own_part, (masters + state) * own_part, *unreduced)
 
 
-def _expert_padding(stats: ModelStats, shards: int) -> float:
+def expert_padding(layout: Layout, stats: ModelStats, shards: int) -> float:
     """FSDP shards stacked experts by whole experts, and pads them to the same number on each rank."""
-    if not stats.fused_experts or stats.routed.quantized:
+    if layout.engine != "fsdp" or not stats.fused_experts or stats.routed.quantized:
         return 1
     return math.ceil(stats.experts / shards) * shards / stats.experts
 
@@ -103,31 +102,3 @@ def head_bytes_per_weight(layout: Layout, stats: ModelStats, precision: str, dev
 def _routed_fraction(stats: ModelStats) -> float:
     """Of an MoE layer's parameters."""
     return stats.routed.count / stats.moe_layers / stats.largest_layer.count if stats.moe_layers else 0
-
-
-def bytes_sent(layout: Layout, stats: ModelStats, precision: str, ranks: int, tokens: float) -> float:
-    """What one rank sends in a step in which it has `tokens` tokens, with ring collectives and fp32 gradients."""
-    compute, dims = itemsize(precision), layout.parallel_dims(ranks)
-    micro_batches = max(1, -(-tokens // layout.micro_tokens))
-    weights, gradients = stats.all.stored_bytes(compute, compute), FP32_BYTES * stats.all.trainable
-    if layout.engine == "ddp":
-        return _all_reduce(ranks) * gradients
-    if not shards_weights(layout):
-        reductions = micro_batches if layout.engine == "zero2" else 1
-        return reductions * _all_reduce(ranks) * gradients + _ring(ranks) * compute * stats.all.trainable
-    # Weights are gathered for forward and again for backward.
-    experts = 2 * stats.routed.stored_bytes(compute, compute) + FP32_BYTES * stats.routed.trainable
-    within_group = _ring(dims.shard) * (2 * weights + gradients - experts)
-    within_group += _ring(dims.shard // dims.expert) * experts / dims.expert
-    all_to_alls = _ALL_TO_ALLS_PER_FORWARD * (2 + bool(layout.recompute or layout.tile_tokens)) * stats.moe_layers
-    dispatched = _ring(dims.expert) * all_to_alls * tokens * stats.experts_chosen * stats.hidden * compute
-    return micro_batches * within_group + _all_reduce(dims.replicate) * gradients / dims.shard + dispatched
-
-
-def _ring(ranks: int) -> float:
-    """What a rank sends in an all-gather, a reduce-scatter or an all-to-all, for each byte of the whole."""
-    return (ranks - 1) / ranks
-
-
-def _all_reduce(ranks: int) -> float:
-    return 2 * _ring(ranks)

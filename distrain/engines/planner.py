@@ -1,10 +1,11 @@
 """The memory planner: estimates one rank's peak under a layout, from a model's shapes."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 
 from distrain.engines import memory
-from distrain.engines.activations import ActivationMeter
+from distrain.engines.activations import ActivationMeter, Activations
 from distrain.engines.layout import Layout
 from distrain.engines.memory import FP32_BYTES
 from distrain.kernels.base import KernelConfig
@@ -13,8 +14,11 @@ from distrain.kernels.linear_cross_entropy import BLOCKS_PER_CHUNK, CHUNK_LOGITS
 from distrain.models.stats import ModelStats
 from distrain.optim.build import STATE_BYTES
 from distrain.recipe import Recipe
+from distrain.runtime.gpus import USUAL_GPU, USUAL_LINK_GBIT
 from distrain.runtime.hardware import DTYPES, GIB
 
+BYTES_PER_GIGABIT = 1e9 / 8
+EVALUATION_TILE_TOKENS = 16384
 USABLE_MEMORY_FRACTION = 0.9  # the rest is for fragmentation and for the estimate's error
 # What a process holds besides tensors: the libraries on a CPU; the CUDA context, NCCL and cuBLAS on a GPU.
 _RUNTIME_BYTES = {"cpu": 0.5 * GIB, "cuda": 1.5 * GIB}
@@ -40,6 +44,8 @@ class Machine:
     memory: float  # one rank's, in bytes
     precision: str  # what `train.precision` resolves to on it
     host_memory: float = math.inf  # one node's, in bytes
+    peak_flops: float = USUAL_GPU.tflops * 1e12  # one GPU's
+    link: float = USUAL_LINK_GBIT * BYTES_PER_GIGABIT  # the bytes a second that one GPU can send to other nodes
 
     @property
     def itemsize(self) -> int:
@@ -56,34 +62,89 @@ class Workload:
     activations: ActivationMeter
     steps: int
     mean_row: float  # in tokens
-    largest_row: int  # in tokens, with the padding between its documents on the padded path
+    row_counts: Mapping[int, int]  # by a row's size: its tokens, with its documents' padding on the padded path
+    largest_row: int  # a larger size in `row_counts` stands for this one
+    largest_eval_row: int
     teacher: ModelStats | None = None
+
+    @property
+    def mean_document(self) -> int:
+        return round(self.mean_row / (2 if self.recipe.objective.takes_pairs else 1))
+
+    def up_to(self, size: int) -> "Workload":
+        """Of the micro-batches that train on no larger row."""
+        return replace(self, largest_row=size, largest_eval_row=0)
+
+    def cut_to(self, size: int) -> "Workload":
+        """If all rows were cut to this size."""
+        rows = {key: min(getattr(self, key), size) for key in ("mean_row", "largest_row", "largest_eval_row")}
+        return replace(self, **rows)
+
+    def sizes_above(self, size: int) -> list[int]:
+        """Of the rows, ascending."""
+        sizes = {min(each, self.largest_row) for each in self.row_counts}
+        return sorted(each for each in sizes if each > size)
 
     def tokens_per_rank(self, machine: Machine) -> float:
         """In a typical step."""
         return self.recipe.train.global_batch_size * self.mean_row / machine.ranks
 
+    def tokens_of_several_rows(self, layout: Layout) -> int:
+        """The most that one rank's micro-batch holds, unless it is a single row."""
+        most = self.kernels.several_rows_up_to if self.kernels.one_row_per_micro_batch else layout.micro_tokens
+        return min(most, layout.micro_tokens)
+
     def largest_micro_batch(self, layout: Layout) -> int:
         """One rank's tokens. It holds whole rows, and at worst all of a step's are as large as the largest."""
-        rows = 1 if self.kernels.one_row_per_micro_batch else self.recipe.train.global_batch_size
-        ranks = layout.context_parallel or 1
-        return math.ceil(max(self.largest_row, min(layout.micro_tokens * ranks, rows * self.largest_row)) / ranks)
-
-    def bytes_sent(self, layout: Layout, machine: Machine) -> float:
-        """By one rank in a typical step."""
-        tokens, ranks = self.tokens_per_rank(machine), layout.context_parallel or 1
-        width = exchanged_widths(self.kernels, ranks)[0] * (ranks - 1) / ranks if ranks > 1 else 0
-        around_attention = (2 + bool(layout.recompute)) * self.stats.layers * tokens * width * machine.itemsize
-        return memory.bytes_sent(layout, self.stats, machine.precision, machine.ranks, tokens) + around_attention
+        rows, ranks = self.recipe.train.global_batch_size, layout.context_parallel or 1
+        several = min(self.tokens_of_several_rows(layout) * ranks, rows * self.largest_row)
+        return math.ceil(max(self.largest_row, several) / ranks)
 
     def checkpoint_bytes(self) -> float:
         return self.stats.all.trainable * (FP32_BYTES + STATE_BYTES[self.recipe.optim.name])
 
 
 def estimate(work: Workload, layout: Layout, machine: Machine) -> dict[str, float]:
-    """Bytes by part, at the peak of one rank's device in the largest micro-batch."""
+    """Bytes by part, at the peak of one rank's device in the micro-batch that needs most."""
+    peaks = [_in_training(each, layout, machine) for each in by_long_rows(work, layout)]
+    if work.largest_eval_row > work.largest_row:
+        peaks.append(_in_evaluation(work, layout, machine))
+    return max(peaks, key=lambda parts: sum(parts.values()))
+
+
+def by_long_rows(work: Workload, layout: Layout) -> list[Workload]:
+    """The workload up to the largest row that runs with the layout's own keys, and with each of its `long_rows`."""
+    return [*(work.up_to(rows.above) for rows in layout.long_rows if rows.above < work.largest_row), work]
+
+
+def evaluation_tile(work: Workload, layout: Layout) -> int | None:
+    """`tile_tokens` in passes without gradients. An evaluation row may be longer than any that is trained on."""
+    is_open = work.recipe.layout.tile_tokens == "auto" and work.kernels.tileable
+    is_needed = work.largest_eval_row > max(work.largest_row, EVALUATION_TILE_TOKENS)
+    return layout.any_tile_tokens or (EVALUATION_TILE_TOKENS if is_open and is_needed else None)
+
+
+def _in_evaluation(work: Workload, layout: Layout, machine: Machine) -> dict[str, float]:
+    """On the largest evaluation row. No layer saves anything, and none needs more than it would in training."""
+    longest, state = work.up_to(work.largest_eval_row), _state(work, layout, machine)
+    tokens = longest.largest_micro_batch(layout)
+    layer = _measured(longest, layout, machine, tokens, evaluation_tile(work, layout)).layer_peak
+    return {
+        "weights": state.weights,
+        "gradients": state.gradients,
+        "optimizer": state.optimizer,
+        "activations": _ALIVE_FRACTION * layer,
+        "head": _head(work, layout, machine, tokens),
+        **({"teacher": _teacher(work.teacher, layout, machine, tokens, layer)} if work.teacher else {}),
+        "runtime": _RUNTIME_BYTES[machine.device],
+    }
+
+
+def _in_training(work: Workload, layout: Layout, machine: Machine) -> dict[str, float]:
+    """In the largest micro-batch."""
     state, tokens = _state(work, layout, machine), work.largest_micro_batch(layout)
-    saved, transient, outside = _activations(work, layout, machine, tokens)
+    saved, transient, outside = _activations(work, layout.for_row(work.largest_row), machine, tokens)
+    saved += _paused_working_weights(work, layout, machine)
     head = _head(work, layout, machine, tokens) + outside
     # The head, the layers' backward and the last reduction follow each other, so each counts for what it adds.
     in_backward = max(0, transient + state.unreduced - head)
@@ -109,7 +170,8 @@ def _teacher(stats: ModelStats, layout: Layout, machine: Machine, tokens: int, s
     block = min(tokens * stats.vocabulary, CHUNK_LOGITS[machine.device]) / BLOCKS_PER_CHUNK
     in_loss = machine.itemsize * tokens * stats.hidden + _KL_COPIES * FP32_BYTES * block
     in_attention = tokens * _ATTENTION_COPIES * (stats.hidden + stats.attention_width)
-    in_mlp = min(tokens, layout.tile_tokens or tokens) * _ALIVE_FRACTION * stats.rough_activations / (stats.layers or 1)
+    per_layer = stats.rough_activations / (stats.layers or 1)
+    in_mlp = min(tokens, layout.any_tile_tokens or tokens) * _ALIVE_FRACTION * per_layer
     return state.weights + max(in_loss, machine.itemsize * max(in_attention, in_mlp) - students)
 
 
@@ -118,12 +180,24 @@ def _state(work: Workload, layout: Layout, machine: Machine) -> memory.StateMemo
     return memory.state_memory(layout, work.stats, optimizer, machine.precision, machine.device, machine.ranks)
 
 
+def _measured(work: Workload, layout: Layout, machine: Machine, tokens: int, tile: int | None) -> Activations:
+    counts, working = work.stats.all, memory.working_precision(layout, machine.precision, machine.device)
+    has_half_norms = memory.shards_weights(layout) or counts.trainable == counts.count  # frozen ones are in fp32
+    return work.activations.at(tokens, DTYPES[working if has_half_norms else "fp32"], tile, work.largest_row)
+
+
+def _paused_working_weights(work: Workload, layout: Layout, machine: Machine) -> float:
+    """The ordinary rows' working weights stay in memory while a long row does without them."""
+    is_paused = layout.suits_working_weights and not layout.for_row(work.largest_row).suits_working_weights
+    trained = work.stats.all.trainable - work.stats.outside_layers.trainable
+    return machine.itemsize * trained if is_paused and machine.precision != "fp32" else 0
+
+
 def _activations(work: Workload, layout: Layout, machine: Machine, tokens: int) -> tuple[float, float, float]:
     """What the layers save for backward, what one adds to that while it runs, and what is saved after the last."""
     stats, itemsize = work.stats, machine.itemsize
     working = memory.working_precision(layout, machine.precision, machine.device)
-    has_half_norms = memory.shards_weights(layout) or stats.all.trainable == stats.all.count  # frozen ones are in fp32
-    found = work.activations.at(tokens, DTYPES[working if has_half_norms else "fp32"], layout.tile_tokens)
+    found = _measured(work, layout, machine, tokens, layout.tile_tokens)
     fraction = _COMPILED_ACTIVATIONS_FRACTION if layout.compile and machine.precision != "fp32" else 1
     saved, transient = fraction * found.saved, found.transient
     ranks = layout.context_parallel

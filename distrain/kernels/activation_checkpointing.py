@@ -4,7 +4,8 @@ import functools
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 import torch
 from torch import nn
@@ -18,26 +19,36 @@ from distrain.modules.layers import decoder_layers
 from distrain.modules.router import discarding_routing
 
 
-def checkpoint_layers(model: nn.Module, *, selective: bool = False, offload: bool = False) -> None:
+@dataclass
+class Checkpointing:
+    """What one model's layers do with their activations. It may change from one micro-batch to the next."""
+
+    recompute: bool | Literal["selective"] = False
+    offloads: bool = False
+    offload: ActivationOffload = field(default_factory=ActivationOffload)
+
+
+def checkpoint_layers(model: nn.Module) -> Checkpointing:
     """It goes inside a layer's `forward`, so that the hooks that gather sharded weights stay outside it."""
-    shared = ActivationOffload() if offload else None
+    shared = Checkpointing(recompute=True)
     for layer in decoder_layers(model).values():
         extend(layer, _Checkpointed)
-        vars(layer).update(keeps_attention=selective, input_offload=shared)
+        vars(layer)["checkpointing"] = shared
+    return shared
 
 
 class _Checkpointed:
-    keeps_attention: bool
-    input_offload: ActivationOffload | None
+    checkpointing: Checkpointing
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if not torch.is_grad_enabled():
+        how = self.checkpointing
+        if not (how.recompute and torch.is_grad_enabled()):
             return super().forward(*args, **kwargs)  # type: ignore[misc]
         args = args or (kwargs.pop("hidden_states"),)
         forward = functools.partial(super().forward, **kwargs)  # type: ignore[misc]
-        first = KeptAttention() if self.keeps_attention else None
+        first = KeptAttention() if how.recompute == "selective" else None
         contexts = first or nullcontext(), _recomputing(self, first)
-        with self.input_offload.of(args[0]) if self.input_offload else nullcontext():
+        with how.offload.of(args[0]) if how.offloads else nullcontext():
             output = checkpoint(forward, *args, use_reentrant=False, context_fn=lambda: contexts)
         torch.clear_autocast_cache()  # or it would hold every layer's cast weights until forward ends
         return output

@@ -21,13 +21,14 @@ from distrain.modules.moe import is_fused, moe_blocks
 _CANDIDATE = re.compile("(MLP|Mlp|FeedForward|FFN|Norm)$")
 
 
-def tile_modules(model: Any, classes: Collection[str], tokens: int) -> None:
-    """`classes` is what `tokenwise_classes` found."""
+def tile_modules(model: Any, classes: Collection[str], tokens: int | None) -> list[nn.Module]:
+    """Returns the modules of `classes`, which `tokenwise_classes` found. Their `tile_tokens` may be changed later."""
     hidden = model.get_input_embeddings().weight.shape[1]
-    for module in _candidates(model):
-        if type(module).__name__ in classes:
-            extend(module, _TiledExperts if is_fused(module) else _Tiled)
-            vars(module).update(tile_tokens=tokens, token_width=hidden)
+    modules = [module for module in _candidates(model) if type(module).__name__ in classes]
+    for module in modules:
+        extend(module, _TiledExperts if is_fused(module) else _Tiled)
+        vars(module).update(tile_tokens=tokens, token_width=hidden)
+    return modules
 
 
 def tokenwise_classes(model: Any, run: Callable[[], object]) -> frozenset[str]:
@@ -68,11 +69,13 @@ def _on_tile(forward: Callable[..., torch.Tensor], dimensions: int, hidden_TD: t
 
 
 class _Tiled:
-    tile_tokens: int
+    tile_tokens: int | None
     token_width: int  # a norm of each attention head sees a token as several short vectors
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         forward = super().forward  # type: ignore[misc]
+        if not self.tile_tokens:
+            return forward(*args, **kwargs)
         hidden, *others = (*args, *kwargs.values())
         values = self.tile_tokens * max(self.token_width, hidden.shape[-1])
         if others or hidden.numel() <= values:
@@ -82,12 +85,14 @@ class _Tiled:
 
 
 class _TiledExperts:
-    tile_tokens: int
+    tile_tokens: int | None
 
     def forward(
         self, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor, **adapters: Any
     ) -> torch.Tensor:
         forward = functools.partial(super().forward, **adapters)  # type: ignore[misc]
+        if not self.tile_tokens:
+            return forward(hidden_states, top_k_index, top_k_weights)
         inputs, count = [hidden_states, top_k_index, top_k_weights], -(-len(hidden_states) // self.tile_tokens)
         if peers := getattr(self, "peers", None):
             count = most_among(peers, count, hidden_states.device)

@@ -25,6 +25,8 @@ GPUS = (
     *(Gpu("5090", 31.3, 209), Gpu("4090", 23.5, 165), Gpu("3090", 23.5, 71)),
     *(Gpu("V100-32", 31.7, 125, False), Gpu("V100-16", 15.7, 125, False), Gpu("T4", 14.5, 65, False)),
 )
+USUAL_GPU = GPUS[0]  # what an unknown one is taken to be
+USUAL_LINK_GBIT = 400  # a second, from one GPU to other nodes
 
 
 def find_gpu(name: str) -> Gpu | None:

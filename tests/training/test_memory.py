@@ -160,7 +160,7 @@ def test_auto_adds_what_a_longer_row_needs_the_cheapest_first(recipe_file):
     keys = ("recompute", "tile_tokens", "offload_activations", "context_parallel")
 
     def chosen(row, **machine):
-        longer, on = replace(work, largest_row=row), replace(job.machine, **machine)
+        longer, on = replace(work, largest_row=row, row_counts={row: 1}), replace(job.machine, **machine)
         layout = choose_layout(longer, on)
         assert planner.fits(longer, layout, on)
         return layout, host_memory(longer, layout, on)

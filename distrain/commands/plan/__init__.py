@@ -1,27 +1,28 @@
 """What a run would be on a machine that need not be this one. No weight is loaded or downloaded."""
 
 import math
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import torch
 
 from distrain.commands.plan.advice import changes_that_fit
 from distrain.commands.plan.assumptions import AssumedRows, assumed_job, expected_kernels
-from distrain.engines.planner import USABLE_MEMORY_FRACTION, Machine
+from distrain.data.limits import DEFAULT_MAX_LENGTH
+from distrain.engines.planner import BYTES_PER_GIGABIT, USABLE_MEMORY_FRACTION, Machine
+from distrain.engines.step_time import flops_per_token, step_time
+from distrain.engines.traffic import traffic
 from distrain.errors import UserError
 from distrain.recipe import Recipe
 from distrain.runtime import hardware
-from distrain.runtime.gpus import Gpu, find_gpu, known_gpu
+from distrain.runtime.gpus import USUAL_GPU, USUAL_LINK_GBIT, Gpu, find_gpu, known_gpu
 from distrain.runtime.hardware import GIB
 from distrain.runtime.world import World
+from distrain.training.preview import as_it_would_start
 from distrain.training.setup import Job, Plan, plan_with, prepare
-from distrain.training.summary import memory_notes, parameter_counts
-
-# The MFU that the hours assume, and the factors on it. Only the first has been measured on a GPU.
-_MFU = 0.4
-_MFU_WITH_CHECKPOINTING = 0.75  # a second forward pass, which MFU does not count
-_MFU_ON_A_SLOWER_PATH = 0.7  # each of experts, quantization, padding and offload
+from distrain.training.setup.plan_notes import plan_notes
+from distrain.training.setup.planning import refusal_of_long_rows
+from distrain.training.summary import parameter_counts
 
 
 def forecast(
@@ -33,18 +34,24 @@ def forecast(
     gpu: str | None = None,
     host_memory_gib: float | None = None,
     row_tokens: int | None = None,
+    link_gbit: float = USUAL_LINK_GBIT,
 ) -> dict[str, Any]:
     card = known_gpu(gpu) if gpu else None
     machine = machine_for(recipe, ranks, memory_gib, device, card, host_memory_gib)
     if machine.device == "cuda" and not (card or memory_gib):
         card = find_gpu(hardware.device_name(torch.device("cuda")))
+    machine = replace(machine, link=link_gbit * BYTES_PER_GIGABIT, peak_flops=(card or USUAL_GPU).tflops * 1e12)
+    recipe, _ = as_it_would_start(recipe)
     job = assumed_job(recipe, machine, row_tokens) if row_tokens else _job_on_the_data(recipe, machine)
     plan = plan_with(job, expected_kernels(job))
     fits, rows = plan.fits and plan.host.fits, job.corpus.train
     has_length = not isinstance(rows, AssumedRows) or recipe.train.steps or recipe.train.tokens
     tokens = round(job.length.rows * rows.mean_length) if has_length else None
+    network = _network(plan, machine)
+    time = _time(job, plan, card, tokens) if card and machine.precision != "fp32" else {}
     return {
-        "layout": asdict(plan.layout),
+        "layout": {key: value for key, value in asdict(plan.layout).items() if key != "long_rows"},
+        **_rows(job, plan),
         "kernels": plan.kernels.describe(job.stats.moe_layers > 0),
         "steps": job.length.steps if has_length else None,
         **_memory(plan, machine),
@@ -57,9 +64,14 @@ def forecast(
         "tokens": tokens,
         "passes": rows.epochs(job.length.rows),
         "checkpoint_gib": plan.workload.checkpoint_bytes() / GIB,
-        "sent_gib_per_step": plan.workload.bytes_sent(plan.layout, machine) / GIB,
-        **(_time(job, plan, card, tokens) if card and machine.precision != "fp32" else {}),
-        "notes": [*plan.kernels.notes, *memory_notes(plan)],
+        **network,
+        **time,
+        "notes": [
+            *plan.kernels.notes,
+            *plan_notes(job, plan),
+            *_network_notes(time, network["network_seconds"]),
+            *_assumed_rows_notes(job),
+        ],
     }
 
 
@@ -85,24 +97,61 @@ def _memory(plan: Plan, machine: Machine) -> dict[str, Any]:
     }
 
 
+def _rows(job: Job, plan: Plan) -> dict[str, Any]:
+    work = plan.workload
+    return {
+        "mean_row_tokens": round(work.mean_row),
+        "largest_row_tokens": max(work.largest_row, work.largest_eval_row),
+        "long_rows": [asdict(rows) for rows in plan.layout.long_rows],
+        "refusal": refusal_of_long_rows(job, plan),
+    }
+
+
+def _network(plan: Plan, machine: Machine) -> dict[str, Any]:
+    sent = traffic(plan.workload, plan.layout, machine)
+    return {
+        "sent_gib_per_step": sent.sent / GIB,
+        "between_nodes_gib_per_step": sent.between_nodes / GIB,
+        "link_gbit": machine.link / BYTES_PER_GIGABIT,
+        "network_seconds": step_time(plan.workload, plan.layout, machine).network,
+    }
+
+
 def _time(job: Job, plan: Plan, card: Gpu, tokens: int | None) -> dict[str, Any]:
-    stats, layout = job.stats, plan.layout
-    slower = [stats.moe_layers, stats.all.quantized, not plan.kernels.packed, layout.offload != "none"]
-    mfu = _MFU * _MFU_ON_A_SLOWER_PATH ** sum(map(bool, slower))
-    mfu *= _MFU_WITH_CHECKPOINTING if layout.recompute or layout.tile_tokens else 1
-    busy_ranks = min(job.machine.ranks, job.recipe.train.global_batch_size * (layout.context_parallel or 1))
-    speed = mfu * card.tflops * 1e12 * busy_ranks / _flops_per_token(job)
-    return {"gpu": card.name, "mfu": mfu, "tokens_per_second": speed, "hours": tokens and tokens / speed / 3600}
+    work, rows = plan.workload, job.corpus.train
+    step = step_time(work, plan.layout, job.machine)
+    seconds = step.seconds
+    if job.recipe.objective.has_reference:  # the reference model sees each pair once, before the first step
+        flops = job.stats.forward_flops_per_token(work.mean_document) * min(1, rows.rows_per_epoch / job.length.rows)
+        seconds += step.compute * flops / flops_per_token(work)
+    speed = job.recipe.train.global_batch_size * work.mean_row / seconds
+    return {
+        "gpu": card.name,
+        "mfu": step.mfu * step.compute / step.seconds,
+        "compute_seconds": step.compute,
+        "network_bound": step.is_network_bound,
+        "tokens_per_second": speed,
+        "hours": tokens and tokens / speed / 3600,
+    }
 
 
-def _flops_per_token(job: Job) -> float:
-    """With a teacher's forward pass, and the reference model's, which sees each pair once."""
-    objective, rows = job.recipe.objective, job.corpus.train
-    length = round(rows.mean_length / (2 if objective.takes_pairs else 1))
-    flops = job.stats.flops(tokens=1, targets=1, squared_lengths=length)
-    if objective.has_reference:
-        flops += job.stats.forward_flops_per_token(length) * min(1, rows.rows_per_epoch / job.length.rows)
-    return flops + (job.teacher.stats.forward_flops_per_token(length) if job.teacher else 0)
+def _network_notes(time: dict[str, Any], seconds: float) -> list[str]:
+    if not time.get("network_bound"):
+        return []
+    return [
+        f"the network bounds this layout: a step's traffic between nodes takes {seconds:,.1f} s, "
+        f"and its compute {time['compute_seconds']:,.1f} s"
+    ]
+
+
+def _assumed_rows_notes(job: Job) -> list[str]:
+    if job.recipe.data.max_length or not isinstance(job.corpus.train, AssumedRows):
+        return []
+    longest = job.corpus.max_length
+    note = f"no row is taken to be over {longest:,} tokens; to plan for longer examples, set data.max_length"
+    if longest > DEFAULT_MAX_LENGTH:
+        note += f". Running text needs data.max_length={longest} to get such rows"
+    return [note]
 
 
 def machine_for(

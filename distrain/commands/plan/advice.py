@@ -6,18 +6,16 @@ from dataclasses import replace
 
 import torch
 
-from distrain.commands.plan.assumptions import AssumedRows, changed
-from distrain.engines import planner
-from distrain.engines.auto_layout import choose_layout
-from distrain.engines.host_memory import host_memory
+from distrain.commands.plan.assumptions import changed
+from distrain.engines.auto_layout import can_fit
 from distrain.engines.planner import Machine, Workload
 from distrain.errors import UserError
 from distrain.recipe import LayoutConfig, LoraConfig, Recipe
 from distrain.runtime.world import World
 from distrain.training.setup import Job, Plan, prepare
-from distrain.training.setup.planning import workload_of
+from distrain.training.setup.planning import max_length_that_fits, workload_of
 
-_MOST_RANKS, _SHORTEST_ROW = 1024, 128
+_MOST_RANKS = 1024
 _KEYS_THAT_COST_MEMORY = (
     *("engine", "micro_tokens", "shard_ranks"),
     *("recompute", "tile_tokens", "offload_activations", "context_parallel"),
@@ -28,20 +26,18 @@ Attempts = Iterator[tuple[str, Workload, Machine]]  # the least change first
 
 def changes_that_fit(job: Job, plan: Plan) -> list[str]:
     """Any one of them is enough."""
-    found = []
-    for attempts in (_left_to_auto, _more_ranks, _offloaded, _shorter_rows, _adapted):
-        for change, work, machine in attempts(job, plan):
-            if _fits(work, machine):
-                found.append(change)
-                break
-    return found
+    found = [_first_that_fits(attempts(job, plan)) for attempts in (_left_to_auto, _more_ranks, _offloaded)]
+    length = max_length_that_fits(job, plan.workload)
+    found += [f"data.max_length={length}" if length else None, _first_that_fits(_adapted(job, plan))]
+    return [change for change in found if change]
 
 
-def _fits(work: Workload, machine: Machine) -> bool:
-    with suppress(UserError):  # the change does not go with the rest of the recipe
-        layout = choose_layout(work, machine)
-        return planner.fits(work, layout, machine) and host_memory(work, layout, machine).fits
-    return False
+def _first_that_fits(attempts: Attempts) -> str | None:
+    for change, work, machine in attempts:
+        with suppress(UserError):  # the change does not go with the rest of the recipe
+            if can_fit(work, machine):
+                return change
+    return None
 
 
 def _left_to_auto(job: Job, plan: Plan) -> Attempts:
@@ -63,15 +59,6 @@ def _offloaded(job: Job, plan: Plan) -> Attempts:
     for offload in ("optimizer", "all"):
         work = replace(plan.workload, recipe=changed(job.recipe, "layout", offload=offload))
         yield f"layout.offload={offload}", work, job.machine
-
-
-def _shorter_rows(job: Job, plan: Plan) -> Attempts:
-    length = job.corpus.train.longest
-    could_help = _fits(replace(plan.workload, largest_row=_SHORTEST_ROW), job.machine)  # spares measuring each length
-    while could_help and (length := length // 2) >= _SHORTEST_ROW:
-        rows = AssumedRows(min(length, job.corpus.train.mean_length), length)
-        shorter = replace(job, corpus=replace(job.corpus, train=rows))  # type: ignore[arg-type]
-        yield f"data.max_length={length}", workload_of(shorter, plan.kernels), job.machine
 
 
 def _adapted(job: Job, plan: Plan) -> Attempts:

@@ -1,20 +1,18 @@
 """Stand-ins for what a plan may have to do without: the data, and a device that can check a large model's kernels."""
 
 import copy
-import logging
 import math
 import re
+from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from transformers import PreTrainedConfig
 
 from distrain.data import Corpus
 from distrain.data.encode.tokenizer import adapt_tokenizer, load_tokenizer
-from distrain.data.row import Row
 from distrain.engines.planner import Machine
 from distrain.errors import UserError
 from distrain.kernels.base import KernelConfig
@@ -25,8 +23,6 @@ from distrain.recipe import Recipe, TrainedTokenizer
 from distrain.runtime.world import World
 from distrain.training.setup import Job, prepare
 from distrain.training.setup.planning import kernel_trial
-
-log = logging.getLogger(__name__)
 
 _LARGEST_CHECKED_WHOLE = 5e7  # parameters
 _NARROW = 256  # no kernel depends on the width of the vocabulary or the MLP
@@ -41,28 +37,26 @@ class AssumedRows:
     longest: int
     rows_per_epoch: int = 1 << 30  # unknown, so the run is taken to be long
 
-    def pick(self, *_: int) -> list[int]:
-        return [0]
-
-    def row(self, _: int) -> Row:
-        return Row(np.zeros(self.longest, dtype=int), np.zeros(self.longest, dtype=int))
+    def size_counts(self, padded: bool) -> Counter[int]:
+        """Most are of the mean length, and the rest up to the longest."""
+        doubled = [1 << bits for bits in range(self.longest.bit_length()) if 1 << bits > self.mean_length]
+        return Counter({round(self.mean_length): self.rows_per_epoch}) + Counter({*doubled, self.longest})
 
     def epochs(self, _: int) -> dict[str, float]:
         return {}
 
 
 def assumed_job(recipe: Recipe, machine: Machine, row_tokens: int | None = None) -> Job:
-    """No data is read. Rows have `row_tokens` tokens on average, and some are as long as `data.max_length` allows."""
+    """No data is read. Rows have `row_tokens` tokens on average, and some are as long as `data.max_length` allows.
+
+    Without that key the longest is a window of running text, or an example of `row_tokens` if that is longer.
+    """
     limits, tokenizer = model_limits(recipe.model), None
-    longest = limits.row_length(recipe.data.max_length)
-    if row_tokens and row_tokens > longest:
-        if recipe.data.max_length or row_tokens > (limits.max_positions or math.inf):
-            raise UserError(
-                f"--row-tokens is {row_tokens:,}, but rows are cut to {longest:,} tokens. "
-                "Lower it, or raise data.max_length."
-            )
-        log.warning("Rows are cut to %d tokens by default. This plan is for data.max_length=%d.", longest, row_tokens)
-        longest = row_tokens
+    bound = recipe.data.max_length or limits.max_positions
+    if row_tokens and bound and row_tokens > bound:
+        fix = "raise data.max_length" if recipe.data.max_length else "give the model more positions"
+        raise UserError(f"--row-tokens is {row_tokens:,}, but rows are cut to {bound:,} tokens. Lower it, or {fix}.")
+    longest = max(limits.row_length(recipe.data.max_length), row_tokens or 0)
     if not isinstance(recipe.model.tokenizer, TrainedTokenizer):
         if (tokenizer := load_tokenizer(recipe, limits)) is not None:
             adapt_tokenizer(tokenizer, recipe)

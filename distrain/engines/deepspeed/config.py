@@ -53,7 +53,8 @@ def _is_offloaded(path: Path, config: dict[str, Any], what: str) -> bool:
     return device in ("cpu", "nvme")
 
 
-def check(path: Path, recipe: Recipe, ranks: int, precision: str, steps: int, warmup: int) -> None:
+def check(path: Path, recipe: Recipe, ranks: int | None, precision: str, steps: int, warmup: int) -> None:
+    """`ranks` is None for a run that goes on, perhaps on other ranks than the file's batch sizes were written for."""
     config, optim = _read(path), recipe.optim
     for key in _REFUSED:
         if _get(config, key) not in (None, False, 0, _AUTO):
@@ -85,7 +86,8 @@ def check(path: Path, recipe: Recipe, ranks: int, precision: str, steps: int, wa
         raise _contradiction(path, "optimizer.type", kind, "optim.name", optim.name)
     if scheduler not in (None, _AUTO) and _SCHEDULERS.get(scheduler) != optim.schedule:
         raise _contradiction(path, "scheduler.type", scheduler, "optim.schedule", optim.schedule)
-    _check_batch_factors(path, config, recipe.train.global_batch_size, ranks)
+    if ranks:
+        _check_batch_factors(path, config, recipe.train.global_batch_size, ranks)
 
 
 def _given_batch_factors(config: dict[str, Any]) -> list[str]:
@@ -109,9 +111,7 @@ def set_aside(path: Path, stage: int) -> list[str]:
     config = _read(path)
     notes = [f"{path}: {key} is turned off; it does not work here" for key in _switched_on_in_vain(config, stage)]
     if _given_batch_factors(config):
-        notes.append(
-            f"{path}: its batch sizes agree with the recipe, but layout.micro_tokens sets the micro-batch size"
-        )
+        notes.append(f"{path}: its batch sizes have no effect: layout.micro_tokens sets the micro-batch size")
     return notes
 
 

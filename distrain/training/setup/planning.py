@@ -1,6 +1,7 @@
 """From a job to a `Plan`: the kernels that pass their checks, and the fastest layout that fits."""
 
 import math
+from collections import Counter
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -8,12 +9,12 @@ from pathlib import Path
 import torch
 import transformers
 
-from distrain.data.micro_batch import document_lengths
+from distrain.data.limits import DEFAULT_MAX_LENGTH
 from distrain.engines import auto_layout, planner
 from distrain.engines.activations import ActivationMeter
 from distrain.engines.deepspeed import config as deepspeed_config
 from distrain.engines.host_memory import HostMemory, host_memory
-from distrain.engines.layout import Layout
+from distrain.engines.layout import Layout, fitted_to_ranks
 from distrain.engines.planner import Workload
 from distrain.errors import UserError
 from distrain.kernels import context_parallel
@@ -21,12 +22,12 @@ from distrain.kernels.base import KernelConfig
 from distrain.kernels.registry import COMPILATION, add_kernels, select_kernels
 from distrain.kernels.trial import KernelTrial
 from distrain.models.dummy import build_dummy_model, copy_with_one_layer
-from distrain.objectives.causal_lm import has_loss_of_its_own
 from distrain.runtime import hardware
 from distrain.runtime.world import World
+from distrain.training.setup.model_checks import check_model
 from distrain.training.setup.preparing import Job
 
-_ROWS_SEARCHED_FOR_PADDING = 4096
+_SHORTEST_ADVISED_LENGTH = 128
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,6 @@ class Plan:
     fits: bool
     host: HostMemory
     teacher_kernels: KernelConfig = field(default_factory=KernelConfig)
-    ignores_own_loss: bool = False  # that of the user's model class
 
 
 def plan(job: Job, world: World) -> Plan:
@@ -48,21 +48,26 @@ def plan(job: Job, world: World) -> Plan:
 
     Its exchanges have no short timeout, so ranks that have waited for a download catch up here.
     """
+    peak_flops = hardware.peak_flops(world.device, job.machine.precision) or job.machine.peak_flops
+    job = replace(job, machine=replace(job.machine, peak_flops=min(world.gather(peak_flops))))
     with torch.random.fork_rng(devices=[]):
         trial = kernel_trial(job, world.device)
+        check_model(job, trial)
         kernels = select_kernels(trial).common_to_all(world.gather)
         planned = _with_the_layouts_kernels(job, trial, kernels, world)
         if failure := planned.kernels.refused.get(COMPILATION.name):  # uncompiled layers need more memory
             planned = _with_the_layouts_kernels(job, trial, kernels.without(COMPILATION.name, failure), world)
-        if job.runs_own_code and job.balancing.method != "model":
-            planned = replace(planned, ignores_own_loss=has_loss_of_its_own(trial.model, world.device))
+        if refusal := refusal_of_long_rows(job, planned):
+            raise UserError(refusal)
         if job.teacher:
             planned = replace(planned, teacher_kernels=_teachers_kernels(job.teacher, planned.layout, world))
     return planned
 
 
 def _teachers_kernels(teacher: Job, layout: Layout, world: World) -> KernelConfig:
-    kernels = select_kernels(kernel_trial(teacher, world.device)).common_to_all(world.gather)
+    trial = kernel_trial(teacher, world.device)
+    check_model(teacher, trial)
+    kernels = select_kernels(trial).common_to_all(world.gather)
     if layout.context_parallel and (obstacle := context_parallel.obstacle(kernels, layout.context_parallel)):
         raise UserError(
             f"layout.context_parallel={layout.context_parallel} cannot serve objective.teacher: {obstacle}. "
@@ -80,18 +85,49 @@ def _with_the_layouts_kernels(job: Job, trial: KernelTrial, kernels: KernelConfi
 
 
 def kernel_trial(job: Job, device: torch.device, config: transformers.PreTrainedConfig | None = None) -> KernelTrial:
-    lazy_model, dtype, rows = job.lazy_model, hardware.DTYPES[job.machine.precision], job.corpus.train
+    lazy_model, dtype, rows = (
+        job.lazy_model,
+        hardware.DTYPES[job.machine.precision],
+        _size_counts(job.corpus.train, False),
+    )
+    ((usual_length, count),) = rows.most_common(1)
     return KernelTrial(
         build_dummy_model(lazy_model.model_class, config or lazy_model.config, device),
         lazy_model.model,
         partial(copy_with_one_layer, lazy_model, device, dtype),
         device,
         dtype,
-        job.corpus.max_length,
-        row_length=rows.longest if rows.mean_length >= 0.9 * rows.longest else None,
+        length_bound(job, _longest_document(job)),
+        row_length=usual_length if count > rows.total() / 2 else None,
+        has_pairs=job.recipe.objective.takes_pairs,
         is_own_code=job.runs_own_code,
         turned_off=job.recipe.layout.kernels_turned_off,
     )
+
+
+def length_bound(job: Job, length: int) -> int:
+    """What kernels take as the bound on a document's length, for documents up to `length`. Short ones share one."""
+    return min(job.corpus.max_length, max(length, DEFAULT_MAX_LENGTH))
+
+
+def _longest_document(job: Job) -> int:
+    corpus = job.corpus
+    return min(
+        corpus.max_length, max([corpus.train.longest, *(max(_size_counts(rows, False)) for rows in corpus.eval)])
+    )
+
+
+def _size_counts(rows, padded):
+    import numpy as np
+
+    from distrain.data.micro_batch import document_lengths
+
+    if hasattr(rows, "size_counts"):
+        return rows.size_counts(padded)
+    ids = rows.in_file_order(np.arange(rows.rows_per_epoch)) if hasattr(rows, "pick") else np.arange(len(rows))
+    if not padded:
+        return Counter(rows.lengths(ids).tolist())
+    return Counter(len(each) * max(each) for each in (document_lengths(rows.row(int(id))) for id in ids))
 
 
 def plan_with(job: Job, kernels: KernelConfig) -> Plan:
@@ -107,27 +143,52 @@ def plan_with(job: Job, kernels: KernelConfig) -> Plan:
 
 
 def workload_of(job: Job, kernels: KernelConfig) -> Workload:
-    rows, dtype = job.corpus.train, hardware.DTYPES[job.machine.precision]
-    meter = ActivationMeter(job.lazy_model, job.stats, kernels, dtype, job.machine.device, rows.longest)
-    largest_row = rows.longest if kernels.packed else _largest_padded_row(job)
+    corpus, dtype, is_padded = job.corpus, hardware.DTYPES[job.machine.precision], not kernels.packed
+    longest = max(corpus.train.longest, _longest_document(job))
+    row_counts = _size_counts(corpus.train, is_padded)
     return Workload(
-        job.recipe,
+        fitted_to_ranks(job.recipe, job.machine.ranks) if job.checkpoint else job.recipe,
         job.stats,
         kernels,
-        meter,
+        ActivationMeter(job.lazy_model, job.stats, kernels, dtype, job.machine.device, longest),
         job.length.steps,
-        rows.mean_length,
-        largest_row,
-        job.teacher.stats if job.teacher else None,
+        corpus.train.mean_length,
+        row_counts,
+        largest_row=max(row_counts),
+        largest_eval_row=max((max(_size_counts(rows, is_padded)) for rows in corpus.eval), default=0),
+        teacher=job.teacher.stats if job.teacher else None,
     )
 
 
-def _largest_padded_row(job: Job) -> int:
-    """Each document of a window of text is padded to the window's longest. Only the run's first rows are searched."""
-    rows = job.corpus.train
-    ids = rows.pick(0, min(job.length.rows, rows.rows_per_epoch, _ROWS_SEARCHED_FOR_PADDING))
-    documents = (document_lengths(rows.row(int(id))) for id in ids)
-    return max(rows.longest, *(len(lengths) * max(lengths) for lengths in documents))
+def refusal_of_long_rows(job: Job, plan: Plan) -> str | None:
+    """Why a run may not start: its longest row fits no layout, and shorter ones would.
+
+    Whoever sets `data.max_length` has chosen that length, and may know better than the estimate.
+    """
+    if job.recipe.data.max_length or not job.trains or (plan.fits and plan.host.fits):
+        return None
+    if not (length := max_length_that_fits(job, plan.workload)):
+        return None
+    longest, memory = _longest_document(job), job.machine.memory / hardware.GIB
+    short_of = "host memory" if plan.fits else f"memory, of which a rank has {memory:,.1f} GiB"
+    return (
+        f"The longest row, of {longest:,} tokens, fits no layout: it needs too much {short_of}. "
+        f"Set data.max_length={length}, which cuts longer examples (data.overlong=drop leaves them out), or "
+        f"data.max_length={longest} to try it all the same. `distrain plan` names other changes that make it fit."
+    )
+
+
+def max_length_that_fits(job: Job, work: Workload) -> int | None:
+    """The largest power of two for `data.max_length` that cuts rows and with which the run fits."""
+    longest, documents = _longest_document(job), 2 if job.recipe.objective.takes_pairs else 1
+    size_per_token = max(documents, max(work.largest_row, work.largest_eval_row) / longest)
+
+    def fits(length: int) -> bool:
+        return auto_layout.can_fit(work.cut_to(math.ceil(length * size_per_token)), job.machine)
+
+    lengths = [1 << bits for bits in range((longest - 1).bit_length()) if 1 << bits >= _SHORTEST_ADVISED_LENGTH]
+    could_help = lengths and fits(lengths[0])  # spares measuring each length
+    return next(filter(fits, reversed(lengths))) if could_help else None
 
 
 def _saves_before_the_end(job: Job) -> bool:
@@ -138,10 +199,10 @@ def _saves_before_the_end(job: Job) -> bool:
 
 
 def _refuse_what_cannot_work(job: Job, kernels: KernelConfig, layout: Layout) -> None:
-    machine, stats = job.machine, job.stats
+    machine, stats, is_new = job.machine, job.stats, not job.checkpoint
     if layout.deepspeed:
-        path, steps = Path(layout.deepspeed), job.length.steps
-        deepspeed_config.check(path, job.recipe, machine.ranks, machine.precision, steps, job.schedule.warmup)
+        path, steps, ranks = Path(layout.deepspeed), job.length.steps, machine.ranks if is_new else None
+        deepspeed_config.check(path, job.recipe, ranks, machine.precision, steps, job.schedule.warmup)
     if stats.routed.quantized and stats.routed.trainable and stats.fused_experts and not kernels.has("experts"):
         raise UserError("This model's experts cannot be both quantized and adapted. Remove model.lora.experts.")
     if layout.expert_parallel and not kernels.has("experts"):
