@@ -50,7 +50,10 @@ __all__ = [
 
 
 def train(recipe: Recipe | dict[str, Any] | str | PathLike[str], *, overwrite: bool = False) -> dict[str, Any]:
-    """Train on this process, and on its peers under a launcher. Returns what `status.json` then holds."""
+    """Train on this process, and on its peers under a launcher. Returns what `status.json` then holds.
+
+    After Ctrl-C it saves the step, and then raises `KeyboardInterrupt`.
+    """
     checked = load_recipe(recipe)
     prepare_environment()
     from distrain.training import trainer  # torch takes seconds to import; a typo should not wait for it

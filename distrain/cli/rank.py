@@ -23,7 +23,7 @@ def run(args: argparse.Namespace) -> int:
     recipe = load_recipe(args.recipe, args.overrides)
     ranks = launcher.ranks_that_accelerate_dropped()
     if ranks > 1:
-        log.warning(
+        log.info(
             "accelerate was asked for %d processes but started one, as it does on CPUs; starting the %d.", ranks, ranks
         )
         words = [args.recipe, *args.overrides, *["--overwrite"] * args.overwrite]
@@ -38,6 +38,6 @@ def train_here(recipe: Recipe, overwrite: bool) -> int:
     done = threading.Event()
     if "WORLD_SIZE" in os.environ or "SLURM_PROCID" in os.environ:
         end_when_a_peer_fails(done)
-    train(recipe, overwrite=overwrite)
+    train(recipe, overwrite=overwrite, raises_interrupt=False)
     done.set()
     return 0

@@ -38,7 +38,11 @@ class Schedule:
         self.optim = optim
         self.warmup = optim.warmup_steps or math.ceil(round((optim.warmup_ratio or 0) * steps, 6))
         if self.warmup > steps:
-            log.warning("The warm-up of %d steps is longer than the run; it is shortened to %d.", self.warmup, steps)
+            log.warning(
+                "The warm-up of %d steps is longer than the run; it is shortened to %d, and no decay follows. "
+                "optim.warmup_ratio fits it to a run of any length.",
+                *(self.warmup, steps),
+            )
             self.warmup = steps
         rest = steps - self.warmup
         if optim.decay_steps and optim.decay_steps > rest:

@@ -3,6 +3,7 @@
 import os
 import signal
 import threading
+import time
 from types import FrameType
 from typing import Any, Self
 
@@ -32,6 +33,7 @@ class StopRequest:
         # Launchers pass a signal on to ranks that the terminal has already given it to, so theirs come twice.
         self._second_interrupt_ends = ranks == 1 and not has_launcher()
         self._received: list[int] = []
+        self._first_received_at: float | None = None
         self._previous: dict[int, Any] = {}
 
     def __enter__(self) -> Self:
@@ -48,6 +50,15 @@ class StopRequest:
         if number == signal.SIGINT and number in self._received and self._second_interrupt_ends:
             raise KeyboardInterrupt
         self._received.append(number)
+        self._first_received_at = self._first_received_at or time.monotonic()
+
+    @property
+    def seconds_waiting(self) -> float:
+        return time.monotonic() - self._first_received_at if self._first_received_at else 0
+
+    @property
+    def is_interrupt(self) -> bool:
+        return signal.SIGINT in self._received
 
     @property
     def signal_number(self) -> int:

@@ -61,6 +61,16 @@ class World:
             dist.all_gather_object(values, value, group=group or self.patient_group)
         return values
 
+    def gather_within(self, seconds: float, value: T) -> list[T]:
+        """`gather` with a time limit of its own."""
+        if self.size == 1:
+            return [value]
+        self.patient_group.set_timeout(timedelta(seconds=seconds))
+        try:
+            return self.gather(value)
+        finally:
+            self.patient_group.set_timeout(_LONG_TIMEOUT)
+
     def on_rank0(self, work: Callable[[], T], group: Any = None) -> T:
         """Rank 0 does the work; every rank gets its result, or its explained error."""
         outcome: list[Any] = [None]

@@ -74,7 +74,7 @@ def open_trackers(recipe: Recipe, run_id: str, first_step: int) -> Trackers:
     if "wandb" in wanted and not wandb_account.is_disabled():
         trackers.add("wandb", lambda: WeightsAndBiases(recipe, run_id, first_step))
     elif "wandb" in (recipe.log.to or ()):
-        logger.warning("log.to names wandb, but WANDB_MODE=disabled turns it off.")
+        logger.info("log.to names wandb, but WANDB_MODE=disabled turns it off.")
     if "tensorboard" in wanted:
         trackers.add("tensorboard", lambda: TensorBoard(recipe, run_id, first_step))
     return trackers

@@ -16,7 +16,7 @@ from distrain.recipe.saved import shareable_form
 from distrain.runtime.environment import variables_set
 from distrain.runtime.run_folder import RunFolder
 from distrain.runtime.secrets import redact, redact_all
-from distrain.trackers import wandb_account
+from distrain.trackers import git, wandb_account
 from distrain.trackers.history import read_lines, scalars_of
 
 logger = logging.getLogger(__name__)
@@ -172,5 +172,6 @@ def _start(recipe: Recipe, run_id: str, offline: bool) -> Any:
                 # The metadata holds the command line, and saved code the recipe file's git diff.
                 x_disable_meta=any(re.match(r"-*slurm[.=]", word) or redact(word) != word for word in sys.argv),
                 save_code=False if recipe.slurm.setup or recipe.slurm.args else None,
+                **({} if wandb.env.disable_git() else git.wandb_settings()),
             ),
         )

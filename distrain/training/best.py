@@ -1,11 +1,14 @@
 """`train.best`: follows the best value of a metric, and stops early. Its state is in `Progress`, and so is saved."""
 
 import math
+from collections import defaultdict
 from collections.abc import Collection
 
 from distrain.checkpoint.format import Progress
 from distrain.errors import UserError
+from distrain.objectives.base import Objective
 from distrain.recipe import BestConfig
+from distrain.training.setup import Job
 
 
 def note_value(settings: BestConfig, progress: Progress, value: float) -> bool:
@@ -28,7 +31,16 @@ def unknown_metric(settings: BestConfig, names: Collection[str]) -> UserError:
     )
 
 
-def require_mode(settings: BestConfig) -> None:
+def check_metric(job: Job, objective: Objective) -> None:
+    """Refuses an unknown `train.best.metric` before step 1, unless user code might return it, or one without a mode."""
+    settings, sets = job.recipe.train.best, job.corpus.eval
+    if not settings:
+        return
+    if not job.recipe.callbacks and not (sets and job.recipe.objective.kind == "own"):
+        ones: dict[str, float] = defaultdict(lambda: 1)
+        names = [*objective.eval_metrics(ones, ones), *(f"eval_loss/{rows.name}" for rows in sets if rows.name)]
+        if not sets or settings.metric not in names:
+            raise unknown_metric(settings, names if sets else [])
     if settings.mode is None:
         raise UserError(
             f"train.best.metric is {settings.metric}, and its name does not say whether higher is better. "

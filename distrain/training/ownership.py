@@ -8,12 +8,25 @@ import uuid
 from pathlib import Path
 from typing import Any, NoReturn
 
+import xxhash
+
 from distrain.checkpoint import migrate, store
-from distrain.checkpoint.format import Checkpoint
+from distrain.checkpoint.format import MANIFEST, Checkpoint, file_digest
 from distrain.errors import UserError
 from distrain.models import result
 from distrain.recipe import Recipe
-from distrain.runtime.files import is_vacant, json_object_in, remove, remove_atomically, sampled_digest, unused_name
+from distrain.recipe.saved import saved_form
+from distrain.runtime.files import (
+    is_vacant,
+    json_object_in,
+    json_text,
+    remove,
+    remove_atomically,
+    remove_partials,
+    sampled_digest,
+    unused_name,
+    write_atomically,
+)
 from distrain.runtime.run_folder import RunFolder
 
 _HEAD_BYTES = 1 << 16
@@ -107,7 +120,19 @@ class Ownership:
             "Move it away, or choose another output_dir."
         )
 
-    def place_for_recipe(self) -> Path:
+    def write_recipe(self, status: dict[str, Any]) -> dict[str, Any]:
+        """Returns its record for status.json, which tells the saved recipe from a file of the user's.
+
+        `status` is written first, and vouches for the old text and the new, since a kill may leave either.
+        """
+        text = json_text(saved_form(self.recipe)).encode()
+        path = self._place_for_recipe()
+        before = _recipe_record(path) if path.exists() else {"file": path.name}
+        self.folder.write_status(status | {"recipe": before | {"next": xxhash.xxh3_64_hexdigest(text)}})
+        write_atomically(path, text, private=True)  # no redaction finds every secret in a shell line
+        return _recipe_record(path)
+
+    def _place_for_recipe(self) -> Path:
         """recipe.json, unless that is the user's own file, or one that the user has edited."""
         for path in (self.folder.recipe_file, self.folder.default_recipe_file):
             if not path.exists() or self._wrote_recipe(path):
@@ -116,16 +141,17 @@ class Ownership:
 
     def _wrote_recipe(self, path: Path) -> bool:
         if record := self.status.get("recipe"):
-            return record == recipe_record(path)
+            is_same = record.get("digest") == sampled_digest([path]) or record.get("next") == file_digest(path)
+            return record["file"] == path.name and is_same
         return migrate.is_unrecorded_recipe(self.folder, path)
 
     def clear(self) -> None:
-        """For --overwrite, once `claim` has passed."""
+        """For --overwrite, once `claim` has passed. status.json stays until it is replaced: it proves the rest."""
         folder = self.folder
         set_aside = [path for path in folder.checkpoints.glob("damaged-step-*") if not store.foreign_files(path)]
         for path in [*self.checkpoints, *set_aside, *([] if is_vacant(folder.final) else [folder.final])]:
             remove_atomically(path)
-        for path in [*self._logs(), *self.own_side_files(), folder.metrics_file, folder.status_file]:
+        for path in [*self._logs(), *self.own_side_files(), folder.metrics_file]:
             remove(path)
 
     def _logs(self) -> list[Path]:
@@ -139,8 +165,16 @@ class Ownership:
         return path.name.endswith(f".{self.run_id}") or migrate.is_unmarked_events(path)
 
 
-def recipe_record(path: Path) -> dict[str, Any]:
-    """For status.json: it tells the saved recipe from a file of the user's."""
+def remove_partial_files(folder: RunFolder) -> None:
+    """Removes what a kill has left of the run's atomic writes. Call it while holding the folder's lock."""
+    recipes = {folder.recipe_file, folder.default_recipe_file, folder.resolved_recipe_file}
+    manifests = [path / MANIFEST for path in folder.saved_steps().values()]
+    logs = [folder.metrics_file, folder.samples_file]
+    for path in [folder.status_file, folder.reference_file, *recipes, *logs, *manifests]:
+        remove_partials(path)
+
+
+def _recipe_record(path: Path) -> dict[str, Any]:
     return {"file": path.name, "digest": sampled_digest([path])}
 
 

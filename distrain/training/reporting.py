@@ -1,10 +1,12 @@
 """Reports a run's progress: `metrics.jsonl`, `status.json`, the console and the trackers."""
 
 import logging
+import math
 import sys
 import time
 from typing import Any
 
+import numpy as np
 from tqdm import tqdm
 
 from distrain.objectives.base import STEP_FIELDS
@@ -38,15 +40,31 @@ def step_line(report: StepReport, seconds: float, peak_memory: int, peak_flops: 
     return line | report.metrics
 
 
+def stored_line(line: dict[str, Any]) -> dict[str, Any]:
+    """A step's line as JSON values, for its checkpoint."""
+    load = {"expert_load": _rounded(line["expert_load"])} if "expert_load" in line else {}
+    return {key: None if _is_not_finite(value) else value for key, value in line.items()} | load
+
+
+def restored_line(stored: dict[str, Any]) -> dict[str, Any]:
+    return {key: math.nan if value is None else value for key, value in stored.items()}
+
+
+def _is_not_finite(value: Any) -> bool:
+    return isinstance(value, float) and not math.isfinite(value)
+
+
+def _rounded(expert_load: list[Any]) -> list[list[float]]:
+    return [np.asarray(layer).round(3).tolist() for layer in expert_load]
+
+
 class Reporter:
     """Writes each step and evaluation to the run folder, the console and the trackers. Only rank 0 has one."""
 
-    def __init__(
-        self, recipe: Recipe, folder: RunFolder, status: dict[str, Any], step: int, steps: int, kept: int
-    ) -> None:
-        """It starts after `step`, and keeps the lines up to step `kept`."""
+    def __init__(self, recipe: Recipe, folder: RunFolder, status: dict[str, Any], kept: int) -> None:
+        """It starts after the step of `status`, and keeps the lines up to step `kept`."""
+        self.status, step, steps = status, status["step"], status["steps"]
         self.folder, self.every, self.first_step, self.steps = folder, recipe.log.every, step + 1, steps
-        self.status = {"status": "running", "step": step, "steps": steps, **status}
         self._write_status()
         for line in rewind(folder.metrics_file, kept):
             self._note_figures(line)
@@ -62,13 +80,13 @@ class Reporter:
         is_periodic = step % self.every == 0 or step in (1, self.steps)
         load = line.pop("expert_load", None)
         if load and is_periodic:  # on every line it would be most of the file
-            line["expert_load"] = [layer.round(decimals=3).tolist() for layer in load]
+            line["expert_load"] = _rounded(load)
         self._record(line)
         self.status["step"] = step
         self.bar.set_postfix_str(f"loss {line['loss']:.4f}", refresh=False)
         self.bar.update()
         if line["skipped"]:
-            log.warning("Step %d is skipped: its loss or gradient is non-finite. No weight has changed.", step)
+            log.warning("Step %d is skipped: its loss or gradient is non-finite. Its rows are not learned.", step)
         elif is_periodic or step == self.first_step:
             log.info(self._words(line))
         if time.monotonic() > self._status_written + _SECONDS_BETWEEN_STATUS_WRITES:

@@ -6,49 +6,58 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from distrain.checkpoint import store
 from distrain.checkpoint.identity import Identity
+from distrain.checkpoint.format import Progress
 from distrain.checkpoint.writer import CheckpointWriter
 from distrain.data import store_datasets
 from distrain.errors import RunError, UserError
 from distrain.models.metadata import ModelMetadata
 from distrain.recipe import Recipe
-from distrain.recipe.saved import saved_form
-from distrain.runtime import console, failures, hardware
-from distrain.runtime.files import unused_name, write_json
+from distrain.recipe.classes import UserFunction
+from distrain.runtime import console, failures, hardware, restarts
+from distrain.runtime.files import unused_name
 from distrain.runtime.run_folder import RunFolder, rewind
 from distrain.runtime.secrets import redact
 from distrain.runtime.signals import StopRequest
 from distrain.runtime.world import World, join
-from distrain.training import inputs, resume, setup, summary
+from distrain.training import best, inputs, resume, setup, summary
+from distrain.training.callback_runner import CallbackRunner
 from distrain.training.branching import check_branch
-from distrain.training.callbacks import Callbacks
 from distrain.training.final import best_step, write_final
+from distrain.training.intervals import checkpoint_is_due
 from distrain.training.live_generation import LiveGenerator
 from distrain.training.loop import StepReport, training_steps
-from distrain.training.ownership import Ownership, names_run, recipe_record
+from distrain.training.ownership import Ownership, names_run, remove_partial_files
 from distrain.training.reference import ReferencePass, reference_pass_of
-from distrain.training.reporting import Reporter, step_line
+from distrain.training.reporting import Reporter, restored_line, step_line, stored_line
+from distrain.training.rescue import Rescue
 from distrain.training.resume import ResumePoint, find_resume_point
 from distrain.training.setup.preparing import REFERENCE_MODEL
-from distrain.training.steering import Steering
+from distrain.training.step_hooks import StepHooks
 
 log = logging.getLogger(__name__)
 
 MOST_SKIPS_IN_A_ROW = 10
+SECONDS_TO_END_AN_EVALUATION = 5  # after a signal; a longer one is left to the resume
 _SECONDS_FOR_A_LAST_SAVE = 20
 
 
-def train(recipe: Recipe, *, overwrite: bool = False) -> dict[str, Any]:
-    """Returns what `status.json` then holds."""
+def train(recipe: Recipe, *, overwrite: bool = False, raises_interrupt: bool = True) -> dict[str, Any]:
+    """Returns what `status.json` then holds. Without `raises_interrupt`, Ctrl-C is a stop like any other."""
     try:
         world = join(recipe.layout.timeout_minutes)
         console.log_to(sys.stdout, silent=world.rank > 0)
-        return train_on(world, recipe, overwrite=overwrite)
+        stop = StopRequest(world.size)
+        status = train_on(world, recipe, overwrite=overwrite, stop=stop)
+        if raises_interrupt and any(world.gather(stop.is_interrupt)):
+            raise KeyboardInterrupt
+        return status
     except Exception as error:
         known = failures.explained(error)
         if known is error:
@@ -69,6 +78,10 @@ def train_on(
 
 
 def _train_in(folder: RunFolder, recipe: Recipe, world: World, overwrite: bool, stop: StopRequest) -> None:
+    world.on_rank0(lambda: remove_partial_files(folder))
+    if overwrite and world.on_rank0(lambda: restarts.is_restart_of(folder.status().get("jobs", {}))):
+        log.info("This job has been restarted, so it resumes its own run; --overwrite was for its first start.")
+        overwrite = False
     if overwrite:
         inputs.refuse_overwriting_inputs(recipe, folder)
     run_id = world.on_rank0(lambda: Ownership(folder, recipe).claim(overwrite=overwrite))
@@ -88,7 +101,11 @@ def _train_in(folder: RunFolder, recipe: Recipe, world: World, overwrite: bool, 
     if start.is_branch:
         check_branch(job, start.progress)
     with stop:  # until here a signal ends the process, and nothing is lost
-        Trainer(recipe, job, world, folder, start, identity, stop, overwrite=overwrite).fit(stop)
+        Trainer(recipe, job, world, folder, start, identity, stop, overwrite=overwrite).fit()
+
+
+class _StoppedInEvaluation(Exception):
+    """All ranks raise it together, with the name of the signal."""
 
 
 class Trainer:
@@ -108,10 +125,13 @@ class Trainer:
     ) -> None:
         """`identity` is what each checkpoint's manifest says of the run."""
         self.job, self.recipe, self.world, self.folder = job, recipe, world, folder
-        self.run_id, self.progress = identity.run_id, start.progress
+        self.run_id, self.progress, self.stop = identity.run_id, start.progress, stop
         self.saved_step = self.progress.step if start.checkpoint and not start.is_branch else None
         self._evaluates_first = recipe.train.eval_at_start and self.saved_step is None
-        callbacks, reference = Callbacks(recipe.callbacks, world), reference_pass_of(job, world, folder, start, stop)
+        self._unobserved = None if start.is_branch else self.progress.unobserved
+        self.progress.unobserved = None
+        functions = [UserFunction(each, "callbacks") for each in recipe.callbacks]
+        reference = reference_pass_of(job, world, folder, start, stop)
         if reference and reference.fingerprint:
             identity.fingerprints[REFERENCE_MODEL] = reference.fingerprint
         metadata = ModelMetadata(job.spec, job.lazy_model, job.corpus, job.machine.precision)
@@ -123,8 +143,7 @@ class Trainer:
             if reference:
                 reference.before_building()
             self.engine, self.loader = setup.build(job, plan, world)
-            self.steering = Steering(job, self.engine, self.loader, callbacks, generator, self.progress)
-            self.steering.check_best_metric()
+            best.check_metric(job, self.engine.objective)
             facts = self._announce(plan, start, notes)
             if reference:
                 reference.give_to(self.engine, self.loader)
@@ -136,6 +155,11 @@ class Trainer:
         self.reporter: Reporter | None = None
         self._stopped_early_by = reference.stopped_by if reference else None  # a signal during the reference pass
         world.on_rank0(lambda: self._open_folder(start, identity, facts, overwrite, reference))
+        callbacks = CallbackRunner(functions, self.engine, generator)
+        self.hooks = StepHooks(
+            job, self.engine, self.loader, callbacks, generator, self.progress, self.reporter, self._check_for_signal
+        )
+        self.rescue = Rescue(world, lambda progress: self._save(progress, background=False))
 
     def _announce(self, plan: setup.Plan, start: ResumePoint, notes: list[str]) -> dict[str, Any]:
         facts = summary.setup_of(self.job, plan, self.engine, notes)
@@ -158,28 +182,24 @@ class Trainer:
         """Nothing is removed or written until now, when all the input has proved good."""
         folder, ownership = self.folder, Ownership(self.folder, self.recipe)
         ownership.claim(overwrite=overwrite)  # again, as the start may have taken long
-        recipe_file = ownership.place_for_recipe()
         if overwrite:
             ownership.clear()
         resume.begin(folder, start, identity)
-        write_json(recipe_file, saved_form(self.recipe))
-        status = {"run_id": self.run_id, "recipe": recipe_record(recipe_file), "setup": facts}
-        step = self.progress.step
+        step = self.progress.step - bool(self._unobserved)  # the last one whose lines are whole
         kept = step - (self.saved_step is None)  # a first start does its evaluation of that step again
+        status = {"status": "running", "step": step, "steps": self.job.length.steps, "run_id": self.run_id}
+        status |= {"setup": facts} | ({"jobs": jobs} if (jobs := restarts.job_attempts()) else {})
+        status["recipe"] = ownership.write_recipe(status)
         if folder.samples_file in ownership.own_side_files():
             rewind(folder.samples_file, kept)
-        self.reporter = Reporter(self.recipe, folder, status, step, self.job.length.steps, kept)
+        self.reporter = Reporter(self.recipe, folder, status, kept)
         self.reporter.note_best(self.progress.best)
-        self.steering.reporter = self.reporter
         if reference:
             reference.save(folder.reference_file, self.run_id)
 
-    def fit(self, stop: StopRequest) -> None:
+    def fit(self) -> None:
         try:
-            stopped_by = self._stopped_early_by
-            if not stopped_by:
-                stopped_by = self._train(stop)
-                self._save(background=False)
+            stopped_by = self._stopped_early_by or self._train_and_save()
             if stopped_by:
                 fix = "The same command" if stopped_by.startswith("SIG") else "With that key raised or null, the run"
                 log.info("Stopped by %s after step %d. %s goes on from there.", stopped_by, self.progress.step, fix)
@@ -198,28 +218,62 @@ class Trainer:
                 status="stopped" if stopped_by else "finished", **{k: v for k, v in ending.items() if v}
             )
 
-    def _train(self, stop: StopRequest) -> str | None:
+    def _train_and_save(self) -> str | None:
         """Returns what stopped the run before its end, if anything."""
-        job, progress, settings = self.job, self.progress, self.recipe.train
-        last = job.length.steps
-        if self._evaluates_first and self.steering.after_step(None):
-            self._save(background=False)
-        if self._has_steps_left and progress.step >= (settings.stop_at_step or last):
+        try:
+            with self.rescue:
+                stopped_by = self._train()
+        except _StoppedInEvaluation as stopped:
+            if self.rescue.progress:
+                self._save(self.rescue.progress, background=False)
+            return str(stopped)
+        self._save(self.progress, background=False)
+        return stopped_by
+
+    def _train(self) -> str | None:
+        job, progress, stop_at_step = self.job, self.progress, self.recipe.train.stop_at_step
+        if self._evaluates_first and self.hooks.after_step(None):
+            self._save(progress, background=False)
+        if self._unobserved:
+            self._observe(restored_line(self._unobserved))
+        if self._has_steps_left and progress.step >= (stop_at_step or job.length.steps):
             return "train.stop_at_step"
         peak_flops = hardware.peak_flops(self.world.device, job.machine.precision)
         self._saved_at = ended = time.perf_counter()
         for report in self._reports():
-            signal_number, minutes_are_up, save_failed, peak_memory = self._agree(stop)
+            signal_number, minutes_are_up, save_failed, peak_memory = self._agree()
             now = time.perf_counter()
             line = step_line(report, now - ended, peak_memory, peak_flops and peak_flops * self.world.size)
             ended = now
             self._fail_if_need_be(line, save_failed)
-            wants_save = self.steering.after_step(line)
-            if self._has_steps_left and (signal_number or report.step == settings.stop_at_step):
+            is_last = signal_number or report.step in (stop_at_step, job.length.steps)
+            if is_last or minutes_are_up or checkpoint_is_due(job, progress):
+                self._save(self._before_observing(line), background=self._has_room_for_copy and not is_last)
+            self._observe(line)
+            if is_last and self._has_steps_left:
                 return signal.Signals(signal_number).name if signal_number else "train.stop_at_step"
-            if self._has_steps_left and (wants_save or minutes_are_up or self._save_is_due()):
-                self._save(background=self._has_room_for_copy)
         return None
+
+    def _before_observing(self, line: dict[str, Any]) -> Progress:
+        """A resume from this progress first logs the step's line, evaluates, and runs the callbacks."""
+        return replace(self.progress, unobserved=stored_line(line))
+
+    def _observe(self, line: dict[str, Any]) -> None:
+        """Runs the hooks of a step, which is saved if they fail. What they decide goes into its checkpoint."""
+        is_saved = self.saved_step == self.progress.step
+        with self.rescue.covering(self._before_observing(line)):
+            wants_save = self.hooks.after_step(line)
+            if not (is_saved or wants_save or self.progress.finished_by):
+                return
+            self.world.exchange([0])  # if they have failed on any rank, the others must get no further
+        if is_saved:
+            self.writer.amend(self.progress)
+        self._save(self.progress, background=self._has_room_for_copy and self._has_steps_left)
+
+    def _check_for_signal(self) -> None:
+        number = self.stop.signal_number if self.stop.seconds_waiting >= SECONDS_TO_END_AN_EVALUATION else 0
+        if number := self.world.exchange([number]).max():
+            raise _StoppedInEvaluation(signal.Signals(number).name)
 
     @property
     def _has_steps_left(self) -> bool:
@@ -244,11 +298,11 @@ class Trainer:
         profile.export_chrome_trace(str(trace))
         log.info("wrote the profiler's trace to %s", trace)
 
-    def _agree(self, stop: StopRequest) -> list[int]:
+    def _agree(self) -> list[int]:
         """Shares a signal, the checkpoint timer, a failed save and the peak memory, so that all ranks act alike."""
         minutes = self.recipe.checkpoint.every_minutes
         minutes_are_up = bool(minutes and time.perf_counter() - self._saved_at >= 60 * minutes)
-        own = [stop.signal_number, minutes_are_up, self.writer.failed, hardware.peak_memory(self.world.device)]
+        own = [self.stop.signal_number, minutes_are_up, self.writer.failed, hardware.peak_memory(self.world.device)]
         return self.world.exchange(own).max(0).tolist()
 
     def _fail_if_need_be(self, line: dict[str, Any], save_failed: int) -> None:
@@ -267,36 +321,26 @@ class Trainer:
                 f"checkpoint.resume_from={self.folder.checkpoints}/step-N."
             )
 
-    def _save_is_due(self) -> bool:
-        saving, progress, epoch = self.recipe.checkpoint, self.progress, self.job.corpus.train.rows_per_epoch
-        ended_an_epoch = progress.cursor % epoch < self.recipe.train.global_batch_size
-        is_periodic = _is_multiple(progress.step, saving.every) or _is_multiple(progress.step, saving.keep_every)
-        return is_periodic or (saving.every_epoch and ended_an_epoch)
-
-    def _save(self, *, background: bool) -> None:
-        if self.saved_step != self.progress.step:
-            self.writer.save(self.engine.state_to_save(), self.progress, background=background)
-            self.saved_step, self._saved_at = self.progress.step, time.perf_counter()
+    def _save(self, progress: Progress, *, background: bool) -> None:
+        if self.saved_step != progress.step:
+            self.writer.save(self.engine.state_to_save(), progress, background=background)
+            self.saved_step, self._saved_at = progress.step, time.perf_counter()
         if not background:
             self.writer.wait()
         if self.reporter:
-            self.reporter.note_best(self.progress.best)
+            self.reporter.note_best(progress.best)
 
     def _finish(self) -> None:
         folder, progress = self.folder, self.progress
         store.prune(folder, self.recipe.checkpoint, progress)  # a kill may have cut the last one short
         if progress.finished_by:
             log.info("%s ended the run after step %d.", progress.finished_by, progress.step)
-        best = best_step(folder, progress, self.recipe.train.best)
-        if best is None and self.reporter:
+        step = best_step(folder, progress, self.recipe.train.best)
+        if step is None and self.reporter:
             self.reporter.note_best(None)
-        write_final(folder, progress.step if best is None else best, self.job.spec, self.run_id)
+        write_final(folder, progress.step if step is None else step, self.job.spec, self.run_id)
         log.info("Finished. The result is in %s", folder.final)
 
 
 def _reason(error: BaseException) -> str:
     return redact(failures.one_line(failures.explained(error)))
-
-
-def _is_multiple(step: int, period: int | None) -> bool:
-    return bool(period and step % period == 0)

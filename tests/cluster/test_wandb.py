@@ -6,10 +6,11 @@ import shlex
 import socket
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
-from distrain.trackers import wandb_account
+from distrain.trackers import git, wandb_account
 from tests.cluster import wandb_files
 from tests.cluster.wandb_server import WandbServer
 
@@ -197,3 +198,31 @@ def test_it_is_on_by_default_where_it_is_set_up(tmp_path, monkeypatch, variables
         (tmp_path / "wandb-config").mkdir()
         (tmp_path / "wandb-config/settings").write_text(f"[default]\nbase_url = {own_server}\n")
     assert wandb_account.is_set_up() == is_set_up
+
+
+@pytest.mark.slow
+def test_the_commit_and_the_remote_are_logged_without_its_credentials(workdir):
+    for words in [
+        "init -q",
+        "-c user.name=test -c user.email=test@example.invalid commit -q --allow-empty -m first",
+        f"remote add origin https://{SECRET}:x-oauth-basic@example.invalid/repo.git",
+    ]:
+        subprocess.run(["git", *words.split()], check=True)
+    start('open_trackers(recipe, "id1", 1).close({})', WANDB_MODE="offline")
+    logged = wandb_files.of_kind("run", "run")[0].git
+    assert logged.remote_url == "https://example.invalid/repo.git" and len(logged.commit) >= 40
+    assert not [path for path in Path("run").rglob("*") if path.is_file() and SECRET.encode() in path.read_bytes()]
+
+
+@pytest.mark.parametrize(
+    ("remote", "logged"),
+    [
+        (f"https://{SECRET}@example.invalid/a.git", "https://example.invalid/a.git"),
+        (f"https://me:a/b@{SECRET}@example.invalid:8443/a.git", "https://example.invalid:8443/a.git"),
+        (f"https://example.invalid/a.git?access_token={SECRET}", "https://example.invalid/a.git"),
+        (f"{SECRET}@example.invalid:a.git", "example.invalid:a.git"),
+        ("git@example.invalid:me/a.git", "git@example.invalid:me/a.git"),
+    ],
+)
+def test_every_form_of_credentials_is_taken_out_of_a_remote(remote, logged):
+    assert git.without_credentials(remote) == logged

@@ -163,7 +163,7 @@ def test_a_faulty_callback_is_named_and_costs_no_checkpoint(tmp_path, model_of, 
     trial = Trial(tmp_path, model_of("llama"), checkpoint__every=1)
     assert main(trial.words(callbacks=callback(name))) == code
     assert words in capsys.readouterr().err
-    assert trial.checkpoints() == [1] * (name == "divide")
+    assert trial.checkpoints() == {"divide": [1, 2], "text": [1]}.get(name, [])
     assert [line["step"] for line in trial.train().steps()] == [1, 2, 3]
 
 
