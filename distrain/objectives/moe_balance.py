@@ -50,8 +50,7 @@ class Balancing:
             recorder.bias.add_(direction_E.view_as(recorder.bias), alpha=self.bias_rate)
 
 
-def choose_balancing(recipe: Recipe, stats: ModelStats, lazy_model: LazyModel | None = None) -> Balancing:
-    lazy_model = lazy_model or stats._lazy_model
+def choose_balancing(recipe: Recipe, stats: ModelStats, lazy_model: LazyModel) -> Balancing:
     moe = recipe.moe
     method = _automatic_method(recipe, stats) if moe.balance == "auto" else moe.balance
     if method == "model" and recipe.objective.kind != "lm":

@@ -10,8 +10,8 @@ from typing import Any, NoReturn
 
 import xxhash
 
-from distrain.checkpoint import migrate, store
-from distrain.checkpoint.format import MANIFEST, Checkpoint, file_digest
+from distrain.checkpoint import MANIFEST, migrate, store
+from distrain.checkpoint.format import Checkpoint, file_digest
 from distrain.errors import UserError
 from distrain.models import result
 from distrain.recipe import Recipe
@@ -170,7 +170,8 @@ def remove_partial_files(folder: RunFolder) -> None:
     recipes = {folder.recipe_file, folder.default_recipe_file, folder.resolved_recipe_file}
     manifests = [path / MANIFEST for path in folder.saved_steps().values()]
     logs = [folder.metrics_file, folder.samples_file]
-    for path in [folder.status_file, folder.reference_file, *recipes, *logs, *manifests]:
+    references = [folder.reference_file, folder.unfinished_reference_file]
+    for path in [folder.status_file, folder.identity_file, *references, *recipes, *logs, *manifests]:
         remove_partials(path)
 
 

@@ -12,8 +12,8 @@ from typing import Any
 import torch
 
 from distrain.checkpoint import store
-from distrain.checkpoint.identity import Identity
 from distrain.checkpoint.format import Progress
+from distrain.checkpoint.identity import Identity
 from distrain.checkpoint.writer import CheckpointWriter
 from distrain.data import store_datasets
 from distrain.errors import RunError, UserError
@@ -27,8 +27,8 @@ from distrain.runtime.secrets import redact
 from distrain.runtime.signals import StopRequest
 from distrain.runtime.world import World, join
 from distrain.training import best, inputs, resume, setup, summary
-from distrain.training.callback_runner import CallbackRunner
 from distrain.training.branching import check_branch
+from distrain.training.callback_runner import CallbackRunner
 from distrain.training.final import best_step, write_final
 from distrain.training.intervals import checkpoint_is_due
 from distrain.training.live_generation import LiveGenerator

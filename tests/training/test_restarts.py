@@ -54,7 +54,7 @@ def test_a_kill_during_a_start_leaves_no_stale_file_for_good(tmp_path, model_of,
     (trial.out / ".notes.partial").write_text("mine")
     trial.train(1, *flags, log__every=77)
     assert json.loads((trial.out / "recipe.json").read_text())["log"]["every"] == 77
-    names = {path.name for path in trial.out.iterdir()} - {".lock"}
+    names = {path.name for path in trial.out.iterdir()} - {".lock", ".identity.json"}
     assert names == {"checkpoints", "final", "metrics.jsonl", "recipe.json", "status.json", ".notes.partial"}
 
 
