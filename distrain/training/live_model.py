@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers import PreTrainedModel
+from transformers import GenerationMixin, PreTrainedModel
 
 from distrain.engines.base import Engine
 from distrain.modules.in_place import extend
@@ -43,6 +43,8 @@ class LiveModel:
         view = copy.copy(module)
         extend(view, _View)
         vars(view).update(forward=forward, viewed=module)
+        if isinstance(module, GenerationMixin):  # under FSDP it would wait for ranks that may not be generating
+            vars(view)["generate"] = functools.partial(view.generate, synced_gpus=False)
         if isinstance(module, PreTrainedModel):  # so that its body, embedding and head can be called too
             view._modules = {
                 key: child if isinstance(child, nn.ModuleList | None) else self._view_of(child, f"{name}.{key}")
