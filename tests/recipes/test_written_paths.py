@@ -5,7 +5,7 @@ import pytest
 from distrain import load_recipe
 from distrain.cli import main
 
-KEYS = ["model.path=base", "data.train=rows.jsonl"]
+KEYS = ["model.path=./base", "data.train=rows.jsonl"]
 
 
 @pytest.mark.parametrize(
@@ -24,7 +24,7 @@ KEYS = ["model.path=base", "data.train=rows.jsonl"]
 )
 def test_a_url_is_refused_and_named(tmp_path, monkeypatch, capsys, words):
     monkeypatch.chdir(tmp_path)
-    (tmp_path / "recipe.json").write_text('{"model": {"path": "base"}, "data": {"train": "rows.jsonl"}}')
+    (tmp_path / "recipe.json").write_text('{"model": {"path": "./base"}, "data": {"train": "rows.jsonl"}}')
     assert main(words) == 2
     assert "s3://bucket/" in capsys.readouterr().err
     assert [path.name for path in tmp_path.iterdir()] == ["recipe.json"]

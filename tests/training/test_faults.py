@@ -220,6 +220,6 @@ def test_experts_that_are_idle_on_one_rank_or_on_all(tmp_path, model_of, engine,
     IdleExperts(oracle.load(model_of("llama")).config).save_pretrained(tmp_path / "model")
     rows = [{"input_ids": list(ids), "labels": list(ids)} for ids in (range(5, 25), range(60, 79))]
     trial = Trial(tmp_path, tmp_path / "model", rows, model__model_class="tests.support.own_models:IdleExperts")
-    trial.train(2, layout__engine=engine, layout__find_unused_parameters=find_unused)
+    trial.train(2, moe__balance="none", layout__engine=engine, layout__find_unused_parameters=find_unused)
     model = oracle.load(trial.model, IdleExperts)
     assert_like_oracle(trial, model, oracle.train(model, trial.batches(), [RATE] * 3, eps=EPS))

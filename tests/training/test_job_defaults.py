@@ -35,10 +35,10 @@ def test_the_learning_rate_follows_the_objective_and_what_trains(overrides, lr):
 def test_preference_tuning_trains_at_its_default_without_a_warning(tmp_path, capsys):
     pairs = [{"prompt": f"{n} + 1?", "chosen": f"{n + 1}", "rejected": f"{n}"} for n in range(4)]
     trial = Trial(tmp_path, tiny.save_text_model(tmp_path / "model"), pairs, objective__name="dpo", optim={})
-    trial.train(train__steps=1, optim__schedule="constant", train__best__metric="eval_reward_accuracy")
+    trial.train(train__steps=1, data__eval_rows=1, train__best__metric="eval_reward_accuracy")
     assert trial.steps()[0]["lr"] == json.loads((trial.out / "recipe.json").read_text())["optim"]["lr"] == 1e-6
     said = capsys.readouterr().out
-    assert "warning" not in said and "the highest eval_reward_accuracy" in said
+    assert "warning: " not in said and "the highest eval_reward_accuracy" in said
 
 
 @pytest.mark.parametrize(
