@@ -56,7 +56,7 @@ def _text_config(config: Any) -> Any:
 
 def _value_in(config: Any, key: str, default: Any) -> Any:
     """A plain `getattr` raises an error for a key that differs between layers."""
-    name = config.attribute_map.get(key, key)
+    name = "rope_parameters" if key in ROPE_KEYS else config.attribute_map.get(key, key)
     return vars(config)[name] if name in vars(config) else getattr(config, name, default)
 
 
@@ -71,7 +71,7 @@ def _problem(key: str, value: Any, config: Any, before: Any, model_class: type) 
     if not code.reads(key):
         return f"is not a key of {type(config).__name__}, and would change nothing. {_advice(key, code)}"
     if key in ROPE_KEYS and isinstance(value, dict):
-        return _rope_problem(value, getattr(config, "rope_parameters", None) or value, code)
+        return _rope_problem(value, _value_in(config, key, None) or value, old or {}, code)
     built = _value_in(config, key, value)
     if isinstance(value, int | float) and built != value and built in (None, old):
         return f"changes nothing: {type(config).__name__} makes it {built}, from its other keys. Set those too"
@@ -88,15 +88,18 @@ def _advice(key: str, code: "_Code") -> str:
     return f"Remove it, or use one of {', '.join(related[:6])}" if related else "Remove it"
 
 
-def _rope_problem(given: Keys, built: Keys, code: "_Code") -> str | None:
+def _rope_problem(given: Keys, built: Keys, old: Keys, code: "_Code") -> str | None:
     """Each kind of RoPE reads its own settings. Some models have settings for each type of layer."""
     if any(isinstance(value, dict) for value in given.values()):
-        problems = (_rope_problem(part, built.get(name) or part, code) for name, part in given.items() if part)
+        parts = {name: part for name, part in given.items() if isinstance(part, dict)}
+        problems = (
+            _rope_problem(part, built.get(name) or part, old.get(name) or {}, code) for name, part in parts.items()
+        )
         return next(filter(None, problems), None)
-    built = built.get("full_attention") or built
+    built, old = (keys.get("full_attention") or keys for keys in (built, old))
     kind = built.get("rope_type") or built.get("type") or "default"
     source = inspect.getsource(ROPE_INIT_FUNCTIONS[kind]) if kind in ROPE_INIT_FUNCTIONS else ""
-    for key in given.keys() - {"rope_type", "type", "rope_theta"}:
+    for key in {key for key in given if given[key] != old.get(key)} - {"rope_type", "type", "rope_theta"}:
         if (kind, key) == ("default", "factor") or not (f'"{key}"' in source or code.mentions(key)):
             return f"has {key}, which the rope_type {kind!r} does not read. Set another rope_type, or remove it"
     return None
@@ -173,6 +176,6 @@ def without_mtp_layers(config: PreTrainedConfig) -> Keys:
 
 
 def chosen_mtp_keys(saved: Keys, config_class: type) -> Keys:
-    """Of a config object's keys, the counts of multi-token prediction layers that are not its class's defaults."""
+    """Of a saved config's keys, the counts of multi-token prediction layers that are not its class's defaults."""
     defaults = {field.default for field in dataclasses.fields(config_class) if _MTP_COUNT.fullmatch(field.name)}
     return {key: value for key, value in saved.items() if _MTP_COUNT.fullmatch(key) and value not in defaults}

@@ -1,6 +1,5 @@
-"""Finds the config and class that a recipe asks for, or that a stored model has."""
+"""The model that a recipe asks for, or that is stored somewhere, before any weight is read."""
 
-import difflib
 import json
 import math
 import re
@@ -8,35 +7,28 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import transformers
 import xxhash
-from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
-from transformers.models.auto.modeling_auto import (
-    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
-    MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES,
-)
+from transformers import PreTrainedConfig
 
 from distrain.data import ModelLimits
 from distrain.errors import UserError
-from distrain.models.architecture import Architecture, build_config, in_both_spellings
+from distrain.models.architecture import Architecture, in_both_spellings
+from distrain.models.classes import ClassFinder, is_native
 from distrain.models.config_keys import chosen_mtp_keys, refuse_idle_keys, without_mtp_layers
 from distrain.models.continued_adapter import locate_adapter, with_settings_of
 from distrain.models.hub import Hub
-from distrain.models.meta import multimodal_class
 from distrain.models.overrides import Keys
 from distrain.models.source import ModelSource, locate
 from distrain.models.stored_formats import declared_format
 from distrain.models.upcycle import upcycled_keys
 from distrain.models.weights import FileWeights
 from distrain.recipe import ModelConfig
-from distrain.recipe.classes import find_code
 from distrain.recipe.model_keys import CREDENTIAL_KEYS
 from distrain.runtime.files import read_json
 
 VOCABULARY_MULTIPLE = 64
-_AUTO_MODEL = "AutoModelForCausalLM"
-_CLASS_NAMES = (MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES)
 _SAVED_WITH = {"architectures", "transformers_version"}  # a config that was typed has neither
+_PICK_THE_CLASS = ("model_type", "architectures", "auto_map")
 _SET_BY_A_SAVE = ("dtype", "torch_dtype", "transformers_version")
 _POSITION_KEYS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
 _TOKEN_ROWS = re.compile(r".*\.(embed_tokens|lm_head|wte|embed_in|embed_out|word_embeddings)(\.base_layer)?\.weight")
@@ -57,7 +49,8 @@ class ModelSpec:
         self.hub, self._overrides = hub or Hub(), model.config_overrides  # without those of a stored adapter
         self.adapter = locate_adapter(model, self.hub, moved_base)  # the stored one that goes on training
         self.recipe = model = with_settings_of(self.adapter, model) if self.adapter else model
-        self.own_class = _own_class(model.model_class)
+        self._classes = ClassFinder(model)
+        self.own_class = self._classes.own_class
         self.source: ModelSource | None = None
         self.changes: Keys = {}  # to a pretrained model's config, by `fit_to`
         if isinstance(model.config, dict):
@@ -71,7 +64,7 @@ class ModelSpec:
             self.architecture = self.architecture_at(self.adapter or self.source).changed(model.config_overrides)
         self._named = self.architecture  # as the recipe names it, before upcycling and `fit_to`
         if model.upcycle is not None:
-            self.architecture = self._architecture(upcycled_keys(self.architecture, model.upcycle), None)
+            self.architecture = self._classes.architecture(upcycled_keys(self.architecture, model.upcycle), None)
         written = (model.config if isinstance(model.config, dict) else {}) | model.config_overrides
         self._vocabulary_is_fixed = "vocab_size" in written
         if model.revision and not self.source:
@@ -91,14 +84,15 @@ class ModelSpec:
         if isinstance(model.config, dict):
             refuse_idle_keys(_typed_keys(model.config, named), "model.config", named.config, named.model_class)
         before = self.architecture_at(self.adapter or self.source).config if self.source else None
+        for key in _PICK_THE_CLASS if self.source else ():
+            if self._overrides.get(key, old := getattr(before, key, None)) != old:
+                raise UserError(
+                    f"model.config_overrides.{key} does not change which class runs. Use model.model_class."
+                )
         refuse_idle_keys(self._overrides, "model.config_overrides", named.config, named.model_class, before)
         refuse_idle_keys(model.upcycle or {}, "model.upcycle", self.config, self.model_class)
-        if self.source and not self.own_class and is_native(named.model_class) and _other_code(named.keys):
-            raise UserError(
-                f"{self.source.path} brings its own code, {_other_code(named.keys)}. Read it, then set "
-                "model.trust_remote_code=true; or, for the class in transformers, "
-                f"model.model_class=transformers:{named.model_class.__name__}."
-            )
+        if self.source:
+            self._classes.refuse_a_stand_in(named, self.source)
 
     def limits(self) -> ModelLimits:
         text = self.config.get_text_config()
@@ -161,7 +155,7 @@ class ModelSpec:
             declared_format(keys, source.folder, source.path)  # refuses one that cannot be read, before any download
         for part in (keys, keys.get("text_config") or {}):  # weights are dequantized as they are read
             part.pop("quantization_config", None)
-        return self._architecture(keys, source)
+        return self._classes.architecture(keys, source)
 
     @property
     def config_fingerprint(self) -> str:
@@ -180,106 +174,13 @@ class ModelSpec:
 
     def _from_keys(self, keys: Keys, overrides: Keys) -> Architecture:
         if self.own_class or not _SAVED_WITH & (keys | overrides).keys():
-            return self._architecture(keys | overrides, None)
-        return self._architecture(keys, None).changed(overrides)
-
-    def _architecture(self, keys: Keys, source: ModelSource | None) -> Architecture:
-        is_remote = not self.own_class and self._runs_remote_code(keys)
-        config = build_config(self._config_class(keys, source, is_remote), keys, source.path if source else "")
-        named = (keys.get("architectures") or [""])[0]
-        if source and is_remote:
-            model_class = self._remote_class(keys["auto_map"][_AUTO_MODEL], source, _AUTO_MODEL)
-        else:
-            model_class = self.own_class or self._class_for(config, named)
-        if self.own_class:
-            keys = keys | {"model_type": config.model_type}
-        if self.own_class and is_native(self.own_class):  # or the result would load with code that was not trained
-            keys.pop("auto_map", None)
-        # Such as a base saved without its head. A name that transformers lacks is that of the base's remote code.
-        if self.own_class or not named or (hasattr(transformers, named) and "ForCausalLM" not in named):
-            keys = keys | {"architectures": [model_class.__name__]}
-        return Architecture(model_class, config, keys)
-
-    def _runs_remote_code(self, keys: Keys) -> bool:
-        """As in transformers, untrusted code gives way to a built-in class; `require_as_named` refuses that."""
-        return bool(_other_code(keys)) and (self.recipe.trust_remote_code or not _built_in_classes(keys))
-
-    def _class_for(self, config: PreTrainedConfig, named: str) -> type:
-        """The class that the config names. Else a trained model's is the one with towers, and a new model's is not."""
-        wrapper = is_native(type(config)) and not config.is_encoder_decoder and multimodal_class(type(config))
-        classes = [cls for cls in (wrapper, transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)) if cls]
-        if not classes:
-            raise UserError(f"{config.model_type} has no causal text decoder. Choose a model that has, such as llama.")
-        return next((cls for cls in classes if cls.__name__ == named), classes[0]) if self.recipe.path else classes[-1]
-
-    def _config_class(self, keys: Keys, source: ModelSource | None, is_remote: bool) -> type:
-        model_type, reference = keys.get("model_type"), (keys.get("auto_map") or {}).get("AutoConfig")
-        own = getattr(self.own_class, "config_class", None)
-        if own and own is not PreTrainedConfig:
-            return own
-        if source and reference and (is_remote or model_type not in CONFIG_MAPPING):
-            return self._remote_class(reference, source, AutoConfig.__name__)
-        if model_type == "mistral" and source and "layer_types" in keys:
-            return CONFIG_MAPPING["ministral"]  # as AutoConfig does
-        if model_type in CONFIG_MAPPING:
-            return CONFIG_MAPPING[model_type]
-        if not model_type:
-            raise UserError('The model\'s config has no model_type. Add one, such as "model_type": "llama".')
-        nearest = difflib.get_close_matches(str(model_type).lower(), list(CONFIG_MAPPING.keys()), n=1, cutoff=0)
-        raise UserError(f"transformers has no model_type {model_type!r}. The nearest is {nearest[0]}.")
-
-    def _remote_class(self, reference: str, source: ModelSource, auto_class: str) -> type:
-        from transformers.dynamic_module_utils import get_class_from_dynamic_module
-
-        if not self.recipe.trust_remote_code:
-            raise UserError(f"{source.path} needs its own code to run. Read it, then set model.trust_remote_code=true.")
-        try:
-            found = get_class_from_dynamic_module(reference, source.folder)
-        except ImportError as error:
-            raise UserError(
-                f"The code of {source.path} does not run on transformers {transformers.__version__}: {error}. "
-                "Fix a copy of it, and name that in model.path or model.model_class."
-            ) from error
-        found.register_for_auto_class(auto_class)  # so that the code is saved with the result
-        return found
-
-
-def is_native(cls: type) -> bool:
-    return cls.__module__.startswith("transformers.models.")
-
-
-def _built_in_classes(keys: Keys) -> set[str]:
-    """The names of the classes in transformers that train a model of this config's type."""
-    return {names[keys["model_type"]] for names in _CLASS_NAMES if keys.get("model_type") in names}
-
-
-def _other_code(keys: Keys) -> str | None:
-    """The class that a config's `auto_map` names, unless transformers has it: its MptForCausalLM is MPTForCausalLM."""
-
-    def folded(name: str) -> str:
-        return name.rpartition(".")[2].replace("_", "").lower()
-
-    reference = (keys.get("auto_map") or {}).get(_AUTO_MODEL)
-    return reference if reference and folded(reference) not in map(folded, _built_in_classes(keys)) else None
+            return self._classes.architecture(keys | overrides, None)
+        return self._classes.architecture(keys, None).changed(overrides)
 
 
 def _typed_keys(keys: Keys, built: Architecture) -> Keys:
     """Those that the user chose. A saved config has others too, and a config object has all of its defaults."""
-    if keys.get("architectures"):
-        return {}
-    return chosen_mtp_keys(keys, type(built.config)) if "transformers_version" in keys else keys
-
-
-def _own_class(reference: Any) -> type | None:
-    found = find_code(reference, "model.model_class") if reference else None
-    if found and not (isinstance(found, type) and issubclass(found, transformers.PreTrainedModel)):
-        raise UserError(f"model.model_class: {reference} must be a subclass of transformers.PreTrainedModel.")
-    if found and is_native(found) and not any(found.__name__ in names.values() for names in _CLASS_NAMES):
-        raise UserError(
-            f"model.model_class: {found.__name__} is not a causal language model. "
-            "Name one that is, such as LlamaForCausalLM, or remove the key."
-        )
-    return found
+    return chosen_mtp_keys(keys, type(built.config)) if _SAVED_WITH & keys.keys() else keys
 
 
 def _tokenizer_folder(source: ModelSource) -> str:

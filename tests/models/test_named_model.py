@@ -159,6 +159,7 @@ YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 
         ("llama", {"rope_scaling": YARN | {"beta_fst": 8}}, "rope_scaling has beta_fst"),
         ("llama", {"torch_dtype": "bfloat16"}, "torch_dtype is an argument of from_pretrained.*train.precision"),
         ("llama", {"load_in_4bit": True}, "load_in_4bit .*model.quantize"),
+        ("llama", {"model_type": "mistral"}, "model_type does not change which class runs"),
         ("gpt2", {"rope_scaling": YARN}, "rope_scaling is not a key"),
         ("gpt2", {"num_key_value_heads": 1}, "num_key_value_heads is not a key"),  # its config.json has it, unread
         ("qwen3", {"sliding_window": 4}, "sliding_window changes nothing"),  # without use_sliding_window

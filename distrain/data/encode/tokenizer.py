@@ -12,7 +12,7 @@ from distrain.data.encode.text import TextEncoder
 from distrain.data.limits import ModelLimits
 from distrain.errors import UserError
 from distrain.recipe import Recipe
-from distrain.runtime.files import json_object_in
+from distrain.runtime.files import json_object_in, read_json
 from distrain.runtime.secrets import redact
 
 _TEMPLATE_TOKENS = {"chatml": ("<|im_start|>", "<|im_end|>"), "firefly": ()}
@@ -54,19 +54,33 @@ def _has_moved(recipe: Recipe) -> bool:
 
 
 def _loaded(source: str, trust_remote_code: bool, config: Any = None) -> Any:
-    """A model that takes images may keep its chat template with its processor."""
-    from transformers import AutoTokenizer, ProcessorMixin
+    from transformers import AutoTokenizer
 
     try:
         tokenizer = AutoTokenizer.from_pretrained(source, config=config, trust_remote_code=trust_remote_code)
-        if not tokenizer.chat_template:
-            tokenizer.chat_template = ProcessorMixin.get_processor_dict(source)[0].get("chat_template")
     except Exception as error:
         raise UserError(
             redact(f"Cannot load a tokenizer from {source}: {' '.join(str(error).split())[:400]} ")
             + "Set model.tokenizer to a folder or hub name that has one."
         ) from None
+    tokenizer.chat_template = tokenizer.chat_template or _processors_template(source)
     return tokenizer
+
+
+def _processors_template(source: str) -> Any:
+    """A model that takes images may keep its chat template with its processor."""
+    from transformers.utils import cached_file
+
+    for name in ("processor_config.json", "chat_template.json"):
+        file = cached_file(
+            source, name, _raise_exceptions_for_missing_entries=False, _raise_exceptions_for_connection_errors=False
+        )
+        try:
+            if file and (template := read_json(Path(file)).get("chat_template")):
+                return template
+        except (OSError, ValueError, AttributeError) as error:
+            raise UserError(f"Cannot read {file}: {error}. Correct it, or download it again.") from error
+    return None
 
 
 def match_the_served_tokenizer(tokenizer: Any, recipe: Recipe, limits: ModelLimits) -> None:

@@ -37,7 +37,7 @@ def _require_causal_logits(job: Job, trial: KernelTrial) -> None:
     except Exception:  # the first step shows the error with the real weights, and with its traceback
         return
     first_BLV, second_BLV = (getattr(output, "logits", torch.empty(0)).float() for output in outputs)
-    if job.runs_own_code and (first_BLV.ndim != 3 or first_BLV.shape[-1] < vocabulary):
+    if job.runs_own_code and (first_BLV.ndim != 3 or first_BLV.shape[-1] < job.lazy_model.architecture.vocabulary):
         raise UserError(
             f"model.model_class: {name} does not return logits over the vocabulary for each token. "
             "Name a class with a language model's head, such as a subclass of LlamaForCausalLM."
