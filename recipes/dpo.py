@@ -23,5 +23,5 @@ recipe = Recipe(
     # reference. A larger beta keeps the model nearer to it.
     objective=ObjectiveConfig(name="dpo", beta=0.1),
     train=TrainConfig(global_batch_size=4, epochs=1, eval_every=5),  # 4 pairs a step
-    optim=OptimConfig(lr=5e-5, warmup_ratio=0.1),  # far lower than for SFT; without LoRA, about 5e-7
+    optim=OptimConfig(lr=5e-5, warmup_ratio=0.1),  # high, for so few pairs; without LoRA, about 5e-7
 )

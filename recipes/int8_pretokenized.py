@@ -1,4 +1,4 @@
-"""int8 training without LoRA, on rows that are already tokenised and padded.
+"""int8 training without LoRA, on rows that are already tokenized and padded.
 
     accelerate launch -m distrain recipes/int8_pretokenized.py
 

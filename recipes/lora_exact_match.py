@@ -34,7 +34,7 @@ recipe = Recipe(
         epochs=3,
         eval_every=6,
         eval_at_start=True,  # step 0 shows what the model could do before
-        best={"metric": "exact_match", "mode": "max", "patience": 2},  # final/ is made of the best step
+        best={"metric": "exact_match", "patience": 2},  # final/ is made of the step with the highest
     ),
     optim=OptimConfig(lr=1e-3, warmup_steps=3),
     log=LogConfig(samples=["The ferry sails on the 9th of June 2031. Date?"], sample_tokens=16),

@@ -41,5 +41,5 @@ recipe = Recipe(
     # The learning rate stays at its peak until the last tenth, so checkpoint.resume_from can branch off a longer run.
     optim=OptimConfig(lr=4e-4, weight_decay=0.1, schedule="wsd", warmup_steps=2000, min_lr_ratio=0.1),
     moe=MoeConfig(balance="loss", balance_weight=0.01, z_loss_weight=0.001),
-    checkpoint=CheckpointConfig(every=None, every_minutes=30, keep_every=10_000),
+    checkpoint=CheckpointConfig(every=None, keep_every=10_000),  # and one every 30 minutes
 )

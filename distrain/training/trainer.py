@@ -295,8 +295,11 @@ class Trainer:
             profile.add_metadata("distrain_run_id", self.run_id)
             yield
         trace = unused_name(self.folder.trace_file(step), lambda path: names_run(path, self.run_id))
-        profile.export_chrome_trace(str(trace))
-        log.info("wrote the profiler's trace to %s", trace)
+        try:
+            profile.export_chrome_trace(str(trace))
+            log.info("wrote the profiler's trace to %s", trace)
+        except (OSError, RuntimeError) as error:  # it must not cost the step
+            log.warning("The profiler's trace could not be written to %s: %s", trace, error)
 
     def _agree(self) -> list[int]:
         """Shares a signal, the checkpoint timer, a failed save and the peak memory, so that all ranks act alike."""

@@ -1,4 +1,4 @@
-"""Each bundled recipe, on its own sample and a tiny model."""
+"""Each bundled recipe, on its own sample and a tiny model. None prints a warning."""
 
 import json
 
@@ -8,12 +8,13 @@ from transformers import AutoTokenizer
 from distrain.cli import main
 from distrain.runtime.bundled import bundled
 from tests.support import oracle, tiny
+from tests.support.quiet import run_without_warning
 
 pytestmark = pytest.mark.slow
 
 
 def run(name, out, *overrides):
-    assert main([str(bundled("recipes") / f"{name}.py"), f"output_dir={out}", *overrides]) == 0
+    print(run_without_warning([bundled("recipes") / f"{name}.py", f"output_dir={out}", *overrides]))
     return json.loads((out / "status.json").read_text())
 
 
@@ -72,7 +73,9 @@ def test_int8_pretokenized(tmp_path, model_of, capsys):
 
 def test_lora_exact_match_keeps_the_step_with_the_best_score(tmp_path):
     model = tiny.save_text_model(tmp_path / "model")
-    status = run("lora_exact_match", tmp_path / "run", f"model.path={model}", "data.chat_template=chatml")
+    stand_ins = [f"model.path={model}", "data.chat_template=chatml"]
+    # A random model never scores, and a best step from before any training rightly gets a warning.
+    status = run("lora_exact_match", tmp_path / "run", *stand_ins, "train.eval_at_start=false")
     lines = [json.loads(line) for line in (tmp_path / "run/metrics.jsonl").read_text().splitlines()]
     scores = {line["step"]: line["exact_match"] for line in lines if "eval_loss" in line}
     assert status["best"] == {"step": max(scores, key=scores.get), "value": max(scores.values())}
@@ -107,6 +110,8 @@ def test_the_7b_recipe_is_that_size_and_fits_8_gpus(tmp_path, capsys):
     stand_ins.append(f"model.tokenizer={tiny.save_tokenizer(tmp_path / 'tokenizer')}")
     machine = ["--ranks", "8", "--memory", "80", "--device", "cuda", "--json"]
     assert main(["plan", str(bundled("recipes") / "moe_pretrain_7b.py"), *machine, *stand_ins]) == 0
-    plan = json.loads(capsys.readouterr().out)
+    printed = capsys.readouterr()
+    assert "warning: " not in printed.err
+    plan = json.loads(printed.out)
     assert plan["fits"] and plan["layout"]["engine"] == "fsdp"
     assert (plan["parameters"]["total"], plan["parameters"]["active"]) == pytest.approx((7e9, 1e9), rel=0.1)
