@@ -188,7 +188,7 @@ class LayoutConfig(Section):
     """Tokens in one micro-batch on one rank (one row at least). Gradient accumulation makes up the global batch."""
     recompute: Literal["auto", "selective"] | bool = "auto"
     """Activation checkpointing: each layer runs again in backward; with `selective`, all of it but attention. `auto`:
-    only if needed to fit, as with the next two keys."""
+    only if needed to fit, and then only in the micro-batches that need it, as with the next two keys."""
     tile_tokens: Literal["auto"] | PositiveCount | None = "auto"
     """The tokens that an MLP, the experts or a norm take at a time. Null: all at once."""
     offload_activations: AutoFlag = "auto"
@@ -203,7 +203,8 @@ class LayoutConfig(Section):
     shard_ranks: PositiveCount | None = None
     """HSDP: shard within groups of this many ranks and replicate across the groups (FSDP)."""
     expert_parallel: PositiveCount | None = None
-    """Expert parallelism: divide each layer's experts among this many ranks (FSDP)."""
+    """Expert parallelism: divide each layer's experts among this many ranks (FSDP). Null: where that saves
+    traffic."""
     context_parallel: PositiveCount | None = None
     """Context parallelism: split each micro-batch's tokens among this many ranks (DDP, FSDP). Null: only if one row
     does not fit one rank."""

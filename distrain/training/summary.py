@@ -7,13 +7,13 @@ from typing import Any
 
 from distrain.engines.base import Engine
 from distrain.engines.layout import Layout
-from distrain.engines.planner import USABLE_MEMORY_FRACTION
 from distrain.models import card, loading
 from distrain.modules.moe import moe_blocks
 from distrain.recipe.classes import reference_to
 from distrain.runtime import hardware
 from distrain.training.intervals import evaluation_interval
 from distrain.training.setup import Job, Plan
+from distrain.training.setup.plan_notes import plan_notes
 
 
 def parameter_counts(job: Job) -> dict[str, int]:
@@ -223,24 +223,8 @@ def _keys_without_effect(job: Job, plan: Plan) -> list[str]:
     return notes
 
 
-def memory_notes(plan: Plan) -> list[str]:
-    host, failure = plan.host, plan.workload.activations.failure
-    least, with_copy, available = (size / hardware.GIB for size in (host.least, host.with_copy, host.available))
-    notes = {
-        f"the activations could not be measured ({failure}), so the memory estimate is a rough count": failure,
-        f"a node has {available:,.1f} GiB of host memory, and this run may be killed: it needs {least:,.1f}": (
-            not host.fits
-        ),
-        f"training waits while checkpoints are streamed to the disk: saving in the background needs {with_copy:,.1f} "
-        f"GiB of host memory per node, and the limit is {USABLE_MEMORY_FRACTION:.0%} of {available:,.1f}": (
-            not host.has_room_for_copy
-        ),
-    }
-    return [note for note, applies in notes.items() if applies]
-
-
 def _notes(job: Job, plan: Plan) -> list[str]:
-    notes = _keys_without_effect(job, plan) + memory_notes(plan)
+    notes = _keys_without_effect(job, plan) + plan_notes(job, plan)
     notes += [f"the teacher is {note}" for note in plan.teacher_kernels.notes]
     if job.recipe.objective.takes_pairs and job.recipe.model.lora and job.recipe.model.lora.dropout:
         notes.append("model.lora.dropout has no effect: dropout is off in preference tuning")
