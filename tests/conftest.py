@@ -4,9 +4,11 @@ import os
 import pytest
 import torch
 
+from tests import emulator
+from tests.emulator import forwarding
 from tests.support import ranks, tiny
 
-pytest.register_assert_rewrite("tests.support.runs")
+pytest.register_assert_rewrite("tests.support.runs", "tests.support.gpu")
 torch.set_num_threads(1)  # tiny models gain nothing from threads, and the tests run side by side
 
 
@@ -35,6 +37,29 @@ def pytest_configure(config):
     ranks.Ranks.only_on_gpus = config.getoption("--gpu")
 
 
+def pytest_sessionfinish():
+    forwarding.stop()
+
+
+def pytest_collection_modifyitems(items):
+    """A test that is marked `gpu` runs on a real one if there is one, and else on the emulator."""
+    if not torch.cuda.is_available() and not emulator.is_on() and not emulator.why_unavailable():
+        items[:] = [forwarding.EmulatedTest.in_place_of(item) if _may_be_emulated(item) else item for item in items]
+
+
+def pytest_itemcollected(item):
+    if item.get_closest_marker("gpu"):
+        item.add_marker(pytest.mark.slow)
+
+
+def _may_be_emulated(item):
+    return item.get_closest_marker("gpu") and "real" not in item.get_closest_marker("gpu").kwargs
+
+
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("needs a CUDA device")
+    marker, has_gpu = item.get_closest_marker("gpu"), torch.cuda.is_available()
+    if marker and "real" in marker.kwargs and (emulator.is_on() or not has_gpu):
+        pytest.skip(f"needs a real GPU: {marker.kwargs['real']}")
+    if marker and not has_gpu and not isinstance(item, forwarding.EmulatedTest):
+        end = pytest.fail if os.environ.get("CI") else pytest.skip
+        end(f"needs a GPU, and {emulator.why_unavailable()}")

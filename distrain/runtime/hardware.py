@@ -21,6 +21,9 @@ DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
 
 def default_device() -> torch.device:
+    """The device that models run on, ready for use."""
+    # From Hopper on, SDPA would prefer cuDNN, which builds a graph for each shape. Only a checked call turns it on.
+    torch.backends.cuda.enable_cudnn_sdp(False)
     if os.environ.get("ACCELERATE_USE_CPU", "").lower() == "true":
         return torch.device("cpu")
     refuse_unusable_gpus()

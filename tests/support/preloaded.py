@@ -16,10 +16,9 @@ MODULES = [
     *("distrain.models.lora", "accelerate", "torch._dynamo", "transformers.conversion_mapping", "pytest"),
     *(f"transformers.models.{name}.modeling_{name}" for name in ("llama", "qwen2_moe", "qwen3_moe", "deepseek_v3")),
 ]
-# These two would start CUDA, which does not survive a fork.
-for name in MODULES + (
-    [] if torch.version.cuda else ["bitsandbytes", "deepspeed", "deepspeed.runtime.zero.stage3", "setuptools"]
-):
+if not torch.backends.cuda.is_built():  # these would start a real GPU's CUDA, which does not survive a fork
+    MODULES += ["bitsandbytes", "deepspeed", "deepspeed.runtime.zero.stage3", "setuptools"]
+for name in MODULES:
     importlib.import_module(name)
 importlib.import_module("transformers.conversion_mapping").get_checkpoint_conversion_mapping("llama")  # a second's work
 gc.freeze()

@@ -281,6 +281,6 @@ def cpu_adam_beside_torchs():
 
 
 @slow
-@pytest.mark.gpu  # only runs beside a GPU use it, and it takes two minutes to build
+@pytest.mark.gpu(real="only runs beside one use it, and DeepSpeed builds it with nvcc")
 def test_deepspeeds_cpu_adam_is_adamw():
     torch.testing.assert_close(*Ranks(1, cpu_adam_beside_torchs).results(400)[0])

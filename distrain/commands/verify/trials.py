@@ -76,9 +76,9 @@ class Trials:
         """Takes a step whose gradient is NaN on the last rank alone and, with SGD, a sound one."""
         engine, loader = build(self.job, self.plan, self.world)
         is_last = self.world.rank == self.world.size - 1
-        before = _weight_sums(engine)
+        before = _nonzero_sums(engine)
         grad_norm = self._step_at_lr_1(engine, loader, math.nan if is_last else 1)
-        self.nan_step_was_applied = any(self.world.gather(math.isfinite(grad_norm) or _weight_sums(engine) != before))
+        self.nan_step_was_applied = any(self.world.gather(math.isfinite(grad_norm) or _nonzero_sums(engine) != before))
         shows_gradient = self.recipe.optim.name == "sgd" and all(group.lr_scale for group in self.job.groups)
         self.sgd_step_ratio = self._sgd_step_ratio(engine, loader) if shows_gradient else None
 
@@ -102,8 +102,11 @@ class Trials:
         return math.sqrt(sum(self.world.gather(squares))) / expected
 
 
-def _weight_sums(engine: Engine) -> list[float]:
-    return [shard.values.sum(dtype=torch.float64).item() for shard in engine.trained_shards(saving=True)]
+def _nonzero_sums(engine: Engine) -> dict[tuple[str, int], float]:
+    """The sum of each shard of weights and optimizer state. Zeros are left out: a skipped step may create them."""
+    shards = engine.trained_shards(saving=True)
+    sums = {(shard.key, shard.start): shard.values.sum(dtype=torch.float64).item() for shard in shards}
+    return {place: total for place, total in sums.items() if total != 0}
 
 
 def _shortened(recipe: Recipe, ranks: int) -> Recipe:
