@@ -66,7 +66,7 @@ def _reference_pass(job: Job, world: World, of_run: tuple[Recipe, Path] | None) 
         run = RunFolder.around(path) or RunFolder(path)
         trained = path if (path / MANIFEST).is_file() else run.newest_checkpoint()
         if trained and recipe.objective.reference == objective.reference:
-            return ReferencePass(job, world, recipe, run, Checkpoint(trained), is_own=True)
+            return ReferencePass(job, world, recipe, run.reference_file, Checkpoint(trained), is_own=True)
     if objective.reference:
         return ReferencePass(job, world, job.recipe)
     raise UserError(

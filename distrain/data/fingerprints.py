@@ -85,10 +85,10 @@ def _digests(source: FoundSource, cache: Cache) -> list[str]:
 def _changed_sources(before: Mapping[str, str], now: Mapping[str, str], has_moved: bool) -> list[str]:
     old, new = _files(before), _files(now)
     changed = [key for key in {**before, **now} if _SOURCE.fullmatch(key) and before.get(key) != now.get(key)]
-    if changed and is_read_differently(before):
+    if is_read_differently(before):
         if not has_moved:  # a file that is still there, and is no longer read, is left out by the correction
             return _changed_entries({key: old[key] for key in old if key in new or not Path(key).is_file()}, new)
-        changed = [] if list(old.values()) == list(new.values()) else changed
+        changed = [] if list(old.values()) == list(new.values()) else changed or ["data"]
     if not changed:
         return []
     causes = ("it has other files, or the same in another order", "it now leaves out other fields that are read")

@@ -7,6 +7,7 @@ import signal
 import sys
 import time
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -40,6 +41,14 @@ _SHARE_FOR_SAVING = 0.02  # of the pass's time
 _Scores = tuple[np.ndarray, np.ndarray]  # the pairs' digests, and their log-probabilities
 
 
+@dataclass(frozen=True)
+class Saving:
+    """Where a pass saves its scores as it goes, and the request that ends it early."""
+
+    file: Path
+    stop: StopRequest
+
+
 def reference_pass_of(
     job: Job, world: World, folder: RunFolder, start: ResumePoint, stop: StopRequest
 ) -> "ReferencePass | None":
@@ -48,7 +57,8 @@ def reference_pass_of(
         return None
     checkpoint = start.checkpoint
     trained = checkpoint if checkpoint and REFERENCE_MODEL in checkpoint.fingerprints else None
-    return ReferencePass(job, world, start.recipe, folder, trained, is_own=not start.is_branch, stop=stop)
+    file, saving = None if start.overwrites else folder.reference_file, Saving(folder.unfinished_reference_file, stop)
+    return ReferencePass(job, world, start.recipe, file, trained, is_own=not start.is_branch, saving=saving)
 
 
 class ReferencePass:
@@ -63,26 +73,22 @@ class ReferencePass:
         job: Job,
         world: World,
         recipe: Recipe,
-        run: RunFolder | None = None,
+        file: Path | None = None,
         trained: Checkpoint | None = None,
         *,
         is_own: bool = False,
-        stop: StopRequest | None = None,
+        saving: Saving | None = None,
     ) -> None:
-        """`recipe` is the run's. `trained` is a checkpoint that was trained with a reference; `is_own`: by this run.
-
-        With `stop`, the pass saves its work in the run's folder as it goes, and a signal ends it early.
-        """
-        self.job, self.world, self.recipe, self.run, self._stop = job, world, recipe, run, stop
+        """`recipe` and `file` are the run's. `trained` is a checkpoint with a reference; `is_own`: of this run."""
+        self.job, self.world, self.recipe, self.file, self._saving = job, world, recipe, file, saving
         self.stopped_by: str | None = None  # the signal that ended it early
         named = recipe.objective.reference
         is_same = trained and trained.recipe["objective"]["reference"] == named
         self.fingerprint = trained.fingerprints[REFERENCE_MODEL] if trained and is_same else None
-        self._trained, self._model = trained, job
+        self._trained, self._model, self._is_own = trained, job, bool(is_own and trained)
         is_known = self.fingerprint and (is_own or not (named and Path(named).expanduser().exists()))
         if not is_known:
             self._find_model()
-        self._is_own = bool(is_own and trained)
         self._read_tables(any_precision=False)
         if is_known and self._count:
             try:
@@ -98,16 +104,17 @@ class ReferencePass:
 
     @property
     def _identity(self) -> str:
-        """All that the values depend on. A table of the same identity serves any run, also one that starts again."""
+        """What the scores depend on. A table of the same identity serves any run."""
         own_class = self.recipe.model.model_class
         code = f" by {code_digest(own_class)}" if own_class else ""
         return f"{self.fingerprint} in {self.job.machine.precision}{code}"
 
     def _read_tables(self, *, any_precision: bool) -> None:
         own, others = ReferenceTable(), []
-        if self.run:
-            own = ReferenceTable.read(self.run.reference_file, None if self._is_own else self._identity)
-            others.append(ReferenceTable.read(self.run.unfinished_reference_file, self._identity))
+        if self.file:
+            own = ReferenceTable.read(self.file, None if self._is_own else self._identity)
+        if self._saving:
+            others.append(ReferenceTable.read(self._saving.file, self._identity))
         origin = self._trained.progress.origin if self._trained else None
         if origin and (parent := RunFolder.around(Path(origin["path"]))):
             model = f"{self.fingerprint} in " if any_precision else self._identity
@@ -133,7 +140,7 @@ class ReferencePass:
         self._model, self.fingerprint = model, found
 
     def _lost(self, cause: str) -> UserError:
-        file = f" or {self.run.reference_file}" if self.run and self.run.saved_steps() else ""
+        file = f" or {self.file}" if self._is_own else ""
         return UserError(
             f"The run's reference log-probabilities are missing or damaged for some pairs, and cannot be computed "
             f"again: {cause}. Restore that model{file}, or branch off and set objective.reference."
@@ -163,8 +170,8 @@ class ReferencePass:
         """Writes the table as the run's own, in place of the unfinished one."""
         if len(self.table) != self._saved_pairs:
             self.table.write(file, run_id, self._identity)
-        if self.run:
-            remove(self.run.unfinished_reference_file)
+        if self._saving:
+            remove(self._saving.file)
 
     def _compute(self, engine: Engine, loader: BatchLoader) -> None:
         log.info(f"computing the reference model's log-probabilities of {self._count:,} pairs")
@@ -174,7 +181,7 @@ class ReferencePass:
             for rows, ids in self._chunks(_ROWS_PER_RANK * loader.dims.row_groups):
                 scored += _scores(engine, loader, rows, ids)
                 bar.update(len(ids))
-                if self._stop and self._agrees_to_save(is_due=time.monotonic() >= save_at):
+                if self._saving and self._agrees_to_save(self._saving.stop, is_due=time.monotonic() >= save_at):
                     began = time.monotonic()
                     self._collect(scored)
                     save_at = began + (time.monotonic() - began) / _SHARE_FOR_SAVING
@@ -188,9 +195,8 @@ class ReferencePass:
             for first in range(0, len(ids), size):
                 yield rows, ids[first : first + size]
 
-    def _agrees_to_save(self, *, is_due: bool) -> bool:
-        assert self._stop
-        signal_number, is_due = self.world.exchange([self._stop.signal_number, is_due]).max(0).tolist()
+    def _agrees_to_save(self, stop: StopRequest, *, is_due: bool) -> bool:
+        signal_number, is_due = self.world.exchange([stop.signal_number, is_due]).max(0).tolist()
         if signal_number:
             self.stopped_by = signal.Signals(signal_number).name
         return bool(signal_number or is_due)
@@ -203,8 +209,8 @@ class ReferencePass:
             self.table.add(*map(np.concatenate, zip(*shares, strict=True)))
         if not np.isfinite(self.table.values).all():
             raise UserError("The reference model gives non-finite log-probabilities. Set train.precision=bf16 or fp32.")
-        if shares and self._stop and self.run and self.world.rank == 0:
-            self.table.write(self.run.unfinished_reference_file, "", self._identity)
+        if shares and self._saving and self.world.rank == 0:
+            self.table.write(self._saving.file, "", self._identity)
 
 
 def _scores(engine: Engine, loader: BatchLoader, rows: RowSource, ids: np.ndarray) -> Iterator[_Scores]:

@@ -42,6 +42,7 @@ class ResumePoint:
     checkpoint: Checkpoint | None = None
     is_branch: bool = False
     is_finished: bool = False
+    overwrites: bool = False
     was_finished: bool = False  # early, by a rule that the recipe no longer has
 
     @property
@@ -67,8 +68,8 @@ def find_resume_point(recipe: Recipe, folder: RunFolder, world: World, *, overwr
         inherited = [key for key in origin.identity.unset if has_same_objective and not key.startswith("data.")]
         kept = _going_on(recipe, replace(origin.identity, unset=inherited), origin)
         branching.refuse_other_model_keys(origin, kept)
-        return ResumePoint(kept, unset_keys(recipe), origin, is_branch=True)
-    return ResumePoint(recipe, unset_keys(recipe))
+        return ResumePoint(kept, unset_keys(recipe), origin, is_branch=True, overwrites=overwrite)
+    return ResumePoint(recipe, unset_keys(recipe), overwrites=overwrite)
 
 
 def _going_on(recipe: Recipe, before: Identity, checkpoint: Checkpoint | None) -> Recipe:

@@ -11,11 +11,11 @@ from distrain import UserError
 from distrain.data import changed_content, changed_files
 
 
-def of_first_release(fingerprints):
-    return {key: digest for key, digest in fingerprints.items() if not key.startswith(("data.", "reading"))}
+def of_an_earlier_reading(fingerprints):
+    return {key: digest for key, digest in fingerprints.items() if not key.startswith("data.")} | {"reading": "1"}
 
 
-@pytest.fixture(params=[dict, of_first_release])
+@pytest.fixture(params=[dict, of_an_earlier_reading])
 def stored(request, bench):
     for name in "abc":
         bench.write(f"d/{name}.jsonl", [{"text": name * 3}])
@@ -23,8 +23,8 @@ def stored(request, bench):
 
 
 def differences(bench, before, train, **keys):
-    lines = changed_content(before, bench.corpus(train, **keys).fingerprints)
-    assert changed_files(before, bench.recipe(train, **keys).data) == lines
+    lines = changed_content(before, bench.corpus(train, **keys).fingerprints, has_moved=True)
+    assert changed_files(before, bench.recipe(train, **keys).data, has_moved=True) == lines
     return lines
 
 

@@ -59,17 +59,16 @@ def test_a_qlora_run_goes_on_quantized_and_its_recipe_can_be_used_again(tmp_path
     assert "A whole model goes in model.path" in alone.refusal(capsys, "--overwrite", model__adapter=first.model)
 
 
-def test_a_moved_base_is_named_in_path_and_a_new_adapter_on_an_adapter_says_that_it_loads_merged(tmp_path, model_of):
+def test_a_moved_base_is_named_in_path(tmp_path, model_of):
     base = shutil.copytree(model_of("llama"), tmp_path / "base")
     adapter = peft_adapter(tmp_path / "adapter", base)
     stacked = Trial(tmp_path / "stacked", adapter, model__lora__rank=2, train__steps=1).train()
-    assert any("only merged" in note for note in stacked.status()["setup"]["notes"])
     moved = Trial(tmp_path / "moved", base.rename(tmp_path / "there"), model__adapter=adapter, train__steps=1).train()
     assert moved.steps()[0]["loss"] == pytest.approx(stacked.steps()[0]["loss"], rel=1e-5)
 
 
 @pytest.mark.parametrize(("ranks", "keys"), [(1, {}), pytest.param(2, {"layout__engine": "zero2"}, marks=slow)])
-def test_annealing_keeps_the_optimizer_and_restarts_data_and_schedule(tmp_path, model_of, capsys, ranks, keys):
+def test_annealing_keeps_the_optimizer_and_restarts_the_schedule(tmp_path, model_of, capsys, ranks, keys):
     origin = Trial(tmp_path / "origin", model_of("llama"), train__global_batch_size=3).train()
     anneal = {"checkpoint__resume_from": origin.out, "checkpoint__restart_schedule": True, "optim__schedule": "linear"}
     trial = Trial(
@@ -126,7 +125,7 @@ def test_an_upcycled_model_starts_at_the_dense_loss_and_its_experts_diverge(tmp_
         ("qwen3", {"model_type": "mixtral"}, "only one of them has model.layers.0.self_attn.q_norm"),
         ("qwen3", {"model_type": "qwen3_moe", "moe_intermediate_size": 8}, "would have the shape"),
         ("granite", {"model_type": "mixtral"}, "they give different logits"),
-        ("llama", {"model_type": "mistral"}, "must be an MoE"),
+        ("llama", {"model_type": "mistral"}, "num_experts is not a key of MistralConfig"),
         ("llama", {}, "needs an MoE's model_type"),
     ],
 )

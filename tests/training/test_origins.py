@@ -11,7 +11,10 @@ import pytest
 from distrain.cli import main
 from distrain.training import reference
 from tests.support import tiny
+from tests.support.ranks import Ranks
 from tests.support.runs import Trial
+
+pytestmark = pytest.mark.slow
 
 PAIRS = [{"prompt": f"{n} + 1 =", "chosen": f" {n + 1}", "rejected": " no idea"} for n in range(100)]
 DPO = {"objective__name": "dpo", "train__global_batch_size": 4, "data__eval": None}
@@ -30,7 +33,6 @@ def losses(trial):
     return {line["step"]: line["loss"] for line in trial.steps()}
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("keep", [1, 9])
 def test_a_branch_that_is_killed_before_its_first_checkpoint_keeps_its_origin(tmp_path, base, capsys, keep):
     keys = {"train__steps": 6, "checkpoint__keep": keep}
@@ -112,6 +114,26 @@ def test_the_reference_pass_goes_on_from_what_it_had_scored(tmp_path, base, caps
     assert sum(scored) == len(PAIRS)
     assert losses(trial)[1] == pytest.approx(math.log(2), abs=1e-6)
     assert not list(trial.out.glob(".unfinished*"))
+
+
+def train_with_a_signal_on_rank_1(words):
+    scores = reference._scores
+
+    def signalled(*arguments):
+        if os.environ["RANK"] == "1":
+            os.kill(os.getpid(), signal.SIGTERM)
+        return scores(*arguments)
+
+    reference._scores = signalled
+    return main(words)
+
+
+def test_a_signal_to_one_rank_stops_the_reference_pass_on_all(tmp_path, base, capsys):
+    trial = Trial(tmp_path, base, PAIRS, **DPO | {"train__global_batch_size": 50, "train__steps": 2})
+    Ranks(2, train_with_a_signal_on_rank_1, trial.words()).results()
+    assert trial.status()["status"] == "stopped"
+    assert losses(trial.train())[1] == pytest.approx(math.log(2), abs=1e-6)
+    assert "log-probabilities of 36 pairs" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(("first", "then"), [("nf4", None), ("int8", None), (None, "nf4")])

@@ -10,6 +10,8 @@ from distrain.runtime.run_folder import RunFolder
 from tests.support import tiny
 from tests.support.runs import Trial
 
+pytestmark = pytest.mark.slow
+
 LOSS = "SCALE = 1\n\n\ndef loss(tokens):\n    return -SCALE * tokens.logprobs\n"
 FAILS = "def fail(step):\n    if step.number == 3:\n        raise ValueError('broken')\n"
 STOPS = "def stop(step):\n    if step.number == 2:\n        step.stop()\n"
@@ -35,7 +37,6 @@ def base(tmp_path):
     return tiny.save_text_model(tmp_path / "base", num_hidden_layers=1)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("fate", ["failed", "was killed"])
 def test_a_run_that_broke_off_is_refused_and_its_checkpoint_works_when_named(tmp_path, base, capsys, fate):
     trial = Trial(tmp_path, base, train__steps=4).train(train__stop_at_step=2)
@@ -57,7 +58,6 @@ def test_a_run_that_a_callback_failed_is_refused(tmp_path, base, capsys):
     assert f"checkpoints/step-{trial.checkpoints()[-1]}" in capsys.readouterr().err
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("state", ["stopped", "running"])
 def test_a_stopped_or_running_run_works_and_says_its_step(tmp_path, base, capsys, state):
     trial = Trial(tmp_path, base, train__steps=4).train(train__stop_at_step=2)

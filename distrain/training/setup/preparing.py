@@ -82,7 +82,7 @@ def prepare(
         model = recipe.model.model_copy(update={"adapter": str(checkpoint.path)})
         to_read = to_read.model_copy(update={"model": model})
     spec, pinned = _model_spec(to_read, world, Hub.of(checkpoint, is_branch=is_branch))
-    if not checkpoint:
+    if not (checkpoint or frozen):  # a run that has begun is not refused
         spec.require_as_named()
     limits = limits_after(checkpoint, spec.limits(), recipe, is_branch=is_branch)
     positions = checkpoint.progress.data if checkpoint else None
