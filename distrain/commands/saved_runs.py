@@ -28,7 +28,10 @@ def open_result(path: str, base: str | None = None) -> tuple[ModelSource, ModelS
     """`base` is where its base model has moved to."""
     weights = newest_weights(path)
     locate(weights, key="the model")
-    spec = ModelSpec(ModelConfig(path=weights, **own_code(store.saved_recipe(Path(path)))), moved_base=base)
+    recipe = store.saved_recipe(Path(path))
+    spec = ModelSpec(ModelConfig(path=weights, **own_code(recipe)), moved_base=base)
+    if not recipe:
+        spec.require_as_named()
     assert spec.source
     check_moved_base(spec.source)
     return spec.source, spec

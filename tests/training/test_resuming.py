@@ -17,15 +17,16 @@ KEYS = {
     **{"train__steps": 5, "train__global_batch_size": 4, "train__eval_every": 2, "data__shuffle": True},
     **{"optim__schedule": "cosine", "optim__warmup_steps": 2, "optim__weight_decay": 0.1, "layout__micro_tokens": 64},
 }
+WITH_BIASES = KEYS | {"moe__balance": "bias"}
 
 
 @pytest.fixture(scope="module")
 def unbroken(tmp_path_factory, model_of):
-    return Trial(tmp_path_factory.mktemp("unbroken"), model_of("deepseek_v3"), **KEYS).train()
+    return Trial(tmp_path_factory.mktemp("unbroken"), model_of("deepseek_v3"), **WITH_BIASES).train()
 
 
 def test_through_one_process_bit_for_bit(tmp_path, unbroken):
-    trial = Trial(tmp_path, unbroken.model, **KEYS).train(train__stop_at_step=3)
+    trial = Trial(tmp_path, unbroken.model, **WITH_BIASES).train(train__stop_at_step=3)
     assert (trial.status()["status"], trial.status()["step"]) == ("stopped", 3)
     assert not (trial.out / "final").exists()
     run_id = trial.status()["run_id"]
@@ -45,7 +46,7 @@ def test_through_one_process_bit_for_bit(tmp_path, unbroken):
     ids=lambda legs: "-".join(f"{engine}x{ranks}" for ranks, engine in legs),
 )
 def test_across_engines_and_rank_counts(tmp_path, unbroken, legs):
-    trial = Trial(tmp_path, unbroken.model, **KEYS)
+    trial = Trial(tmp_path, unbroken.model, **WITH_BIASES)
     for leg, (ranks, engine) in enumerate(legs, 1):
         layout = {"layout__expert_parallel": 2} if engine == "experts" else {"layout__engine": engine}
         trial.train(ranks, train__stop_at_step=leg if leg < len(legs) else None, **layout)
@@ -176,7 +177,7 @@ def test_a_folder_of_another_trainer_is_left_alone(tmp_path, model_of, capsys):
 @pytest.mark.parametrize("damage", ["truncated", "one bit", "missing shard", "missing manifest", "edited manifest"])
 @slow
 def test_a_damaged_checkpoint_is_named_and_the_one_before_is_used(tmp_path, unbroken, damage, capsys):
-    trial = Trial(tmp_path, unbroken.model, **KEYS).train(train__stop_at_step=3, checkpoint__every=1)
+    trial = Trial(tmp_path, unbroken.model, **WITH_BIASES).train(train__stop_at_step=3, checkpoint__every=1)
     newest = trial.out / "checkpoints" / "step-3"
     shard, manifest = newest / "shard-00000.safetensors", newest / "manifest.json"
     content = shard.read_bytes()

@@ -13,7 +13,7 @@ from distrain.checkpoint import MANIFEST, MODEL_FOLDER
 from distrain.checkpoint.format import Checkpoint, Progress
 from distrain.data import Corpus, ModelLimits, prepare_corpus, prepare_eval
 from distrain.data.encode.tokenizer import added_tokens
-from distrain.engines.layout import candidates
+from distrain.engines.layout import candidates, fitted_to_ranks
 from distrain.engines.planner import Machine
 from distrain.errors import UserError
 from distrain.models import loading
@@ -76,7 +76,8 @@ def prepare(
     A `frozen` job is the run's model as it would start, to be evaluated only.
     """
     machine = machine or machine_of(recipe, world)
-    candidates(recipe, machine.ranks)  # refuses a layout that cannot work, before any time goes into the data
+    fitted = fitted_to_ranks(recipe, machine.ranks) if checkpoint or frozen else recipe  # a run's ranks may change
+    candidates(fitted, machine.ranks)  # refuses a layout that cannot work, before any time goes into the data
     to_read = recipe.model_copy(update={"data": DataConfig.model_construct(train=())}) if corpus else recipe
     if checkpoint and recipe.model.adapter:  # the adapter has gone on since, and the first one may be gone
         model = recipe.model.model_copy(update={"adapter": str(checkpoint.path)})
@@ -92,7 +93,7 @@ def prepare(
     trained_tokens = loading.attach_lora(lazy_model, spec, corpus, added_tokens(recipe))
     lazy_model.freeze(recipe.model.freeze)
     if frozen:
-        return _frozen_job(recipe, machine, spec, corpus, lazy_model, checkpoint)
+        return _frozen_job(fitted, machine, spec, corpus, lazy_model, checkpoint)
     if not lazy_model.trainable:
         fix = "Narrow model.freeze" if recipe.model.freeze else "Set model.lora"
         raise UserError(f"Every weight of this model is frozen, so there is nothing to train. {fix}.")
@@ -120,7 +121,9 @@ def prepare_evaluation(
     path = Path(recipe.model.path or "")
     hub = Hub.of(Checkpoint(path) if (path / MANIFEST).is_file() else None, is_branch=False)
     machine, (spec, pinned) = machine_of(recipe, world), _model_spec(recipe, world, hub, moved_base)
-    if not is_same_run:
+    if is_same_run:
+        recipe = fitted_to_ranks(recipe, machine.ranks)
+    else:
         spec.require_as_named()
     corpus = prepare_eval(pinned, replace(spec.limits(), is_same_run=is_same_run), rank=world.rank, ranks=world.size)
     stored_vocabulary = spec.config.get_text_config().vocab_size
@@ -142,7 +145,9 @@ def prepare_other_model(job: Job, world: World, role: str, *, with_weights: bool
     model = ModelConfig(path=getattr(objective, role), trust_remote_code=recipe.model.trust_remote_code, **keys)
     key = f"objective.{role}"
     spec = job.spec.hub.in_turn(world, lambda: ModelSpec(model, hub=job.spec.hub, key=key))
-    if not job.checkpoint:
+    if job.checkpoint:
+        recipe = fitted_to_ranks(recipe, job.machine.ranks)
+    else:
         spec.require_as_named()
     require_same_tokens(spec, job.spec, job.corpus, set() if is_teacher else added_tokens(recipe), key)
     if not is_teacher:  # a teacher must not grow a made-up row
