@@ -3,8 +3,11 @@
 read/              sources -> files -> records
 encode/            records -> examples -> token ids
 tokenise, store    fill the cache, together with the other ranks
-examples, windows  cached tokens -> rows of `max_length` at most
-splits, order      held-out rows, shuffle and mixture
+examples, windows  cached tokens -> a source's rows (source_rows)
+groups, history    what stays on one side of a split, and what earlier runs held out and trained on
+held_out, choosing the groups that this run holds out
+splits, selections each source's rows for training and for evaluation
+positions, order   where a run is in each source; shuffle and mixture (train_rows)
 fingerprints       what a resume compares
 report             what a start says about each source
 corpus             puts these together
@@ -16,7 +19,8 @@ from distrain.data.fingerprints import changed_content, changed_files
 from distrain.data.limits import ModelLimits
 from distrain.data.positions import positions_of_a_branch
 from distrain.data.read.in_memory import store_datasets
-from distrain.data.splits import EvalSet, TrainRows
+from distrain.data.selections import EvalSet
+from distrain.data.train_rows import TrainRows
 
 __all__ = [
     "Corpus",

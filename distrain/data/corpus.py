@@ -7,19 +7,26 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from distrain.data.bpe import trained_tokenizer
 from distrain.data.cache import Cache
 from distrain.data.encode.prompts import PLAIN_FORMATS
-from distrain.data.encode.tokenizer import adapt_tokenizer, added_tokens, load_tokenizer, template_with_bos
+from distrain.data.encode.tokenizer import (
+    adapt_tokenizer,
+    added_tokens,
+    load_tokenizer,
+    match_the_served_tokenizer,
+    template_with_bos,
+)
 from distrain.data.fingerprints import source_fingerprints
+from distrain.data.history import DataHistory
 from distrain.data.limits import ModelLimits
 from distrain.data.read.folders import FolderRules, listed
 from distrain.data.read.sources import FoundSource, find_sources, rules_with_eval
+from distrain.data.selections import EvalSet
 from distrain.data.source_rows import RowRules, SourceRows, check_vocabulary
-from distrain.data.splits import EvalSet, TrainRows, held_out
+from distrain.data.splits import Split, split_rows, unsplit
 from distrain.data.tokenise import Tokenising
+from distrain.data.train_rows import TrainRows
 from distrain.errors import UserError
 from distrain.recipe import DataConfig, Recipe, TrainedTokenizer
 from distrain.runtime.files import read_json
@@ -32,7 +39,7 @@ class Corpus:
     """A recipe's tokenized data: the training rows, the evaluation rows and the tokenizer that made them."""
 
     tokenizer: Any  # None only if all rows are pre-tokenized and the model has no tokenizer
-    max_length: int
+    max_length: int  # `data.max_length`; else a window's length, or the longest sequence if that is more
     eval: list[EvalSet]
     train: TrainRows
     stop_token_ids: list[int]  # all that end an answer or a document, the main one first
@@ -45,13 +52,7 @@ class Corpus:
 
 
 def prepare_corpus(
-    recipe: Recipe,
-    limits: ModelLimits,
-    *,
-    rank: int = 0,
-    ranks: int = 1,
-    resumed: Any = None,
-    positions: Mapping[str, Any] | None = None,
+    recipe: Recipe, limits: ModelLimits, *, rank: int = 0, ranks: int = 1, positions: Mapping[str, Any] | None = None
 ) -> Corpus:
     """All ranks call this at once, and share the work through the cache. Every data mistake is raised here.
 
@@ -60,54 +61,49 @@ def prepare_corpus(
     data = recipe.data
     setup = _Setup(recipe, limits, ["train", "eval"])
     loaded, fingerprints = setup.load(rank, ranks)
-    train = loaded[: len(data.train)]
-    held = held_out(train, data, recipe.seed)
-    evaluation = [EvalSet(source) for source in loaded[len(train) :]]
-    evaluation += [EvalSet(source, rows) for source, rows in zip(train, held, strict=True) if len(rows)]
-    if count := sum(map(len, held)):
-        log.info(f"{count:,} rows of data.train are held out for evaluation")
-    _warn_of_unused_keys(data, loaded)
-    return _corpus(recipe, setup, train, held, evaluation, fingerprints)
+    _check_idle_keys(data, loaded, is_same_run=limits.is_same_run)
+    train, evaluation = loaded[: len(data.train)], loaded[len(data.train) :]
+    split = split_rows(train, evaluation, data, recipe.seed, setup.history, setup.cache)
+    return _corpus(recipe, setup, split, fingerprints, positions or {})
 
 
 def _corpus(
-    recipe: Recipe,
-    setup: "_Setup",
-    train: list[SourceRows],
-    held: list[np.ndarray],
-    evaluation: list[EvalSet],
-    fingerprints: dict[str, str],
+    recipe: Recipe, setup: "_Setup", split: Split, fingerprints: dict[str, str], positions: Mapping[str, Any]
 ) -> Corpus:
-    data = recipe.data
+    data, train = setup.data, [each.source for each in split.train]
     stops = sum((source.stops for source in train), Counter[str]())
     answer_stops = [setup.tokenizer.convert_tokens_to_ids(token) for token, _ in stops.most_common()]
     eos = [] if setup.rules.eos is None else [setup.rules.eos]
     document_stops = eos if any(source.is_text for source in train) or not answer_stops else []
     return Corpus(
         tokenizer=setup.tokenizer,
-        max_length=setup.rules.max_length,
-        eval=evaluation,
-        train=TrainRows(train, held, recipe.seed, data.shuffle),
+        max_length=max(setup.rules.window, *(source.rows.longest_sequence for source in setup.loaded)),
+        eval=split.eval,
+        train=TrainRows(split.train, recipe.seed if data.shuffle else None, positions),
         stop_token_ids=list(dict.fromkeys(answer_stops + document_stops)),
         answer_stop_ids=answer_stops,
-        prompt_style=_prompt_style(data, train),
+        prompt_style=_prompt_style(data, train) or setup.earlier_style or {"kind": "plain"},
         fingerprints=fingerprints,
         fields={rows.source.title: rows.fields.by_role(data.learn == "all") for rows in setup.loaded},
         largest_id=max(rows.largest_id for rows in setup.loaded),
+        notes=split.history.as_json() | {"earlier_prompt_style": setup.earlier_style},
     )
 
 
 def prepare_eval(recipe: Recipe, limits: ModelLimits, *, rank: int = 0, ranks: int = 1) -> Corpus:
     """Only the rows to evaluate on: `data.eval`, else the held-out rows, else all of `data.train`."""
     data = recipe.data
-    if data.eval_rows or data.eval_fraction:
-        return prepare_corpus(recipe, limits, rank=rank, ranks=ranks)
-    if not data.eval:
-        log.warning("The recipe has no evaluation data, so this evaluates on data.train")
-    setup = _Setup(recipe, limits, ["eval" if data.eval else "train"])
+    if data.eval:
+        setup = _Setup(recipe, limits, ["eval"])
+        loaded, fingerprints = setup.load(rank, ranks)
+        return _corpus(recipe, setup, unsplit(loaded, setup.history), fingerprints, {})
+    setup = _Setup(recipe, limits, ["train"])
     loaded, fingerprints = setup.load(rank, ranks)
-    none_held = [np.empty(0, np.int64) for _ in loaded]
-    return _corpus(recipe, setup, loaded, none_held, [EvalSet(source) for source in loaded], fingerprints)
+    split = split_rows(loaded, [], data, recipe.seed, setup.history, setup.cache)
+    if not split.eval:
+        log.warning("The recipe has no evaluation data, so this evaluates on data.train")
+        split = unsplit(loaded, setup.history)
+    return _corpus(recipe, setup, split, fingerprints, {})
 
 
 def tokenise_shard(recipe: Recipe, limits: ModelLimits, index: int, count: int) -> None:
@@ -123,8 +119,13 @@ class _Setup:
     """The sources, tokenizer and cache of a recipe. The checks that need no tokenising come first."""
 
     def __init__(self, recipe: Recipe, limits: ModelLimits, roles: list[str]) -> None:
-        data = recipe.data
-        max_length = limits.row_length(data.max_length)
+        notes = limits.notes.get("data") or {}
+        self.history = DataHistory.from_json(notes)
+        self.earlier_style = (
+            notes.get("earlier_prompt_style") if limits.is_same_run else limits.notes.get("prompt_style")
+        )
+        self.data = data = recipe.data
+        window, limit = limits.row_length(data.max_length), limits.example_limit(data.max_length)
         self.cache = Cache(data.cache_dir)
         rules = FolderRules(recipe.output_dir)
         found = {"eval": find_sources(data.eval or (), "eval", self.cache, rules)}
@@ -140,8 +141,10 @@ class _Setup:
         if self.given_template:
             self.tokenizer.chat_template = template_with_bos(self.tokenizer, data.chat_template_kwargs)
         eos = self.tokenizer.eos_token_id if self.tokenizer is not None else _configured_eos(limits)
-        self.rules = RowRules(max_length, data.overlong, data.pack, limits.vocabulary(self.tokenizer), eos)
-        self.tokenising = Tokenising(self.sources, data, self.tokenizer, self.cache, max_length)
+        self.rules = RowRules(
+            data.max_length, window, limit, data.overlong, data.pack, limits.vocabulary(self.tokenizer), eos
+        )
+        self.tokenising = Tokenising(self.sources, data, self.tokenizer, self.cache, limit.tokens)
 
     def load(self, rank: int, ranks: int) -> tuple[list[SourceRows], dict[str, str]]:
         stored = self.tokenising.run(rank, ranks)
@@ -189,6 +192,7 @@ def _tokenizer(recipe: Recipe, limits: ModelLimits, train: list[FoundSource], ca
     else:
         tokenizer = load_tokenizer(recipe, limits)
     if tokenizer is not None:
+        match_the_served_tokenizer(tokenizer, recipe, limits)
         adapt_tokenizer(tokenizer, recipe)
     elif added_tokens(recipe) or recipe.data.chat_template:
         raise UserError("The model has no tokenizer to give tokens or a chat template to. Set model.tokenizer.")
@@ -201,8 +205,8 @@ def _configured_eos(limits: ModelLimits) -> int | None:
     return eos[0] if isinstance(eos, list) and eos else eos if isinstance(eos, int) else None
 
 
-def _prompt_style(data: DataConfig, train: list[SourceRows]) -> dict[str, Any]:
-    """The way in which most training prompts were made."""
+def _prompt_style(data: DataConfig, train: list[SourceRows]) -> dict[str, Any] | None:
+    """The way in which most training prompts were made; None if there are none."""
     styles = sum((source.styles for source in train), Counter[str]())
     formats = [style.removeprefix("format:") for style, _ in styles.most_common() if style.startswith("format:")]
     formatted = sum(styles[f"format:{text}"] for text in formats)
@@ -211,16 +215,24 @@ def _prompt_style(data: DataConfig, train: list[SourceRows]) -> dict[str, Any]:
     if formatted and formatted >= styles["completion"]:
         in_order = [text for text in data.prompt_format or [form.text for form in PLAIN_FORMATS] if text in formats]
         return {"kind": "format", "formats": in_order}
-    return {"kind": "plain"}
+    return {"kind": "plain"} if styles["completion"] else None
 
 
-def _warn_of_unused_keys(data: DataConfig, sources: list[SourceRows]) -> None:
-    styles = {style.partition(":")[0] for source in sources for style in source.styles}
+def _check_idle_keys(data: DataConfig, sources: list[SourceRows], *, is_same_run: bool) -> None:
+    """A key that changes no row gets a note. A new run is refused if its rows are not what the key asks for."""
+    styles = {style.partition(":")[0] for source in sources for style in source.styles} - {"text"}
     if data.prompt_format and "format" not in styles:
-        log.warning("data.prompt_format fits no row: it is for rows with its fields and an output or completion")
-    if data.chat_template_kwargs and "chat" not in styles:
-        log.warning("data.chat_template_kwargs changes nothing, as no row goes through the chat template")
+        cause = "data.prompt_format fits no row: it is for rows with its fields and an output or completion"
+        if "completion" in styles and not is_same_run:
+            raise UserError(f"{cause}. Name the rows' fields in it, such as {{prompt}}, or remove it.")
+        log.info(cause)
     if data.learn != "answers" and "ids" in styles:
-        log.warning(f"data.learn={data.learn} does not apply to rows of input_ids: their labels say what is learned")
+        cause = f"data.learn={data.learn} does not apply to rows of input_ids: their labels say what is learned"
+        is_met = data.learn == "all" and not any(source.counts["with context"] for source in sources)
+        if styles == {"ids"} and not is_met and not is_same_run:
+            raise UserError(f"{cause}. Remove it, and change the labels or masks.")
+        log.info(cause)
+    if data.chat_template_kwargs and "chat" not in styles:
+        log.info("data.chat_template_kwargs changes nothing, as no row goes through the chat template")
     if not data.pack and not any(source.is_text for source in sources):
-        log.warning("data.pack=false changes nothing, as no source is running text")
+        log.info("data.pack=false changes nothing, as no source is running text")

@@ -7,26 +7,30 @@ from pathlib import Path
 import numpy as np
 
 from distrain.data.cache import Cache, key_of, version_of
+from distrain.data.groups import members
+from distrain.data.limits import LengthLimit
+from distrain.data.ranges import CHUNK_ROWS, chunks, size_counts
 from distrain.data.row import IGNORE_INDEX, Row
 from distrain.data.store import EXAMPLE, StoredPart, mapped
 from distrain.errors import UserError
 from distrain.runtime.files import read_json, write_json
 
-_ENTRY = np.dtype([("start", "<i8"), ("length", "<i4"), ("part", "<i4")])
-_CHUNK_ROWS = 1 << 16  # even, so that a pair is never split
+_ENTRY = np.dtype([("start", "<i8"), ("length", "<i4"), ("part", "<i4"), ("group", "<u8")])
 
 
 class Examples:
     """A source's rows where each is one example, or one document under `data.pack=false`."""
 
-    _entry = _ENTRY
+    _entry, _sequences = _ENTRY, 1
 
-    def __init__(self, parts: list[StoredPart], max_length: int, overlong: str, cache: Cache) -> None:
-        self._parts, self._max_length, self._overlong = parts, max_length, overlong
-        key = key_of([part.folder.name for part in parts], max_length, overlong)
+    def __init__(self, parts: list[StoredPart], limit: LengthLimit, overlong: str, cache: Cache) -> None:
+        self._parts, self._limit, self._max_length, self._overlong = parts, limit, limit.tokens, overlong
+        key = key_of([part.folder.name for part in parts], limit.tokens, overlong)
         folder = cache.made_once("indexes", key, self._write_index)
         self.counts: Counter[str] = Counter(read_json(folder / "counts.json"))
         self.tokens, self.longest = self.counts["tokens"], self.counts["longest"]
+        self.longest_sequence = self.counts["longest sequence"]
+        self.file_rows: list[int] = read_json(folder / "file_rows.json")  # for each file of each part
         self._index = (
             mapped(folder / "index.bin", self._entry, 0, version_of(folder)) if self.tokens else np.empty(0, _ENTRY)
         )
@@ -38,7 +42,19 @@ class Examples:
         return self._index["length"][indices].astype(np.int64)
 
     def row(self, index: int) -> Row:
-        return self._stored(*self._index[index].tolist())
+        return self._stored(*self._index[index].tolist()[:3])
+
+    def members(self) -> Iterator[np.ndarray]:
+        """Each row as a `MEMBER` of its group."""
+        return (members(self._index["group"][indices], indices, 1) for indices in chunks(len(self)))
+
+    def size_counts(self, padded: bool) -> Counter[int]:
+        entries = (self._index[start : start + CHUNK_ROWS] for start in range(0, len(self), CHUNK_ROWS))
+        return size_counts(self._sequences * self._longest_of(some) if padded else some["length"] for some in entries)
+
+    def _longest_of(self, entries: np.ndarray) -> np.ndarray:
+        """The longest sequence of each row."""
+        return entries["length"]
 
     def _stored(self, start: int, length: int, which: int) -> Row:
         part = self._parts[which]
@@ -49,24 +65,32 @@ class Examples:
 
     def _write_index(self, folder: Path) -> None:
         counts: Counter[str] = Counter()
+        file_rows = [np.zeros(len(part.digests), np.int64) for part in self._parts]
         with (folder / "index.bin").open("wb") as index:
             for which, examples in self._chunks():
-                entries = self._entries(examples, which, counts)
+                entries, files = self._entries(examples, which, counts)
+                file_rows[which] += np.bincount(files, minlength=len(file_rows[which]))
                 index.write(entries.tobytes())
                 counts["tokens"] += int(entries["length"].sum())
                 counts["longest"] = max(counts["longest"], int(entries["length"].max(initial=0)))
+                counts["with context"] += int((examples["first_learned"] > 1).sum())
+                longest = int(self._longest_of(entries).max(initial=0))
+                counts["longest sequence"] = max(counts["longest sequence"], longest)
         write_json(folder / "counts.json", counts)
+        write_json(folder / "file_rows.json", np.concatenate(file_rows).tolist())
 
-    def _entries(self, examples: np.ndarray, which: int, counts: Counter[str]) -> np.ndarray:
+    def _entries(self, examples: np.ndarray, which: int, counts: Counter[str]) -> tuple[np.ndarray, np.ndarray]:
+        """Those that are kept, and the file of each."""
         entries = np.empty(len(examples), dtype=_ENTRY)
-        entries["start"], entries["part"] = examples["start"], which
+        entries["start"], entries["part"], entries["group"] = examples["start"], which, examples["group"]
         entries["length"] = np.minimum(examples["length"], self._max_length)
-        return entries[self._keeps(examples, self._parts[which], counts)]
+        keeps = self._keeps(examples, self._parts[which], counts)
+        return entries[keeps], examples["file"][keeps]
 
     def _chunks(self) -> Iterator[tuple[int, np.ndarray]]:
         for which, part in enumerate(self._parts):
-            for start in range(0, part.summary.rows, _CHUNK_ROWS):
-                chunk = slice(start, start + _CHUNK_ROWS)
+            for start in range(0, part.summary.rows, CHUNK_ROWS):
+                chunk = slice(start, start + CHUNK_ROWS)
                 yield which, _documents(part, chunk) if part.summary.kind == "text" else part.array("examples")[chunk]
 
     def _keeps(self, examples: np.ndarray, part: StoredPart, counts: Counter[str]) -> np.ndarray:
@@ -75,8 +99,8 @@ class Examples:
             first = examples[too_long][0]
             length = f"{'at least ' if part.summary.counts.get('cut messages') else ''}{first['length']}"
             raise UserError(
-                f"{part.place(first['file'], first['line'])}: the example has {length} tokens, but "
-                f"data.max_length is {self._max_length}. Raise that, or set data.overlong to truncate or drop."
+                f"{part.place(first['file'], first['line'])}: the example has {length} tokens, more than "
+                f"{self._limit.name}. {self._limit.fix}, or set data.overlong to truncate or drop."
             )
         if self._overlong == "drop":
             counts["dropped"] += int(too_long.sum())
@@ -92,14 +116,18 @@ class Pairs(Examples):
     """A source's preference pairs. Each is stored as two examples, and `max_length` bounds each of the two."""
 
     _entry = np.dtype([*_ENTRY.descr, ("chosen_length", "<i4"), ("rejected_start", "<i8")])
+    _sequences = 2
 
     def row(self, index: int) -> Row:
-        start, length, which, split, rejected_start = self._index[index].tolist()
+        start, length, which, _, split, rejected_start = self._index[index].tolist()
         chosen, rejected = self._stored(start, split, which), self._stored(rejected_start, length - split, which)
         ids, labels = np.append(chosen.input_ids, rejected.input_ids), np.append(chosen.labels, rejected.labels)
         return Row(ids, labels, np.array([0, split]))
 
-    def _entries(self, examples: np.ndarray, which: int, counts: Counter[str]) -> np.ndarray:
+    def _longest_of(self, entries: np.ndarray) -> np.ndarray:
+        return np.maximum(entries["chosen_length"], entries["length"] - entries["chosen_length"])
+
+    def _entries(self, examples: np.ndarray, which: int, counts: Counter[str]) -> tuple[np.ndarray, np.ndarray]:
         pairs, tokens = examples.reshape(-1, 2), self._parts[which].array("tokens")
         starts, lengths = pairs["start"], np.minimum(pairs["length"], self._max_length)
         longer = pairs[:, 0].copy()
@@ -112,8 +140,9 @@ class Pairs(Examples):
         counts["same answers"] += int((~differ).sum())
         entries = np.empty(len(pairs), dtype=self._entry)
         entries["start"], entries["rejected_start"], entries["part"] = starts[:, 0], starts[:, 1], which
-        entries["length"], entries["chosen_length"] = lengths.sum(1), lengths[:, 0]
-        return entries[differ][self._keeps(longer[differ], self._parts[which], counts)]
+        entries["length"], entries["chosen_length"], entries["group"] = lengths.sum(1), lengths[:, 0], longer["group"]
+        keeps = self._keeps(longer[differ], self._parts[which], counts)
+        return entries[differ][keeps], longer["file"][differ][keeps]
 
 
 def _documents(part: StoredPart, chunk: slice) -> np.ndarray:
@@ -122,5 +151,5 @@ def _documents(part: StoredPart, chunk: slice) -> np.ndarray:
     examples = np.ones(len(ends), dtype=EXAMPLE)
     examples["start"] = np.concatenate([[part.array("ends")[chunk.start - 1] if chunk.start else 0], ends[:-1]])
     examples["length"] = np.minimum(ends - examples["start"], np.iinfo(np.int32).max)
-    examples["file"], examples["line"] = places["file"], places["line"]
+    examples["file"], examples["line"], examples["group"] = places["file"], places["line"], part.array("groups")[chunk]
     return examples[examples["length"] > 1]

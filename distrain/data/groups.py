@@ -5,10 +5,19 @@ from collections.abc import Iterable
 
 import numpy as np
 import xxhash
+from numpy.typing import ArrayLike
 
 HEAD_TOKENS = 4096  # a document is known by its start, so that a corpus in one file keeps its key as it grows
+# One example, or one document of running text. Its start and size count a source's examples, or its tokens.
+MEMBER = np.dtype([("key", "<u8"), ("start", "<i8"), ("size", "<i8")])
 _WHITESPACE = b" \t\r\n"
 _UP_TO_A_BREAK = re.compile(r".*[\n?:.!]", re.DOTALL)
+
+
+def members(keys: np.ndarray | list[int], starts: ArrayLike, sizes: ArrayLike) -> np.ndarray:
+    found = np.empty(len(keys), MEMBER)
+    found["key"], found["start"], found["size"] = np.asarray(keys, np.uint64), starts, sizes
+    return found
 
 
 def group_of_texts(texts: Iterable[str]) -> int:

@@ -2,11 +2,20 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from distrain.errors import UserError
 
-DEFAULT_MAX_LENGTH = 2048
+DEFAULT_MAX_LENGTH = 2048  # for running text
+_UNLIMITED = 2**31 - 1
+
+
+class LengthLimit(NamedTuple):
+    """The most tokens that an example may have, with the words for it in a message."""
+
+    tokens: int
+    name: str
+    fix: str
 
 
 @dataclass(frozen=True)
@@ -23,6 +32,7 @@ class ModelLimits:
     is_same_run: bool = False  # whether those notes are this run's own: at a resume, and when it is evaluated
 
     def row_length(self, asked: int | None) -> int:
+        """The tokens in a window of running text."""
         if asked is None:
             return min(DEFAULT_MAX_LENGTH, self.max_positions or DEFAULT_MAX_LENGTH)
         if self.max_positions is not None and asked > self.max_positions:
@@ -31,6 +41,12 @@ class ModelLimits:
                 f"Set data.max_length={self.max_positions} or less."
             )
         return asked
+
+    def example_limit(self, asked: int | None) -> LengthLimit:
+        if asked is not None:
+            return LengthLimit(self.row_length(asked), f"data.max_length={asked}", "Raise data.max_length")
+        positions = min(self.max_positions or _UNLIMITED, _UNLIMITED)
+        return LengthLimit(positions, f"the model's {positions:,} positions", "Use a model with more positions")
 
     def vocabulary(self, tokenizer: Any) -> int | None:
         """The number of ids that the model will know."""

@@ -3,6 +3,7 @@
 import heapq
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,25 +16,37 @@ def shuffle_keys(seed: int, stream: np.ndarray, epoch: np.ndarray) -> np.ndarray
     return _scramble(_scramble(seeded + stream.astype(np.uint64)) + epoch.astype(np.uint64))
 
 
-def permute(index: np.ndarray, size: np.ndarray, key: np.ndarray) -> np.ndarray:
-    """Where each index goes in the permutation of `range(size)` that its key stands for.
+def ranks_of(keys: np.ndarray, seed: int) -> np.ndarray:
+    """Numbers that put 64-bit keys in a random order, whichever other keys there are."""
+    return _scramble(keys ^ _scramble(np.full(1, seed, dtype=np.uint64)))
+
+
+def permute(index: np.ndarray, size: np.ndarray, key: np.ndarray, *, inverse: bool = False) -> np.ndarray:
+    """Where each index goes in the permutation of `range(size)` that its key stands for, or where it comes from.
 
     A Feistel network permutes a grid just large enough; what lands past `size` goes through it again.
     """
     size, key = (np.broadcast_to(array, index.shape).astype(np.uint64) for array in (size, key))
-    moved = _permute_grid(index.astype(np.uint64), size, key)
+    moved = _permute_grid(index.astype(np.uint64), size, key, inverse)
     while len(outside := np.flatnonzero(moved >= size)):
-        moved[outside] = _permute_grid(moved[outside], size[outside], key[outside])
+        moved[outside] = _permute_grid(moved[outside], size[outside], key[outside], inverse)
     return moved.astype(np.int64)
 
 
-def _permute_grid(index: np.ndarray, size: np.ndarray, key: np.ndarray) -> np.ndarray:
+def _permute_grid(index: np.ndarray, size: np.ndarray, key: np.ndarray, inverse: bool) -> np.ndarray:
     width = np.ceil(np.sqrt(size)).astype(np.uint64)
     height = (size + width - 1) // width
     row, column = np.divmod(index, width)
-    for step in range(0, 2 * _ROUNDS, 2):
-        row = (row + (_scramble(key + (column << 8) + step) >> 1)) % height
-        column = (column + (_scramble(key + (row << 8) + step + 1) >> 1)) % width
+
+    def moved(half: np.ndarray, by: np.ndarray, step: int, length: np.ndarray) -> np.ndarray:
+        shift = _scramble(key + (by << 8) + step) >> 1
+        return (half + (length - shift % length if inverse else shift)) % length
+
+    for step in range(2 * _ROUNDS)[:: -1 if inverse else 1]:
+        if step % 2:
+            column = moved(column, row, step, width)
+        else:
+            row = moved(row, column, step, height)
     return row * width + column
 
 
@@ -89,3 +102,119 @@ def _descend(node: _Fork | int, first: int, slots: np.ndarray) -> Iterator[tuple
     goes_light = light_so_far[1:] > light_so_far[:-1]
     yield from _descend(node.light, int(light_so_far[0]), slots[goes_light])
     yield from _descend(node.heavy, first - int(light_so_far[0]), slots[~goes_light])
+
+
+class Position(NamedTuple):
+    """How far the reading of a part's slots has come."""
+
+    taken: int  # slots, over all epochs
+    shuffles: Sequence[tuple[int, int]]  # of the current epoch: each seed shuffled the slots from some place on
+
+
+class PartOrder:
+    """The endless order of a part's slots from a position on. `holes` have no row, and are passed over."""
+
+    def __init__(self, slots: int, holes: np.ndarray, number: int, start: Position, seed: int | None) -> None:
+        self._slots, self._holes, self._number = slots, holes, np.array([number])
+        self.rows = slots - len(holes)
+        self._epoch, index = divmod(start.taken, max(1, slots))
+        self._usual_shuffles = [] if seed is None else [(0, seed)]
+        self._shuffles = list(start.shuffles) if index else []
+        if seed is not None and seed not in [last for _, last in self._shuffles[-1:]]:
+            self._shuffles.append((index, seed))  # a new seed reorders what is left of the epoch
+        self._cached: tuple[range, np.ndarray] = range(0), holes
+        holes_passed = np.count_nonzero(self._moved(holes, np.full(len(holes), self._epoch), inverse=True) < index)
+        self.done = self._epoch * self.rows + index - int(holes_passed)  # rows before the start
+
+    def slots_at(self, taken: np.ndarray) -> np.ndarray:
+        """The slots that come after so many rows since the start."""
+        epochs, indices = np.divmod(self._passed(self.done + taken), self._slots)
+        return self._moved(indices, epochs, inverse=False)
+
+    def position(self, taken: int) -> Position:
+        epoch, rest = divmod(self.done + taken, self.rows)
+        passed = int(self._passed(np.array([self.done + taken - 1]))[0]) + 1 if rest else epoch * self._slots
+        return Position(passed, self._shuffles if epoch == self._epoch else self._usual_shuffles)
+
+    def _passed(self, rows: np.ndarray) -> np.ndarray:
+        """How many slots lie before each of these rows of the endless order."""
+        if not len(self._holes):
+            return rows
+        epochs = range(int(rows.min()) // self.rows, int(rows.max()) // self.rows + 1)
+        if self._cached[0] != epochs:
+            of_holes = np.repeat(epochs, len(self._holes))
+            places = self._moved(np.tile(self._holes, len(epochs)), of_holes, inverse=True) + of_holes * self._slots
+            self._cached = epochs, np.sort(places) - np.arange(len(places)) - epochs[0] * len(self._holes)
+        return rows + epochs[0] * len(self._holes) + np.searchsorted(self._cached[1], rows, side="right")
+
+    def _moved(self, indices: np.ndarray, epochs: np.ndarray, *, inverse: bool) -> np.ndarray:
+        """From places in an epoch's order to slots, or back."""
+        indices, is_first = indices.copy(), epochs == self._epoch
+        for shuffles, applies in ((self._shuffles, is_first), (self._usual_shuffles, ~is_first)):
+            for start, seed in shuffles if inverse else reversed(shuffles):
+                if (here := applies & (indices >= start)).any():
+                    keys, size = shuffle_keys(seed, self._number, epochs[here]), np.array(self._slots - start)
+                    indices[here] = start + permute(indices[here] - start, size, keys, inverse=inverse)
+        return indices
+
+
+class Stream:
+    """Interleaves parts: first the rows never taken, then the rest of begun epochs, then whole epochs."""
+
+    def __init__(self, parts: Sequence[PartOrder], shuffle: bool) -> None:
+        done, rows = np.array([part.done for part in parts]), np.array([part.rows for part in parts])
+        unseen = np.maximum(rows - done, 0)
+        self._rounds = [_Round(sizes, shuffle) for sizes in (unseen, np.where(unseen, 0, -done % rows), rows)]
+
+    def assign(self, first: int, count: int) -> tuple[np.ndarray, np.ndarray]:
+        """For each position: its part, and how many positions that part has had before."""
+        if len(self._rounds[0].sizes) == 1:
+            return np.zeros(count, np.int64), np.arange(first, first + count)
+        parts, before = [], []
+        while count:
+            current, offset, earlier = self._round_at(first)
+            own, own_before = current.assign(offset, min(count, current.total - offset))
+            parts.append(own)
+            before.append(own_before + earlier[own])
+            first, count = first + len(own), count - len(own)
+        return np.concatenate(parts), np.concatenate(before)
+
+    def counts(self, positions: int) -> np.ndarray:
+        """How many of the first `positions` each part gets."""
+        current, offset, earlier = self._round_at(positions)
+        return earlier + current.counts(offset)
+
+    def _round_at(self, position: int) -> tuple["_Round", int, np.ndarray]:
+        """Also the position within it, and what each part has had before it."""
+        *opening, endless = self._rounds
+        earlier = np.zeros_like(endless.sizes)
+        for current in opening:
+            if position < current.total:
+                return current, position, earlier
+            position, earlier = position - current.total, earlier + current.sizes
+        return endless, position % endless.total, earlier + position // endless.total * endless.sizes
+
+
+class _Round:
+    """So many rows of each part, evenly mixed or one part after the other."""
+
+    def __init__(self, sizes: np.ndarray, shuffle: bool) -> None:
+        self.sizes, self.total = sizes, int(sizes.sum())
+        self._parts, self._starts = np.flatnonzero(sizes), np.cumsum(sizes) - sizes
+        self._mixture = Mixture(sizes[self._parts].tolist()) if shuffle and self.total else None
+
+    def assign(self, first: int, count: int) -> tuple[np.ndarray, np.ndarray]:
+        if self._mixture:
+            at, before = self._mixture.assign(first, count)
+            return self._parts[at], before
+        positions = np.arange(first, first + count)
+        parts = np.searchsorted(self._starts, positions, side="right") - 1
+        return parts, positions - self._starts[parts]
+
+    def counts(self, positions: int) -> np.ndarray:
+        if not self._mixture:
+            return np.clip(positions - self._starts, 0, self.sizes)
+        counts = np.zeros_like(self.sizes)
+        for at, count in self._mixture.counts(positions).items():
+            counts[self._parts[at]] = count
+        return counts

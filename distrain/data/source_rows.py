@@ -2,21 +2,26 @@
 
 import logging
 from collections import Counter
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from distrain.data.cache import Cache
+import numpy as np
+
+from distrain.data.cache import Cache, key_of
 from distrain.data.examples import Examples, Pairs
-from distrain.data.limits import past_the_vocabulary
+from distrain.data.limits import LengthLimit, past_the_vocabulary
+from distrain.data.ranges import Ranges
 from distrain.data.read.fields import fold
 from distrain.data.read.flat import FlatFile
 from distrain.data.read.sources import FoundSource
 from distrain.data.report import FieldReport, count_warnings
 from distrain.data.store import StoredPart, mixed_kinds
-from distrain.data.windows import CachedText, FlatText, Windows
+from distrain.data.windows import CachedText, FlatText, SplicedText, Windows
 from distrain.errors import UserError
 
 log = logging.getLogger(__name__)
 
+_NAME_LENGTH = 16  # of a file's hash in a checkpoint, which may list many
 _SHAPE_NAMES = {
     "text": "running text",
     "completion": "prompt and completion",
@@ -30,7 +35,9 @@ _SHAPE_NAMES = {
 class RowRules:
     """How tokens become rows, and what the model can take."""
 
-    max_length: int
+    max_length: int | None  # as the recipe has it
+    window: int
+    limit: LengthLimit
     overlong: str
     pack: bool
     vocabulary: int | None
@@ -48,28 +55,72 @@ class SourceRows:
             sum((Counter(getattr(part.summary, name)) for part in parts), Counter[str]())
             for name in ("counts", "styles", "stops")
         )
+        self.kind, self._rules = "text" if self.is_text else "examples", rules
         self.rows: Windows | Examples
+        self.file_sizes: list[tuple[str, int]]  # each file's hash, with its examples or its tokens
         if source.spec.dtype:
-            files = [FlatFile(file.path, source.spec.dtype, rules.vocabulary) for file in source.files]
-            self.rows = _flat_windows(files, rules)
-            self.digests = [file.digest for file in files]
-            self.largest_id = max(file.largest_id for file in files)
+            self._open_flat([FlatFile(file.path, source.spec.dtype, rules.vocabulary) for file in source.files])
         else:
-            self.rows = _cached_rows([part for part in parts if part.summary.tokens], rules, cache, source.has_pairs)
-            self.digests = [digest for part in parts for digest in part.digests]
-            self.largest_id = max((part.summary.largest_id for part in parts), default=0)
-        if isinstance(self.rows, Examples):
-            self.counts += self.rows.counts
-        self._report(rules.max_length)
+            self._open_cached(parts, cache)
+        self.content = key_of(self.digests)
+        self.identity = key_of(self.content, [part.folder.name for part in parts], rules)  # of the rows
+        self._report(rules.limit)
         for ours, theirs in source.spec.columns.items():  # an optional field may be missing from some rows, not all
             if not self.counts[f"column {fold(ours)}"]:
                 raise UserError(f"{self.label}: no row has the field {theirs!r}, which columns names. Correct columns.")
 
-    def _report(self, max_length: int) -> None:
-        notes = count_warnings(self.counts, max_length)
+    def _open_flat(self, files: list[FlatFile]) -> None:
+        _check_flat(files, self._rules)
+        self.digests, self.largest_id = [file.digest for file in files], max(file.largest_id for file in files)
+        self._join([FlatText(file, self._rules.eos) for file in files], self.digests, [file.tokens for file in files])
+        self.member_count = len(files)
+
+    def _open_cached(self, parts: list[StoredPart], cache: Cache) -> None:
+        rules, self.digests = self._rules, [digest for part in parts for digest in part.digests]
+        self.largest_id = max((part.summary.largest_id for part in parts), default=0)
+        parts = [part for part in parts if part.summary.tokens]
+        _check_cached(parts, rules)
+        digests = [digest for part in parts for digest in part.digests]
+        if parts and not (self.is_text and rules.pack):
+            self.rows = (Pairs if self.source.has_pairs else Examples)(parts, rules.limit, rules.overlong, cache)
+            self.counts += self.rows.counts
+            self.file_sizes = [(d[:_NAME_LENGTH], n) for d, n in zip(digests, self.rows.file_rows, strict=True)]
+            self.size, self.width, self.member_count = len(self.rows), 1, len(self.rows)
+        else:
+            self._join(list(map(CachedText, parts)), digests, [n for part in parts for n in part.summary.file_tokens])
+            self.member_count = sum(part.summary.rows for part in parts)
+
+    def _join(self, texts: Sequence[CachedText | FlatText], digests: list[str], file_tokens: list[int]) -> None:
+        self._texts = [text for text in texts if text.tokens]
+        ranges = Ranges(np.zeros(len(self._texts)), [text.tokens for text in self._texts])
+        self.rows = Windows(SplicedText(self._texts, ranges), self._rules.window)
+        self.file_sizes = [(f"text {d[:_NAME_LENGTH]}", n) for d, n in zip(digests, file_tokens, strict=True)]
+        self.size, self.width = ranges.total, self._rules.window
+
+    def members(self) -> Iterator[np.ndarray]:
+        """Each example or document as a `MEMBER` of its group. Their sizes add up to `size`; a row takes `width`."""
+        if isinstance(self.rows, Examples):
+            yield from self.rows.members()
+            return
+        for text, place in zip(self._texts, self.rows.text.ranges.places, strict=True):
+            for documents in text.documents():
+                documents["start"] += place
+                yield documents
+
+    def is_as_with(self, max_length: int | None) -> bool:
+        """Whether that `data.max_length` would give the same rows."""
+        if max_length is None or max_length == self._rules.max_length:
+            return max_length == self._rules.max_length
+        if isinstance(self.rows, Windows):
+            return max_length == self.width
+        is_whole = not any(self.counts[name] for name in ("cut", "dropped", "no target left"))
+        return max_length == self._rules.limit.tokens or (is_whole and self.rows.longest_sequence <= max_length)
+
+    def _report(self, limit: LengthLimit) -> None:
+        notes = count_warnings(self.counts, limit.name)
         if not len(self.rows):
             too_long = self.counts["dropped"] or self.counts["no target left"]
-            fix = "Raise data.max_length" if too_long else "Point the source at data with something to learn"
+            fix = limit.fix if too_long else "Point the source at data with something to learn"
             raise UserError(f"{self.label} has no rows to learn from: {'; '.join(notes) or 'it is empty'}. {fix}.")
         shapes = sorted({_SHAPE_NAMES[style.partition(":")[0]] for style in self.styles}) or ["flat token ids"]
         unit = "pairs" if self.source.has_pairs else "rows"
@@ -91,7 +142,7 @@ def check_vocabulary(parts: list[StoredPart], vocabulary: int | None) -> None:
             raise past_the_vocabulary(place, part.summary.largest_id, vocabulary)
 
 
-def _flat_windows(files: list[FlatFile], rules: RowRules) -> Windows:
+def _check_flat(files: list[FlatFile], rules: RowRules) -> None:
     if not rules.pack:
         raise UserError(f"{files[0].path}: flat token files are always packed. Remove data.pack=false, or the source.")
     for file in (file for file in files if file.is_column_major):
@@ -99,19 +150,15 @@ def _flat_windows(files: list[FlatFile], rules: RowRules) -> Windows:
             f"{file.path} is stored column by column (Fortran order), so its ids are read out of order. "
             "Save it with np.save(path, np.ascontiguousarray(ids))."
         )
-    if rules.eos is None:
+    if rules.eos is None and not all(file.index for file in files):
         raise UserError(
             f"{files[0].path}: documents in a flat token file end in EOS, but no EOS token is known. "
             "Set model.tokenizer, or model.special_tokens.eos."
         )
-    return Windows([FlatText(file, rules.eos) for file in files], rules.max_length)
 
 
-def _cached_rows(parts: list[StoredPart], rules: RowRules, cache: Cache, has_pairs: bool) -> Windows | Examples:
+def _check_cached(parts: list[StoredPart], rules: RowRules) -> None:
     check_vocabulary(parts, rules.vocabulary)
     for part in parts:
         if part.summary.kind != parts[0].summary.kind:
             raise mixed_kinds(str(part.part.paths[0]), str(part.summary.kind))
-    if parts and (parts[0].summary.kind == "examples" or not rules.pack):
-        return (Pairs if has_pairs else Examples)(parts, rules.max_length, rules.overlong, cache)
-    return Windows([CachedText(part) for part in parts], rules.max_length)

@@ -1,117 +1,160 @@
-"""The rows to train on, in their order, and the rows to evaluate on."""
+"""Splits a recipe's sources into the rows to train on and the rows to evaluate on."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from distrain.data.order import Mixture, permute, shuffle_keys
-from distrain.data.row import Row
+from distrain.data import held_out
+from distrain.data.cache import Cache, key_of
+from distrain.data.groups import MEMBER
+from distrain.data.held_out import Decision
+from distrain.data.history import DataHistory, HeldGroups
+from distrain.data.ranges import Ranges, joined
+from distrain.data.selections import (
+    EvalSet,
+    SelectedRows,
+    TrainingRemainder,
+    TrainingSource,
+    eval_set,
+    training_source,
+)
 from distrain.data.source_rows import SourceRows
 from distrain.errors import UserError
 from distrain.recipe import DataConfig
+from distrain.runtime.files import read_json, write_json
 
-_HELD_OUT_EPOCH = np.array([-1])  # gives a key that no epoch of training has
+log = logging.getLogger(__name__)
 
-
-class EvalSet:
-    """The rows to evaluate on from one source: all of them, or the held-out ones."""
-
-    def __init__(self, source: SourceRows, chosen: np.ndarray | None = None) -> None:
-        self.name = source.name
-        self._rows, self._chosen = source.rows, chosen
-
-    def __len__(self) -> int:
-        return len(self._rows if self._chosen is None else self._chosen)
-
-    def lengths(self, indices: np.ndarray) -> np.ndarray:
-        indices = np.asarray(indices, dtype=np.int64)
-        return self._rows.lengths(indices if self._chosen is None else self._chosen[indices])
-
-    def row(self, index: int) -> Row:
-        return self._rows.row(int(index if self._chosen is None else self._chosen[index]))
+_MOST_MEMBERS_UNCACHED = 1 << 20  # with more, deciding takes seconds, so one rank does it once
 
 
-def held_out(sources: list[SourceRows], data: DataConfig, seed: int) -> list[np.ndarray]:
-    """Each source's held-out rows, ascending."""
-    sizes = [len(source.rows) for source in sources]
-    count = max(1, round(data.eval_fraction * sum(sizes))) if data.eval_fraction else data.eval_rows or 0
-    if count > sum(sizes) - len(sizes):
+@dataclass(frozen=True)
+class Split:
+    """What each source of `data.train` gives to training, all rows to evaluate on, and what a later run inherits."""
+
+    train: list[TrainingSource]
+    eval: list[EvalSet]
+    history: DataHistory
+
+
+def split_rows(
+    train: list[SourceRows],
+    evaluation: list[SourceRows],
+    data: DataConfig,
+    seed: int,
+    history: DataHistory,
+    cache: Cache,
+) -> Split:
+    target = held_out.target_rows([len(source.rows) for source in train], data.eval_rows, data.eval_fraction)
+    history, held_rows = _by_position(train, data, seed, history)
+    others = [source for source in train if source not in held_rows]
+    if data.hold_out == "position":
+        decision = _decided(others, [], history, 0, seed, cache)
+    else:
+        room = sum(len(source.rows) - 1 for source in others)
+        missing = min(max(0, target - sum(map(len, held_rows.values()))), room)
+        decision = _decided(others, evaluation, history, missing, seed, cache)
+    sources: dict[SourceRows, TrainingSource] = {}
+    held: dict[SourceRows, EvalSet] = {}
+    for source, rows in held_rows.items():
+        sources[source] = TrainingRemainder(source, rows)
+        held[source] = EvalSet(source.name, SelectedRows(source.rows, Ranges(rows, np.ones_like(rows))))
+    for source, left_out, evaluated in zip(others, decision.left_out, decision.evaluated, strict=True):
+        sources[source], held[source] = training_source(source, left_out), eval_set(source, evaluated)
+    sets = [EvalSet(source.name, source.rows) for source in evaluation] or [held[s] for s in train if len(held[s])]
+    split = Split([sources[source] for source in train], sets, decision.history)
+    _check(split, data, target, has_history=bool(history.trained))
+    _report(others, decision)
+    return split
+
+
+def unsplit(sources: list[SourceRows], history: DataHistory) -> Split:
+    """For an evaluation alone, on all of these rows."""
+    train = [training_source(source, joined([], MEMBER)) for source in sources]
+    return Split(train, [EvalSet(source.name, source.rows) for source in sources], history)
+
+
+def _by_position(
+    train: list[SourceRows], data: DataConfig, seed: int, history: DataHistory
+) -> tuple[DataHistory, dict[SourceRows, np.ndarray]]:
+    """The rows that this run, or an earlier one, holds out by position. All of such sources counts as trained."""
+    if data.eval_rows == 0 or data.hold_out == "position":  # what earlier runs held out is now trained on
+        none_held = [dict(each, eval_rows=None, eval_fraction=None) for each in history.by_position]
+        history = replace(history, held=HeldGroups(), target=0, by_position=tuple(none_held))
+    if data.hold_out == "position":
+        own = {"sources": [source.content for source in train], "max_length": data.max_length, "seed": seed}
+        own |= {"eval_rows": data.eval_rows, "eval_fraction": data.eval_fraction}
+        earlier = [each for each in history.by_position if each["sources"] != own["sources"]]
+        history = replace(history, by_position=(*earlier, own))
+    held: dict[SourceRows, np.ndarray] = {}
+    for settings in history.by_position:
+        sources = _with_contents(train, settings["sources"])
+        history = held_out.after_training(history, sources)
+        if len(sources) == len(settings["sources"]) and all(s.is_as_with(settings.get("max_length")) for s in sources):
+            rows = held_out.by_position([len(source.rows) for source in sources], settings)
+            held |= {source: own for source, own in zip(sources, rows, strict=True) if len(own)}
+    return history, held
+
+
+def _with_contents(train: list[SourceRows], contents: list[str]) -> list[SourceRows]:
+    found: list[SourceRows] = []
+    for content in contents:
+        found += [source for source in train if source.content == content and source not in found][:1]
+    return found
+
+
+def _decided(
+    train: list[SourceRows], evaluation: list[SourceRows], history: DataHistory, target: int, seed: int, cache: Cache
+) -> Decision:
+    if sum(source.member_count for source in train) <= _MOST_MEMBERS_UNCACHED:
+        return held_out.by_content(train, evaluation, history, target, seed)
+
+    def decide_into(folder: Path) -> None:
+        decision = held_out.by_content(train, evaluation, history, target, seed)
+        np.savez(folder / "members.npz", *decision.left_out, *decision.evaluated)
+        write_json(folder / "decision.json", {"copies": decision.copies, "history": decision.history.as_json()})
+
+    identities = [[(source.identity, bool(source.name)) for source in side] for side in (train, evaluation)]
+    folder = cache.made_once("splits", key_of(identities, history.as_json(), target, seed), decide_into)
+    notes: Mapping[str, Any] = read_json(folder / "decision.json")
+    with np.load(folder / "members.npz") as stored:
+        members = [joined([stored[name]], MEMBER) for name in stored.files]
+    history = DataHistory.from_json(notes["history"])
+    return Decision(members[: len(train)], members[len(train) :], notes["copies"], history)
+
+
+def _check(split: Split, data: DataConfig, target: int, *, has_history: bool) -> None:
+    key = "data.eval_fraction" if data.eval_fraction else "data.eval_rows"
+    if not any(source.tokens for source in split.train):
         raise UserError(
-            f"Holding out {count:,} of the {sum(sizes):,} rows of data.train would leave a source nothing to train on. "
-            f"Lower data.{'eval_fraction' if data.eval_fraction else 'eval_rows'}, or add data."
+            "Every row of data.train is held out, by data.eval or by the run that this one starts from. "
+            "To train on the rows that it held out, set data.eval_rows=0."
         )
-    return [
-        np.sort(permute(np.arange(share), np.array(size), shuffle_keys(seed, np.array([at]), _HELD_OUT_EPOCH)))
-        for at, (size, share) in enumerate(zip(sizes, _apportion(count, sizes), strict=True))
-    ]
+    count = 0 if data.eval else sum(map(len, split.eval))
+    cause = "have been in this model's training data" if has_history else "are copies, or belong together"
+    if target and not count:
+        raise UserError(
+            f"{key} finds nothing unseen to hold out: the rows of data.train {cause}. Name other rows in data.eval, "
+            f"set {key}=null, or set data.hold_out=position to evaluate on such rows all the same."
+        )
+    if count < target / 2:
+        log.warning(f"Only {count:,} of the {target:,} rows that {key} asks for are held out: the others {cause}")
+    elif target:
+        log.info(f"{count:,} rows of data.train are held out for evaluation")
+    elif count:
+        log.info(f"{count:,} rows stay held out, as in the run that this one starts from; data.eval_rows=0 frees them")
 
 
-def _apportion(count: int, sizes: list[int]) -> list[int]:
-    """In proportion to size, but so that each source gives one row if there are enough, and keeps one."""
-    least = [int(size > 1 and count >= len(sizes)) for size in sizes]
-    room = [size - 1 - given for size, given in zip(sizes, least, strict=True)]
-    rest, total = count - sum(least), max(1, sum(room))
-    shares = [given + rest * space // total for given, space in zip(least, room, strict=True)]
-    for at in sorted(range(len(sizes)), key=lambda at: -(rest * room[at] % total))[: count - sum(shares)]:
-        shares[at] += 1
-    return shares
-
-
-class TrainRows:
-    """The training rows of all sources, and their endless order.
-
-    A row's id is its place among all the sources' rows, the held-out ones included.
-    """
-
-    def __init__(self, sources: list[SourceRows], held: list[np.ndarray], seed: int, shuffle: bool) -> None:
-        self._sources, self._seed, self._shuffle = sources, seed, shuffle
-        self._first_ids = np.cumsum([0, *(len(source.rows) for source in sources)])
-        held_ids = np.concatenate([rows + first for rows, first in zip(held, self._first_ids, strict=False)])
-        self._kept_before_held = held_ids - np.arange(len(held_ids))
-        self._sizes = np.diff(self._first_ids) - [len(rows) for rows in held]
-        self.rows_per_epoch = int(self._sizes.sum())
-        self.longest = max(source.rows.longest for source in sources)
-
-        weights = [source.weight for source in sources if source.weight is not None]
-        # Sources without weights are one stream; with weights each is its own, and starts again when it runs out.
-        self._mixture = Mixture(weights or [1.0])
-        self._stream_sizes = self._sizes if weights else np.array([self.rows_per_epoch])
-        self._stream_starts = np.cumsum(self._stream_sizes) - self._stream_sizes
-        tokens = [s.rows.tokens - s.rows.lengths(rows).sum() for s, rows in zip(sources, held, strict=True)]
-        self.mean_length = float(np.average(np.array(tokens) / self._sizes, weights=weights or self._sizes))
-
-    def pick(self, cursor: int, count: int) -> np.ndarray:
-        """The ids of the rows at `count` positions of the endless order, from `cursor` on."""
-        stream, before = self._mixture.assign(cursor, count)
-        sizes = self._stream_sizes[stream]
-        epoch, index = np.divmod(before, sizes)
-        if self._shuffle:
-            index = permute(index, sizes, shuffle_keys(self._seed, stream, epoch))
-        return self.in_file_order(self._stream_starts[stream] + index)
-
-    def in_file_order(self, places: np.ndarray) -> np.ndarray:
-        """The ids of the training rows at these places, of `rows_per_epoch`."""
-        return places + np.searchsorted(self._kept_before_held, places, side="right")
-
-    def lengths(self, ids: np.ndarray) -> np.ndarray:
-        ids = np.asarray(ids, dtype=np.int64)
-        which = np.searchsorted(self._first_ids, ids, side="right") - 1
-        lengths = np.empty(len(ids), dtype=np.int64)
-        for at in np.flatnonzero(np.bincount(which)):
-            here = which == at
-            lengths[here] = self._sources[at].rows.lengths(ids[here] - self._first_ids[at])
-        return lengths
-
-    def row(self, id: int) -> Row:
-        at = int(np.searchsorted(self._first_ids, id, side="right")) - 1
-        return self._sources[at].rows.row(int(id - self._first_ids[at]))
-
-    def epochs(self, rows: int) -> dict[str, float]:
-        """The number of epochs of each source after that many rows."""
-        labels = [source.label for source in self._sources]
-        if self._sources[0].weight is not None:
-            taken = np.array([count for _, count in sorted(self._mixture.counts(rows).items())])
-        elif self._shuffle:
-            taken = self._sizes * (rows / self.rows_per_epoch)
-        else:
-            epochs, rest = divmod(rows, self.rows_per_epoch)
-            taken = epochs * self._sizes + np.clip(rest - (np.cumsum(self._sizes) - self._sizes), 0, self._sizes)
-        return dict(zip(labels, (taken / self._sizes).tolist(), strict=True))
+def _report(sources: list[SourceRows], decision: Decision) -> None:
+    for source, left_out, evaluated, copies in zip(
+        sources, decision.left_out, decision.evaluated, decision.copies, strict=True
+    ):
+        unit = "document(s)" if source.is_text else "row(s)"
+        if copies:
+            log.info(f"{source.label}: {copies:,} {unit} are left out of training, as data.eval has them")
+        if (inherited := len(left_out) - len(evaluated) - copies) > 0:
+            log.info(f"{source.label}: {inherited:,} {unit} are left out of training, as an earlier run held them out")

@@ -3,12 +3,14 @@
 tokens.bin    every id, as uint16 or uint32
 ends.bin      running text: where each document ends
 places.bin    running text: each document's file and line
+groups.bin    running text: each document's group
 labels.bin    examples: a label for each id
 examples.bin  examples: an `EXAMPLE` for each
 summary.json  a `Summary`
 """
 
 import dataclasses
+import itertools
 import json
 from collections import Counter
 from contextlib import ExitStack
@@ -22,13 +24,14 @@ import numpy as np
 from distrain.data.cache import version_of
 from distrain.data.encode.findings import Tally
 from distrain.data.encode.shapes import Encoded
+from distrain.data.groups import HEAD_TOKENS, group_of_ids
 from distrain.data.parts import Part
 from distrain.data.row import IGNORE_INDEX
 from distrain.errors import UserError
 from distrain.runtime.files import read_json
 
-EXAMPLE = np.dtype([("start", "<i8"), ("length", "<i4"), ("first_learned", "<i4"), ("file", "<i4"), ("line", "<i8")])
 _PLACE = np.dtype([("file", "<i4"), ("line", "<i8")])
+EXAMPLE = np.dtype([("start", "<i8"), ("length", "<i4"), ("first_learned", "<i4"), ("group", "<u8"), *_PLACE.descr])
 
 
 @dataclass
@@ -40,6 +43,7 @@ class Summary:
     records: int = 0
     tokens: int = 0
     rows: int = 0  # documents or examples
+    file_tokens: list[int] = field(default_factory=list)  # of running text
     largest_id: int = -1
     largest_id_at: tuple[int, int] = (0, 0)  # file and line
     counts: dict[str, int] = field(default_factory=dict)
@@ -61,7 +65,8 @@ class StoredPart:
         self.part, self.folder, self.digests = part, folder, digests
         self.summary = Summary(**read_json(folder / "summary.json"))
         self._version = version_of(folder)
-        dtypes = {"tokens": self.summary.dtype, "ends": "<i8", "places": _PLACE, "labels": "<i4", "examples": EXAMPLE}
+        dtypes = {"tokens": self.summary.dtype, "labels": "<i4", "examples": EXAMPLE}
+        dtypes |= {"ends": "<i8", "places": _PLACE, "groups": "<u8"}
         self._files = {name: (folder / f"{name}.bin", dtype) for name, dtype in dtypes.items()}
 
     def array(self, name: str) -> np.ndarray:
@@ -77,8 +82,9 @@ class PartWriter(ExitStack):
     def __init__(self, part: Part, folder: Path, narrow: bool) -> None:
         super().__init__()
         self.part, self.folder = part, folder
-        self.summary = Summary(dtype="uint16" if narrow else "uint32")
+        self.summary = Summary(dtype="uint16" if narrow else "uint32", file_tokens=[0] * len(part.files))
         self._tally = Tally()
+        self._head = np.empty(0, np.int32)  # the start of a document that goes on in the next piece
         self._files: dict[str, IO[bytes]] = {}
         self._append("tokens", np.empty(0))
 
@@ -123,13 +129,28 @@ class PartWriter(ExitStack):
             self.summary.largest_id, self.summary.largest_id_at = int(values.max()), (file_index, line)
 
     def _add_documents(self, encoded: Encoded, starts: np.ndarray) -> None:
-        ends, places = [], []
+        ends, places, groups = [], [], []
         for start, (file_index, line, piece) in zip(starts.tolist(), encoded.pieces, strict=True):
             ends += [start + end for end in piece.document_ends]
             places += [(file_index, line)] * len(piece.document_ends)
+            groups += self._document_groups(piece.ids, piece.document_ends)
+            self.summary.file_tokens[file_index] += len(piece.ids)
+        self._append("groups", np.array(groups, dtype="<u8"))
         self._append("places", np.array(places, dtype=_PLACE))
         self._append("ends", np.array(ends, dtype="<i8") + self.summary.tokens)
         self.summary.rows += len(ends)
+
+    def _document_groups(self, ids: np.ndarray, ends: list[int]) -> list[int]:
+        groups = []
+        for start, end in itertools.pairwise([0, *ends]):
+            groups.append(group_of_ids(self._with_head(ids[start:end])))
+            self._head = ids[:0]
+        self._head = self._with_head(ids[ends[-1] if ends else 0 :])
+        return groups
+
+    def _with_head(self, ids: np.ndarray) -> np.ndarray:
+        ids = ids[: HEAD_TOKENS - len(self._head)]
+        return np.concatenate([self._head, ids]) if len(self._head) else ids
 
     def _add_examples(self, encoded: Encoded, starts: np.ndarray, lengths: np.ndarray) -> None:
         labels = np.concatenate([piece.labels for _, _, piece in encoded.pieces if piece.labels is not None])
@@ -138,7 +159,9 @@ class PartWriter(ExitStack):
         examples = np.empty(len(starts), dtype=EXAMPLE)
         examples["start"], examples["length"] = starts + self.summary.tokens, lengths
         examples["first_learned"] = learned_at[np.searchsorted(learned_at, starts)] - starts
-        examples["file"], examples["line"], _ = zip(*encoded.pieces, strict=True)
+        examples["file"], examples["line"], pieces = zip(*encoded.pieces, strict=True)
+        groups = (group_of_ids(piece.ids) if getattr(piece, "group", None) is None else piece.group for piece in pieces)
+        examples["group"] = np.fromiter(groups, np.uint64)
         self._append("labels", labels.astype("<i4"))
         self._append("examples", examples)
         self.summary.rows += len(examples)

@@ -3,7 +3,7 @@
 import os
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import AfterValidator, Field, field_validator, model_validator
 
 from distrain.recipe.section import (
     Count,
@@ -15,6 +15,7 @@ from distrain.recipe.section import (
     Section,
     Texts,
 )
+from distrain.runtime.local_paths import local_path
 
 
 class Source(Section):
@@ -41,7 +42,7 @@ class Source(Section):
     encoding: str | None = None
     """The encoding of text, CSV and JSON files. Null: UTF-8."""
     dtype: Literal["uint16", "uint32"] | None = None
-    """Read the files in place as flat token ids of this type."""
+    """Read the files in place as flat token ids of this type. Megatron's index gives the type itself."""
 
     @model_validator(mode="before")
     @classmethod
@@ -79,14 +80,14 @@ class DataConfig(Section):
     eval: Sources | None = None
     """Sources to evaluate on, with the same keys as in `data.train`."""
     eval_rows: Count | None = None
-    """Hold this many rows out of `data.train` for evaluation."""
+    """Hold about this many rows out of `data.train` for evaluation, in whole groups. 0 frees those of earlier runs."""
     eval_fraction: Annotated[Fraction, Field(lt=1)] | None = None
-    """Hold this share of the rows out of `data.train` for evaluation."""
+    """Hold about this share of the rows out of `data.train` for evaluation."""
     hold_out: Literal["content", "position"] = "content"
     """How rows are held out. `content` keeps copies, documents, chats and a prompt's pairs on one side, also in later
     runs. `position` takes rows at random, and looks for no copies."""
     max_length: Annotated[PositiveCount, Field(ge=2)] | None = None
-    """The longest sequence, in tokens. Null: 2,048, or the model's positions if it has fewer."""
+    """The longest sequence, in tokens. Null: the model's positions for examples, and at most 2,048 for running text."""
     overlong: Literal["truncate", "drop", "error"] = "truncate"
     """What happens to a longer example."""
     bad_rows: Literal["error", "drop"] = "error"
@@ -106,7 +107,7 @@ class DataConfig(Section):
     """Which tokens of an example count in the loss. `answers` is completion-only (assistant-only) loss."""
     shuffle: bool = True
     """False takes the rows in file order."""
-    cache_dir: PathText | None = None
+    cache_dir: Annotated[PathText, AfterValidator(local_path)] | None = None
     """The token cache; all nodes must see it. Null: `distrain/` under `$XDG_CACHE_HOME` or `~/.cache`."""
     workers: PositiveCount | None = None
     """Tokenising processes. Null: one per CPU core."""

@@ -73,6 +73,7 @@ def training_steps(job: Job, engine: Engine, loader: BatchLoader, progress: Prog
             if not report.skipped:
                 objective.after_update(sums)
             progress.step, progress.cursor, progress.lr = step, next_cursor, lr
+            progress.data = job.corpus.train.positions(next_cursor)
             progress.updates += not report.skipped
             progress.skipped_in_a_row = progress.skipped_in_a_row + 1 if report.skipped else 0
             yield report
@@ -107,14 +108,21 @@ def _take_step(
     return grad_norm, sums
 
 
-def evaluate(engine: Engine, loader: BatchLoader, sets: Sequence[EvalSet]) -> dict[str, Any]:
-    """The fields of an evaluation's line in metrics.jsonl."""
+def evaluate(
+    engine: Engine, loader: BatchLoader, sets: Sequence[EvalSet], between: Callable[[], None] = lambda: None
+) -> dict[str, Any]:
+    """The fields of an evaluation's line in metrics.jsonl.
+
+    All ranks call `between` after each part of the rows but the last; it may raise.
+    """
     objective, at_a_time = engine.objective, _EVAL_ROWS_PER_RANK * loader.dims.row_groups
     sums: dict[str | None, Counter[str]] = defaultdict(Counter)  # by source name, and under None for all
     counts: dict[str | None, Counter[str]] = defaultdict(Counter)
     objective.eval()
     for rows in sets:
         for first in range(0, len(rows), at_a_time):
+            if sums:
+                between()
             batch = loader.load(rows, np.arange(first, min(first + at_a_time, len(rows))))
             for micro_batch in loader.micro_batches(batch):
                 engine.evaluate(micro_batch)

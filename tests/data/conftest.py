@@ -10,7 +10,7 @@ from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers,
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from distrain import load_recipe
-from distrain.data import ModelLimits, prepare_corpus
+from distrain.data import ModelLimits, positions_of_a_branch, prepare_corpus
 
 SPECIAL = ["<unk>", "<s>", "</s>", "<|im_start|>", "<|im_end|>", "<|call|>"]
 LESSON = [
@@ -94,8 +94,27 @@ class Bench:
         usual = {"tokenizer_source": source, "vocab_size": None, "max_positions": None, "growable": False}
         return ModelLimits(**usual | changes)
 
-    def corpus(self, train, *, kind="bytes", limits=None, **keys):
-        return prepare_corpus(self.recipe(train, **keys), self.limits(kind, **limits or {}))
+    def corpus(self, train, *, kind="bytes", limits=None, positions=None, **keys):
+        return prepare_corpus(self.recipe(train, **keys), self.limits(kind, **limits or {}), positions=positions)
+
+    def after(self, earlier, train, *, branch_at=None, cursor=None, limits=None, **keys):
+        """The corpus of a later run on `earlier`'s result; or of a branch, once that has taken `branch_at` rows."""
+        notes = json.loads(json.dumps({"data": earlier.notes, "prompt_style": earlier.prompt_style}))
+        if branch_at is not None:
+            saved = json.loads(json.dumps(earlier.train.positions(branch_at)))
+            keys["positions"] = positions_of_a_branch(saved, branch_at if cursor is None else cursor)
+        return self.corpus(train, limits={"notes": notes, **(limits or {})}, **keys)
+
+    @staticmethod
+    def taken(corpus, cursor, count):
+        """The ids of those rows of the order, as tuples."""
+        return [tuple(corpus.train.row(row).input_ids.tolist()) for row in corpus.train.pick(cursor, count)]
+
+    @classmethod
+    def sides(cls, corpus):
+        """The ids of the training rows and of the evaluation rows, as tuples."""
+        evaluated = [tuple(rows.row(at).input_ids.tolist()) for rows in corpus.eval for at in range(len(rows))]
+        return [tuple(ids) for ids, _ in cls.rows_of(corpus)], evaluated
 
     @staticmethod
     def rows_of(corpus):

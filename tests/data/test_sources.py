@@ -163,7 +163,7 @@ def test_ten_billion_flat_tokens_are_served_at_any_cursor_and_checked_as_they_ar
         assert train.rows_per_epoch == 10**7 - 10
         assert [len(train.row(row)) for row in train.pick(10**12, 3)] == [1000] * 3
         with pytest.raises(UserError, match="token 5000000: token id 9000"):
-            train.row(5000)
+            train.row(4990)  # the file's first 10 windows are held out
     finally:
         Path("a.bin").unlink()
 

@@ -6,6 +6,7 @@ import numpy as np
 import xxhash
 
 from distrain.data.limits import past_the_vocabulary
+from distrain.data.read.megatron import MegatronIndex, has_index
 from distrain.errors import UserError
 
 _SAMPLE_BLOCKS, _BLOCK_TOKENS = 32, 2048
@@ -13,15 +14,17 @@ _LLM_C_MAGIC = {20240520: "uint16", 20240801: "uint32"}  # llm.c and modded-nano
 
 
 class FlatFile:
-    """A file of raw token ids, with an optional NumPy or llm.c header."""
+    """A file of raw token ids, with an optional NumPy or llm.c header, or with Megatron's index beside it."""
 
     def __init__(self, path: Path, dtype: str, vocabulary: int | None) -> None:
-        self.path, self.dtype, self.vocabulary = path, np.dtype(dtype), vocabulary
+        self.path, self.vocabulary = path, vocabulary
         self.is_column_major, self.largest_id = False, 0
         try:
-            self.offset = self._header_bytes()
+            self.index = MegatronIndex(path) if has_index(path) else None
+            self.dtype = np.dtype(self.index.dtype if self.index else dtype)
+            self.offset = 0 if self.index else self._header_bytes()
         except OSError as error:
-            raise UserError(f"Cannot read {path}: {error.strerror}.") from None
+            raise UserError(f"Cannot read {error.filename or path}: {error.strerror}.") from None
         self.tokens, spare = divmod(path.stat().st_size - self.offset, self.dtype.itemsize)
         if spare:
             raise UserError(f"{path}: its size is no whole number of {dtype} ids. Correct dtype, or copy it again.")
@@ -68,7 +71,7 @@ class FlatFile:
 
     def _check_width(self, ids: np.ndarray) -> None:
         """Wide ids read as narrow ones are all in range, but every second one is a high half: next to zero."""
-        if len(ids) >= 64 and ids[1::2].max() <= 3 and len(np.unique(ids[::2])) > 16:
+        if not self.index and len(ids) >= 64 and ids[1::2].max() <= 3 and len(np.unique(ids[::2])) > 16:
             raise UserError(
                 f"{self.path}: read as {self.dtype}, every second id is about 0, so its ids are wider. "
                 'Set "dtype": "uint32", or convert 64-bit ids to that.'
