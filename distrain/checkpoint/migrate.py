@@ -150,8 +150,8 @@ def notes(stored: Keys, folder: Path) -> Keys:
     run, is_checkpoint = RunFolder.around(folder), folder.name == MODEL_FOLDER and (folder.parent / MANIFEST).is_file()
     checkpoint = folder.parent if is_checkpoint else run and run.newest_checkpoint()
     listing = json_object_in(checkpoint / MANIFEST) if checkpoint else {}
-    if listing.get("format_version") == 1:
-        migrated = _held_out_rows(listing) | migrated
+    if checkpoint and listing.get("format_version") == 1:
+        migrated = _held_out_rows(manifest(listing, checkpoint)) | migrated
     if is_checkpoint:
         if listing.get("format_version") != 1:
             return migrated
@@ -175,7 +175,7 @@ def _start(stored: Keys) -> Keys:
 def _held_out_rows(stored: Keys) -> Keys:
     """So that a later run holds out the same rows."""
     recipe, sources = stored["recipe"], _sources(stored)
-    share = {key: recipe["data"][key] for key in ("eval_rows", "eval_fraction")}
+    share = {key: recipe["data"][key] for key in ("eval_rows", "eval_fraction", "max_length")}
     return {"data": {"by_position": [{"sources": sources, "seed": recipe["seed"], **share}]}} if sources else {}
 
 

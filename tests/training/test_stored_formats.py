@@ -175,6 +175,15 @@ def test_a_finished_stored_run_is_finished_and_evaluates_on_its_held_out_rows(en
     assert json.loads(Path("parent/recipe.json").read_text())["data"]["hold_out"] == "content"
 
 
+@pytest.mark.parametrize("start", ["checkpoint.resume_from=parent", "model.path=parent"])
+def test_a_run_that_starts_from_a_stored_one_holds_out_the_same_rows(enter, start):
+    enter(SECOND_RELEASE)
+    assert main(["parent.json", "output_dir=later", "train.steps=5", "optim.lr=0", start]) == 0
+    later, parent = (lines_of(f"{name}/metrics.jsonl")[-1] for name in ("later", "parent"))
+    assert later["eval_tokens"] == parent["eval_tokens"]
+    assert later["eval_loss"] == pytest.approx(parent["eval_loss"], rel=1e-4)
+
+
 @pytest.mark.parametrize("key", ["optim.lr=1e-6", "data.max_length=4096", "moe.balance=none", "data.bad_rows=error"])
 def test_a_key_that_is_set_against_an_old_default_is_refused(enter, capsys, key):
     enter(SECOND_RELEASE)
