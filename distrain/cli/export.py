@@ -19,7 +19,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "source", metavar="RUN_OR_CHECKPOINT", help="a run (its newest or best checkpoint), a checkpoint or final/"
     )
     parser.add_argument("out", metavar="OUT", type=Path, help="a new or empty folder")
-    parser.add_argument("--merge", action="store_true", help="merge the LoRA adapter into its base model")
+    form = parser.add_mutually_exclusive_group()
+    form.add_argument("--merge", action="store_true", help="merge the LoRA adapter into its base model")
+    form.add_argument(
+        "--adapter-only", action="store_true", help="write the adapter alone, even if its base differed in training"
+    )
     parser.add_argument("--dtype", choices=[*_PRECISIONS.values(), *_PRECISIONS], help="default: the run's precision")
     add_base(parser)
 
@@ -35,8 +39,10 @@ def run(args: argparse.Namespace) -> None:
 
     source, spec = open_result(args.source, args.base)
     if args.merge and not source.is_adapter:
-        log.warning("%s has no adapter, so there is nothing to merge; it is exported as it is.", args.source)
+        log.info("%s has no adapter, so there is nothing to merge; it is exported as it is.", args.source)
+    if args.adapter_only and not source.is_adapter:
+        raise UserError(f"{args.source} has no adapter. Name a LoRA run or its checkpoint, or remove --adapter-only.")
     out = args.out.resolve()
     precision = _PRECISIONS.get(args.dtype, args.dtype)
-    export(source, spec, out, merge=args.merge, precision=precision)
+    export(source, spec, out, merge=args.merge, adapter_only=args.adapter_only, precision=precision)
     log.info("Wrote %s from %s", args.out, source.path)

@@ -8,14 +8,16 @@ from typing import Any
 import torch
 import transformers
 
+from distrain.checkpoint.store import saved_recipe
 from distrain.commands.saved_runs import open_result
+from distrain.data.encode.tokenizer import load_tokenizer
 from distrain.data.prompt_rows import PromptEncoder
 from distrain.errors import UserError
 from distrain.models import loading
 from distrain.models.generation import check_prompts, generate
-from distrain.models.source import ModelSource, saved_recipe
+from distrain.models.source import ModelSource
 from distrain.models.spec import ModelSpec
-from distrain.recipe import DataConfig
+from distrain.recipe import DataConfig, Recipe
 from distrain.runtime import hardware
 from distrain.runtime.world import World
 
@@ -60,13 +62,12 @@ def answer(
 
 
 def _tokenizer(spec: ModelSpec) -> Any:
-    folder = spec.limits().tokenizer_source
-    try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=spec.recipe.trust_remote_code)
-    except (OSError, ValueError, TypeError):
-        tokenizer = None
-    if tokenizer is None or len(tokenizer) <= len(tokenizer.all_special_ids):
-        raise UserError(f"{folder} has no tokenizer: it was trained on ready-made ids. Save one into that folder.")
+    limits = spec.limits()
+    tokenizer = load_tokenizer(Recipe.model_construct(model=spec.recipe), limits)
+    if tokenizer is None:
+        raise UserError(
+            f"{limits.tokenizer_source} has no tokenizer: it was trained on ready-made ids. Save one into that folder."
+        )
     return tokenizer
 
 

@@ -12,25 +12,32 @@ from pathlib import Path
 from typing import Any
 
 from transformers import AutoTokenizer
+from transformers.dynamic_module_utils import get_relative_imports
 
 from distrain.errors import UserError
 from distrain.models.source import ModelSource
+from distrain.runtime.files import files_in, json_object_in
 
 Files = dict[str, bytes]
 
+CARD, GENERATION_CONFIG = "README.md", "generation_config.json"
 _LARGEST_COMPANION = 100 * 2**20
 _CONFIG, _TEMPLATE, _TEMPLATES = "tokenizer_config.json", "chat_template.jinja", "additional_chat_templates"
 _REWRITTEN = re.compile(
     r"(?i)\..*|readme\.md|(adapter_)?config\.json|distrain\.json|(pytorch_|adapter_)?model(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?"
 )
-_OUTDATED = re.compile(  # other copies of the weights, what describes those, and the records of an earlier training
-    r".*\.(safetensors|bin|pt|pth|ckpt|h5|msgpack|ot|onnx\w*|gguf|tflite|npz|jsonl|log)(\.index\.json)?|events\.out\..*"
-    r"|(params|\w*quant\w*_config|trainer_state|recipe|status|\w+_results)\.json"
-)
 _OF_THE_TOKENIZER = re.compile(
-    rf"tokenizer[._].*|.*\.(model|tiktoken|spm)|(vocab|merges|tekken|added_tokens|special_tokens_map|chat_template)\..*"
-    rf"|{_TEMPLATES}/.*"
+    r"(tokenizer|tokenizer_config|special_tokens_map|added_tokens|chat_template|tekken)\.json|tokenizer\.[\d.]+\.json"
+    r"|(tokenizer|spiece|spm|spm_char|sentencepiece|sentencepiece\.bpe|tiktoken)\.model(\.v\w+)?|.*\.(tiktoken|spm)"
+    r"|(vocab|merges|dict)\.txt|(entity_|target_)?vocab(-src|-tgt)?\.json|bpe\.codes|prophetnet\.tokenizer"
+    r"|(word_shape|word_pronunciation|normalizer|emoji|byte_maps)\.json"
+    rf"|chat_template\.jinja|{_TEMPLATES}/[^./][^/]*\.jinja"
 )
+_SETTINGS = re.compile(r"(generation|processor|(video_)?preprocessor|audio_tokenizer)_config\.json")
+_LICENSE = re.compile(
+    r"(?i)(?!.*key)((model|code)[ _-])?(licen[cs]e|copying|notice|use_policy)([_-][a-z\d_-]+(\.\d+)?)?(\.(md|txt|pdf))?"
+)
+_FILE_NAME_IN_CODE = re.compile(r"""["']([\w.-]+\.(?:model|txt|json|jinja|vocab|bpe))["']""")
 
 
 def companion_files(source: ModelSource) -> tuple[Files, list[str]]:
@@ -38,26 +45,43 @@ def companion_files(source: ModelSource) -> tuple[Files, list[str]]:
     files: Files = {}
     left_out: set[str] = set()
     for each in reversed(source.lineage()):
-        own, outdated = _companions(Path(each.folder))
+        own, others = _companions(Path(each.folder))
         files = (_without_tokenizer(files) if _CONFIG in own else files) | own
-        left_out.update(outdated)
+        left_out.update(others)
     return files, sorted(left_out)
 
 
 def _companions(folder: Path) -> tuple[Files, list[str]]:
-    carried, left_out = {}, []
+    """Only what is known to belong to a model is carried. Its folder may also hold data, notes and credentials."""
+    carried, left_out, code = {}, [], _code_and_its_files(folder)
     for path in sorted([*folder.iterdir(), *folder.glob(f"{_TEMPLATES}/*")]):
         name = path.relative_to(folder).as_posix()
         if _REWRITTEN.fullmatch(name) or name == _TEMPLATES:
             continue
-        if path.is_file() and not _OUTDATED.fullmatch(name) and path.stat().st_size <= _LARGEST_COMPANION:
-            try:
-                carried[name] = path.read_bytes()
-            except OSError as error:
-                raise UserError(f"Cannot read {path}, which results carry over: {error.strerror}.") from error
+        belongs = name in code or any(kind.fullmatch(name) for kind in (_OF_THE_TOKENIZER, _SETTINGS, _LICENSE))
+        if belongs and path.is_file() and path.stat().st_size <= _LARGEST_COMPANION:
+            carried[name] = _read(path)
         else:
-            left_out.append(name + "/" * path.is_dir())
+            left_out.append(f"{name}/" if path.is_dir() else name)
     return carried, left_out
+
+
+def _code_and_its_files(folder: Path) -> set[str]:
+    """The modules that a config's `auto_map` names, those that they import, and the vocabularies that they name."""
+    references = json.dumps([json_object_in(config).get("auto_map") for config in folder.glob("*config.json")])
+    modules, named = re.findall(r'"(\w+)\.\w+"', references), set()
+    for module in modules:  # which grows
+        if (path := folder / f"{module}.py").is_file():
+            named |= {path.name, *_FILE_NAME_IN_CODE.findall(_read(path).decode(errors="replace"))}
+            modules += set(get_relative_imports(path)) - set(modules)
+    return named
+
+
+def _read(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        raise UserError(f"Cannot read {path}, which results carry over: {error.strerror}.") from error
 
 
 def _without_tokenizer(files: Files) -> Files:
@@ -68,7 +92,8 @@ def saved_by(save: Callable[[str], object]) -> Files:
     """The files that a function writes into the folder that it is given."""
     with tempfile.TemporaryDirectory() as folder:
         save(folder)
-        return _companions(Path(folder))[0]
+        names = [name for name in files_in(Path(folder)) if not _REWRITTEN.fullmatch(name)]
+        return {name: _read(Path(folder, name)) for name in names}
 
 
 def as_json(content: Any) -> bytes:

@@ -41,7 +41,7 @@ def generate(
     new_tokens: int,
     positions: int | None,
     world: World,
-    tokenizer: Any = None,
+    tokenizer: Any,
     **sampling: Any,
 ) -> list[Generated]:
     """Greedy, unless `sampling` says otherwise. The ranks share the prompts, and each gets all the results.

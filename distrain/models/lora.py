@@ -3,20 +3,20 @@
 import copy
 import json
 import math
-import sys
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import peft
 import torch
+import transformers
 from peft.tuners import lora
-from peft.utils.other import ModulesToSaveWrapper, TrainableTokensWrapper
+from peft.utils.other import ModulesToSaveWrapper, TrainableTokensWrapper, get_pattern_key
 from torch import nn
 from torch.nn import functional as F
 
 from distrain.kernels.experts import MATMULS
+from distrain.models.meta import multimodal_class
 from distrain.modules.in_place import extend, set_value
 from distrain.runtime.seeds import seeded
 
@@ -53,6 +53,17 @@ class _LowRankExperts:
         return self.base_layer(*args, **kwargs, **{f"{self.parameter_name}_factors": factors})
 
 
+class _LoraModel(peft.LoraModel):
+    """Adapts plain layers only. PEFT would import bitsandbytes to look for others, which can call the hub."""
+
+    @staticmethod
+    def _create_new_module(lora_config: Any, adapter_name: str, target: nn.Module, **kwargs: Any) -> nn.Module:
+        module = lora.layer.dispatch_default(target, adapter_name, config=lora_config, **kwargs)
+        if module is None:
+            raise ValueError(f"LoRA cannot adapt a {type(target).__name__}.")
+        return module
+
+
 class Adapter:
     """A LoRA adapter, added to a model in place. `config` is a `peft.LoraConfig`, or the arguments for one."""
 
@@ -60,13 +71,13 @@ class Adapter:
         self.config = peft.LoraConfig(**config) if isinstance(config, dict) else config
         config = copy.deepcopy(self.config)  # PEFT shortens the target names in the one that it is given
         config.inference_mode, config.init_lora_weights = False, True  # other initialisations need real weights
-        config.task_type = None  # which would ask for a `generate` method
-        with warnings.catch_warnings(action="ignore"), torch.random.fork_rng(devices=[]), _without_bitsandbytes():
-            self.peft_model = wrapped = peft.get_peft_model(model, config)
-            saved = peft.get_peft_model_state_dict(
-                wrapped, wrapped.state_dict(keep_vars=True), save_embedding_layers=False
-            )
-        self.tensors: dict[str, torch.Tensor] = saved  # under the names of adapter_model.safetensors
+        with warnings.catch_warnings(action="ignore"), torch.random.fork_rng(devices=[]):
+            self.tuner = tuner = _LoraModel(model, {ADAPTER: config}, ADAPTER)
+            saved = peft.get_peft_model_state_dict(tuner, tuner.state_dict(keep_vars=True), save_embedding_layers=False)
+        if hasattr(model.config, "pretraining_tp"):
+            model.config.pretraining_tp = 1  # as PeftModel does, since its slices would pass the adapters by
+        # Under the names of adapter_model.safetensors.
+        self.tensors: dict[str, torch.Tensor] = {f"base_model.{name}": tensor for name, tensor in saved.items()}
         self._wrapper_of: dict[int, Any] = {}  # by the id of a base tensor or of one of ours
         self._base_of: dict[int, torch.Tensor] = {}
         for module in model.modules():
@@ -81,16 +92,23 @@ class Adapter:
     def initial(self, tensor: torch.Tensor, name: str, shape: torch.Size, seed: int, value: Value) -> torch.Tensor:
         """The value at which the adapted model equals the base."""
         wrapper, base = self._wrapper_of[id(tensor)], self._base_of[id(tensor)]
-        if isinstance(wrapper, ModulesToSaveWrapper):
-            return value(base)
-        if isinstance(wrapper, TrainableTokensWrapper):
-            return value(base)[wrapper.token_adapter.token_indices[ADAPTER]]
+        if (copied := self.copied_from(tensor, value)) is not None:
+            return copied
         if tensor is wrapper.lora_B[ADAPTER].weight:
             return torch.zeros(shape)
         if tensor is wrapper.lora_A[ADAPTER].weight:
             with seeded(seed, "weights", name):
                 return nn.init.kaiming_uniform_(torch.empty(shape), a=math.sqrt(5))
         return value(base).norm(dim=0 if wrapper.fan_in_fan_out else 1)  # DoRA's magnitude
+
+    def copied_from(self, tensor: torch.Tensor | None, value: Value) -> torch.Tensor | None:
+        """For a module that trains in full, or for token rows: the base's values that the tensor stands in for."""
+        wrapper = self._wrapper_of.get(id(tensor))
+        if isinstance(wrapper, ModulesToSaveWrapper):
+            return value(self._base_of[id(tensor)])
+        if isinstance(wrapper, TrainableTokensWrapper):
+            return value(self._base_of[id(tensor)])[wrapper.token_adapter.token_indices[ADAPTER]]
+        return None
 
     @property
     def adjusts_base(self) -> bool:
@@ -133,23 +151,35 @@ class Adapter:
 
     def config_files(self, base_model: str, revision: str | None) -> dict[str, bytes]:
         keys = self.config.to_dict() | {"base_model_name_or_path": base_model, "revision": revision}
-        text = json.dumps(keys | {"inference_mode": True}, indent=2, sort_keys=True, default=sorted)
-        return {"adapter_config.json": text.encode()}
+        keys |= {"inference_mode": True} | self._as_plain_lora() | self._class_to_load()
+        return {"adapter_config.json": json.dumps(keys, indent=2, sort_keys=True, default=sorted).encode()}
 
+    def _as_plain_lora(self) -> dict[str, Any]:
+        """rsLoRA is plain LoRA with a larger alpha. SGLang and llama.cpp ignore `use_rslora`."""
+        config = self.config
+        if not config.use_rslora:
+            return {}
+        ranks, alphas, common = config.rank_pattern, config.alpha_pattern, config.lora_alpha * math.sqrt(config.r)
+        own = {
+            name: alphas.get(get_pattern_key(alphas, name), config.lora_alpha)
+            * math.sqrt(ranks.get(get_pattern_key(ranks, name), config.r))
+            for name in [*self.tuner.targeted_module_names, *self.tuner.targeted_parameter_names]
+        }
+        return {
+            "use_rslora": False,
+            "lora_alpha": int(common) if common.is_integer() else common,
+            "alpha_pattern": {name: alpha for name, alpha in own.items() if alpha != common},
+        }
 
-@contextmanager
-def _without_bitsandbytes() -> Iterator[None]:
-    """PEFT imports bitsandbytes to look for its layers, which we never use. That import can warn and call the hub."""
-    if "bitsandbytes" in sys.modules:
-        yield
-        return
-    sys.modules["bitsandbytes"] = None  # type: ignore[assignment]  # Python's way to say that a module is absent
-    try:
-        yield
-    finally:
-        del sys.modules["bitsandbytes"]
-        peft.import_utils.is_bnb_available.cache_clear()
-        peft.import_utils.is_bnb_4bit_available.cache_clear()
+    def _class_to_load(self) -> dict[str, Any]:
+        """For a task, PEFT loads the class of `AutoModelForCausalLM`. A multimodal model may have none, or another."""
+        model = self.tuner.model
+        causal = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(model.config), None)
+        multimodal = multimodal_class(type(model.config))
+        if not multimodal or multimodal is causal or not isinstance(model, multimodal):
+            return {}
+        mapping = {"base_model_class": multimodal.__name__, "parent_library": multimodal.__module__}
+        return {"task_type": None, "auto_mapping": mapping}
 
 
 def _pairs(module: Any) -> list[tuple[torch.Tensor, torch.Tensor]]:

@@ -1,6 +1,6 @@
 """Which layers get adapters, and which tokens' rows train beside them."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import suppress
 from types import SimpleNamespace
 from typing import Any
@@ -10,16 +10,22 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from distrain.errors import UserError
+from distrain.models.direct_reads import read_directly
 from distrain.modules import patterns
 from distrain.modules.layers import linear_layers
 from distrain.modules.moe import expert_matrices, is_fused, moe_blocks
 from distrain.recipe import LoraConfig
 
 
-def peft_settings(model: Any, lora: LoraConfig, token_ids: Sequence[int]) -> dict[str, Any]:
-    """Arguments for `peft.LoraConfig`. Names are full: PEFT would let a short one catch routers and experts."""
+def peft_settings(
+    model: Any, lora: LoraConfig, token_ids: Sequence[int], saved: Collection[str] = ()
+) -> dict[str, Any]:
+    """Arguments for `peft.LoraConfig`. Names are full: PEFT would let a short one catch routers and experts.
+
+    `saved` names the tensors of the checkpoint that the run goes on from, whose adapters stay.
+    """
     also_train = _modules_to_train(model, lora.also_train)
-    layers = {name: layer for name, layer in _targets(model, lora).items() if not _inside(name, also_train)}
+    layers = {name: layer for name, layer in _targets(model, lora, saved).items() if not _inside(name, also_train)}
     fused = _fused_experts(model, lora) if lora.experts else []
     if not layers and not fused:
         raise UserError("model.lora.also_train covers every layer that would get an adapter. Remove model.lora.")
@@ -45,18 +51,31 @@ def peft_settings(model: Any, lora: LoraConfig, token_ids: Sequence[int]) -> dic
     }
 
 
-def _targets(model: Any, lora: LoraConfig) -> dict[str, Any]:
+def _targets(model: Any, lora: LoraConfig, saved: Collection[str]) -> dict[str, Any]:
     routed = [f"{block.name}.experts" for block in moe_blocks(model)]
     layers = {name: layer for name, layer in linear_layers(model).items() if lora.experts or not _inside(name, routed)}
     layers = {name: layer for name, layer in layers.items() if _is_one_matmul(layer) and _peft_accepts(model, name)}
     if layers and not (layers := {name: layers[name] for name in _found_again_by_peft(model, layers)}):
         raise UserError("PEFT would misname this model's layers as it loads an adapter for it. Remove model.lora.")
+    passed_by = {name for name in read_directly(model) if f"base_model.model.{name}.lora_A.weight" not in saved}
+    layers = {name: layer for name, layer in layers.items() if name not in passed_by}
     if lora.targets in (None, ("all-linear",)):
         return layers
+    _refuse_passed_by(lora.targets or (), layers, passed_by & linear_layers(model).keys())
     if not _is_tied(model):  # the head can be named, unless merging its adapter would change the embedding too
         layers |= {name: model.get_submodule(name) for name in _token_layers(model)[1:]}
     matched = patterns.select(lora.targets or (), layers, "model.lora.targets", "linear layer")
     return {name: layer for name, layer in layers.items() if name in matched}
+
+
+def _refuse_passed_by(targets: Sequence[str], layers: Collection[str], passed_by: Collection[str]) -> None:
+    for target in targets:
+        matched = {name for name in [*layers, *passed_by] if patterns.matches(target, name)}
+        if matched and matched.isdisjoint(layers):
+            raise UserError(
+                f"model.lora.targets: the model reads the weight of {min(matched)} without calling that layer, so an "
+                f"adapter there would never train. Remove {target!r}."
+            )
 
 
 def _is_one_matmul(layer: Any) -> bool:
@@ -69,7 +88,7 @@ def _is_one_matmul(layer: Any) -> bool:
 
 
 def _peft_accepts(model: Any, name: str) -> bool:
-    """Mamba's kernels read the weight of `out_proj` directly, so PEFT refuses an adapter there."""
+    """In some model types with Mamba layers, PEFT refuses an adapter on anything named `out_proj`."""
     from peft.tuners.tuners_utils import _check_lora_target_modules_mamba
 
     try:

@@ -3,64 +3,110 @@
 import copy
 import functools
 import json
-import tempfile
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoTokenizer, GenerationConfig
+from transformers import GenerationConfig
 from transformers.dynamic_module_utils import custom_object_save
 
+from distrain.checkpoint import FORMAT_VERSION
+from distrain.checkpoint.format import Checkpoint
 from distrain.data import Corpus
 from distrain.errors import UserError
-from distrain.models import card
+from distrain.models import card, history
 from distrain.models.architecture import Architecture
-from distrain.models.companions import Files, as_json, companion_files, saved_by, with_tokenizer, write_files
+from distrain.models.companions import (
+    GENERATION_CONFIG,
+    Files,
+    as_json,
+    companion_files,
+    saved_by,
+    with_tokenizer,
+    write_files,
+)
+from distrain.models.direct_reads import read_directly
 from distrain.models.lazy_model import LazyModel
+from distrain.models.result_form import Form, form_for, stop_tokens
 from distrain.models.result_weights import ResultWeights
-from distrain.models.source import NOTES, ModelSource
+from distrain.models.source import NOTES, locate
 from distrain.models.spec import ModelSpec
-
-_GENERATION = "generation_config.json"
-_VARIED_TEXT = "In 2024 it's $1,234.50 (see self.x_1[0]):\n\n    naïve  cafe\u0301 你好!\n"
+from distrain.modules.layers import linear_layers
 
 
 class ModelMetadata:
     """The `model/` folder of a run's checkpoints, from which its results get all but their weights."""
 
-    def __init__(self, spec: ModelSpec, lazy_model: LazyModel, corpus: Corpus, precision: str) -> None:
-        self.spec, self.lazy_model, self.corpus = spec, lazy_model, corpus
+    def __init__(
+        self,
+        spec: ModelSpec,
+        lazy_model: LazyModel,
+        corpus: Corpus,
+        precision: str,
+        checkpoint: Checkpoint | None = None,
+        *,
+        is_branch: bool = False,
+        adapter_only: bool = False,
+    ) -> None:
+        """`checkpoint` is the one that the run resumes, or branches from."""
+        self.spec, self.lazy_model, self.corpus, self.adapter_only = spec, lazy_model, corpus, adapter_only
         self.source = spec.source if spec.recipe.path else None
         self.left_out: list[str] = []
-        self.notes: dict[str, Any] = {"precision": precision, "prompt_style": corpus.prompt_style}
+        self.notes: dict[str, Any] = {"format_version": FORMAT_VERSION, "precision": precision, "seed": lazy_model.seed}
+        self.notes |= {"prompt_style": corpus.prompt_style, "data": corpus.notes}
         self.notes |= {"hub": spec.hub.pins, "config_changes": lazy_model.config_changes}
-        if self.source:
-            self.notes["origin"] = card.origin_of(self.source)
+        self.notes |= _inherited(checkpoint, is_branch) if checkpoint else self._beginning()
         if self.source and lazy_model.needs_base:
             self.notes |= {
-                "base": base_record(self.source),
+                "base": history.base_record(self.source),
                 "quantize": spec.recipe.quantize,
                 "quantize_skip": spec.recipe.quantize_skip,
                 "config_overrides": spec.recipe.config_overrides,
                 "vocab_size": lazy_model.architecture.vocabulary,
-                "seed": lazy_model.seed,
                 "seeded": [name for name in lazy_model.stock_names if not lazy_model.is_in(lazy_model.base, name)],
             }
         elif self.source:  # a result has the base's tensor names, also once the base is gone
             self.notes["stored_as"] = dict(lazy_model.stored_as.headers)
 
+    def _beginning(self) -> dict[str, Any]:
+        """The `origin` for the model card, and the `start`: the saved weights from which the trained ones began."""
+        adapter, source = self.spec.adapter, self.source
+        if source is None:
+            return {}
+        if adapter:
+            start = adapter.notes.get("start") if adapter.checkpoint else history.base_record(adapter)
+        else:
+            start = None if self.lazy_model.adapter or self.spec.recipe.upcycle else history.start_beneath(source)
+        return {"origin": history.origin_after(adapter or source), "start": start}
+
     def rehearse(self) -> list[str]:
         """Does all that a save or an export could refuse, short of writing. Returns notes for the user."""
         ResultWeights(self.lazy_model)
-        notes = self._tokenizer_notes(self._files)
+        notes = self._adapter_notes(self._files)
         if self.left_out:
-            names = ", ".join(self.left_out[:10]) + ", ..." * (len(self.left_out) > 10)
-            notes.append(f"results leave out these of the base's files, which training outdates: {names}")
+            names = ", ".join(self.left_out[:10]) + (", ..." if len(self.left_out) > 10 else "")
+            notes.append(f"results leave out these of the base's files, which are no part of the new model: {names}")
+        return notes
+
+    def _adapter_notes(self, files: Files) -> list[str]:
+        adapter, notes = self.lazy_model.adapter, []
+        if not (adapter and self.source):
+            return []
+        form, shortfall = form_for(self.lazy_model, self.source, files)
+        if shortfall and self.adapter_only:
+            notes.append(f"final/ will be {Form.ADAPTER.value}, and load as another model, since {shortfall}")
+        elif shortfall:
+            notes.append(f"final/ will be {form.value}, since {shortfall} (see checkpoint.adapter_only)")
+        if adapter.config.use_dora and (self.adapter_only or form is not Form.MODEL):
+            notes.append(card.DORA)
+        passed_by = read_directly(self.lazy_model.model) & linear_layers(self.lazy_model.model).keys()
+        if kinds := sorted({name.rpartition(".")[2] for name in passed_by}):
+            notes.append(f"{', '.join(kinds)} get no adapter where the model reads their weight without calling them")
         return notes
 
     @property
     def generation_keys(self) -> dict[str, Any]:
-        return json.loads(bytes(self._files[_GENERATION]))
+        return json.loads(bytes(self._files[GENERATION_CONFIG]))
 
     def write(self, folder: Path) -> None:
         write_files(self._files, folder)
@@ -78,7 +124,8 @@ class ModelMetadata:
             files |= self.lazy_model.adapter.config_files(self.source.path, self.source.revision)
         else:
             files |= config_files(self.lazy_model.architecture, torch.float32)
-        return files | {_GENERATION: as_json(self._generation_keys(files.get(_GENERATION))), NOTES: as_json(self.notes)}
+        generation = self._generation_keys(files.get(GENERATION_CONFIG))
+        return files | {GENERATION_CONFIG: as_json(generation), NOTES: as_json(self.notes)}
 
     def _generation_keys(self, stored: bytes | None) -> dict[str, Any]:
         """The base's with the run's stop tokens. As JSON, since transformers loads settings that it will not save."""
@@ -87,9 +134,8 @@ class ModelMetadata:
                 json.loads(stored or GenerationConfig.from_model_config(self.lazy_model.config).to_json_string())
             )
         except (ValueError, TypeError) as error:
-            raise UserError(f"The model's {_GENERATION} is not valid ({error}). Correct or remove it.") from error
-        own = keys.get("eos_token_id") if self.source else None
-        own = [] if own is None else own if isinstance(own, list) else [own]
+            raise UserError(f"The model's {GENERATION_CONFIG} is not valid ({error}). Correct or remove it.") from error
+        own = stop_tokens(keys) if self.source else []
         stops = list(dict.fromkeys([*self.corpus.stop_token_ids, *own]))
         if set(stops) != set(own):
             keys["eos_token_id"] = stops if len(stops) > 1 else stops[0]
@@ -100,25 +146,14 @@ class ModelMetadata:
             keys["pad_token_id"] = stops[0] if pad is None else pad
         return keys
 
-    def _tokenizer_notes(self, files: Files) -> list[str]:
-        """Beside some configs, `AutoTokenizer` picks the architecture's own class whatever was saved."""
-        recipe = self.spec.recipe
-        has_moved = isinstance(recipe.tokenizer, str) or (recipe.upcycle and self.corpus.tokenizer is not None)
-        if not has_moved or recipe.trust_remote_code:
-            return []
-        with tempfile.TemporaryDirectory() as folder:
-            write_files(files, Path(folder))
-            reloaded = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-        if reloaded.encode(_VARIED_TEXT) == self.corpus.tokenizer.encode(_VARIED_TEXT):
-            return []
-        return [
-            f"beside this config AutoTokenizer loads a {type(reloaded).__name__}, which splits text differently from "
-            "training; load the result's tokenizer with PreTrainedTokenizerFast"
-        ]
 
-
-def base_record(base: ModelSource) -> dict[str, Any]:
-    return {"path": base.path, "revision": base.revision, "fingerprint": base.fingerprint}
+def _inherited(checkpoint: Checkpoint, is_branch: bool) -> dict[str, Any]:
+    """A branch is a stage of its own, which begins at the step that its progress gives."""
+    notes = {key: checkpoint.model_notes[key] for key in ("origin", "start") if key in checkpoint.model_notes}
+    if is_branch and (origin := checkpoint.progress.origin):
+        parent = history.origin_after(locate(str(checkpoint.path)), saved_at=Path(origin["path"]))
+        notes["origin"] = parent | {"first_step": checkpoint.progress.step}
+    return notes
 
 
 def config_files(architecture: Architecture, dtype: torch.dtype) -> Files:

@@ -19,9 +19,9 @@ class ResultWeights(StoredWeights):
     Read them in the order of `names`, in which those that come from one live tensor follow each other.
     """
 
-    def __init__(self, lazy_model: LazyModel, left_out: Collection[str] = ()) -> None:
-        """`left_out` names tensors of the model whose value is not recorded."""
-        self._lazy_model = lazy_model
+    def __init__(self, lazy_model: LazyModel, left_out: Collection[str] = (), *, merge: bool = True) -> None:
+        """`left_out` names tensors of the model whose value is not recorded. `merge=False` ignores the adapter."""
+        self._lazy_model, self._value = lazy_model, lazy_model.merged if merge else lazy_model.value
         layout = self._layout = lazy_model.base or ConvertedWeights(lazy_model.stored_as, lazy_model.model)
         self._first_name = {alias: name for name in lazy_model.stock_names for alias in lazy_model.aliases[name]}
         self._groups: dict[str, tuple[list[str], Callable[[Tensors], Tensors]]] = {}
@@ -51,12 +51,17 @@ class ResultWeights(StoredWeights):
             headers[key] = Header(known[key].dtype if key in known else "", list(tensor.shape))
         return headers
 
+    def first_name(self, name: str) -> str:
+        """One name for all the stored copies of a tied tensor."""
+        first = self._first_name[self._groups[name][0][0]] if name in self._groups else name
+        return first if len(self._lazy_model.aliases.get(first, ())) > 1 else name
+
     def read(self, name: str, rows: slice = ALL_ROWS) -> torch.Tensor:
         if name in self.carried:
             return self._layout.stored.read(name, rows)
         if name not in self._last_group:
             names, revert = self._groups[name]
-            self._last_group = revert({live: self._lazy_model.merged(self._first_name[live]) for live in names})
+            self._last_group = revert({live: self._value(self._first_name[live]) for live in names})
         return rows_of(self._last_group.pop(name), rows)
 
 

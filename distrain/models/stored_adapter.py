@@ -1,6 +1,5 @@
 """Opens a stored LoRA adapter as stock PEFT would, whoever trained it."""
 
-import logging
 from typing import Any
 
 import peft
@@ -12,8 +11,6 @@ from distrain.models.lazy_model import LazyModel
 from distrain.models.lora import ADAPTER
 from distrain.models.source import ADAPTER_CONFIG, ModelSource
 from distrain.models.weights import ALL_ROWS, StoredWeights, rows_of
-
-log = logging.getLogger(__name__)
 
 _PREFIX = "base_model.model."
 _NOT_A_SUM = ("alora_invocation_tokens", "layer_replication", "arrow_config")  # no merge gives the same model
@@ -40,24 +37,25 @@ def attach_adapter(lazy_model: LazyModel, source: ModelSource, stored: StoredWei
             f"The adapter {source.path} does not fit {lazy_model.model_class.__name__}: {str(error)[:300]} "
             f"Check base_model_name_or_path in its {ADAPTER_CONFIG}."
         ) from error
-    assert lazy_model.adapter
     lazy_model.trained = stored
     if not source.notes:
-        lazy_model.trained = _InMemory(_under_live_names(lazy_model, lazy_model.adapter.peft_model, stored))
+        lazy_model.trained = _InMemory(_under_live_names(lazy_model, source, stored))
     if lacking := [name for name in lazy_model.trainable if not lazy_model.is_in(lazy_model.trained, name)]:
         raise _merge_it(source, f"lacks {lacking[0]}")
 
 
-def _under_live_names(lazy_model: LazyModel, peft_model: Any, stored: StoredWeights) -> dict[str, torch.Tensor]:
+def _under_live_names(lazy_model: LazyModel, source: ModelSource, stored: StoredWeights) -> dict[str, torch.Tensor]:
     """The adapter may be from transformers 4, whose modules had other names, and may hold whole base weights."""
     tensors = {name: stored.read(name) for name in stored.names}
-    config = peft_model.peft_config[ADAPTER]
+    assert lazy_model.adapter
+    config = lazy_model.adapter.tuner.peft_config[ADAPTER]
     if any(not lazy_model.is_in(stored, name) for name in lazy_model.trainable):
-        tensors = convert_peft_adapter_state_dict_for_transformers(peft_model, config, tensors, ADAPTER)
+        tensors = convert_peft_adapter_state_dict_for_transformers(lazy_model.model, config, tensors, ADAPTER)
     placed = {alias for aliases in lazy_model.aliases.values() for alias in aliases}
     renamed = {n: n if n in placed else n.removeprefix(_PREFIX).replace(".base_layer.", ".") for n in tensors}
     if extra := [name for name in tensors if renamed[name] not in placed]:
-        log.warning("As in PEFT, %d tensors of the adapter are unused, such as %s", len(extra), extra[0])
+        name = lazy_model.model_class.__name__
+        raise _merge_it(source, f"has {len(extra)} tensors that {name} has no place for, such as {extra[0]}")
     return {renamed[name]: tensor for name, tensor in tensors.items()}
 
 

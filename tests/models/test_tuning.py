@@ -7,10 +7,10 @@ import peft
 import pytest
 import torch
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig, GenerationConfig
+from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
 from distrain.cli import main
-from tests.support import oracle, tiny
+from tests.support import four_bit, oracle, tiny
 from tests.support.own_models import IdleExperts
 from tests.support.runs import EPS, RATE, Trial, assert_like_oracle, assert_same_run
 
@@ -111,7 +111,10 @@ def test_lora_in_bf16_on_every_engine(tmp_path, model_of, engine, quantize):
 def test_4_bit_weights_are_those_of_stock_bitsandbytes(tmp_path, model_of, kind, quantize):
     trial = Trial(tmp_path, model_of(kind), model__lora=LORA, model__quantize=quantize).train()
     config = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type=quantize, bnb_4bit_use_double_quant=True)
-    stock = AutoModelForCausalLM.from_pretrained(trial.model, quantization_config=config, device_map="cpu").dequantize()
+    stock = four_bit.with_weights_of(
+        AutoModelForCausalLM.from_pretrained(trial.model, quantization_config=config, device_map="cpu"),
+        oracle.load(trial.model),
+    )
     assert_has_the_runs_loss(peft.PeftModel.from_pretrained(stock, str(trial.out / "final")), trial)
     assert_has_the_runs_loss(oracle.load(exported(trial, "--merge")), trial)
 
@@ -172,7 +175,7 @@ def test_a_base_model_tuned_on_chats_with_lora_stops(tmp_path, kind, capsys):
     merged, final = exported(trial, "--merge"), trial.out / "final"
     assert stock_answer(AutoModelForCausalLM.from_pretrained(merged), merged) == "Yes<|im_end|>"
     adapted = peft.AutoPeftModelForCausalLM.from_pretrained(str(final))
-    assert stock_answer(adapted, final, generation_config=GenerationConfig.from_pretrained(final)) == "Yes<|im_end|>"
+    assert stock_answer(adapted, final) == "Yes<|im_end|>"
     for source in (trial.out, final, merged):
         capsys.readouterr()
         assert main(["generate", str(source), "Go?"]) == 0
@@ -255,22 +258,19 @@ class Doubled(LlamaForCausalLM):
 """
 
 
-@pytest.mark.parametrize("model_type", ["doubled", "llama"])
-def test_remote_code_runs_only_if_trusted_and_if_there_is_no_native_class(tmp_path, model_of, capsys, model_type):
+def test_remote_code_runs_only_if_trusted(tmp_path, model_of, capsys):
     folder = shutil.copytree(model_of("llama"), tmp_path / "model")
     (folder / "doubled.py").write_text(REMOTE_CODE)
     classes = {"AutoConfig": "doubled.DoubledConfig", "AutoModelForCausalLM": "doubled.Doubled"}
-    config = json.loads((folder / "config.json").read_text()) | {"model_type": model_type, "auto_map": classes}
+    config = json.loads((folder / "config.json").read_text()) | {"model_type": "doubled", "auto_map": classes}
     (folder / "config.json").write_text(json.dumps(config))
     trial = Trial(tmp_path, folder, train__steps=1)
-    if model_type == "doubled":
-        assert "model.trust_remote_code=true" in trial.refusal(capsys)
+    assert "model.trust_remote_code=true" in trial.refusal(capsys)
     trial.train(model__trust_remote_code=True)
-    assert ("the native LlamaForCausalLM" in capsys.readouterr().out) == (model_type == "llama")
-    result = AutoModelForCausalLM.from_pretrained(trial.out / "final", trust_remote_code=model_type == "doubled")
+    result = AutoModelForCausalLM.from_pretrained(trial.out / "final", trust_remote_code=True)
     assert json.loads((trial.out / "final" / "config.json").read_text())["auto_map"] == classes
     assert (trial.out / "final" / "doubled.py").read_text() == REMOTE_CODE
-    assert type(result).__name__ == {"doubled": "Doubled", "llama": "LlamaForCausalLM"}[model_type]
+    assert type(result).__name__ == "Doubled"
     assert_has_the_runs_loss(result, trial)
 
 
