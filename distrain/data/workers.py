@@ -1,10 +1,11 @@
-"""Tokenising processes.
+"""Tokenizing processes.
 
 Threads would not do: chat templates are Python. The processes are forked, so they need no `__main__` guard, work
 in a notebook, and start with the tokenizer loaded.
 """
 
 import itertools
+import logging
 import math
 import multiprocessing
 import os
@@ -23,6 +24,8 @@ from distrain.data.encode.shapes import Encoded
 from distrain.data.read.fields import FieldNames
 from distrain.errors import RunError, UserError
 from distrain.runtime.environment import variables_set
+
+log = logging.getLogger(__name__)
 
 _CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 _encoder: RecordEncoder  # set in a worker only
@@ -56,14 +59,15 @@ class Workers:
 
     def encode(self, batches: Iterator[list[Located]], names: FieldNames) -> Iterator[Encoded]:
         """The results in order, with only a few batches in memory at a time."""
-        # Little data needs no processes; and what the encoder learns from its first batch, they inherit.
-        here = batches if self.count == 1 else itertools.islice(batches, 0 if self._pool else 1)
-        for batch in here:
-            yield self.encoder.encode(batch, names)
-        try:
-            yield from self._encode_in_pool(batches, names)
-        except BrokenProcessPool:
-            raise RunError("A tokenising process was killed, perhaps for memory. Lower data.workers.") from None
+        for index, batch in enumerate(batches):
+            # Little data needs no processes; and what the encoder learns from its first batch, they inherit.
+            if self._pool or (index and self.count > 1 and self._start()):
+                try:
+                    yield from self._encode_in_pool(itertools.chain([batch], batches), names)
+                except BrokenProcessPool:
+                    raise RunError("A tokenizing process was killed, perhaps for memory. Lower data.workers.") from None
+            else:
+                yield self.encoder.encode(batch, names)
 
     def close(self) -> None:
         if self._pool:
@@ -71,6 +75,7 @@ class Workers:
             self._pool = None
 
     def _encode_in_pool(self, batches: Iterator[list[Located]], names: FieldNames) -> Iterator[Encoded]:
+        assert self._pool
         pending: deque[Future[Encoded]] = deque()
         while True:
             try:
@@ -81,17 +86,28 @@ class Workers:
                 raise
             if batch is None:
                 break
-            pending.append(self._started().submit(_encode, batch, names))
+            pending.append(self._pool.submit(_encode, batch, names))
             if len(pending) > 3 * self.count:
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()
 
-    def _started(self) -> ProcessPoolExecutor:
-        if self._pool is None:
+    def _start(self) -> bool:
+        """False if the system refuses: it forks no process whose heap exceeds memory, and may limit their number."""
+        before = set(multiprocessing.active_children())
+        try:
             context = multiprocessing.get_context("fork")
-            self._pool = ProcessPoolExecutor(self.count, context, _become_worker, (self.encoder, os.getpid()))
-        return self._pool
+            pool = ProcessPoolExecutor(self.count, context, _become_worker, (self.encoder, os.getpid()))
+            pool.submit(int)  # the first task forks them all
+        except OSError as error:
+            for process in set(multiprocessing.active_children()) - before:
+                process.kill()
+                process.join()
+            log.info("tokenizing in this process alone, as no other can be started (%s)", error.strerror)
+            self.count = 1
+            return False
+        self._pool = pool
+        return True
 
 
 def _become_worker(encoder: RecordEncoder, parent: int) -> None:

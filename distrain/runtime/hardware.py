@@ -6,6 +6,7 @@ import os
 import platform
 import resource
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
@@ -18,6 +19,8 @@ from distrain.runtime.rendezvous import RANKS_PER_GPU
 
 GIB = 1 << 30
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # of mallopt
+_USUAL_MMAP_THRESHOLD = 32 << 20  # the most that glibc raises it to by itself
 
 
 def default_device() -> torch.device:
@@ -107,3 +110,24 @@ def keep_freed_memory() -> None:
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(mmap_threshold, 1 << 30)
         mallopt(trim_threshold, (1 << 31) - 1)
+
+
+@contextmanager
+def reusing_freed_memory(device: torch.device) -> Iterator[None]:
+    """Keeps glibc from unmapping each large CPU tensor that is freed, as the next one would fault its pages in again.
+
+    Only for steps, whose sizes repeat. Other work can grow the heap without bound, and Linux refuses to fork a process
+    whose heap is larger than memory.
+    """
+    if device.type != "cpu" or platform.libc_ver()[0] != "glibc":
+        yield
+        return
+    libc = ctypes.CDLL(None)
+    libc.mallopt(_M_MMAP_THRESHOLD, GIB)
+    libc.mallopt(_M_TRIM_THRESHOLD, 2 * GIB - 1)
+    try:
+        yield
+    finally:
+        libc.mallopt(_M_MMAP_THRESHOLD, _USUAL_MMAP_THRESHOLD)
+        libc.mallopt(_M_TRIM_THRESHOLD, 2 * _USUAL_MMAP_THRESHOLD)
+        libc.malloc_trim(0)

@@ -1,4 +1,4 @@
-"""For tests that are marked `gpu`: host syncs, and runs that may neither drop a kernel nor sync where the docs say not."""
+"""For tests that are marked `gpu`: host syncs, and runs that must keep their kernels and sync only as listed."""
 
 import re
 import sys
