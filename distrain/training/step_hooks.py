@@ -53,7 +53,7 @@ class StepHooks:
         step, sets, samples = self.progress.step, self.job.corpus.eval, self.generator.samples
         if sets:
             self._report(lines)
-            lines.append({"step": step, **evaluate(self.engine, self.loader, sets)})
+            lines.append({"step": step, **evaluate(self.engine, self.loader, sets, self.check_for_signal)})
         if samples:
             with self.engine.objective.language_model.as_stock():
                 answers = self.generator.answer(self.engine, samples, self.job.recipe.log.sample_tokens)

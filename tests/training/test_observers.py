@@ -14,7 +14,7 @@ from distrain.training import trainer
 from tests.support import oracle, tiny
 from tests.support.runs import Trial, assert_same_run
 
-slow = pytest.mark.slow
+slow, gpu = pytest.mark.slow, pytest.mark.gpu
 IDS = [4, 5, 6, 7, 8, 9]
 EXACTLY = not torch.cuda.is_available()
 CODE = f"""
@@ -125,7 +125,7 @@ def test_the_last_step_is_saved_before_it_is_observed(tmp_path, observed, unbrok
 @pytest.mark.parametrize(
     ("engine", "fault", "said", "saved"),
     [
-        ("fsdp", "raise:evaluation:1", "loss failed with ZeroDivisionError", [1, 2]),
+        pytest.param("fsdp", "raise:evaluation:1", "loss failed with ZeroDivisionError", [1, 2], marks=gpu),
         ("zero3", "raise:3:0", "score failed with ZeroDivisionError", [2, 3]),
         ("ddp", "hang:3:0", "stalled in the callback score", [2, 3]),
     ],
@@ -162,7 +162,7 @@ def test_a_signal_stops_a_long_evaluation_and_the_resume_does_it(tmp_path, obser
 @pytest.mark.parametrize(
     ("ranks", "kind", "keys"),
     [
-        (1, "llama", {"train__precision": "bf16"}),
+        pytest.param(1, "llama", {"train__precision": "bf16"}, marks=gpu),
         (1, "llama", {"train__precision": "bf16", "model__lora__rank": 4}),
         (2, "llama", {"layout__engine": "zero3", "train__precision": "bf16"}),
         (2, "qwen3_moe", {"layout__engine": "fsdp", "layout__expert_parallel": 2, "layout__recompute": True}),
