@@ -236,8 +236,8 @@ class CheckpointConfig(Section):
     resume_from: PathText | None = None
     """Branch from another run's checkpoint into this, new `output_dir`. Schedule and data mixture may differ."""
     restart_schedule: bool = False
-    """With `resume_from`: steps, data and schedule count from the branch point, and the optimizer's state is kept.
-    This is how to anneal."""
+    """With `resume_from`: steps and schedule count from the branch point, while each source goes on where it was
+    and the optimizer's state is kept. This is how to anneal."""
 
     @model_validator(mode="after")
     def _restart_needs_a_branch(self) -> Self:

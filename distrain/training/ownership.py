@@ -111,7 +111,7 @@ class Ownership:
                 f"{final} is a result without its last checkpoint, and training would replace it. Choose another "
                 f"output_dir; with model.path={final} the new run starts from it. --overwrite starts again here."
             )
-        if not final.is_symlink() and (foreign := result.foreign_files(final, self.newest)):
+        if not final.is_symlink() and (foreign := result.foreign_files(final)):
             self._refuse(final / foreign[0])
 
     def _refuse(self, path: Path, whose: str = "which no distrain run wrote") -> NoReturn:

@@ -134,7 +134,15 @@ class Trainer:
         reference = reference_pass_of(job, world, folder, start, stop)
         if reference and reference.fingerprint:
             identity.fingerprints[REFERENCE_MODEL] = reference.fingerprint
-        metadata = ModelMetadata(job.spec, job.lazy_model, job.corpus, job.machine.precision)
+        metadata = ModelMetadata(
+            job.spec,
+            job.lazy_model,
+            job.corpus,
+            job.machine.precision,
+            job.checkpoint,
+            is_branch=start.is_branch,
+            adapter_only=recipe.checkpoint.adapter_only,
+        )
         self.writer = CheckpointWriter(folder, job.recipe.checkpoint, world, identity, metadata.write)
         notes = world.on_rank0(metadata.rehearse)
         generator = LiveGenerator(job, metadata)
@@ -338,10 +346,9 @@ class Trainer:
         store.prune(folder, self.recipe.checkpoint, progress)  # a kill may have cut the last one short
         if progress.finished_by:
             log.info("%s ended the run after step %d.", progress.finished_by, progress.step)
-        step = best_step(folder, progress, self.recipe.train.best)
-        if step is None and self.reporter:
-            self.reporter.note_best(None)
-        write_final(folder, progress.step if step is None else step, self.job.spec, self.run_id)
+        chosen = best_step(folder, progress, self.recipe.train.best)
+        step = progress.step if chosen is None else chosen
+        write_final(folder, step, self.job.spec, self.run_id, adapter_only=self.recipe.checkpoint.adapter_only)
         log.info("Finished. The result is in %s", folder.final)
 
 

@@ -108,11 +108,11 @@ def test_the_best_and_the_patience_survive_a_kill_and_another_layout(tmp_path, m
     torch.testing.assert_close(broken.weights(), whole.weights(), atol=2e-4, rtol=0)
 
 
-def test_a_lost_best_checkpoint_is_said(tmp_path, model_of, callback, capsys):
+def test_the_last_step_never_stands_in_for_a_lost_best_one(tmp_path, model_of, callback, capsys):
     trial = scored(tmp_path, model_of, callback).train(train__stop_at_step=3)
     shutil.rmtree(trial.out / "checkpoints/step-2")
-    assert trial.train().status()["best"] is None
-    assert "the result is made of the last step instead" in capsys.readouterr().out
+    assert "It is the best step" in trial.refusal(capsys)
+    assert not (trial.out / "final").exists()
 
 
 def test_a_mistyped_metric_is_refused_with_the_names_and_can_be_corrected(tmp_path, model_of, callback, capsys):
