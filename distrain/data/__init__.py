@@ -5,7 +5,7 @@ encode/            records -> examples -> token ids
 tokenise, store    fill the cache, together with the other ranks
 examples, windows  cached tokens -> a source's rows (source_rows)
 groups, history    what stays on one side of a split, and what earlier runs held out and trained on
-held_out, choosing the groups that this run holds out
+held_out, choosing the groups that this run holds out; by_position is the other rule
 splits, selections each source's rows for training and for evaluation
 positions, order   where a run is in each source; shuffle and mixture (train_rows)
 fingerprints       what a resume compares

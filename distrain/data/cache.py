@@ -1,5 +1,6 @@
 """The cache folder. Things in it are named by their content, appear whole or not at all, and are rebuilt if damaged."""
 
+import errno
 import hashlib
 import json
 import logging
@@ -22,6 +23,7 @@ log = logging.getLogger(__name__)
 
 # A file changed this recently could change again within one tick of its clock, so its times prove nothing.
 _SETTLED_SECONDS = 2
+_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _SIZES = "sizes.json"  # of the other files in a folder
 
 
@@ -102,9 +104,10 @@ class Cache:
             partial.mkdir()
             yield partial
         except OSError as error:
-            raise RunError(
-                f"Cannot write to the token cache {self.root}: {error}. Free some space, or set data.cache_dir."
-            ) from error
+            if error.errno not in _FULL and not str(error.filename).startswith(str(self.root)):
+                raise  # filling the folder also reads data and starts processes
+            fix = "Free some space, or set" if error.errno in _FULL else "Set"
+            raise RunError(f"Cannot write to the token cache {self.root}: {error}. {fix} data.cache_dir.") from error
         finally:
             shutil.rmtree(partial, ignore_errors=True)
 

@@ -1,21 +1,19 @@
 """Decides which groups of `data.train` are kept out of training, and which of those are evaluated."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 
 from distrain.data.choosing import choose_groups
 from distrain.data.groups import HEAD_TOKENS, MEMBER
 from distrain.data.history import WHOLE, DataHistory, HeldGroups
-from distrain.data.order import permute, ranks_of, shuffle_keys
+from distrain.data.order import ranks_of
 from distrain.data.ranges import joined
 from distrain.data.source_rows import SourceRows
 from distrain.errors import UserError
 
-_HELD_OUT_EPOCH = np.array([-1])  # gives a key that no epoch of training has
 _NEAR_ENOUGH = 0.1  # of the target
 
 
@@ -25,8 +23,14 @@ class Decision:
 
     left_out: list[np.ndarray]
     evaluated: list[np.ndarray]  # those among them that are held out for this run's evaluation
-    copies: list[int]  # how many of them are left out because data.eval has them
     history: DataHistory
+    copies: list[int]  # how many of them are left out because data.eval has them
+    evaluates_on_training_rows: bool = False  # data.eval has all of them, so the user means it
+
+    @classmethod
+    def of_nothing(cls, train: list[SourceRows], history: DataHistory) -> "Decision":
+        none = [joined([], MEMBER)] * len(train)
+        return cls(none, none, history, [0] * len(train))
 
 
 def target_rows(sizes: Sequence[int], eval_rows: int | None, eval_fraction: float | None) -> int:
@@ -39,34 +43,24 @@ def target_rows(sizes: Sequence[int], eval_rows: int | None, eval_fraction: floa
     return count
 
 
-def by_position(sizes: Sequence[int], settings: Mapping[str, Any]) -> list[np.ndarray]:
-    """Each source's held-out rows under `data.hold_out=position`, ascending."""
-    shares = _apportion(target_rows(sizes, settings["eval_rows"], settings["eval_fraction"]), sizes)
-    keys = shuffle_keys(settings["seed"], np.arange(len(sizes)), _HELD_OUT_EPOCH)
-    return [
-        np.sort(permute(np.arange(share), np.array(size), key))
-        for size, share, key in zip(sizes, shares, keys, strict=True)
-    ]
-
-
 def by_content(
     train: list[SourceRows], evaluation: list[SourceRows], history: DataHistory, target: int, seed: int
 ) -> Decision:
     held = _topped_up(train, history, target, seed) if target else history.held
-    evaluated = [_held_members(source, held) for source in train]
-    left_out, copies = evaluated, [0] * len(train)
+    evaluated = [held_members(source, held) for source in train]
+    left_out, copies, has_all = evaluated, [0] * len(train), False
     if evaluation:
         of_eval = _groups_of(evaluation)
-        found = [_held_members(source, of_eval) for source in train]
-        # If data.eval has all of the training rows, the user means to evaluate on them.
-        if any(members["size"].sum() < source.size for source, members in zip(train, found, strict=True)):
-            left_out = [_held_members(source, held | of_eval) for source in train] if len(held.keys) else found
+        found = [held_members(source, of_eval) for source in train]
+        has_all = all(members["size"].sum() == source.size for source, members in zip(train, found, strict=True))
+        if not has_all:
+            left_out = [held_members(source, held | of_eval) for source in train] if len(held.keys) else found
             copies = [len(members) for members in found]
         evaluated = [members[:0] for members in evaluated]
     elif 0 < target < history.target:
         evaluated = _fewer(train, evaluated, target, seed)
     history = replace(history, held=held, target=max(target, history.target))
-    return Decision(left_out, evaluated, copies, after_training(history, train, left_out))
+    return Decision(left_out, evaluated, after_training(history, train, left_out), copies, has_all)
 
 
 def after_training(
@@ -88,7 +82,7 @@ def _trained_keys(sources: Iterable[tuple[SourceRows, np.ndarray]]) -> Iterator[
             yield members["key"][members["size"] > held.sizes_of(members["key"])]
 
 
-def _held_members(source: SourceRows, held: HeldGroups) -> np.ndarray:
+def held_members(source: SourceRows, held: HeldGroups) -> np.ndarray:
     """The source's members of those groups, each cut to the size that is held of it."""
     found = []
     for members in source.members() if len(held.keys) else ():
@@ -108,7 +102,7 @@ def _topped_up(train: list[SourceRows], history: DataHistory, target: int, seed:
     held = history.held
 
     def rows_held(source: SourceRows) -> float:
-        return int(_held_members(source, held)["size"].sum()) / source.width
+        return int(held_members(source, held)["size"].sum()) / source.width
 
     def add(source: SourceRows, rows: float, has: float) -> float:
         nonlocal held
@@ -123,7 +117,7 @@ def _topped_up(train: list[SourceRows], history: DataHistory, target: int, seed:
 
     missing = target - sum(map(rows_held, train))
     is_inherited = missing < target
-    for source, share in zip(train, _apportion(target, [len(source.rows) for source in train]), strict=True):
+    for source, share in zip(train, apportion(target, [len(source.rows) for source in train]), strict=True):
         has = rows_held(source)
         is_owed = not is_inherited or (source.name and not has)  # a named source has an eval_loss of its own
         missing -= add(source, share - has if is_owed else min(share - has, missing), has)
@@ -148,7 +142,7 @@ def _fewer(train: list[SourceRows], held: list[np.ndarray], target: int, seed: i
     return fewer
 
 
-def _apportion(count: int, sizes: Sequence[int]) -> list[int]:
+def apportion(count: int, sizes: Sequence[int]) -> list[int]:
     """In proportion to size, but so that each source gives one row if there are enough, and keeps one."""
     least = [int(size > 1 and count >= len(sizes)) for size in sizes]
     room = [size - 1 - given for size, given in zip(sizes, least, strict=True)]

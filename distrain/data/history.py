@@ -1,6 +1,7 @@
 """What a run notes about its data, so that a later run holds out the same rows, and none that were trained on."""
 
 import base64
+import math
 import zlib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
@@ -82,6 +83,15 @@ class DataHistory:
             "trained": [[each.kind, f"{each.bound:x}", _packed(np.packbits(each.bits))] for each in self.trained],
             "by_position": list(self.by_position),
         }
+
+    def with_nothing_held(self) -> "DataHistory":
+        by_position = tuple({**each, "eval_rows": None, "eval_fraction": None} for each in self.by_position)
+        return replace(self, held=HeldGroups(), target=0, by_position=by_position)
+
+    def chance(self, kind: str) -> float:
+        """The share of groups that `may_be_trained` claims although no run had them."""
+        filters = (each for each in self.trained if each.kind == kind)
+        return 1 - math.prod(each.bound / _LARGEST_KEY * (1 - float(each.bits.mean())) for each in filters)
 
     def may_be_trained(self, kind: str, keys: np.ndarray) -> np.ndarray:
         found = np.zeros(len(keys), bool)

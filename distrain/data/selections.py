@@ -4,6 +4,7 @@ from collections import Counter
 
 import numpy as np
 
+from distrain.data.cache import key_of
 from distrain.data.examples import Examples
 from distrain.data.positions import SourceFiles
 from distrain.data.ranges import Ranges, chunks, joined, size_counts
@@ -88,7 +89,9 @@ class TrainingText:
         self.files = SourceFiles(source.content, rows.width, list(zip(names, kept.tolist(), strict=True)))
 
     def placed(self, ranges: Ranges) -> Windows:
-        return Windows(SplicedText.of(self._text, ranges), self._width)
+        layout = [array.tolist() for each in (self._text.ranges, ranges) for array in (each.starts, each.lengths)]
+        key = key_of(self.source.identity, layout, ranges.places.tolist())
+        return Windows(SplicedText.of(self._text, ranges), self._width, (self.source.cache, key))
 
 
 class TrainingRemainder:

@@ -55,13 +55,13 @@ class SourceRows:
             sum((Counter(getattr(part.summary, name)) for part in parts), Counter[str]())
             for name in ("counts", "styles", "stops")
         )
-        self.kind, self._rules = "text" if self.is_text else "examples", rules
+        self.kind, self.cache, self._rules = "text" if self.is_text else "examples", cache, rules
         self.rows: Windows | Examples
         self.file_sizes: list[tuple[str, int]]  # each file's hash, with its examples or its tokens
         if source.spec.dtype:
             self._open_flat([FlatFile(file.path, source.spec.dtype, rules.vocabulary) for file in source.files])
         else:
-            self._open_cached(parts, cache)
+            self._open_cached(parts)
         self.content = key_of(self.digests)
         self.identity = key_of(self.content, [part.folder.name for part in parts], rules)  # of the rows
         self._report(rules.limit)
@@ -75,14 +75,14 @@ class SourceRows:
         self._join([FlatText(file, self._rules.eos) for file in files], self.digests, [file.tokens for file in files])
         self.member_count = len(files)
 
-    def _open_cached(self, parts: list[StoredPart], cache: Cache) -> None:
+    def _open_cached(self, parts: list[StoredPart]) -> None:
         rules, self.digests = self._rules, [digest for part in parts for digest in part.digests]
         self.largest_id = max((part.summary.largest_id for part in parts), default=0)
         parts = [part for part in parts if part.summary.tokens]
         _check_cached(parts, rules)
         digests = [digest for part in parts for digest in part.digests]
         if parts and not (self.is_text and rules.pack):
-            self.rows = (Pairs if self.source.has_pairs else Examples)(parts, rules.limit, rules.overlong, cache)
+            self.rows = (Pairs if self.source.has_pairs else Examples)(parts, rules.limit, rules.overlong, self.cache)
             self.counts += self.rows.counts
             self.file_sizes = [(d[:_NAME_LENGTH], n) for d, n in zip(digests, self.rows.file_rows, strict=True)]
             self.size, self.width, self.member_count = len(self.rows), 1, len(self.rows)

@@ -1,18 +1,18 @@
 """Splits a recipe's sources into the rows to train on and the rows to evaluate on."""
 
 import logging
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+import math
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from distrain.data import held_out
+from distrain.data.by_position import held_by_position
 from distrain.data.cache import Cache, key_of
 from distrain.data.groups import MEMBER
 from distrain.data.held_out import Decision
-from distrain.data.history import DataHistory, HeldGroups
+from distrain.data.history import DataHistory
 from distrain.data.ranges import Ranges, joined
 from distrain.data.selections import (
     EvalSet,
@@ -50,10 +50,13 @@ def split_rows(
     cache: Cache,
 ) -> Split:
     target = held_out.target_rows([len(source.rows) for source in train], data.eval_rows, data.eval_fraction)
-    history, held_rows = _by_position(train, data, seed, history)
+    if data.eval_rows == 0 or data.hold_out == "position":
+        history = history.with_nothing_held()
+    inherited = history
+    history, held_rows = held_by_position(train, data, seed, history)
     others = [source for source in train if source not in held_rows]
     if data.hold_out == "position":
-        decision = _decided(others, [], history, 0, seed, cache)
+        decision = Decision.of_nothing(others, history)
     else:
         room = sum(len(source.rows) - 1 for source in others)
         missing = min(max(0, target - sum(map(len, held_rows.values()))), room)
@@ -68,6 +71,7 @@ def split_rows(
     sets = [EvalSet(source.name, source.rows) for source in evaluation] or [held[s] for s in train if len(held[s])]
     split = Split([sources[source] for source in train], sets, decision.history)
     _check(split, data, target, has_history=bool(history.trained))
+    _warn_of_trained_rows(evaluation, inherited, decision)
     _report(others, decision)
     return split
 
@@ -76,35 +80,6 @@ def unsplit(sources: list[SourceRows], history: DataHistory) -> Split:
     """For an evaluation alone, on all of these rows."""
     train = [training_source(source, joined([], MEMBER)) for source in sources]
     return Split(train, [EvalSet(source.name, source.rows) for source in sources], history)
-
-
-def _by_position(
-    train: list[SourceRows], data: DataConfig, seed: int, history: DataHistory
-) -> tuple[DataHistory, dict[SourceRows, np.ndarray]]:
-    """The rows that this run, or an earlier one, holds out by position. All of such sources counts as trained."""
-    if data.eval_rows == 0 or data.hold_out == "position":  # what earlier runs held out is now trained on
-        none_held = [dict(each, eval_rows=None, eval_fraction=None) for each in history.by_position]
-        history = replace(history, held=HeldGroups(), target=0, by_position=tuple(none_held))
-    if data.hold_out == "position":
-        own = {"sources": [source.content for source in train], "max_length": data.max_length, "seed": seed}
-        own |= {"eval_rows": data.eval_rows, "eval_fraction": data.eval_fraction}
-        earlier = [each for each in history.by_position if each["sources"] != own["sources"]]
-        history = replace(history, by_position=(*earlier, own))
-    held: dict[SourceRows, np.ndarray] = {}
-    for settings in history.by_position:
-        sources = _with_contents(train, settings["sources"])
-        history = held_out.after_training(history, sources)
-        if len(sources) == len(settings["sources"]) and all(s.is_as_with(settings.get("max_length")) for s in sources):
-            rows = held_out.by_position([len(source.rows) for source in sources], settings)
-            held |= {source: own for source, own in zip(sources, rows, strict=True) if len(own)}
-    return history, held
-
-
-def _with_contents(train: list[SourceRows], contents: list[str]) -> list[SourceRows]:
-    found: list[SourceRows] = []
-    for content in contents:
-        found += [source for source in train if source.content == content and source not in found][:1]
-    return found
 
 
 def _decided(
@@ -116,15 +91,15 @@ def _decided(
     def decide_into(folder: Path) -> None:
         decision = held_out.by_content(train, evaluation, history, target, seed)
         np.savez(folder / "members.npz", *decision.left_out, *decision.evaluated)
-        write_json(folder / "decision.json", {"copies": decision.copies, "history": decision.history.as_json()})
+        write_json(folder / "history.json", decision.history.as_json())
+        write_json(folder / "counts.json", [decision.copies, decision.evaluates_on_training_rows])
 
     identities = [[(source.identity, bool(source.name)) for source in side] for side in (train, evaluation)]
     folder = cache.made_once("splits", key_of(identities, history.as_json(), target, seed), decide_into)
-    notes: Mapping[str, Any] = read_json(folder / "decision.json")
     with np.load(folder / "members.npz") as stored:
-        members = [joined([stored[name]], MEMBER) for name in stored.files]
-    history = DataHistory.from_json(notes["history"])
-    return Decision(members[: len(train)], members[len(train) :], notes["copies"], history)
+        members = [stored[name] for name in stored.files]
+    history = DataHistory.from_json(read_json(folder / "history.json"))
+    return Decision(members[: len(train)], members[len(train) :], history, *read_json(folder / "counts.json"))
 
 
 def _check(split: Split, data: DataConfig, target: int, *, has_history: bool) -> None:
@@ -147,6 +122,21 @@ def _check(split: Split, data: DataConfig, target: int, *, has_history: bool) ->
         log.info(f"{count:,} rows of data.train are held out for evaluation")
     elif count:
         log.info(f"{count:,} rows stay held out, as in the run that this one starts from; data.eval_rows=0 frees them")
+
+
+def _warn_of_trained_rows(evaluation: list[SourceRows], history: DataHistory, decision: Decision) -> None:
+    """The history may claim a row by chance, so only a number well above chance is reported."""
+    if decision.evaluates_on_training_rows or not history.trained:
+        return
+    for source in evaluation:
+        found = sum(int(history.may_be_trained(source.kind, some["key"]).sum()) for some in source.members())
+        chance = history.chance(source.kind)
+        expected = chance * source.member_count
+        if found > expected + 4 * math.sqrt(expected) + 1:
+            log.warning(
+                f"{source.source.title}: about {round((found - expected) / (1 - chance)):,} of its rows have been in "
+                "this model's training data, so their loss says little about unseen rows"
+            )
 
 
 def _report(sources: list[SourceRows], decision: Decision) -> None:

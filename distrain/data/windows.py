@@ -1,18 +1,21 @@
 """Running text as rows: a source's documents are joined, and cut into windows of `max_length`."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Protocol
 
 import numpy as np
 
+from distrain.data.cache import Cache
 from distrain.data.groups import HEAD_TOKENS, group_of_ids, members
 from distrain.data.ranges import CHUNK_ROWS, Ranges, chunks, joined, size_counts
 from distrain.data.read.flat import FlatFile
 from distrain.data.row import IGNORE_INDEX, Row
 from distrain.data.store import StoredPart, mapped
+from distrain.runtime.files import read_json, write_json
 
-_CHUNK_TOKENS = 1 << 21
+_CHUNK_TOKENS, _MOST_TOKENS_UNCACHED = 1 << 21, 1 << 26
 
 
 class TokenStream(Protocol):
@@ -97,8 +100,8 @@ def window_count(tokens: int, width: int) -> int:
 class Windows:
     """Rows under sequence packing: consecutive windows over running text."""
 
-    def __init__(self, text: SplicedText, width: int) -> None:
-        self.text, self.width = text, width
+    def __init__(self, text: SplicedText, width: int, cached_as: tuple[Cache, str] | None = None) -> None:
+        self.text, self.width, self._cached_as = text, width, cached_as
         self.tokens = int(text.ranges.filled_before(np.array(len(self) * width)))
         self.longest = self.longest_sequence = min(width, self.tokens)
 
@@ -123,11 +126,21 @@ class Windows:
         return joined(indices[self.lengths(indices) < 2] for indices in chunks(len(self)))
 
     def size_counts(self, padded: bool) -> Counter[int]:
-        """Under `padded` this reads all of the text."""
+        """Under `padded` this reads all of the text, so for a large one the result is kept in the cache."""
         if not padded and not self._has_gaps:
             full, rest = divmod(self.tokens, self.width)
             return +Counter({self.width: full, rest: int(rest > 0)})
-        measure = self._padded_sizes if padded else self.lengths
+        if not (padded and self._cached_as and self.tokens > _MOST_TOKENS_UNCACHED):
+            return self._counted(self._padded_sizes if padded else self.lengths)
+        cache, key = self._cached_as
+
+        def count_into(folder: Path) -> None:
+            write_json(folder / "padded.json", self._counted(self._padded_sizes))
+
+        folder = cache.made_once("sizes", key, count_into)
+        return Counter({int(size): count for size, count in read_json(folder / "padded.json").items()})
+
+    def _counted(self, measure: Callable[[np.ndarray], np.ndarray]) -> Counter[int]:
         return size_counts(map(measure, chunks(len(self), max(1, _CHUNK_TOKENS // self.width))))
 
     @property

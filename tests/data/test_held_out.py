@@ -192,6 +192,31 @@ def test_rows_held_out_by_position_are_those_of_the_released_rule_and_are_inheri
     assert not set(held) & set(train)
 
 
+def test_a_source_known_only_by_its_path_keeps_its_rows_and_a_changed_one_counts_as_trained(bench):
+    name = bench.write("a.jsonl", numbered(range(10, 30)))
+    first = bench.corpus(name, eval_rows=4, hold_out="position", max_length=64)
+    [settings] = first.notes["by_position"]
+
+    def later(**changes):
+        notes = {"data": {"by_position": [settings | {"paths": [name]} | changes]}}
+        return bench.corpus(name, eval_rows=4, limits={"notes": notes})
+
+    assert bench.sides(later(sources=[None])) == bench.sides(first)
+    assert later(sources=[None]).notes["by_position"] == [settings]
+    bench.write(name, numbered(range(10, 40)))
+    with pytest.raises(UserError, match="nothing unseen"):
+        later()
+
+
+def test_rows_of_data_eval_that_an_earlier_run_trained_on_are_counted(bench, caplog):
+    first = bench.corpus(bench.write("a.jsonl", numbered(range(10, 110))))
+    train = bench.write("b.jsonl", numbered(range(200, 230)))
+    bench.after(first, train, eval=bench.write("c.jsonl", numbered(range(110, 150))))
+    assert "WARNING" not in caplog.text
+    bench.after(first, train, eval=bench.write("c.jsonl", numbered(range(100, 150))))
+    assert "about 10 of its rows have been in this model's training data" in caplog.text
+
+
 def test_a_large_corpus_is_split_once_and_in_the_same_way(bench, monkeypatch):
     name = bench.write("a.jsonl", numbered(range(10, 110)))
     direct = bench.corpus(name, eval_rows=10)

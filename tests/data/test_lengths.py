@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from distrain import UserError
+from distrain.data import windows
 
 LONG, MODEL = "Z" * 3000, {"max_positions": 8192}
 
@@ -51,7 +52,8 @@ def test_what_the_model_cannot_take_is_cut_or_refused_in_its_name(bench, caplog)
 
 
 @pytest.mark.parametrize("objective", ["lm", "dpo"])
-def test_the_sizes_of_all_rows_are_counted(bench, objective):
+def test_the_sizes_of_all_rows_are_counted(bench, monkeypatch, objective):
+    monkeypatch.setattr(windows, "_MOST_TOKENS_UNCACHED", 0)
     documents = [{"text": "Z" * (n * 7 % 40 + 1)} for n in range(40)]
     pairs = [{"prompt": f"Q{n}", "chosen": "Y" * (n % 7), "rejected": "Z" * 3} for n in range(1, 20) if n % 7]
     name = bench.write("a.jsonl", pairs if objective == "dpo" else documents)

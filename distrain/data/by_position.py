@@ -1,0 +1,78 @@
+"""`data.hold_out=position`: rows chosen by their numbers, whatever they hold, and how later runs keep to them."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from distrain.data.held_out import after_training, apportion, held_members, target_rows
+from distrain.data.history import WHOLE, DataHistory, HeldGroups
+from distrain.data.order import permute, shuffle_keys
+from distrain.data.ranges import joined
+from distrain.data.source_rows import SourceRows
+from distrain.recipe import DataConfig
+
+_HELD_OUT_EPOCH = np.array([-1])  # gives a key that no epoch of training has
+
+
+def held_by_position(
+    train: list[SourceRows], data: DataConfig, seed: int, history: DataHistory
+) -> tuple[DataHistory, dict[SourceRows, np.ndarray]]:
+    """The rows that this run or an earlier one holds out by position, ascending, for each source that has some."""
+    runs = []
+    for settings in history.by_position:
+        # What was trained on is not known row by row, so a source that has changed in place counts as trained.
+        history = after_training(history, [s for s in train if s.source.spec.path in settings.get("paths", ())])
+        runs.append(_by_content(settings, train))
+    if data.hold_out == "position":
+        own = {"sources": [source.content for source in train], "max_length": data.max_length, "seed": seed}
+        own |= {"eval_rows": data.eval_rows, "eval_fraction": data.eval_fraction}
+        runs = [*(settings for settings in runs if settings["sources"] != own["sources"]), own]
+    held: dict[SourceRows, np.ndarray] = {}
+    for settings in runs:
+        sources = _with_contents(train, settings["sources"])
+        history = after_training(history, sources)
+        if len(sources) == len(settings["sources"]) and all(s.is_as_with(settings.get("max_length")) for s in sources):
+            held |= {
+                source: rows for source, rows in zip(sources, _chosen(sources, settings), strict=True) if len(rows)
+            }
+    groups = history.held
+    for source, rows in held.items():
+        groups |= _whole_groups(source, rows)
+    return replace(history, held=groups, by_position=tuple(runs)), held
+
+
+def _by_content(settings: Mapping[str, Any], train: list[SourceRows]) -> dict[str, Any]:
+    """The settings without paths. A source that they know only by its path is taken to be the one that is there now."""
+    now = {source.source.spec.path: source.content for source in train}
+    paths = settings.get("paths") or [None] * len(settings["sources"])
+    sources = [content or now.get(path) for content, path in zip(settings["sources"], paths, strict=True)]
+    return {key: value for key, value in settings.items() if key != "paths"} | {"sources": sources}
+
+
+def _with_contents(train: list[SourceRows], contents: list[str]) -> list[SourceRows]:
+    found: list[SourceRows] = []
+    for content in contents:
+        found += [source for source in train if source.content == content and source not in found][:1]
+    return found
+
+
+def _chosen(sources: list[SourceRows], settings: Mapping[str, Any]) -> list[np.ndarray]:
+    sizes = [len(source.rows) for source in sources]
+    shares = apportion(target_rows(sizes, settings["eval_rows"], settings["eval_fraction"]), sizes)
+    keys = shuffle_keys(settings["seed"], np.arange(len(sizes)), _HELD_OUT_EPOCH)
+    return [
+        np.sort(permute(np.arange(share), np.array(size), key))
+        for size, share, key in zip(sizes, shares, keys, strict=True)
+    ]
+
+
+def _whole_groups(source: SourceRows, rows: np.ndarray) -> HeldGroups:
+    """The groups of examples that lie wholly within these rows. Other sources must not train on their copies."""
+    if source.width > 1:
+        return HeldGroups()
+    keys = joined((some["key"][np.isin(some["start"], rows)] for some in source.members()), np.uint64)
+    members = held_members(source, HeldGroups(keys, np.full(len(keys), WHOLE)))
+    keys = np.setdiff1d(keys, members["key"][~np.isin(members["start"], rows)])
+    return HeldGroups(keys, np.full(len(keys), WHOLE))
