@@ -105,7 +105,7 @@ class Cache:
             yield partial
         except OSError as error:
             if error.errno not in _FULL and not str(error.filename).startswith(str(self.root)):
-                raise  # filling the folder also reads data and starts processes
+                raise RunError(f"The system failed while the token cache was being filled: {error}.") from error
             fix = "Free some space, or set" if error.errno in _FULL else "Set"
             raise RunError(f"Cannot write to the token cache {self.root}: {error}. {fix} data.cache_dir.") from error
         finally:

@@ -16,6 +16,7 @@ from distrain.data import EvalSet
 from distrain.engines.base import Engine
 from distrain.objectives.base import Sums
 from distrain.optim import loss_scale
+from distrain.runtime import hardware
 from distrain.runtime.seeds import derive, seed_device
 from distrain.training.batch_loader import BatchLoader, LocalBatch, RankBatch
 from distrain.training.setup import Job
@@ -63,7 +64,7 @@ class _TrainingRows:
 def training_steps(job: Job, engine: Engine, loader: BatchLoader, progress: Progress) -> Iterator[StepReport]:
     """Advances `progress`. Between two reports, it and the engine's tensors are the run's whole state."""
     rows, objective = _TrainingRows(job, loader), engine.objective
-    with _frozen_heap():
+    with _frozen_heap(), hardware.reusing_freed_memory(engine.world.device):
         while progress.step < job.length.steps:
             step, next_cursor = progress.step + 1, progress.cursor + rows.count(progress.cursor)
             batch, lr = loader.exchange(rows.read(progress.cursor)), job.schedule.lr(step)

@@ -1,5 +1,6 @@
 """What tokenises again, and what does not."""
 
+import errno
 import os
 import shutil
 from pathlib import Path
@@ -10,6 +11,8 @@ from transformers import AutoConfig, AutoTokenizer
 
 from distrain import UserError
 from distrain.data import cache, changed_content, tokenise_shard
+from distrain.data.cache import Cache
+from distrain.errors import RunError
 
 CHAT = [{"messages": [{"role": "user", "content": "Q"}, {"role": "assistant", "content": "A"}]}]
 TEMPLATE = "{% for m in messages %}{{ m.content }}</s>{% endfor %}"
@@ -151,3 +154,10 @@ def test_a_trained_tokenizer_gives_the_same_ids_in_stock_transformers(bench, mod
     corpus.tokenizer.save_pretrained("saved")
     AutoConfig.for_model(model_type).save_pretrained("saved")
     assert bench.rows_of(corpus)[0][0][:-1] == AutoTokenizer.from_pretrained("saved").encode(text + PROSE)
+
+
+@pytest.mark.parametrize(("code", "message"), [(errno.ENOSPC, "Free some space"), (errno.ENOMEM, "The system failed")])
+def test_only_a_full_disk_is_reported_as_one(tmp_path, code, message):
+    with pytest.raises(RunError, match=message) as raised, Cache(str(tmp_path)).building("name"):
+        raise OSError(code, os.strerror(code))
+    assert os.strerror(code) in str(raised.value)

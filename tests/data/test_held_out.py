@@ -188,7 +188,7 @@ def test_rows_held_out_by_position_are_those_of_the_released_rule_and_are_inheri
     branch = bench.after(first, [old, bench.write("b.jsonl", numbered(range(25, 45)))], eval_rows=8, branch_at=6)
     train, held = bench.sides(branch)
     assert held[:4] == bench.sides(first)[1]
-    assert min(held[4:]) >= (30, 5)
+    assert {(27, 5), (29, 5)} < set(held[4:])  # the new source's copies of them
     assert not set(held) & set(train)
 
 
