@@ -9,7 +9,6 @@ rounding does not hide that of the weights. On a CPU without bf16, run it under 
 
 import argparse
 import calendar
-import os
 import random
 from collections.abc import Iterator
 from pathlib import Path
@@ -47,7 +46,8 @@ def as_row(tokenizer: Any, prompt: str, answer: str) -> Row:
 @torch.no_grad()
 def log_probabilities(model: Any, rows: list[Row]) -> torch.Tensor:
     """Of each row's answer. The system prompt is run once a batch, and the head only where an answer is."""
-    shared, sums = len(os.path.commonprefix([ids for ids, _ in rows])), []  # type: ignore[arg-type]
+    columns, sums = zip(*(ids for ids, _ in rows), strict=False), []
+    shared = next(at for at, column in enumerate(columns) if len(set(column)) > 1)
     for first in range(0, len(rows), BATCH_ROWS):
         batch = rows[first : first + BATCH_ROWS]
         cache = model.model(torch.tensor([batch[0][0][:shared]]), use_cache=True).past_key_values
