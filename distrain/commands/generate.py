@@ -53,7 +53,7 @@ def answer(
         )
     if cut := [len(result.ids) for result in results if result.is_cut_off]:
         which = f"{len(cut):,} of {len(results):,} texts are" if file else "The text is"
-        log.warning("%s cut off after %d tokens; the model had not stopped.", which, max(cut))
+        log.info("%s cut off after %d tokens; the model had not stopped. See --max-new-tokens.", which, max(cut))
     return [
         {"prompt": each.text, "generated": tokenizer.decode(result.ids)}
         | ({} if each.expected is None else {"expected": each.expected})

@@ -21,6 +21,7 @@ from distrain.runtime.files import files_in, json_object_in
 Files = dict[str, bytes]
 
 CARD, GENERATION_CONFIG = "README.md", "generation_config.json"
+BASE_FOLDER = "base"  # within an adapter's folder: the model beneath it, as that was trained
 _LARGEST_COMPANION = 100 * 2**20
 _CONFIG, _TEMPLATE, _TEMPLATES = "tokenizer_config.json", "chat_template.jinja", "additional_chat_templates"
 _REWRITTEN = re.compile(
@@ -56,7 +57,7 @@ def _companions(folder: Path) -> tuple[Files, list[str]]:
     carried, left_out, code = {}, [], _code_and_its_files(folder)
     for path in sorted([*folder.iterdir(), *folder.glob(f"{_TEMPLATES}/*")]):
         name = path.relative_to(folder).as_posix()
-        if _REWRITTEN.fullmatch(name) or name == _TEMPLATES:
+        if _REWRITTEN.fullmatch(name) or name in (_TEMPLATES, BASE_FOLDER):
             continue
         belongs = name in code or any(kind.fullmatch(name) for kind in (_OF_THE_TOKENIZER, _SETTINGS, _LICENSE))
         if belongs and path.is_file() and path.stat().st_size <= _LARGEST_COMPANION:

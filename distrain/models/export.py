@@ -12,12 +12,12 @@ from safetensors.torch import save_file
 
 from distrain.errors import RunError
 from distrain.models import card, history, loading
-from distrain.models.companions import CARD, Files, companion_files, write_files
+from distrain.models.companions import BASE_FOLDER, CARD, Files, companion_files, write_files
 from distrain.models.conversion import Tensors
 from distrain.models.lazy_model import LazyModel
 from distrain.models.metadata import config_files
 from distrain.models.result import write_notes
-from distrain.models.result_form import BASE_FOLDER, Form, form_for
+from distrain.models.result_form import Form, form_for
 from distrain.models.result_weights import ResultWeights
 from distrain.models.rounding import StartOf, TensorToSave, rounded
 from distrain.models.source import ModelSource
@@ -45,46 +45,60 @@ def export(
     An adapter takes the form that loads as what was trained, unless `merge` or `adapter_only` says which.
     Tensors that training never loaded keep their dtype, unless `precision` is given.
     """
-    notes: dict[str, Any] = {key: source.notes.get(key) for key in _INHERITED_NOTES}
-    notes |= {"precision": precision or source.notes.get("precision", "fp32"), "run_id": run_id}
-    notes["card"] = history.facts_of(source)
-    dtype, lazy_model = hardware.DTYPES[notes["precision"]], loading.reopen(source, spec)
+    lazy_model, files = loading.reopen(source, spec), companion_files(source)[0]
+    form, shortfall = Form.MODEL, None
+    if source.is_adapter and source.base and not merge:
+        form, shortfall = form_for(lazy_model, source.base, files)
+        form = Form.ADAPTER if adapter_only else form
+    notes = _notes(source, form, precision, run_id)
+    files[CARD] = card.model_card(notes, source, lazy_model, files, form, shortfall).encode()
+    dtype = hardware.DTYPES[notes["precision"]]
     try:
-        files: Files = companion_files(source)[0]
-        form, shortfall = Form.MODEL, None
-        if source.is_adapter and source.base and not merge:
-            form, shortfall = form_for(lazy_model, source.base, files)
-            form = Form.ADAPTER if adapter_only else form
         with building(out) as folder:
             if form is Form.MODEL:
-                start = history.start_beneath(source.base) if source.base else source.notes.get("start")
-                tensors = _in_dtype(ResultWeights(lazy_model), dtype, casts_all=bool(precision))
-                _write_shards(rounded(tensors, _start_of(start, source), notes["seed"] or 0), folder)
-                files |= config_files(lazy_model.architecture, dtype)
+                _write_model(lazy_model, source, folder, dtype, casts_all=bool(precision))
+            elif form is Form.ADAPTER_WITH_BASE:
+                _write_base(lazy_model, files, folder / BASE_FOLDER, dtype)
+                _write_adapter(lazy_model, source, folder, dtype, on=out.absolute() / BASE_FOLDER)
             else:
-                assert source.base
-                start = source.notes.get("start")
-                notes = source.notes | notes | {"base": history.base_record(source.base)}
-                if form is Form.ADAPTER_WITH_BASE:
-                    _write_base(lazy_model, files, folder / BASE_FOLDER, dtype)
-                files |= _adapter_config(lazy_model, source.base, out if form is Form.ADAPTER_WITH_BASE else None)
                 _write_adapter(lazy_model, source, folder, dtype)
-            files[CARD] = card.model_card(notes, source, lazy_model, files, form, shortfall).encode()
-            notes["start"] = start and start | {"path": start["path"] if start["revision"] else None}  # none local
             write_files(files, folder)
-            write_notes(folder, {key: value for key, value in notes.items() if value is not None})
+            write_notes(folder, notes)
     except (OSError, SafetensorError) as error:
+        smaller = " The adapter alone needs less: checkpoint.adapter_only=true, or export --adapter-only."
         raise RunError(
             f"Could not write {out}: {error}. If the disk is full, free some space; then run the same command."
+            + (smaller if shortfall and not adapter_only else "")
         ) from error
     return lazy_model
 
 
-def _adapter_config(lazy_model: LazyModel, base: ModelSource, with_base_in: Path | None) -> Files:
-    assert lazy_model.adapter
-    if with_base_in:  # PEFT takes a relative path from the working directory
-        return lazy_model.adapter.config_files(str(with_base_in.absolute() / BASE_FOLDER), None)
-    return lazy_model.adapter.config_files(base.path, base.revision)
+def _notes(source: ModelSource, form: Form, precision: str | None, run_id: str | None) -> dict[str, Any]:
+    """The result's distrain.json. Only an adapter's has a local path, that of its base."""
+    notes = {key: source.notes.get(key) for key in _INHERITED_NOTES}
+    if form is not Form.MODEL and source.base:
+        notes = source.notes | {"base": history.base_record(source.base)}
+    start = _start_of_the_model(source) if form is Form.MODEL else source.notes.get("start")
+    notes |= {
+        "precision": precision or source.notes.get("precision", "fp32"),
+        "run_id": run_id,
+        "card": history.facts_of(source),
+        "start": start and start | {"path": start["path"] if start["revision"] else None},
+    }
+    return {key: value for key, value in notes.items() if value is not None}
+
+
+def _start_of_the_model(source: ModelSource) -> dict[str, Any] | None:
+    return history.start_beneath(source.base) if source.base else source.notes.get("start")
+
+
+def _write_model(
+    lazy_model: LazyModel, source: ModelSource, folder: Path, dtype: torch.dtype, *, casts_all: bool
+) -> None:
+    tensors = _in_dtype(ResultWeights(lazy_model), dtype, casts_all=casts_all)
+    start_of = _read_from(_start_of_the_model(source), source)
+    _write_shards(rounded(tensors, start_of, source.notes.get("seed", 0)), folder)
+    write_files(config_files(lazy_model.architecture, dtype), folder)
 
 
 def _write_base(lazy_model: LazyModel, files: Files, folder: Path, dtype: torch.dtype) -> None:
@@ -92,31 +106,38 @@ def _write_base(lazy_model: LazyModel, files: Files, folder: Path, dtype: torch.
     folder.mkdir()
     tensors = _in_dtype(ResultWeights(lazy_model, merge=False), dtype, casts_all=False)
     _write_shards(((tensor.name, tensor.value.to(tensor.dtype)) for tensor in tensors), folder)
-    write_files(files | config_files(lazy_model.architecture, dtype), folder)
+    companions = {name: content for name, content in files.items() if name != CARD}
+    write_files(companions | config_files(lazy_model.architecture, dtype), folder)
 
 
-def _write_adapter(lazy_model: LazyModel, source: ModelSource, folder: Path, dtype: torch.dtype) -> None:
-    adapter = lazy_model.adapter
-    assert adapter
+def _write_adapter(
+    lazy_model: LazyModel, source: ModelSource, folder: Path, dtype: torch.dtype, on: Path | None = None
+) -> None:
+    """`on` is the base to name in place of its own. It is absolute, as PEFT starts from the working directory."""
+    adapter, base = lazy_model.adapter, source.base
+    assert adapter and base
+    write_files(adapter.config_files(str(on), None) if on else adapter.config_files(base.path, base.revision), folder)
     first_names = {name: lazy_model.name_of(tensor) for name, tensor in adapter.tensors.items()}
     if source.checkpoint:  # PEFT wants a tied tensor under each of its names
         values = {name: lazy_model.value(first) for name, first in first_names.items()}
     else:
         stored = FileWeights(source.weight_files())
         values = {name: stored.read(name) for name in stored.names}
-
-    def start_in_a_new_adapter(tensor: TensorToSave) -> torch.Tensor:
-        """Only what began as a copy of base weights began on the grid of a half precision."""
-        copied = adapter.copied_from(adapter.tensors.get(tensor.name), lambda base: lazy_model.value(name_of(base)))
-        return tensor.value if copied is None else copied
-
-    name_of, continued = lazy_model.name_of, source.notes.get("start")
-    start_of = _start_of(continued, source) if continued else start_in_a_new_adapter
+    continued = source.notes.get("start")
+    start_of = _read_from(continued, source) if continued else functools.partial(_start_in_a_new_adapter, lazy_model)
     tensors = (TensorToSave(name, value, dtype, first_names.get(name, name)) for name, value in values.items())
     _save(dict(rounded(tensors, start_of, source.notes.get("seed", 0))), folder / "adapter_model.safetensors")
 
 
-def _start_of(record: dict[str, Any] | None, source: ModelSource) -> StartOf:
+def _start_in_a_new_adapter(lazy_model: LazyModel, tensor: TensorToSave) -> torch.Tensor:
+    """Only what began as a copy of base weights began on the half-precision grid; the rest is rounded to nearest."""
+    assert lazy_model.adapter
+    own = lazy_model.adapter.tensors.get(tensor.name)
+    copied = lazy_model.adapter.copied_from(own, lambda base: lazy_model.value(lazy_model.name_of(base)))
+    return tensor.value if copied is None else copied
+
+
+def _read_from(record: dict[str, Any] | None, source: ModelSource) -> StartOf:
     """Without a record, training began from random weights, and rounding to nearest has no bias."""
     if record is None:
         return lambda tensor: tensor.value

@@ -24,7 +24,7 @@ def was_written_by(folder: Path, run_id: str | None) -> bool:
     return "precision" in notes and notes.get("run_id") in (None, run_id)
 
 
-def foreign_files(folder: Path, _: object = None) -> list[str]:
+def foreign_files(folder: Path) -> list[str]:
     """Those that someone added."""
     listed = read_notes(folder).get("files", {})
     return [name for name in files_in(folder) if name != NOTES and name not in listed]

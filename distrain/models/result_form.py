@@ -10,14 +10,16 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from distrain.models.companions import GENERATION_CONFIG, Files
+from transformers import GenerationConfig
+
+from distrain.models.architecture import build_config
+from distrain.models.companions import BASE_FOLDER, GENERATION_CONFIG, Files
 from distrain.models.lazy_model import LazyModel
 from distrain.models.source import ModelSource
 from distrain.models.spec import read_config
 from distrain.models.stored_formats import DequantizedWeights
 from distrain.runtime.files import json_object_in
 
-BASE_FOLDER = "base"
 # Config keys that PEFT or transformers puts right as it loads, or that make no difference to a model's output.
 _HARMLESS_KEYS = re.compile(
     r".*(vocab_size|_token_id|dropout|pdrop|aux_loss|quantization_config).*"
@@ -43,7 +45,7 @@ def form_for(lazy_model: LazyModel, base: ModelSource, files: Files) -> tuple[Fo
         return Form.MODEL, f"its base is {'an adapter' if base.is_adapter else 'a checkpoint'}"
     if key := _changed_config_key(lazy_model, base):
         return Form.MODEL, f"the config's {key} differs from the base's"
-    if reason := _other_weights(lazy_model, base) or _other_stop_tokens(base, files):
+    if reason := _other_weights(lazy_model, base) or _other_stop_tokens(lazy_model, base, files):
         return (Form.MODEL if lazy_model.adapter.adjusts_base else Form.ADAPTER_WITH_BASE), reason
     return Form.ADAPTER, None
 
@@ -73,9 +75,11 @@ def _other_weights(lazy_model: LazyModel, base: ModelSource) -> str | None:
     return None
 
 
-def _other_stop_tokens(base: ModelSource, files: Files) -> str | None:
-    config = read_config(base)
-    stock = json_object_in(Path(base.folder, GENERATION_CONFIG)) or config.get("text_config") or config
+def _other_stop_tokens(lazy_model: LazyModel, base: ModelSource, files: Files) -> str | None:
+    stock = json_object_in(Path(base.folder, GENERATION_CONFIG))
+    if not stock:
+        config = build_config(type(lazy_model.config), read_config(base), base.path)
+        stock = GenerationConfig.from_model_config(config).to_dict()
     ours = json.loads(files.get(GENERATION_CONFIG, b"{}"))
     is_new = set(stop_tokens(ours)) - set(stop_tokens(stock))
     return "it stops at a token that its base does not stop at" if is_new else None

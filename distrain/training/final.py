@@ -14,7 +14,6 @@ from distrain.models.export import export
 from distrain.models.lazy_model import LazyModel
 from distrain.models.source import locate
 from distrain.models.spec import ModelSpec
-from distrain.modules.patterns import matches
 from distrain.recipe import BestConfig
 from distrain.runtime.files import is_vacant, unused_name
 from distrain.runtime.run_folder import RunFolder
@@ -49,13 +48,15 @@ def write_final(folder: RunFolder, step: int, spec: ModelSpec, run_id: str, *, a
         base = spec.source  # a checkpoint from an earlier start may name its old place
         moved_base = base.path if base and not base.revision else None
         source = replace(locate(str(folder.checkpoint(step))), is_verified=True, moved_base=moved_base)
-        _report_untrained_adapters(export(source, spec, final, adapter_only=adapter_only, run_id=run_id), spec)
+        lazy_model = export(source, spec, final, adapter_only=adapter_only, run_id=run_id)
+        if lazy_model.adapter:
+            _report_untrained_adapters(lazy_model, spec)
 
 
 def _report_untrained_adapters(lazy_model: LazyModel, spec: ModelSpec) -> None:
     """A `lora_B` starts at zero, and stays there without a gradient. If none moved, the learning rate was zero."""
+    lazy_model.freeze(spec.recipe.freeze)
     names = [name for name in lazy_model.trainable if ".lora_B." in name]
-    names = [name for name in names if not any(matches(pattern, name) for pattern in spec.recipe.freeze)]
     untrained = [name for name in names if not lazy_model.value(name).any()]
     if untrained and len(untrained) < len(names):
         log.warning(

@@ -1,14 +1,18 @@
 """A result, loaded in the usual way by stock PEFT or transformers, is the model that was trained."""
 
+import inspect
 import json
 import re
 import shutil
+from unittest.mock import Mock
 
 import peft
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from torch.nn import functional as F
 from transformers import AutoConfig, AutoModelForCausalLM
+from transformers.models.bamba import modeling_bamba
 
 from distrain.cli import main
 from distrain.models.direct_reads import read_directly
@@ -181,6 +185,34 @@ def test_no_adapter_goes_where_it_would_not_train(tmp_path, model_of, capsys):
     ups = [tensor for name, tensor in trial.train().weights().items() if "lora_B" in name]
     assert ups and all(tensor.any() for tensor in ups)
     assert "never trained" not in capsys.readouterr().out
+
+
+def fused_mamba(projected, filters, filter_bias, dt_bias, decay, *, headdim, ngroups, outproj_weight, **options):
+    """Stands in for mamba-ssm's training kernel, which takes `out_proj` as a weight."""
+    width = outproj_weight.shape[1]
+    gate, mixed, dt = projected.split([width, len(filters), len(decay)], -1)
+    mixed = F.conv1d(F.pad(mixed.mT, (filters.shape[1] - 1, 0)), filters[:, None], filter_bias, groups=len(filters))
+    inputs, into, out_of = F.silu(mixed).mT.split([width, *[(len(filters) - width) // 2] * 2], -1)
+    scanned = inspect.unwrap(modeling_bamba.mamba2_chunk_scan)(
+        *(inputs.unflatten(-1, (-1, headdim)), dt, decay, *(t.unflatten(-1, (ngroups, -1)) for t in (into, out_of))),
+        **{"chunk_size": options["chunk_size"], "D": options["D"], "dt_bias": dt_bias, "dt_softplus": True},
+    )
+    gated = scanned.flatten(-2).float() * F.silu(gate.float())
+    normed = F.rms_norm(gated, [width], options["rmsnorm_weight"].float(), options["rmsnorm_eps"])
+    return F.linear(normed, outproj_weight)
+
+
+@pytest.mark.gpu
+def test_every_adapter_trains_beside_mambas_fused_kernel(tmp_path, monkeypatch):
+    keys = tiny.config_keys("llama") | {"model_type": "bamba", "attn_layer_indices": [1], "mamba_chunk_size": 8}
+    config = AutoConfig.for_model(**keys, mamba_n_heads=4, mamba_d_state=8)
+    AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path / "base")
+    monkeypatch.setattr(modeling_bamba, "mamba2_split_conv1d_scan_combined", fused := Mock(wraps=fused_mamba))
+    trial = Trial(tmp_path, tmp_path / "base", tiny.make_rows([9, 9]), model__lora=LORA, train__steps=2).train()
+    ups = {name: tensor for name, tensor in trial.weights().items() if "lora_B" in name}
+    assert fused.called and any("mamba.in_proj" in name for name in ups)
+    assert all(tensor.any() for tensor in ups.values())
+    assert_is_the_runs_model(as_usual(trial.out / "final"), trial)
 
 
 IDLE_LAYER = """
