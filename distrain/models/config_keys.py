@@ -96,7 +96,9 @@ def _rope_problem(given: Keys, built: Keys, old: Keys, code: "_Code") -> str | N
             _rope_problem(part, built.get(name) or part, old.get(name) or {}, code) for name, part in parts.items()
         )
         return next(filter(None, problems), None)
-    built, old = (keys.get("full_attention") or keys for keys in (built, old))
+    if nested := {name: part for name, part in built.items() if isinstance(part, dict)}:  # one part may take them
+        found = [_rope_problem(given, part, old.get(name) or {}, code) for name, part in nested.items()]
+        return found[0] if all(found) else None
     kind = built.get("rope_type") or built.get("type") or "default"
     source = inspect.getsource(ROPE_INIT_FUNCTIONS[kind]) if kind in ROPE_INIT_FUNCTIONS else ""
     for key in {key for key in given if given[key] != old.get(key)} - {"rope_type", "type", "rope_theta"}:
