@@ -98,7 +98,8 @@ def _rope_problem(given: Keys, built: Keys, old: Keys, code: "_Code") -> str | N
         return next(filter(None, problems), None)
     if nested := {name: part for name, part in built.items() if isinstance(part, dict)}:  # one part may take them
         found = [_rope_problem(given, part, old.get(name) or {}, code) for name, part in nested.items()]
-        return found[0] if all(found) else None
+        fix = f"Give them by type of layer, as in rope_parameters.{next(iter(nested))}"
+        return f"has settings that this model would not read. {fix}" if all(found) else None
     kind = built.get("rope_type") or built.get("type") or "default"
     source = inspect.getsource(ROPE_INIT_FUNCTIONS[kind]) if kind in ROPE_INIT_FUNCTIONS else ""
     for key in {key for key in given if given[key] != old.get(key)} - {"rope_type", "type", "rope_theta"}:

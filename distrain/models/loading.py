@@ -196,9 +196,9 @@ def attach_lora(lazy_model: LazyModel, spec: ModelSpec, corpus: Corpus, added_to
     if lazy_model.base and head is not None:
         name = lazy_model.name_of(head.weight)
         tokens |= set(lora_targets.unlearnable_stops(corpus.answer_stop_ids, stored, lambda: lazy_model.value(name)))
-    lazy_model.add_adapter(
-        lora_targets.peft_settings(lazy_model.model, lora, sorted(tokens) if lora.train_tokens else [])
-    )
+    token_ids = sorted(tokens) if lora.train_tokens else []
+    saved = lazy_model.trained.names if lazy_model.trained else ()
+    lazy_model.add_adapter(lora_targets.peft_settings(lazy_model.model, lora, token_ids, saved=saved))
     return sorted(tokens)
 
 

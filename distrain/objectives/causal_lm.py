@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
+from torch import nn
 from torch.nn import functional as F
 
 from distrain.data.micro_batch import MicroBatch
@@ -44,14 +45,23 @@ class CausalLM(Objective):
 
 @torch.no_grad()
 def has_loss_of_its_own(model: Any, device: torch.device) -> bool:
-    """Whether a model's `forward`, in training and given labels, returns more than the cross-entropy of its logits."""
-    ids_BL = torch.arange(8, device=device)[None]
+    """Whether a model's `forward`, in training and given labels, returns another loss than a plain cross-entropy.
+
+    A subclass that changes the logits may leave its parent's loss beside them, which is that of the head's output.
+    """
+    ids_BL, head = torch.arange(8, device=device)[None], model.get_output_embeddings() or nn.Identity()
+    of_the_head: list[torch.Tensor] = []
     try:
-        output = model.train()(input_ids=ids_BL, labels=ids_BL)
+        with head.register_forward_hook(lambda _, __, logits_BLV: of_the_head.append(logits_BLV.clone())):
+            output = model.train()(input_ids=ids_BL, labels=ids_BL)
     except Exception:  # it need not take labels
         return False
     finally:
         model.eval()
-    loss, cross_entropy = getattr(output, "loss", None), F.cross_entropy(output.logits[0, :-1].float(), ids_BL[0, 1:])
-    is_other = loss is not None and not torch.allclose(loss.float(), cross_entropy, rtol=1e-5, atol=0)
-    return is_other or isinstance(getattr(output, "aux_loss", None), torch.Tensor)
+    if isinstance(getattr(output, "aux_loss", None), torch.Tensor):
+        return True
+    if (loss := getattr(output, "loss", None)) is None:
+        return False
+    all_logits = [output.logits, *(logits for logits in of_the_head if logits.shape == output.logits.shape)]
+    plain = [F.cross_entropy(logits_BLV[0, :-1].float(), ids_BL[0, 1:]) for logits_BLV in all_logits]
+    return not any(torch.allclose(loss.float(), each, rtol=1e-5, atol=0) for each in plain)

@@ -16,7 +16,7 @@ from distrain.runtime.files import json_object_in, read_json
 from distrain.runtime.secrets import redact
 
 _TEMPLATE_TOKENS = {"chatml": ("<|im_start|>", "<|im_end|>"), "firefly": ()}
-_TOKENIZER_FILES = ("tokenizer*", "vocab*", "*.model", "*.tiktoken", "tekken.json")
+_TOKENIZER_FILES = ("tokenizer*.json", "vocab.json", "vocab.txt", "*.model", "*.model.v?", "*.tiktoken", "tekken.json")
 _VARIED_TEXT = "In 2024 IT'S $1,234.50, isn't it? (self.x_1[0])\n\ndef f():\n\n    return 1\n\t naïve  café 你好!\r\n"
 _TOKENS_TRIED = 4096  # of a vocabulary, each as a text of its own
 _WRITE_BOS = "{{ bos_token }}{# the tokenizer begins every text with this token #}\n"
