@@ -15,6 +15,11 @@
 #SBATCH --requeue
 
 set -e
+# Submitted from within another allocation, the job inherits that one's binding and memory, which srun would refuse.
+[[ ${SLURM_STEP_ID-} ]] && unset "${!SLURM_CPU_BIND@}" "${!SLURM_STEP@}"
+memory=("${!SLURM_MEM_PER_@}")
+((${#memory[@]} < 2)) || unset "${memory[@]}"
+
 python=(python)  # in a container: (apptainer exec --nv distrain.sif python)
 srun_options=()  # with Pyxis: (--container-image=IMAGE --container-mounts="$PWD:$PWD" --container-workdir="$PWD")
 # module load cuda

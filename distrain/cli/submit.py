@@ -8,12 +8,14 @@ import shlex
 from operator import attrgetter
 from pathlib import Path
 
+from distrain.checkpoint.identity import Identity
 from distrain.cli.arguments import add_recipe, positive_int
 from distrain.errors import UserError
 from distrain.recipe import Recipe, SlurmConfig, load_recipe
-from distrain.recipe.saved import MODEL_KEYS, SHELL_KEYS, changes, code_in, refuse_changes, saved_form
+from distrain.recipe.saved import MODEL_KEYS, SHELL_KEYS, as_started, changes, code_in, refuse_changes, saved_form
 from distrain.runtime.secrets import HIDDEN
-from distrain.slurm.options import allocation, decides_memory, overruled_variables, parse
+from distrain.slurm.environment import variables_of_the_allocation
+from distrain.slurm.options import allocation, decides_memory, overruled_variables, parse, with_variables
 from distrain.slurm.sbatch import largest_node_mib, submit
 from distrain.slurm.script import job_folder, job_script, sbatch_options
 
@@ -34,21 +36,23 @@ def run(args: argparse.Namespace) -> None:
     from distrain.data import store_datasets
 
     recipe = store_datasets(recipe)
-    _refuse_another_run(recipe)
+    recipe = _as_its_run_started(recipe)
+    if overruled := overruled_variables(recipe.slurm, os.environ):
+        log.info("The recipe's slurm keys win over %s.", ", ".join(overruled))
+    recipe = recipe.model_copy(update={"slurm": with_variables(recipe.slurm, os.environ)})
     job_script(recipe, args.nodes)  # it refuses what cannot go into a script, before the slower checks
     for path, problem in _unreadable_inputs(recipe):
         if not args.dry_run and not _may_come_later(path, recipe.slurm):
             raise UserError(f"{problem}\nIf only the compute nodes have it, name it in slurm.setup: test -e PATH")
         log.warning("%s", problem)
-    if overruled := overruled_variables(sbatch_options(recipe, args.nodes), os.environ):
-        log.warning("The recipe wins over %s, which `submit` does not pass to sbatch.", ", ".join(overruled))
     memory = _memory_request(recipe, args.nodes)
     script = job_script(recipe, args.nodes, memory)
     if args.dry_run:
         _show(recipe, args.nodes, memory)
         return
     logs = job_folder(recipe).slurm
-    job = submit(script, logs, unset=overruled)
+    unset = [*overruled_variables(recipe.slurm, os.environ), *variables_of_the_allocation(os.environ)]
+    job = submit(script, logs, unset)
     print(f"Submitted batch job {job}")
     log.info("Follow it:       tail -F %s", shlex.quote(str(logs / f"{job}.log")))
     log.info("Save and stop:   scancel --signal=USR1 %s", job)
@@ -67,8 +71,8 @@ def _memory_request(recipe: Recipe, nodes: int) -> str | None:
     try:
         gib = gib_to_request(recipe, *allocation(options))
     except Exception as error:  # the model, or code that it needs, may be on the compute nodes only
-        log.warning("No memory is requested, as the run cannot be planned here. Add --mem to slurm.args. %s", error)
-        return None
+        log.info("The job asks for all of a node's memory, as the run cannot be planned here: %s", error)
+        return "0"
     if largest and gib * 1024 > largest:
         log.warning("The run could use %d GiB per node, and the largest has %d. It asks for all.", gib, largest // 1024)
         return "0"
@@ -102,9 +106,9 @@ def _unreadable_inputs(recipe: Recipe) -> list[tuple[str, str]]:
     keys = (*MODEL_KEYS, "model.tokenizer", "data.chat_template", "layout.deepspeed", "checkpoint.resume_from")
     paths = [(key, attrgetter(key)(recipe)) for key in keys]
     paths += [(key, code.rpartition(":")[0]) for key, code in code_in(saved_form(recipe))]
-    paths += [("log.samples", samples)] if (samples := recipe.log.samples) and " " not in samples else []
-    for key, path in paths:
-        if isinstance(path, str) and _LOCAL_PATH.fullmatch(path) and not Path(path).expanduser().exists():
+    local = [(key, path) for key, path in paths if isinstance(path, str) and _LOCAL_PATH.fullmatch(path)]
+    for key, path in [*local, ("log.samples", recipe.log.samples_file)]:
+        if path and not Path(path).expanduser().exists():
             problems.append((path, f"{key}: there is no {path}. A relative path starts at {Path.cwd()}."))
     return problems
 
@@ -118,11 +122,13 @@ def _may_come_later(path: str, slurm: SlurmConfig) -> bool:
     return "dependency" in parse(slurm.args) or bool(names & words) or ("cd" in words and not given.is_absolute())
 
 
-def _refuse_another_run(recipe: Recipe) -> None:
-    """The job would refuse it too, but only after its wait in the queue."""
+def _as_its_run_started(recipe: Recipe) -> Recipe:
+    """With the defaults of the run that it resumes. Another run is refused now, not after its wait in the queue."""
     folder = job_folder(recipe)
-    if folder.recipe_file.is_file() and folder.saved_steps():
-        refuse_changes(changes(saved_form(load_recipe(folder.recipe_file)), saved_form(recipe)), folder.path)
+    if folder.saved_steps() and (before := Identity.of_run(folder)):
+        recipe = as_started(recipe, before.recipe, before.unset)
+        refuse_changes(changes(before.recipe, saved_form(recipe)), folder.path)
+    return recipe
 
 
 def _show(recipe: Recipe, nodes: int, memory: str | None) -> None:

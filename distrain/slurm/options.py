@@ -23,6 +23,11 @@ _SHORT |= {"G": "gpus", "J": "job-name", "M": "clusters", "N": "nodes", "n": "nt
 _SHORT |= {"p": "partition", "q": "qos", "t": "time"}
 _KNOWN = {*_SHORT.values(), *(name for names in _ALTERNATIVES.values() for name in names), "gres", "signal"}
 _OPTION_OF_VARIABLE = {"timelimit": "time", "array-inx": "array", "mem-per-node": "mem"}
+# The options that sbatch has a variable for, and that replace one of ours or that ours follow from.
+_TAKEN_FROM_VARIABLES = {
+    *("gres", "gpus", "gpus-per-node", "gpus-per-task", "cpus-per-gpu", "tres-per-task", "constraint", "time"),
+    *("job-name", "output", "open-mode", "signal", "no-requeue"),
+}
 
 
 def parse(args: Sequence[str]) -> dict[str, str]:
@@ -62,13 +67,36 @@ def job_options(slurm: SlurmConfig, nodes: int, place: Mapping[str, str]) -> lis
     return [*(f"--{name}" if value is True else f"--{name}={value}" for name, value in kept.items()), *slurm.args]
 
 
-def overruled_variables(options: Sequence[str], environ: Mapping[str, str]) -> list[str]:
-    """The `SBATCH_*` variables that would beat one of the options. The recipe always decides the GPUs, even none."""
-    decided = {"gpus"}.union(*(_subjects(name, value) for name, value in parse(options).items()))
-    names = {name: name[7:].lower().replace("_", "-") for name in environ if name.startswith("SBATCH_")}
-    return [
-        key for key, name in names.items() if _subjects(_OPTION_OF_VARIABLE.get(name, name), environ[key]) & decided
+def with_variables(slurm: SlurmConfig, environ: Mapping[str, str]) -> SlurmConfig:
+    """With the `SBATCH_*` variables among its `args`, where the recipe is silent. They beat distrain's defaults."""
+    decided = _decided_by_recipe(slurm)
+    args = [
+        f"--{option}" if option == "no-requeue" else f"--{option}={environ[name]}"
+        for name, option in _options_of_variables(environ).items()
+        if option in _TAKEN_FROM_VARIABLES and not _subjects(option, environ[name]) & decided
     ]
+    return slurm.model_copy(update={"args": (*args, *slurm.args)}) if args else slurm
+
+
+def overruled_variables(slurm: SlurmConfig, environ: Mapping[str, str]) -> list[str]:
+    """The `SBATCH_*` variables for what the recipe sets. sbatch would let them beat the script's options."""
+    decided = _decided_by_recipe(slurm)
+    return [
+        name for name, option in _options_of_variables(environ).items() if _subjects(option, environ[name]) & decided
+    ]
+
+
+def _decided_by_recipe(slurm: SlurmConfig) -> set[str]:
+    keys = {key for key in ("partition", "account", "time") if getattr(slurm, key)}
+    gpus = {"gpus"} if "gpus_per_node" in slurm.model_fields_set else set()
+    return keys.union(gpus, *(_subjects(name, value) for name, value in parse(slurm.args).items()))
+
+
+def _options_of_variables(environ: Mapping[str, str]) -> dict[str, str]:
+    options = {
+        name: name[7:].lower().replace("_", "-") for name in environ if name.startswith("SBATCH_") and environ[name]
+    }
+    return {name: _OPTION_OF_VARIABLE.get(option, option) for name, option in options.items()}
 
 
 def decides_memory(options: Sequence[str], environ: Mapping[str, str]) -> bool:

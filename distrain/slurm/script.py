@@ -31,7 +31,7 @@ output_dir={shlex.quote(str(folder.path))}
 {_PATHS}
 set -- "$slurm_dir/$SLURM_JOB_ID.json"
 mkdir -p "$slurm_dir"
-cat >"$1" <<'RECIPE'
+(umask 077 && cat >"$1") <<'RECIPE'
 {json.dumps(_frozen(recipe), indent=2)}
 RECIPE""",
     )
@@ -78,6 +78,11 @@ output_dir=$(srun --export=ALL --nodes=1 --ntasks=1 --ntasks-per-node=1 "${srun_
 def _script(*, usage: str, header: list[str], python: str, setup: str, find_recipe: str) -> str:
     start = f"""\
 set -e
+# Submitted from within another allocation, the job inherits that one's binding and memory, which srun would refuse.
+[[ ${{SLURM_STEP_ID-}} ]] && unset "${{!SLURM_CPU_BIND@}}" "${{!SLURM_STEP@}}"
+memory=("${{!SLURM_MEM_PER_@}}")
+((${{#memory[@]}} < 2)) || unset "${{memory[@]}}"
+
 python=({shlex.quote(python)})  # in a container: (apptainer exec --nv distrain.sif python)
 srun_options=()  # with Pyxis: (--container-image=IMAGE --container-mounts="$PWD:$PWD" --container-workdir="$PWD")
 {setup}"""

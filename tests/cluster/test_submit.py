@@ -1,13 +1,15 @@
 """`distrain submit` and the scripts in launch/, as far as they can be tested without Slurm."""
 
 import json
+import os
 import subprocess
 
 import pytest
 
 from distrain import SlurmConfig, load_recipe
+from distrain.recipe.saved import saved_form
 from distrain.runtime.bundled import bundled
-from distrain.slurm.options import job_options, overruled_variables
+from distrain.slurm.options import job_options
 from distrain.slurm.script import editable_scripts, job_script
 
 KEYS = {"output_dir": "run", "model": {"path": "m"}, "data": {"train": "d"}}
@@ -35,6 +37,7 @@ def test_a_dry_run_prints_a_script_that_holds_the_recipe_and_writes_nothing(subm
     until_srun = script.partition("\nset +e\n")[0]
     subprocess.run(["bash", "-c", f"SLURM_JOB_ID=7\n{until_srun}"], check=True, timeout=30)
     assert load_recipe("run/slurm/7.json") == load_recipe(KEYS, overrides)
+    assert (workdir / "run/slurm/7.json").stat().st_mode & 0o077 == 0  # redaction can miss a secret
 
 
 def test_a_secret_reaches_the_job_but_not_the_screen_or_the_saved_recipe(submit):
@@ -125,18 +128,75 @@ def test_the_warning_follows_a_time_limit_in_the_args(submit):
     assert "--signal=B:USR1@120\n" in submit("--dry-run", "slurm.time=12:00:00", "slurm.args=-t 8").out
 
 
-def test_only_the_sbatch_variables_that_would_beat_the_recipe_are_dropped_and_named(submit, monkeypatch):
-    dropped = {"SBATCH_GPUS": "1", "SBATCH_MEM_PER_CPU": "1G", "SBATCH_QOS": "low", "SBATCH_NO_REQUEUE": "1"}
-    kept = {"SBATCH_GRES": "nvme:100", "SBATCH_PARTITION": "gpu", "SBATCH_MEM_BIND": "local", "QOS": "low"}
-    options = job_options(SlurmConfig(gpus_per_node=0, args=["--mem=0", "-q high"]), 1, {})
-    assert overruled_variables(options, dropped | kept) == list(dropped)
-    monkeypatch.setenv("SBATCH_TIMELIMIT", "5")
-    assert "warning: The recipe wins over SBATCH_TIMELIMIT" in submit("--dry-run", "slurm.time=60").err
+@pytest.fixture
+def sbatch(workdir, monkeypatch):
+    """A stand-in for it, which keeps the script and its environment."""
+    (workdir / "bin").mkdir()
+    (workdir / "bin/sbatch").write_text("#!/bin/sh\ncat >script\nenv >environment\necho 7\n")
+    (workdir / "bin/sinfo").write_text("#!/bin/sh\necho 'gpu* 500000'\n")
+    for command in (workdir / "bin").iterdir():
+        command.chmod(0o755)
+    monkeypatch.setenv("PATH", f"{workdir / 'bin'}:{os.environ['PATH']}")
+
+    def given():
+        names = {line.partition("=")[0] for line in (workdir / "environment").read_text().splitlines()}
+        return (workdir / "script").read_text(), names
+
+    return given
+
+
+def test_sbatch_variables_give_way_to_the_recipe_and_beat_its_defaults(submit, sbatch, monkeypatch):
+    variables = {"GPUS_PER_NODE": "h100:4", "TIMELIMIT": "8", "NO_REQUEUE": "1", "QOS": "low", "PARTITION": "gpu"}
+    for name, value in variables.items():
+        monkeypatch.setenv(f"SBATCH_{name}", value)
+    said = submit("slurm.args=-q high").err
+    script, names = sbatch()
+    for option in ["--gpus-per-node=h100:4", "--ntasks-per-node=4", "--signal=B:USR1@120", "--no-requeue", "-q high"]:
+        assert f"#SBATCH {option}\n" in script
+    assert "--requeue" not in script and "SBATCH_PARTITION" in names and "SBATCH_QOS" not in names
+    assert "win over SBATCH_QOS." in said and "warning" not in said
+
+    submit("slurm.gpus_per_node=2", "slurm.time=60")
+    script, names = sbatch()
+    assert "--gpus-per-node=2\n" in script and "h100" not in script
+    assert not names & {"SBATCH_GPUS_PER_NODE", "SBATCH_TIMELIMIT"}
+
+
+def test_the_variables_of_an_enclosing_allocation_do_not_reach_the_job(submit, sbatch, monkeypatch):
+    dropped = ["SLURM_CPU_BIND", "SLURM_MEM_PER_CPU", "SRUN_CPUS_PER_TASK", "CUDA_VISIBLE_DEVICES", "MASTER_ADDR"]
+    kept = ["SLURM_CONF", "SLURM_JWT", "NCCL_SOCKET_IFNAME"]
+    for name in dropped + kept:
+        monkeypatch.setenv(name, "1")
+    monkeypatch.delenv("SLURM_JOB_ID", raising=False)
+    assert submit().status == 0 and sbatch()[1] >= {*dropped, *kept}  # on a login node they are the user's own
+    monkeypatch.setenv("SLURM_JOB_ID", "41")
+    monkeypatch.setenv("TMPDIR", "/scratch/job_41")
+    assert submit().status == 0 and sbatch()[1] & {*dropped, *kept, "SLURM_JOB_ID", "TMPDIR"} == set(kept)
+
+
+def test_a_script_for_sbatch_forgets_an_inherited_binding_and_memory():
+    start = editable_scripts()["one_node.sbatch"].partition("\noutput_dir=")[0]
+    own = {"SLURM_MEM_PER_NODE": "9", "SLURM_CPU_BIND": "cores"}
+    inherited = {"SLURM_STEP_ID": "0", "SLURM_CPU_BIND_LIST": "0x1", "SLURM_MEM_PER_CPU": "1"}
+    for variables, left in [(own, set(own)), (own | inherited, set())]:
+        shown = subprocess.check_output(["bash", "-c", start + '\necho "${!SLURM@}"'], env=variables, timeout=30)
+        assert set(shown.decode().split()) == left
+
+
+def test_a_run_that_cannot_be_planned_here_asks_for_all_the_memory(submit, sbatch, monkeypatch):
+    monkeypatch.delenv("SBATCH_MEM_PER_NODE")
+    done = submit("model.path=./staged", "slurm.setup=cp -r /models/base staged")
+    assert done.status == 0 and "#SBATCH --mem=0\n" in sbatch()[0]
+
+
+@pytest.mark.parametrize(("samples", "status"), [("prompts.csv", 2), ("eval/prompts", 2), ("Why?", 0), ("...", 0)])
+def test_log_samples_is_a_file_where_training_takes_it_for_one(submit, sbatch, samples, status):
+    assert submit(f"log.samples={samples}").status == status
 
 
 def test_a_changed_recipe_is_refused_before_it_waits_in_the_queue(submit, workdir):
     (workdir / "run/checkpoints/step-5").mkdir(parents=True)
-    (workdir / "run/recipe.json").write_text(json.dumps(KEYS))
+    (workdir / "run/recipe.json").write_text(json.dumps(saved_form(load_recipe(KEYS))))
     assert submit("--dry-run", "layout.engine=zero3", "slurm.time=60").status == 0
     refused = submit("--dry-run", "optim.lr=0.5")
     assert refused.status == 2 and "optim.lr: was 0.0001, is 0.5" in refused.err
