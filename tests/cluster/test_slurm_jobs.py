@@ -68,6 +68,13 @@ def test_awkward_text_stays_text_and_each_gpu_gets_a_task(slurm, workdir):
     assert json.loads((folder / AWKWARD / "slurm" / f"{job}.json").read_text())["log"]["name"] == AWKWARD
 
 
+def test_a_job_that_is_submitted_within_a_step_has_its_own_tasks(slurm, workdir):
+    write_recipe("finish_at_once")
+    step = ["srun", "--ntasks=1", "--cpus-per-task=3", "--gpus=1", "--cpu-bind=mask_cpu:0x1"]
+    job = slurm.run(*step, sys.executable, "-m", "distrain", "submit", "recipe.json", "--nodes", "2").split()[-1]
+    assert slurm.wait_for_end(job)["JobState"] == "COMPLETED" and len(list(workdir.glob("started-0-*"))) == 2
+
+
 @pytest.mark.parametrize("turn", ["finish", "stop_at_step"])
 def test_a_warned_run_that_is_at_its_end_is_not_requeued(slurm, workdir, turn):
     job = submit(slurm, turn)
