@@ -1,6 +1,7 @@
 """A row far longer than the rest gets what it needs, and the other micro-batches run as they would without it."""
 
 import json
+import re
 from collections import Counter
 from dataclasses import replace
 
@@ -108,7 +109,7 @@ def with_a_long_row(tmp_path, model_of, monkeypatch):
 
 @slow
 def test_a_run_checkpoints_its_long_row_alone_and_plan_says_so(with_a_long_row, capsys):
-    trial = with_a_long_row(1500, 9, data__max_length=1500)
+    trial = with_a_long_row(1500, 9)
     assert main(["plan", *trial.words(), "--json"]) == 0
     planned, used = json.loads(capsys.readouterr().out), trial.train().status()["setup"]
     stages = [{"above": 30, "recompute": "selective", "tile_tokens": None, "offload_activations": False}]
@@ -117,6 +118,67 @@ def test_a_run_checkpoints_its_long_row_alone_and_plan_says_so(with_a_long_row, 
     assert "only a micro-batch with a row of over 30 tokens" in " ".join(planned["notes"])
     expected = oracle.train(oracle.load(trial.model), trial.batches(3, 2), [0.01] * 2, eps=1e-4)
     assert [line["grad_norm"] for line in trial.steps()] == pytest.approx([e["grad_norm"] for e in expected], rel=2e-4)
+
+
+@slow
+def test_a_row_that_fits_no_layout_is_refused_with_a_length_that_fits(with_a_long_row, capsys):
+    trial = with_a_long_row(5000, 7)
+    said = trial.refusal(capsys)
+    (length,) = re.findall(r"Set data.max_length=(\d+)", said)
+    assert "5,000 tokens" in said and not trial.lines()
+    assert main(["plan", *trial.words(), "--json"]) == 0
+    planned = json.loads(capsys.readouterr().out)
+    assert not planned["fits"] and planned["refusal"] in said and f"data.max_length={length}" in planned["advice"]
+    world = join(1)
+    assert setup.plan(prepared(trial.words(data__max_length=int(length)), world), world).fits
+    assert not setup.plan(prepared(trial.words(data__max_length=5000), world), world).fits  # the user's choice
+
+
+def test_an_evaluation_row_gets_tiles_of_its_own_or_is_refused(with_a_long_row, capsys):
+    trial, world = with_a_long_row(12, 900), join(1)
+    keys = {"data__eval": tiny.write_jsonl(trial.folder / "eval.jsonl", tiny.make_rows([20_000]))}
+    job = prepared(trial.words(**keys), world)
+    plan = setup.plan(job, world)
+    engine, _ = setup.build(job, plan, world)
+    mlp, seen = job.lazy_model.model.model.layers[0].mlp, []
+    mlp.up_proj.register_forward_pre_hook(lambda _, args: seen.append(args[0].shape[1]))
+    engine.run(lambda: mlp(torch.zeros(1, 20_000, 32)))
+    assert seen == [10_000, 10_000] and not (plan.layout.tile_tokens or plan.layout.long_rows)
+    assert "data.max_length" in with_a_long_row(12, 9).refusal(capsys, **keys)
+
+
+def test_nothing_is_sized_by_the_models_positions_or_by_one_long_row(tmp_path, model_of):
+    rope = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [2.0] * 4}
+    tiny.save_model(tmp_path, "phi3", max_position_embeddings=1 << 17, rope_parameters=rope)  # it switches at 4,096
+    for lengths in [(9, 20, 14), (9, 20, 14, 5000)]:
+        job, world = (
+            prepared(Trial(tmp_path / str(lengths), tmp_path, tiny.make_rows(lengths)).words(), join(1)),
+            join(1),
+        )
+        engine, loader = setup.build(job, setup.plan(job, world), world)
+        *_, short = loader.micro_batches(loader.load(job.corpus.train, job.corpus.train.pick(0, len(lengths))))
+        assert short.rows == 3 and engine.objective.language_model.model_forward.sequences(short).max_seqlen == 2048
+
+
+def test_every_window_is_searched_for_the_most_padding(tmp_path):
+    rows = [{"text": "a" * 30}] * 5000 + [{"text": "a" * 14}, *[{"text": "b"}] * 8]
+    trial = Trial(tmp_path, tiny.save_text_model(tmp_path / "model"), rows, data__max_length=31, data__eval=None)
+    job, world = prepared(trial.words(layout__kernels="none"), join(1)), join(1)
+    assert setup.plan(job, world).workload.largest_row == 9 * 15
+
+
+@pytest.mark.gpu
+def test_compiled_layers_and_working_weights_serve_the_rows_around_a_long_one(tmp_path, model_of):
+    keys = {"layout__micro_tokens": 20, "layout__compile": True, "train__precision": "bf16"}
+    trial = Trial(tmp_path, model_of("llama"), tiny.make_rows((17, 61, 33, 19)), **keys)
+    job, engine, loader = staged(trial.words(), join(1))
+    counts = {"tokens": 130, "targets": oracle.targets_in(trial.rows)}
+    for index in range(4):
+        with torch.compiler.set_stance("fail_on_recompile" if index == 3 else "default"):
+            engine.accumulate(loader.collate([job.corpus.train.row(index)]), counts, 1.0, last=index == 3)
+    assert engine.objective.language_model.model_forward.casts_once
+    for name, expected in plain_gradients(trial).items():
+        assert (job.lazy_model.model.get_parameter(name).grad.cpu() - expected).norm() < 0.05 * expected.norm()
 
 
 @slow

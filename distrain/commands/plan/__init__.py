@@ -145,13 +145,10 @@ def _network_notes(time: dict[str, Any], seconds: float) -> list[str]:
 
 
 def _assumed_rows_notes(job: Job) -> list[str]:
-    if job.recipe.data.max_length or not isinstance(job.corpus.train, AssumedRows):
+    length = job.corpus.max_length
+    if not isinstance(job.corpus.train, AssumedRows) or job.recipe.data.max_length or length <= DEFAULT_MAX_LENGTH:
         return []
-    longest = job.corpus.max_length
-    note = f"no row is taken to be over {longest:,} tokens; to plan for longer examples, set data.max_length"
-    if longest > DEFAULT_MAX_LENGTH:
-        note += f". Running text needs data.max_length={longest} to get such rows"
-    return [note]
+    return [f"this plan is for examples; running text needs data.max_length={length} to make such rows"]
 
 
 def machine_for(

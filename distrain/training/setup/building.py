@@ -22,8 +22,6 @@ def build(job: Job, plan: Plan, world: World) -> tuple[Engine, BatchLoader]:
     """Loads the weights and any optimizer state, and gets the engine ready for its next step."""
     lazy_model, layout, precision = job.lazy_model, plan.layout, job.machine.precision
     hardware.forget_peak(world.device)
-    if world.device.type == "cpu":
-        hardware.keep_freed_memory()
     ordinary_length = length_bound(job, ordinary_row(plan.workload, job.machine))
     model = LanguageModel(lazy_model.model, plan.kernels, hardware.DTYPES[precision], ordinary_length)
     teacher = _build_teacher(job.teacher, plan, world) if job.teacher else None

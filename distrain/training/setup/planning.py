@@ -1,7 +1,6 @@
 """From a job to a `Plan`: the kernels that pass their checks, and the fastest layout that fits."""
 
 import math
-from collections import Counter
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -85,12 +84,9 @@ def _with_the_layouts_kernels(job: Job, trial: KernelTrial, kernels: KernelConfi
 
 
 def kernel_trial(job: Job, device: torch.device, config: transformers.PreTrainedConfig | None = None) -> KernelTrial:
-    lazy_model, dtype, rows = (
-        job.lazy_model,
-        hardware.DTYPES[job.machine.precision],
-        _size_counts(job.corpus.train, False),
-    )
-    ((usual_length, count),) = rows.most_common(1)
+    lazy_model, dtype = job.lazy_model, hardware.DTYPES[job.machine.precision]
+    lengths = job.corpus.train.size_counts(padded=False)
+    ((usual_length, count),) = lengths.most_common(1)
     return KernelTrial(
         build_dummy_model(lazy_model.model_class, config or lazy_model.config, device),
         lazy_model.model,
@@ -98,7 +94,7 @@ def kernel_trial(job: Job, device: torch.device, config: transformers.PreTrained
         device,
         dtype,
         length_bound(job, _longest_document(job)),
-        row_length=usual_length if count > rows.total() / 2 else None,
+        row_length=usual_length if count > lengths.total() / 2 else None,
         has_pairs=job.recipe.objective.takes_pairs,
         is_own_code=job.runs_own_code,
         turned_off=job.recipe.layout.kernels_turned_off,
@@ -112,22 +108,7 @@ def length_bound(job: Job, length: int) -> int:
 
 def _longest_document(job: Job) -> int:
     corpus = job.corpus
-    return min(
-        corpus.max_length, max([corpus.train.longest, *(max(_size_counts(rows, False)) for rows in corpus.eval)])
-    )
-
-
-def _size_counts(rows, padded):
-    import numpy as np
-
-    from distrain.data.micro_batch import document_lengths
-
-    if hasattr(rows, "size_counts"):
-        return rows.size_counts(padded)
-    ids = rows.in_file_order(np.arange(rows.rows_per_epoch)) if hasattr(rows, "pick") else np.arange(len(rows))
-    if not padded:
-        return Counter(rows.lengths(ids).tolist())
-    return Counter(len(each) * max(each) for each in (document_lengths(rows.row(int(id))) for id in ids))
+    return min(corpus.max_length, max(rows.longest for rows in [corpus.train, *corpus.eval]))
 
 
 def plan_with(job: Job, kernels: KernelConfig) -> Plan:
@@ -145,7 +126,7 @@ def plan_with(job: Job, kernels: KernelConfig) -> Plan:
 def workload_of(job: Job, kernels: KernelConfig) -> Workload:
     corpus, dtype, is_padded = job.corpus, hardware.DTYPES[job.machine.precision], not kernels.packed
     longest = max(corpus.train.longest, _longest_document(job))
-    row_counts = _size_counts(corpus.train, is_padded)
+    row_counts = corpus.train.size_counts(is_padded)
     return Workload(
         fitted_to_ranks(job.recipe, job.machine.ranks) if job.checkpoint else job.recipe,
         job.stats,
@@ -155,7 +136,7 @@ def workload_of(job: Job, kernels: KernelConfig) -> Workload:
         corpus.train.mean_length,
         row_counts,
         largest_row=max(row_counts),
-        largest_eval_row=max((max(_size_counts(rows, is_padded)) for rows in corpus.eval), default=0),
+        largest_eval_row=max((max(rows.size_counts(is_padded)) for rows in corpus.eval), default=0),
         teacher=job.teacher.stats if job.teacher else None,
     )
 
@@ -171,8 +152,10 @@ def refusal_of_long_rows(job: Job, plan: Plan) -> str | None:
         return None
     longest, memory = _longest_document(job), job.machine.memory / hardware.GIB
     short_of = "host memory" if plan.fits else f"memory, of which a rank has {memory:,.1f} GiB"
+    size = max(plan.workload.largest_row, plan.workload.largest_eval_row)
+    padding = "" if plan.kernels.packed or size == longest else " with its padding"
     return (
-        f"The longest row, of {longest:,} tokens, fits no layout: it needs too much {short_of}. "
+        f"The largest row, of {size:,} tokens{padding}, fits no layout: it needs too much {short_of}. "
         f"Set data.max_length={length}, which cuts longer examples (data.overlong=drop leaves them out), or "
         f"data.max_length={longest} to try it all the same. `distrain plan` names other changes that make it fit."
     )
