@@ -84,7 +84,8 @@ def test_lora_exact_match_keeps_the_step_with_the_best_score(tmp_path):
 
 def test_dpo(tmp_path):
     model = tiny.save_text_model(tmp_path / "model")
-    status = run("dpo", tmp_path / "run", f"model.path={model}", "data.chat_template=chatml", "optim.lr=5e-3")
+    faster = 'optim.groups={"match": "lora_?", "lr_scale": 100}'  # a tiny random model needs it
+    status = run("dpo", tmp_path / "run", f"model.path={model}", "data.chat_template=chatml", faster)
     assert status["eval_loss"] < 0.68 and status["eval_reward_margin"] > 0
 
 
