@@ -18,6 +18,7 @@ from distrain.models.lazy_model import LazyModel
 from distrain.models.source import ModelSource
 from distrain.models.spec import read_config
 from distrain.models.stored_formats import DequantizedWeights
+from distrain.recipe.model_keys import CREDENTIAL_KEYS
 from distrain.runtime.files import json_object_in
 
 # Config keys that PEFT or transformers puts right as it loads, or that make no difference to a model's output.
@@ -52,7 +53,8 @@ def form_for(lazy_model: LazyModel, base: ModelSource, files: Files) -> tuple[Fo
 
 def _changed_config_key(lazy_model: LazyModel, base: ModelSource) -> str | None:
     before, after = dict(_leaves(read_config(base))), dict(_leaves(lazy_model.architecture.keys))
-    changed = [key for key in after | before if before.get(key) != after.get(key)]
+    keys = [key for key in after | before if not CREDENTIAL_KEYS.fullmatch(key)]
+    changed = [key for key in keys if before.get(key) != after.get(key)]
     untied = [key for key in changed if key.endswith("tie_word_embeddings") and not after.get(key)]  # as stock does
     return next((key for key in changed if key not in untied and not _HARMLESS_KEYS.fullmatch(key)), None)
 

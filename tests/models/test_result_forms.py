@@ -187,6 +187,15 @@ def test_no_adapter_goes_where_it_would_not_train(tmp_path, model_of, capsys):
     assert "never trained" not in capsys.readouterr().out
 
 
+@slow
+def test_a_resumed_run_keeps_the_adapters_that_it_has(tmp_path, model_of, monkeypatch):
+    trial = Trial(tmp_path, model_of("mamba"), tiny.make_rows([6]), model__lora=LORA, train__steps=2)
+    with monkeypatch.context() as patched:
+        patched.setattr("distrain.models.lora_targets.read_directly", lambda _: set())
+        trial.train(train__stop_at_step=1)
+    assert any("x_proj.lora_B" in name for name in trial.train().weights())
+
+
 def fused_mamba(projected, filters, filter_bias, dt_bias, decay, *, headdim, ngroups, outproj_weight, **options):
     """Stands in for mamba-ssm's training kernel, which takes `out_proj` as a weight."""
     width = outproj_weight.shape[1]
