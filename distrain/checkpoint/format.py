@@ -132,11 +132,6 @@ class Checkpoint:
             if not (self.path / name).is_file() or file_digest(self.path / name) != digest
         ]
 
-    @property
-    def model_files(self) -> list[str]:
-        """The config, tokenizer and so on, by their names within the model's folder."""
-        return [name.removeprefix(f"{MODEL_FOLDER}/") for name in self.files if name.startswith(f"{MODEL_FOLDER}/")]
-
     def shape(self, key: str) -> tuple[int, ...]:
         return tuple(self.tensors[key]["shape"])
 

@@ -59,7 +59,7 @@ def _progress(stored: Keys, run: RunFolder | None) -> Keys:
     progress.pop("is_branch", None)
     if "lr" not in progress and run:
         progress["lr"] = next((line["lr"] for line in reversed(run.metrics(progress["step"])) if "lr" in line), None)
-    if sources := _sources(stored):
+    if all(sources := _sources(stored)):
         recipe = stored["recipe"]
         weights = [source["weight"] for source in recipe["data"]["train"]]
         order = {"seed": recipe["seed"], "shuffle": recipe["data"]["shuffle"], "rows": progress["cursor"]}
@@ -67,10 +67,10 @@ def _progress(stored: Keys, run: RunFolder | None) -> Keys:
     return progress
 
 
-def _sources(stored: Keys) -> list[str]:
+def _sources(stored: Keys) -> list[str | None]:
     """The content of each training source. The first release did not record it."""
     labels = [f"data.train.{index}" for index in range(len(stored["recipe"]["data"]["train"]))]
-    return [stored["fingerprints"][label] for label in labels if label in stored["fingerprints"]]
+    return [stored["fingerprints"].get(label) for label in labels]
 
 
 def saved_recipe(stored: Keys, run: RunFolder) -> tuple[Keys, list[str]]:
@@ -174,15 +174,15 @@ def _start(stored: Keys) -> Keys:
 
 def _held_out_rows(stored: Keys) -> Keys:
     """So that a later run holds out the same rows."""
-    recipe, sources = stored["recipe"], _sources(stored)
-    share = {key: recipe["data"][key] for key in ("eval_rows", "eval_fraction", "max_length")}
-    return {"data": {"by_position": [{"sources": sources, "seed": recipe["seed"], **share}]}} if sources else {}
+    recipe, data = stored["recipe"], stored["recipe"]["data"]
+    rule = {"sources": _sources(stored), "paths": [source["path"] for source in data["train"]], "seed": recipe["seed"]}
+    return {"data": {"by_position": [rule | {key: data[key] for key in ("eval_rows", "eval_fraction", "max_length")}]}}
 
 
 def _notes_of_the_first_release(recipe: Keys, checkpoint: Path) -> Keys:
     """The first release pinned no commit. It left out what a model class froze, and recorded no base for that."""
     model, run = recipe["model"], RunFolder.around(checkpoint)
-    added: Keys = {}
+    added: Keys = {"origin": {"base": Path(model["path"]).name}} if model["path"] else {}
     if cached := _cached_folder(model):
         added["hub"] = {f"{model['path']}@{model['revision'] or 'main'}": cached.name}
     setup = run.status().get("setup") if run else None
