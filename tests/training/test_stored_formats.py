@@ -223,3 +223,13 @@ def test_a_stored_run_still_refuses_data_that_has_changed(enter, capsys, file):
         rows.write('{"prompt": "2 + 2 =", "completion": " 4"}\n')
     assert main(["reread.json"]) == 2
     assert file in capsys.readouterr().err
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["tower_adapter", "tower_full", "text_class_adapter", "text_class_full"])
+def test_a_stored_run_on_a_model_with_towers_evaluates(enter, name, capsys):
+    enter("wrappers")
+    assert main(["export", name, "merged", "--merge"]) == 0
+    rows = [{"labels": row["input_ids"], **row} for row in lines_of("rows.jsonl")]
+    expected = oracle.evaluate(oracle.load("merged"), rows)
+    assert evaluation(capsys, name, "data.eval=rows.jsonl")["eval_loss"] == pytest.approx(expected, rel=1e-4)
