@@ -75,8 +75,10 @@ CPU_JOBS = {
 }
 _TUNING_TARGET = "2x the speed in 0.6x the memory"
 GPU_JOBS = {
-    "dense-1b": Job(_DENSE_1B, 8, (2048, 2048), target="50% MFU, 1.5x"),
-    "moe-3b": Job(_MOE_3B, 32, (2048, 2048), peer_micro_batch=4, target="36% MFU, 2x"),
+    "dense-1b": Job(_DENSE_1B, 8, (2048, 2048), target="1.5x"),
+    # As the best published figure: 512k tokens a step, beside which the optimizer's share is small.
+    "dense-1b-512k": Job(_DENSE_1B, 256, (2048, 2048), peer_micro_batch=8, target="57% MFU, 1.5x"),
+    "moe-3b": Job(_MOE_3B, 32, (2048, 2048), peer_micro_batch=4, target="38% MFU, 2x"),
     "lora-8b": Job(_LLAMA_3_8B, 8, (4096, 4096), lora=True, peer_micro_batch=1, target="15,000 tokens/s"),
     "full-1b": Job(_DENSE_1B, 12, (50, 2048), target=_TUNING_TARGET),
     "lora-1b": Job(_DENSE_1B, 12, (50, 2048), lora=True, target=_TUNING_TARGET),

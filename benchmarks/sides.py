@@ -181,6 +181,8 @@ def run_peer(job: Job, task: dict[str, Any]) -> None:
 
 def run(task: dict[str, Any]) -> None:
     """Writes the task's result, and ends the process."""
+    if task["device"] == "cuda":  # or Trainer would spread each batch over all GPUs
+        os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]
     (run_peer if task["side"] in PEERS else run_distrain)(Job(**task["job"]), task)
 
 

@@ -39,8 +39,9 @@ def _compiled_forward(layer_class: Any) -> Callable[..., Any]:
 
 class _Compiled:
     compiled_forward: Callable[..., Any]
+    is_compilation_paused = False
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if torch.is_grad_enabled():
+        if torch.is_grad_enabled() and not self.is_compilation_paused:
             return self.compiled_forward(self, *args, **kwargs)
         return super().forward(*args, **kwargs)  # type: ignore[misc]  # evaluation would not repay a second compilation

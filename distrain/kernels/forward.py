@@ -18,6 +18,7 @@ from distrain.kernels.host_values import with_host_values
 from distrain.kernels.linear_cross_entropy import LinearCrossEntropy, LogitTransform
 from distrain.kernels.packed_sequences import PACKED, PackedSequences, attending_within
 from distrain.kernels.working_weights import WorkingWeights
+from distrain.modules.layers import decoder_layers
 
 
 class ModelForward:
@@ -117,6 +118,11 @@ class ModelForward:
         compile_layers(self.model)
         if self.head:
             self.head.kernel = compiled(self.head.kernel)
+
+    def pause_compilation(self, is_paused: bool) -> None:
+        """For a micro-batch with tiles among others without: its graph breaks would stay in their compiled code."""
+        for layer in decoder_layers(self.model).values():
+            vars(layer)["is_compilation_paused"] = is_paused
 
     def sequences(self, batch: MicroBatch) -> PackedSequences:
         lengths = batch.document_lengths
