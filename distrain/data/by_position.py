@@ -33,7 +33,7 @@ def held_by_position(
     for settings in runs:
         sources = _with_contents(train, settings["sources"])
         history = after_training(history, sources)
-        if len(sources) == len(settings["sources"]) and all(s.is_as_with(settings.get("max_length")) for s in sources):
+        if len(sources) == len(settings["sources"]) and all(s.is_as_with(settings["max_length"]) for s in sources):
             held |= {
                 source: rows for source, rows in zip(sources, _chosen(sources, settings), strict=True) if len(rows)
             }

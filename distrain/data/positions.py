@@ -18,7 +18,7 @@ from distrain.data.windows import window_count
 class SourceFiles(NamedTuple):
     """What one source has for training. Sizes count examples, or tokens of running text."""
 
-    content: str  # a hash of all its files
+    names: tuple[str, str]  # for the source as a whole: a hash of all its files, and its path
     width: int  # the tokens of a window; 1 for examples
     sizes: list[tuple[str, int]]  # each file's hash and size
 
@@ -70,7 +70,7 @@ def positions_of_a_branch(saved: Mapping[str, Any], cursor: int) -> dict[str, An
 def _whole_sources(
     sources: list[str], weights: list[float] | None, seed: int, shuffle: bool, rows: int
 ) -> Iterator[tuple[int, list[str], Position]]:
-    """Positions in their short form: `rows` were taken from sources that all began at their start."""
+    """Positions in short: `rows` were taken from the start of sources that are named by hash or by path."""
     shuffles = [(0, seed)] if shuffle else []
     for stream, taken in sorted(Mixture(weights or [1.0]).counts(rows).items()):
         yield stream, [sources[stream]] if weights else sources, Position(taken, shuffles)
@@ -159,12 +159,14 @@ class FileIndex:
         return Segment(self._sources[source].width, size, files)
 
     def _of_whole_sources(self, saved: Sequence[Any]) -> Iterator[PartState]:
-        unclaimed = defaultdict(list)
-        for at, source in enumerate(self._sources):
-            unclaimed[source.content].append(at)
-        for number, contents, start in saved:
-            if all(len(unclaimed[content]) >= count for content, count in Counter(contents).items()):
-                segments = [self._segment(unclaimed[content].pop(0), Counter()) for content in contents]
+        unclaimed = dict(enumerate(self._sources))
+        for number, names, start in saved:
+            segments = []
+            for name in names:
+                for at in [at for at, source in unclaimed.items() if name in source.names][:1]:
+                    del unclaimed[at]
+                    segments.append(self._segment(at, Counter()))
+            if len(segments) == len(names):  # without one of them, the slots of the others are unknown
                 yield PartState(number, segments, Position(*start))
 
 

@@ -69,7 +69,7 @@ class TrainingExamples:
 
     def __init__(self, source: SourceRows, left_out: np.ndarray) -> None:
         self.source, self._left_out = source, left_out
-        self.files = SourceFiles(source.content, 1, source.file_sizes)
+        self.files = SourceFiles(_names(source), 1, source.file_sizes)
         self.tokens = source.rows.tokens - int(source.rows.lengths(left_out).sum())
 
     def placed(self, ranges: Ranges) -> SelectedRows:
@@ -86,7 +86,7 @@ class TrainingText:
         names, sizes = zip(*source.file_sizes, strict=True)
         bounds = np.cumsum([0, *sizes])
         kept = np.diff(bounds - Ranges(left_out.starts, left_out.lengths, left_out.starts).filled_before(bounds))
-        self.files = SourceFiles(source.content, rows.width, list(zip(names, kept.tolist(), strict=True)))
+        self.files = SourceFiles(_names(source), rows.width, list(zip(names, kept.tolist(), strict=True)))
 
     def placed(self, ranges: Ranges) -> Windows:
         layout = [array.tolist() for each in (self._text.ranges, ranges) for array in (each.starts, each.lengths)]
@@ -99,7 +99,7 @@ class TrainingRemainder:
 
     def __init__(self, source: SourceRows, held: np.ndarray) -> None:
         self.source, self._rows = source, SelectedRows(source.rows, Ranges.around(held, 1, len(source.rows)))
-        self.files = SourceFiles(source.content, 1, [(source.content, len(self._rows))])
+        self.files = SourceFiles(_names(source), 1, [(source.content, len(self._rows))])
         self.tokens = source.rows.tokens - int(source.rows.lengths(held).sum())
 
     def placed(self, ranges: Ranges) -> SelectedRows:
@@ -107,6 +107,10 @@ class TrainingRemainder:
 
 
 TrainingSource = TrainingExamples | TrainingText | TrainingRemainder
+
+
+def _names(source: SourceRows) -> tuple[str, str]:
+    return source.content, source.source.spec.path
 
 
 def training_source(source: SourceRows, left_out: np.ndarray) -> TrainingSource:

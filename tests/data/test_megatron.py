@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 
 from distrain import UserError
+from distrain.data.read.megatron import as_indexed
+from distrain.recipe import Source
 
 DOCUMENTS = [[[10, 11, 12]], [[13, 2], [14]], [], [[15, 16, 17, 18]]]  # each a list of sequences; 2 is EOS
 ROWS = [([10, 11, 12, 13, 2], [-100, 11, 12, -100, 2]), ([14, 15, 16, 17, 18], [-100, -100, 16, 17, 18])]
@@ -59,3 +61,11 @@ def test_a_damaged_pair_of_files_is_refused(bench, name, keep, message):
     bench.write(name, Path(name).read_bytes()[:keep])
     with pytest.raises(UserError, match=message):
         bench.corpus({"path": "web.bin", "dtype": "uint16"})
+
+
+def test_indexed_files_beside_the_rows_that_they_were_made_from_do_not_replace_them(tmp_path):
+    write_indexed(tmp_path / "d" / "web", DOCUMENTS)
+    source = Source(path=tmp_path / "d")
+    assert as_indexed(source).dtype == "uint16"
+    (tmp_path / "d" / "web.jsonl").write_text('{"text": "a"}')
+    assert as_indexed(source) == source

@@ -89,7 +89,7 @@ def test_longer_windows_go_on_at_the_same_token(bench):
 @pytest.mark.parametrize("weights", [[3, 1], None])
 def test_positions_can_be_given_as_one_count(bench, weights):
     first = bench.corpus(two(bench, *weights or (None, None)), eval_rows=10, hold_out="position")
-    sources = [first.fingerprints[f"data.train.{at}"] for at in range(2)]
+    sources = [first.fingerprints["data.train.0"], "1.jsonl"]
     saved = {"from_start": {"sources": sources, "weights": weights, "seed": 0, "shuffle": True, "rows": 60}}
     positions = json.loads(json.dumps(positions_of_a_branch(saved, 0)))
     rows = bench.taken(bench.after(first, two(bench, 1, 2), positions=positions), 0, 60)

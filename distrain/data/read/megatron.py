@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from distrain.data.read.formats import recognise
 from distrain.errors import UserError
 from distrain.recipe import Source
 
@@ -31,14 +32,20 @@ def as_indexed(spec: Source) -> Source:
         tokens = Path(f"{str(path).removesuffix('.idx')}.bin")
         if has_index(tokens):
             spec, path = spec.model_copy(update={"path": str(tokens)}), tokens
-    if spec.dtype:
-        return spec
-    pattern = f"{glob.escape(str(path))}/**/*.bin" if path.is_dir() else str(path)
-    files = [path] if path.is_file() else [Path(name) for name in glob.glob(pattern, recursive=True)]  # noqa: PTH207
-    token_files = [file for file in files if file.suffix == ".bin"]
-    if token_files and all(map(has_index, token_files)):
-        return spec.model_copy(update={"dtype": MegatronIndex(token_files[0]).dtype})
-    return spec
+    indexed = None if spec.dtype else _indexed_file(path)
+    return spec.model_copy(update={"dtype": MegatronIndex(indexed).dtype}) if indexed else spec
+
+
+def _indexed_file(path: Path) -> Path | None:
+    """One of the token files of a file, folder or glob, if each has an index and there is no other data."""
+    pattern = glob.escape(str(path)) + ("/**" if path.is_dir() else "") if path.exists() else str(path)
+    found = None
+    for file in map(Path, glob.iglob(pattern, recursive=True)):  # noqa: PTH207 - Path.glob skips links
+        if has_index(file):
+            found = file
+        elif file.suffix == ".bin" or (recognise(file) and file.stem.lower() != "readme"):
+            return None
+    return found
 
 
 class MegatronIndex:
