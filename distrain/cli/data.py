@@ -37,9 +37,9 @@ def run(args: argparse.Namespace) -> None:
         raise UserError("--shard only tokenises. Leave out --json, --rows and --eval until all shards are done.")
     with contextlib.redirect_stdout(sys.stderr):  # libraries print, and standard output is for the rows
         from distrain.data import prepare_corpus, tokenise_shard
-        from distrain.models.spec import model_limits
+        from distrain.training.preview import as_it_would_start
 
-        limits = model_limits(recipe.model)
+        recipe, limits = as_it_would_start(recipe)
         if args.shard:
             tokenise_shard(recipe, limits, *args.shard)
             return

@@ -11,13 +11,17 @@ import numpy as np
 from distrain.data.cache import Cache
 from distrain.data.encode import messages
 from distrain.data.encode.chats import Renderers
-from distrain.data.encode.findings import UNUSED, Findings
+from distrain.data.encode.content import Message
+from distrain.data.encode.findings import Findings
+from distrain.data.encode.layouts import read_row
 from distrain.data.encode.prompts import PLAIN_FORMATS, PromptFormat, after_system, first_fitting, formatted
 from distrain.data.encode.text import TextEncoder
-from distrain.data.encode.token_ids import ids_and_labels
+from distrain.data.encode.token_ids import SpecialIds, ids_and_labels
+from distrain.data.encode.unused import account_for_fields
 from distrain.data.encode.values import Values, as_list
 from distrain.data.read.fields import CHAT_FIELDS, FieldNames, fold, pandas_layout
 from distrain.data.read.formats import read_records
+from distrain.data.read.objections import MEDIA_CAUSE
 from distrain.data.read.records import DataFile, Passage, RowError
 from distrain.data.read.sources import find_source
 from distrain.data.row import IGNORE_INDEX
@@ -26,8 +30,7 @@ from distrain.recipe import DataConfig, Source
 
 log = logging.getLogger(__name__)
 
-_ANSWERS = ("completion", "output", "chosen", "response", "answer")
-_SYSTEM_FLAG = "--system"
+_ANSWERS = ("completion", "output", "chosen", "response", "solution", "answer", "targets", "output_text")
 _HELP = "A prompt is in messages, prompt, instruction or text, or in a field that the run's columns or formats name"
 
 
@@ -48,9 +51,9 @@ class _PromptNames(FieldNames):
         mapped_first = sorted([*names, "text", "chosen"], key=lambda name: name not in self.columns or name in _ANSWERS)
         return [(name, (name,)) for name in mapped_first if name != "system"]
 
-    def ignores(self, field: str) -> bool:
-        """Nothing is learned, so no field is refused."""
-        return True
+    def objection(self, field: str, value: Any) -> str | None:
+        """Nothing is learned, so labels and weights do not matter."""
+        return cause if (cause := super().objection(field, value)) == MEDIA_CAUSE else None
 
     def no_shape(self, record: Any) -> RowError:
         return RowError(f"the fields ({', '.join(record)}) hold no prompt. {_HELP}")
@@ -70,7 +73,7 @@ class PromptEncoder:
         """`prompt` is text, a list of messages, or a row."""
         row = prompt if isinstance(prompt, dict) else {"prompt": prompt}
         try:
-            return self._of_row(Values(row, Findings(_PromptNames({}, self._fields))))
+            return self._of_row(read_row(row, Findings(_PromptNames({}, self._fields))))
         except RowError as error:
             raise UserError(f"Cannot make the prompt: {error}.") from None
 
@@ -80,29 +83,26 @@ class PromptEncoder:
         columns = [(fold(ours), fold(theirs)) for source in sources for ours, theirs in source.columns.items()]
         readable = _PromptNames({}, [*self._fields, *(theirs for _, theirs in columns)])
         found = find_source(Source(path=path), "eval", 0, Cache(data.cache_dir if data else None))
-        prompts, unused = [], dict[str, None]()
+        ignore = {fold(name) for source in sources for name in source.ignore} - readable.format_fields
+        prompts = []
         for file in found.files:
             for number, row in _rows_in(file, readable):
                 fitting = {ours: theirs for ours, theirs in columns if theirs in map(fold, row) and readable.uses(ours)}
-                findings = Findings(_PromptNames(fitting, self._fields))
                 try:
-                    prompts.append(self._of_row(values := Values(row, findings)))
+                    values = read_row(row, Findings(_PromptNames(fitting, self._fields, ignore)))
+                    prompts.append(self._of_row(values))
+                    account_for_fields(values, is_learned=False)
                 except RowError as error:
                     raise file.error(number, pandas_layout(row) or str(error)) from None
-                values.account()
-                unused |= {field: None for kind, field, _ in findings.found if kind == UNUSED}
         if not prompts:
             raise UserError(f"{path} holds no prompt. Write one on each line.")
-        silenced = FieldNames({}, ignore=["rejected", *(name for source in sources for name in source.ignore)])
-        if fields := ", ".join(repr(field) for field in unused if not silenced.ignores(field)):
-            log.warning(f"{found.label}: unused field(s), which are not in the prompts: {fields}")
         for warning in found.warnings:
             log.warning(f"{found.label}: {warning}")
         return prompts
 
     def _of_row(self, values: Values) -> Prompt:
-        if self.system and not values.text("system", take=False):
-            values.values["system"], values.theirs["system"] = self.system, _SYSTEM_FLAG
+        if self.system and not values.values.get("system"):
+            values.values["system"], values.theirs["system"] = self.system, messages.SYSTEM_FLAG
         name = values.shape
         if name == "input_ids":
             return self._of_ids(values)
@@ -120,28 +120,27 @@ class PromptEncoder:
         formats = self.formats or (PLAIN_FORMATS if values.shape in ("instruction", "input") else [])
         fields = {name: values.text(name) for form in formats for name in form.fields}
         if form := first_fitting(formats, fields):
-            text = form.fill(fields)
+            text, values.is_formatted = form.fill(fields), bool(self.formats)
         elif formats:
             text = formatted(formats, text)
         # A format of the user's has the row's system prompt only where it names that field.
         is_plain = {form.text for form in formats} <= {form.text for form in PLAIN_FORMATS}
-        is_asked_for = values.theirs.get("system") == _SYSTEM_FLAG and not (form and "system" in form.fields)
+        is_asked_for = values.theirs.get("system") == messages.SYSTEM_FLAG and not (form and "system" in form.fields)
         return after_system(values, text) if is_plain or is_asked_for else text
 
     def _of_chat(self, chat: messages.Chat, expected: str | None) -> Prompt:
         if chat.messages and chat.messages[-1]["role"] == "assistant":
             expected = _said(chat.messages.pop())
         text = next((message["content"] for message in reversed(chat.messages) if message["role"] == "user"), "")
-        turns = self._renderers.of(chat)
+        turns = self._renderers.of(chat.variables)
         turns.prepare(chat)
         rendered = turns.template.render(chat.messages, chat.tools, prompt=True)
-        if chat.tools and rendered == turns.template.try_render(chat.messages, prompt=True):
-            chat.findings.add(UNUSED, chat.tools_field)
+        turns.check_prompt(chat, len(chat.messages), rendered)
         return Prompt(text, self._encoder.encode(rendered), expected)
 
     def _of_ids(self, values: Values) -> Prompt:
         """The last run of learned tokens is the answer."""
-        ids, labels = ids_and_labels(values)
+        ids, labels = ids_and_labels(values, SpecialIds.of(self.tokenizer))
         is_learned = labels != IGNORE_INDEX
         starts = np.flatnonzero(is_learned[1:] & ~is_learned[:-1]) + 1
         cut = starts[-1] if len(starts) and starts[-1] > 1 else len(ids)
@@ -160,7 +159,7 @@ def _answer_text(values: Values, name: str) -> str:
     return _said(chat.messages[-1])
 
 
-def _said(message: messages.Message) -> str:
+def _said(message: Message) -> str:
     calls = message.get("tool_calls")
     return message["content"] or (json.dumps(calls, ensure_ascii=False) if calls else "")
 
@@ -169,6 +168,8 @@ def _rows_in(file: DataFile, names: FieldNames) -> Iterator[tuple[int, dict[str,
     """A text file has a prompt on each line."""
     with file.open() as raw:
         records = list(read_records(file, raw, names))
+    for record in (record for record in records if record.fault):
+        raise file.error(record.number, record.fault)
     text = "".join(record.content.text for record in records if isinstance(record.content, Passage))
     yield from ((number, {"prompt": line}) for number, line in enumerate(text.split("\n"), 1) if line.strip())
     yield from ((record.number, record.content) for record in records if isinstance(record.content, dict))

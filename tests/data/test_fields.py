@@ -21,23 +21,17 @@ def warnings(caplog):
 
 
 @pytest.mark.parametrize("suffix", ["jsonl", "parquet", "csv"])
-def test_metadata_is_reported_once_on_every_start_until_it_is_ignored(bench, caplog, suffix):
+def test_metadata_is_listed_and_gets_no_warning(bench, caplog, suffix):
     table = pd.DataFrame([PAIR | {"id": number, "Topic": "maths"} for number in range(3)])
     write = {"jsonl": lambda p: table.to_json(p, orient="records", lines=True), "parquet": table.to_parquet}
     bench.write("d/README.md", "")
     for name in ("d/1", "d/2"):
         write.get(suffix, lambda path: table.to_csv(path, index=False))(f"{name}.{suffix}")
-    for _ in range(2):
-        caplog.clear()
-        corpus = bench.corpus(f"d/*.{suffix}")
-        [line] = warnings(caplog)
-        assert "'id' (6), 'Topic' (6)" in line
-        assert 'data.train.0.ignore=["id","Topic"]' in line
+    corpus = bench.corpus(f"d/*.{suffix}")
     assert list(corpus.fields.values()) == [
         {"learned": ["completion"], "context": ["prompt"], "unused": ["id", "Topic"]}
     ]
     cached = bench.cached()
-    caplog.clear()
     assert bench.texts({"path": f"d/*.{suffix}", "ignore": ["topic", "id"]}) == ["Q⟦A</s>⟧"] * 6
     assert (warnings(caplog), bench.cached()) == ([], cached)
 
@@ -52,8 +46,6 @@ def test_a_messages_fields_are_context_only_if_the_template_renders_them(bench, 
         "says what is learned": ["messages.weight"],
         "unused": ["messages.time"],
     }
-    assert "'messages.time' (1)" in warnings(caplog)[0]
-    caplog.clear()
     source = {"path": "a.jsonl", "ignore": ["messages.name", "time"]}
     assert (bench.texts(source, chat_template=template), warnings(caplog)) == ([":Q</s>⟦:A</s>⟧"], [])
 
@@ -96,6 +88,8 @@ REFUSED = {
     "position_ids": IDS | {"position_ids": [0, 1, 0, 1]},
     "response": {"messages": [USER, ANSWER, USER], "response": "B"},
     "images": CHAT | {"images": ["cat.png"]},
+    "should_train": PAIR | {"should_train": False},
+    "use_for_training": PAIR | {"use_for_training": "no"},
     "is_bad": PAIR | {"is_bad": True},
     "cu_seqlens": IDS | {"cu_seqlens": [0, 2, 4]},
     "shift_labels": IDS | {"shift_labels": [-100, 7, 8, -100]},
@@ -157,6 +151,9 @@ def test_preference_pairs_are_refused_by_field_with_a_fix_that_works(bench, name
             "Q⟦A</s>⟧",
         ),
         (PAIR | {"val_loss": 0.3, "should_train": True, "has_constraints": False, "target": 0}, "Q⟦A</s>⟧"),
+        (PAIR | {"win_loss": False, "in_gsm8k_train": False, "weight": "70 kg", "labels": ["bug"]}, "Q⟦A</s>⟧"),
+        (PAIR | {"label": "sports", "subnet_mask": "255.255.255.0", "score_chosen": 8, "loss": "n/a"}, "Q⟦A</s>⟧"),
+        (PAIR | {"completion": json.dumps([ANSWER])}, "<s>Q</s>⟦A</s>⟧"),
         ({"text": "xy", "label": 0}, "x⟦y</s>⟧"),
         ({"instruction": "Q", "input": float("nan"), "output": "A"}, "<s>Q</s>⟦A</s>⟧"),
         ({"messages": [USER, ANSWER | {"tool_calls": float("nan")}], "answer": "A"}, "<s>Q</s>⟦A</s>⟧"),
@@ -208,27 +205,11 @@ def test_what_pandas_writes_by_default_is_refused_with_the_call_that_works(bench
     assert len(bench.rows(name, chat_template="firefly")) == 2
 
 
-@pytest.mark.parametrize(
-    ("record", "warning"),
-    [
-        (PAIR | {"completion": json.dumps([ANSWER])}, "hold a list of messages where text belongs"),
-        ({"messages": [USER, ANSWER, ANSWER]}, "have two answers in a row"),
-        (
-            PAIR | {"split": "test"},
-            "field 'split' is unused in 1 record(s) (first: a.jsonl, line 1): it names a held-out",
-        ),
-    ],
-)
-def test_a_doubtful_record_gets_a_warning_of_its_own(bench, caplog, record, warning):
-    bench.corpus(bench.write("a.jsonl", [record]), chat_template="firefly")
-    assert [warning in line for line in warnings(caplog)] == [True]
-
-
-def test_a_system_prompt_that_cannot_be_used_is_reported(bench, caplog):
-    own = {"system": "outer", "messages": [{"role": "system", "content": "inner"}, USER, ANSWER]}
-    bench.corpus(bench.write("a.jsonl", [own]), chat_template="firefly")
-    bench.corpus(bench.write("b.jsonl", [PAIR | {"system": "s"}]), prompt_format="<{prompt}>")
-    assert ["'system'" in line for line in warnings(caplog)] == [True, True]
+def test_a_field_that_the_users_format_leaves_out_gets_a_warning(bench, caplog):
+    assert bench.texts(bench.write("a.jsonl", [PAIR | {"system": "Be brief"}]), prompt_format="<{prompt}>") == [
+        "<Q>⟦A</s>⟧"
+    ]
+    assert ["'system', which data.prompt_format leaves out" in line for line in warnings(caplog)] == [True]
 
 
 def test_a_records_own_template_variables_are_obeyed(bench):

@@ -7,6 +7,7 @@ import io
 import json
 import lzma
 import tracemalloc
+import zipfile
 from pathlib import Path
 
 import pyarrow as pa
@@ -50,6 +51,8 @@ SAME_ROWS = {
     "title.csv": "Our data, May\n,\n\n" + CSV.replace("prompt,completion", "Prompt,COMPLETION") + ",\n\n",
     "spare-column.csv": 'prompt,completion,\n"One, two", café,\n"Say ""hi""","two\nlines",\n',
     "header-twice.csv": CSV.replace("café\n", "café\nprompt,completion\n"),
+    "header-swapped.csv": CSV.partition('"Say')[0] + '\ufeff"Completion",prompt\n"two\nlines","Say ""hi"""\n',
+    "header-wider.csv": CSV.partition('"Say')[0] + 'id,completion,prompt\n7,"two\nlines","Say ""hi"""\n',
     "tabs.tsv": SEMICOLONS.replace(";", "\t"),
     "tabs.csv.gz": gzip.compress(SEMICOLONS.replace(";", "\t").encode()),
 }
@@ -96,19 +99,34 @@ def test_a_title_may_stand_above_one_column(bench, caplog):
 
 
 @pytest.mark.parametrize(
-    ("name", "content", "warning"),
-    [
-        ("a.txt", "prompt\tcompletion\r\nCafé?\tOui\r\n", "look like a table"),
-        ("a.txt", "q\ta\n" * 5, "look like a table"),
-        ("a.txt", '{"q": "a"}\n{"q": "b"}\n', "look like JSON"),
-        ("a.csv", 'prompt,completion\nQ1,"An opening\nQ2,A2\nQ3,12"\n', "stray quote"),
-        ("a.txt", "\tIndented prose, with text.\n" * 5, None),
-    ],
+    "text", ["\tIndented prose, with text.\n" * 5, '{\n"title": "Front matter"\n}\nProse', '{"a": 1} is JSON.\n']
 )
-def test_a_file_that_may_be_misread_gets_a_warning(bench, caplog, name, content, warning):
-    bench.corpus(bench.write(name, content))
-    warnings = [record.getMessage() for record in caplog.records if record.levelname == "WARNING"]
-    assert [warning in line for line in warnings] == [True] * bool(warning)
+def test_prose_is_not_taken_for_rows(bench, text):
+    assert bench.texts(bench.write("a.txt", text))[0].replace("⟦", "") == f"{text}</s>⟧"
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [["Dear Bob\nThanks, Ann"], ["Hello, Bob\nBye, Bob"], ["Total\n1,000", "No doubt\nof two lines"]],
+    ids=["prose", "too many commas", "the file has such cells"],
+)
+def test_a_cell_of_several_lines_is_not_taken_for_a_stray_quote(bench, cells):
+    name = bench.write("a.csv", "prompt,completion\n" + "".join(f'Q,"{cell}"\n' for cell in cells))
+    assert bench.texts(name) == [f"Q⟦{cell}</s>⟧" for cell in cells]
+
+
+def zipped(**members):
+    archive = io.BytesIO()
+    with zipfile.ZipFile(archive, "w", zipfile.ZIP_DEFLATED) as writer:
+        for name, text in members.items():
+            writer.writestr(name, text)
+    return archive.getvalue()
+
+
+def test_a_zip_of_one_file_is_read_and_only_once(bench):
+    for name, content in {"a.jsonl": JSONL, "a.jsonl.zip": zipped(a=JSONL), "b.csv.zip": zipped(b=CSV)}.items():
+        bench.write(f"d/{name}", content)
+    assert bench.texts("d") == EXPECTED * 2
 
 
 GOOD = '{"text": "fine"}\n'
@@ -140,6 +158,14 @@ REFUSED = {
     "two-cells.csv": ("id,from,to\n1,input,output\n2,a,b\n", "line 1: as a header"),
     "column.csv": ("kind\nimage\ntext\naudio\n", "line 1: as a header"),
     "stray.tsv": ('prompt\tcompletion\nQ1\t"An opening\nQ2\tA2\nQ3\t12"\nQ4\tA4\n', "line 2: a quote opens here"),
+    "stray.csv": ('prompt,completion\nQ1,"A1\nQ2,A2\nQ3,12"\n', "line 2: a quote opens here"),
+    "stray-pair.csv": ('prompt,completion\nQ0,"A, b"\nQ1,"A1\nQ2,12"\n', "line 3: a quote opens here"),
+    "two-tables.csv": (CSV + "output,instruction\nA,Q\n", "line 5: this looks like the header of another table"),
+    "header.txt": ("prompt\tcompletion\r\nCafé?\tOui\r\n", r"line 1: .*holds a table.*\.csv.*\.log"),
+    "tabs.txt": ("q\ta\n" * 5, "line 1: .*holds a table"),
+    "objects.txt": ('{"q": "a"}\n{"q": "b"}\n', "line 1: .*holds JSON rows"),
+    "two.jsonl.zip": (zipped(a=GOOD, b=GOOD), "holds 2 files"),
+    "cut.jsonl.zip": (zipped(a=GOOD)[:-9], "is not a whole zip file"),
     "rows.txt": (GOOD, "line 1: .*Rename it to end in .jsonl"),
     "wide.txt": ("text".encode("utf-16-le"), "line 1: there is a NUL byte"),
     "pointer.parquet": ("version https://git-lfs.github.com/spec/v1\n", "is a Git LFS pointer"),

@@ -39,18 +39,34 @@ def test_held_out_splits_are_left_out_aloud(bench, folder, caplog, source, patte
     corpus = bench.corpus(source, eval=source)
     assert names_in(corpus) == [train]
     assert [corpus.tokenizer.decode(rows.row(0).input_ids) for rows in corpus.eval] == [f"Q{validation}</s>"]
-    assert (len(corpus.eval[0]), test in warned(caplog), validation in warned(caplog)) == (1, True, True)
+    assert (len(corpus.eval[0]), test in caplog.text, warned(caplog)) == (1, True, "")
 
 
-def test_what_data_eval_names_is_not_trained_on_in_silence(bench, folder, caplog):
-    folder("d/a.jsonl", "d/b.jsonl", "d/latest.jsonl", "d/test.jsonl")
-    assert names_in(bench.corpus("d", eval="./d/b.jsonl")) == ["d/a.jsonl", "d/latest.jsonl", "d/test.jsonl"]
-    assert warned(caplog).splitlines() == [
-        "d: left out, as data.eval has it: d/b.jsonl",
-        "d: trained on, though named like a held-out split: d/test.jsonl",
-    ]
-    bench.corpus("d/a.jsonl", eval="d/a.jsonl")
-    assert "the evaluation is on rows that are trained on" in warned(caplog)
+@pytest.mark.parametrize("held_out", ["test.jsonl", "val-00000-of-00002.jsonl", "dev/sums.jsonl", "sums_test.jsonl"])
+def test_a_held_out_split_needs_no_train_beside_it(bench, folder, caplog, held_out):
+    folder("d/latest.jsonl", "d/sums.jsonl", f"d/{held_out}")
+    corpus = bench.corpus("d", eval="d")
+    assert (names_in(corpus), len(corpus.eval[0]), warned(caplog)) == (["d/latest.jsonl", "d/sums.jsonl"], 1, "")
+    assert names_in(bench.corpus("d")) == names_in(corpus)
+
+
+def test_a_name_that_only_may_be_a_splits_is_doubted_for_rows_and_not_for_documents(bench, folder, caplog):
+    folder("prose/a.txt", "prose/blood_test.txt", "d/a.jsonl", "d/test_questions.jsonl")
+    assert (len(names_in(bench.corpus("prose", pack=False))), warned(caplog)) == (2, "")
+    assert names_in(bench.corpus("d")) == ["d/a.jsonl"]
+    assert "d/test_questions.jsonl" in warned(caplog)
+
+
+@pytest.mark.parametrize("name", ["b.xlsx", "b.zip", "b.jsonl.7z", "b.jsonl.part2", "shard_00"])
+def test_a_file_of_no_known_format_that_may_hold_rows_is_refused(bench, folder, caplog, name):
+    folder("d/a.jsonl", "d/a.xlsx", "d/a.jsonl.bak", "d/plot.png", "d/SHA256SUMS")
+    assert (names_in(bench.corpus("d")), warned(caplog)) == (["d/a.jsonl"], "")
+    bench.write(f"d/{name}", [{"text": "a"}] * 2)
+    with pytest.raises(UserError, match=f"d/{name} may hold rows"):
+        bench.corpus("d")
+
+
+def test_a_data_sets_only_split_is_trained_on_with_a_warning_if_it_is_test(bench, caplog):
     datasets.DatasetDict(test=datasets.Dataset.from_dict({"text": ["abc"]})).save_to_disk("saved")
     bench.corpus("saved")
     assert "its only split is 'test'" in warned(caplog)
@@ -61,7 +77,8 @@ def test_scripts_and_logs_beside_rows_are_left_out_aloud(bench, folder, caplog):
     folder("d/a.jsonl", "d/.git/c.jsonl", *others)
     assert names_in(bench.corpus("d")) == ["d/a.jsonl"]
     assert "reading d/a.jsonl" in caplog.text
-    assert [name for name in others if name.removesuffix("/b.jsonl") not in warned(caplog)] == []
+    assert [name for name in others if name.removesuffix("/b.jsonl") not in caplog.text] == []
+    assert not warned(caplog)
 
 
 def test_a_source_tree_is_read_whole(bench, folder, caplog):
@@ -70,7 +87,7 @@ def test_a_source_tree_is_read_whole(bench, folder, caplog):
     assert (names_in(bench.corpus("d", pack=False)), warned(caplog)) == (names, "")
 
 
-def test_an_unreadable_subfolder_is_named(bench, folder, caplog, monkeypatch):
+def test_an_unreadable_subfolder_is_refused(bench, folder, caplog, monkeypatch):
     folder("d/a.jsonl", "d/locked/b.jsonl")
     scan = os.scandir
 
@@ -80,7 +97,9 @@ def test_an_unreadable_subfolder_is_named(bench, folder, caplog, monkeypatch):
         return scan(path)
 
     monkeypatch.setattr(os, "scandir", deny)
-    assert names_in(bench.corpus("d")) == ["d/a.jsonl"]
+    with pytest.raises(UserError, match=r"d/locked cannot be read \(Permission denied\)"):
+        bench.corpus("d")
+    assert names_in(bench.corpus("d", bad_rows="drop")) == ["d/a.jsonl"]
     assert "cannot be read (Permission denied): d/locked" in warned(caplog)
 
 

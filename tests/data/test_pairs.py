@@ -139,7 +139,8 @@ def test_max_length_bounds_each_answer_and_useless_pairs_are_counted(bench, capl
         (TEXTS, "no prompt"),
         (TEXTS | {"system": "S"}, "no prompt"),
         ({"chosen": [GOOD], "rejected": [BAD]}, "no prompt"),
-        ({"question": "Q", "chosen": "The cat", "rejected": "The dog"}, "'question' looks like the pair's prompt"),
+        ({"task": "Q", "chosen": "The cat", "rejected": "The dog"}, "'task' looks like the pair's prompt"),
+        (WHOLE | {"prompt": "Another"}, "'prompt' is the pair's prompt, but the answers are whole chats.*ignore"),
         ({"chosen": [ASK, GOOD], "rejected": [said("user", "R"), BAD]}, "one prompt and two answers"),
         ({"messages": [ASK, said("assistant", "C")]} | TEXTS, "ends with an answer"),
     ],
@@ -149,11 +150,14 @@ def test_what_is_no_pair_is_refused(bench, record, message):
         pairs(bench, [record])
 
 
-def test_answers_that_repeat_the_prompt_get_a_warning_with_a_fix_that_works(bench, caplog):
-    records = [{"prompt": "The", "chosen": "The cat", "rejected": "The dog"}]
-    pairs(bench, records)
-    assert "have answers that repeat the prompt" in caplog.text
-    assert pairs(bench, records, {"ignore": "prompt"}) == ["The⟦ cat</s>⟧The⟦ dog</s>⟧"]
+def test_answers_that_repeat_the_prompt_have_it_once(bench):
+    assert pairs(bench, [{"prompt": "Q?", "chosen": "Q?A", "rejected": "Q?B"}]) == ["Q?⟦A</s>⟧Q?⟦B</s>⟧"]
+    whole = [{"prompt": "The", "chosen": "The cat", "rejected": "The dog"}]
+    with pytest.raises(UserError, match=r"both start with the prompt.*ignore"):
+        pairs(bench, whole)
+    assert pairs(bench, whole, {"ignore": "prompt"}) == ["The⟦ cat</s>⟧The⟦ dog</s>⟧"]
+    greeting = {"instruction": "Hi", "chosen": "Hi there", "rejected": "Hi."}
+    assert "⟦Hi there</s>⟧" in pairs(bench, [greeting, CHATS["Alpaca"]])[0]
 
 
 def test_the_objective_must_fit_the_rows(bench):

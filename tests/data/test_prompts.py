@@ -51,11 +51,21 @@ def test_a_text_file_has_a_prompt_on_each_line(bench):
     assert [stock.decode(prompt.ids) for prompt in prompts] == ["S\n\none", "S\n\ntwo"]
 
 
-def test_what_does_not_reach_the_prompt_is_named(bench, caplog):
+@pytest.mark.parametrize(
+    ("more", "message"),
+    [
+        ({"tools": [{"name": "add"}]}, "does not render 'tools'"),
+        ({"image": "cat.png"}, "'image' holds images"),
+        ({"passage": "Cats purr."}, "'passage' holds text that the row would lack"),
+    ],
+)
+def test_what_would_not_reach_the_prompt_is_refused(bench, caplog, more, message):
     corpus = bench.corpus(bench.write("a.jsonl", [{"messages": [USER, ANSWER]}]), chat_template="firefly")
     encoder = PromptEncoder(corpus.tokenizer, corpus.prompt_style)
-    row = {"messages": [USER], "tools": [{"name": "add"}], "image": "cat.png", "id": 1, "answer": {"sum": 2}}
-    [prompt] = encoder.read(bench.write("b.jsonl", [row]), bench.recipe({"path": "a.jsonl", "ignore": "id"}).data)
-    assert prompt.expected == '{"sum": 2}' and caplog.messages[-1].endswith("prompts: 'tools', 'image'")
+    name = bench.write("b.jsonl", [{"messages": [USER], "id": 1, "label": 0, "answer": {"sum": 2}} | more])
+    with pytest.raises(UserError, match=f"b.jsonl, line 1: .*{message}"):
+        encoder.read(name, None)
+    [prompt] = encoder.read(name, bench.recipe({"path": "a.jsonl", "ignore": list(more)}).data)
+    assert (prompt.expected, "WARNING" in caplog.text) == ('{"sum": 2}', False)
     with pytest.raises(UserError, match=r"c.jsonl, line 1: the fields \(title\) hold no prompt"):
         encoder.read(bench.write("c.jsonl", [{"title": "Q"}]), None)

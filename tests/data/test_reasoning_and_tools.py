@@ -61,11 +61,13 @@ def test_reasoning_has_one_target_however_it_is_stored(bench, answer, opening, w
     assert [text.rpartition("assistant\n")[2] for text in texts] == [with_reasoning] * len(STORED) + [without] * 2
 
 
-def test_reasoning_that_the_template_has_no_format_for_is_counted(bench, caplog):
-    name = bench.write("a.jsonl", [chat("<think>R</think>A"), *[chat("A", reasoning="R")] * 2])
-    texts = bench.texts(name, chat_template=template(bench))
-    assert [text.partition("⟦")[2] for text in texts] == ["<think>R</think>A<|im_end|>⟧", *["A<|im_end|>⟧"] * 2]
-    assert "field 'messages.reasoning' is unused in 2 record(s) (first: a.jsonl, line 2)" in caplog.text
+def test_reasoning_that_the_template_has_no_format_for_is_learned_between_the_usual_tags(bench):
+    name = bench.write("a.jsonl", [chat("<think>R</think>A"), chat("A", reasoning="R"), *STORED[-3:]])
+    texts = bench.texts(name, chat_template="chatml")
+    assert [text.partition("⟦")[2] for text in texts] == ["<think>R</think>A<|im_end|>⟧\n"] * 5
+    plain = bench.write("b.jsonl", [{"prompt": "Q", "completion": "A", "thinking": "R"}])
+    assert bench.texts(plain) == ["Q⟦<think>R</think>A</s>⟧"]
+    assert bench.texts({"path": plain, "ignore": "thinking"}) == ["Q⟦A</s>⟧"]
 
 
 def test_reasoning_with_thinking_off_is_refused_with_a_fix_that_works(bench):
@@ -90,9 +92,9 @@ def test_a_malformed_thought_is_refused(bench, record):
         last_turn(bench, record, template(bench, CUTS))
 
 
-def test_learning_everything_reports_the_reasoning_that_the_template_cuts(bench, caplog):
-    last_turn(bench, STORED[0], template(bench, CUTS), learn="all")
-    assert "drops this reasoning from a finished chat" in caplog.text
+def test_learning_everything_is_refused_where_the_template_cuts_reasoning(bench):
+    with pytest.raises(UserError, match=r"'messages.reasoning_content' .*drops from a finished chat.*ignore"):
+        last_turn(bench, STORED[3], template(bench, CUTS), learn="all")
 
 
 FUNCTION = {"name": "look", "parameters": {"type": "object", "properties": {}}}
@@ -147,10 +149,32 @@ def test_a_tool_call_has_one_row_however_it_is_stored(bench):
 
 
 @pytest.mark.parametrize("answer", [JOINS_TEXT, JOINS_TEXT.replace("+", "~")], ids=["raises", "prints a repr"])
-def test_a_template_that_wants_json_text_gets_it_and_unlisted_tools_are_counted(bench, caplog, answer):
-    texts = bench.texts(bench.write("a.jsonl", TOOL_CHATS), chat_template=template(bench, answer))
-    assert all('⟦look{"at": "é"}<|im_end|>⟧' in text for text in texts)
-    assert "field 'tools' is unused in 4 record(s)" in caplog.text
+def test_a_template_that_wants_json_text_gets_it(bench, answer):
+    source = {"path": bench.write("a.jsonl", TOOL_CHATS), "ignore": ["tools", "functions"]}
+    texts = bench.texts(source, chat_template=template(bench, answer))
+    assert ['⟦look{"at": "é"}<|im_end|>⟧' in text for text in texts] == [True] * len(TOOL_CHATS)
+
+
+def test_tools_that_the_template_does_not_list_are_refused_unless_the_system_message_has_them(bench):
+    with pytest.raises(UserError, match=r"does not render 'tools'.*system message.*ignore"):
+        last_turn(bench, TOOL_CHATS[0], template(bench, JOINS_TEXT))
+    assert last_turn(bench, TOOL_CHATS[0] | {"system": "You may call look()."}, "t.jinja") == "⟦A<|im_end|>⟧"
+
+
+def test_text_that_the_template_drops_beside_a_call_is_refused_with_a_fix_that_works(bench):
+    only_the_call = template(bench, JOINS_TEXT.replace("m.content", "m.content if not m.tool_calls"))
+    name = bench.write("a.jsonl", [{"messages": [*chat("Wait", tool_calls=[CALL])["messages"], USER, ANSWER]}])
+    with pytest.raises(UserError, match=r"field 'messages\.content' has text .*beside a tool call.*ignore"):
+        bench.corpus(name, chat_template=only_the_call)
+    [text] = bench.texts({"path": name, "ignore": "messages.content"}, chat_template=only_the_call)
+    assert ('⟦look{"at": "é"}<|im_end|>⟧' in text, text.endswith("⟦A<|im_end|>⟧")) == (True, True)
+
+
+def test_a_call_in_the_context_that_the_template_ignores_is_refused_with_a_fix_that_works(bench):
+    name = bench.write("a.jsonl", [{"prompt": TOOL_CHATS[0]["messages"][:-1], "completion": "A"}])
+    with pytest.raises(UserError, match=r"field 'prompt\.tool_calls' is lost.*ignore"):
+        bench.corpus(name, chat_template="firefly")
+    assert bench.texts({"path": name, "ignore": "tool_calls"}, chat_template="firefly") == ["<s>Q</s></s>7</s>⟦A</s>⟧"]
 
 
 @pytest.mark.parametrize(
@@ -171,7 +195,8 @@ def test_a_call_that_would_be_learned_wrongly_is_refused(bench, answer, calls, m
 @pytest.mark.parametrize(
     ("first", "second", "message"),
     [
-        ({"content": "<think>R</think>"}, {"role": "assistant", "content": "A"}, "has only reasoning"),
+        ({"content": "<think>R</think>"}, {"role": "assistant", "content": "A", "loss": False}, "has only reasoning"),
+        ({"content": "A"}, {"role": "assistant", "content": "B", "reasoning": "R"}, "in the middle of an answer"),
         ({"content": "A", "loss": False}, {"role": "tool_call", "content": json.dumps(CALL)}, "only one of the two"),
     ],
 )
@@ -179,6 +204,19 @@ def test_a_turn_that_ms_swift_splits_is_not_learned_by_halves(bench, first, seco
     record = {"messages": [{"role": "user", "content": "Q"}, {"role": "assistant"} | first, second]}
     with pytest.raises(UserError, match=message):
         last_turn(bench, record, template(bench, CUTS))
+
+
+@pytest.mark.parametrize(
+    ("parts", "expected"),
+    [
+        ([{"content": "A"}, {"content": "B"}], "⟦A\n\nB<|im_end|>⟧"),
+        ([{"content": "<think>R</think>"}, {"content": "A"}], "⟦<think>\nR\n</think>\n\nA<|im_end|>⟧"),
+        ([{"content": "", "reasoning": "R"}, {"content": "A"}], "⟦<think>\nR\n</think>\n\nA<|im_end|>⟧"),
+    ],
+)
+def test_one_answer_in_several_messages_has_one_stop_token(bench, parts, expected):
+    record = {"messages": [USER, *(ANSWER | part for part in parts)]}
+    assert last_turn(bench, record, template(bench, CUTS)) == expected
 
 
 def test_a_turn_may_end_with_the_next_roles_marker(bench):

@@ -35,7 +35,7 @@ def test_documents_are_joined_cut_into_windows_and_kept_apart(bench, kind):
 @pytest.mark.parametrize("pieces", [["the", " cat", "  ", "\n", "\n\n", ".", "'s", " 42"], ["猫", "坐", "。", "\n"]])
 def test_a_long_text_file_has_the_ids_of_tokenising_it_whole(bench, kind, pieces):
     text = "".join(random.Random(0).choices(pieces, k=50_000))
-    [(ids, labels)] = bench.rows(bench.write("a.txt", text), kind=kind, max_length=10**6)
+    [(ids, labels)] = bench.rows(bench.write("a.txt", text), kind=kind, max_length=10**6, bad_rows="drop")
     assert ids == [*bench.stock(kind).encode(text), EOS]
     assert labels[1:] == ids[1:]
 
@@ -135,7 +135,7 @@ def test_a_format_that_does_not_fit_is_refused(bench, formats, message):
         bench.corpus(bench.write("a.jsonl", ALPACA), prompt_format=formats)
 
 
-def test_ready_made_rows_lose_their_padding_by_the_mask_and_never_by_id(bench, caplog):
+def test_ready_made_rows_lose_their_padding_by_the_mask(bench, caplog):
     records = [
         {"input_ids": [2, 2, 5, 6, 2], "attention_mask": [0, 0, 1, 1, 1], "labels": [2, 2, 5, 9, 2]},
         {"input_ids": [5, 2, 2], "attention_mask": [True, True, False]},
@@ -218,3 +218,5 @@ def test_special_and_new_tokens_are_used_and_saved(bench):
 def test_text_that_the_tokenizer_cannot_spell_is_counted(bench, caplog):
     bench.corpus(bench.write("a.txt", "the 猫"), kind="pieces")
     assert "1 token(s) are the unknown token" in caplog.text
+    with pytest.raises(UserError, match=r"tokens are the unknown token\. Set model\.tokenizer"):
+        bench.corpus(bench.write("a.txt", "the 猫" * 200), kind="pieces")

@@ -2,16 +2,17 @@
 
 import inspect
 import itertools
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from distrain.data.encode.messages import Chat
-from distrain.data.encode.released import ReleasedRenderer, ReleasedTemplate
 from distrain.data.encode.template import MARK, ChatTemplate, shared_start
 from distrain.data.encode.text import TextEncoder
 from distrain.data.encode.turns import Answer, Turn, TurnRenderer
 from distrain.data.read.records import MAX_MESSAGES, RowError
 
 _ALWAYS_RENDERED = 16  # messages; measuring a chat this short would cost more than it can save
+_ANSWERS_IN_EXCERPT = 6
 _MOST_RENDERERS = 64
 _TOKENS_PER_TURN = 16  # a generous guess at a message's markers; it only decides where to measure first
 
@@ -36,27 +37,29 @@ class Renderers:
 
     def __init__(self, tokenizer: Any, variables: dict[str, Any]) -> None:
         self.tokenizer, self.variables = tokenizer, variables
-        self._made: dict[tuple[bool, str], TurnRenderer] = {}
+        self._made: dict[str, TurnRenderer] = {}
 
-    def of(self, chat: Chat) -> TurnRenderer:
-        is_released = chat.findings.names.is_released
-        if (key := (is_released, repr(chat.variables))) not in self._made:
+    def of(self, variables: dict[str, Any]) -> TurnRenderer:
+        """`variables` are a record's own."""
+        if (key := repr(variables)) not in self._made:
             arguments = inspect.signature(self.tokenizer.apply_chat_template).parameters.keys() - {"documents"}
-            for name in arguments & chat.variables.keys():
+            for name in arguments & variables.keys():
                 raise RowError(f"field 'chat_template_kwargs' has {name!r}, which is no template variable. Remove it")
             if len(self._made) > _MOST_RENDERERS:
                 self._made.clear()
-            renderer, template = (ReleasedRenderer, ReleasedTemplate) if is_released else (TurnRenderer, ChatTemplate)
-            self._made[key] = renderer(template(self.tokenizer, self.variables | chat.variables))
+            self._made[key] = TurnRenderer(ChatTemplate(self.tokenizer, self.variables | variables))
         return self._made[key]
 
 
 def render_chat(chat: Chat, turns: TurnRenderer, encoder: TextEncoder, learn: str, max_length: int) -> RenderedChat:
-    if len(chat.messages) > MAX_MESSAGES:  # each answer's prompt is rendered, so the time is quadratic
+    if len(chat.messages) > MAX_MESSAGES:  # under some templates each answer is a row with all before it
         raise RowError(f"the chat has more than {MAX_MESSAGES:,} messages, which is the limit. Split it")
     said = turns.prepare(chat)
     # An assistant's greeting before any prompt is context: inference never asks for it.
-    learned = [at for at in said if at > 0 and at not in chat.unlearned]
+    asked = next(
+        (at for at, message in enumerate(chat.messages) if at not in said and message["content"].strip()), None
+    )
+    learned = [at for at in said if asked is not None and at > asked and at not in chat.unlearned]
     learned = learned[-1:] if learn == "last_answer" else learned
     cut_messages = 0
     if last := _first_answer_past(max_length, chat, said, turns.template, encoder):
@@ -89,29 +92,85 @@ def _first_answer_past(
     return None
 
 
+class _Rows:
+    """The rows of a chat, as its answers are added in turn."""
+
+    def __init__(self, encoder: TextEncoder) -> None:
+        self.rows: list[list[Span]] = []
+        self.stops: list[str] = []
+        self._encoder = encoder
+
+    def continues(self, earlier: Turn | None, turn: Turn) -> bool:
+        """A turn shares the row of the one before only if its prompt, in text and in ids, continues that row."""
+        if earlier is None or not turn.prompt.startswith(earlier.prompt + earlier.answer):
+            return False
+        return self._encoder.joins_cleanly(earlier.prompt, earlier.answer)
+
+    def add(self, turn: Turn, after: Turn | None) -> None:
+        """To the last row, which ends with `after`; else as a new row."""
+        spans = [Span(turn.answer, True), Span(turn.tail, False)]
+        if after:
+            self.rows[-1][-1:] = [Span(turn.prompt[len(after.prompt) + len(after.answer) :], False), *spans]
+        else:
+            self.rows.append([Span(turn.prompt, False), *spans])
+        self.stops.append(turn.stop)
+
+    @property
+    def text(self) -> str:
+        """The last row, up to and with its last answer."""
+        return "".join(span.text for span in self.rows[-1][:-1])
+
+
 def _answers(chat: Chat, learned: dict[int, Answer], turns: TurnRenderer, encoder: TextEncoder) -> RenderedChat:
-    rows: list[list[Span]] = []
-    stops: list[str] = []
+    rows = None
+    if len(learned) > 2 * _ANSWERS_IN_EXCERPT:
+        with suppress(RowError):  # a template may fail only on an excerpt
+            rows = _from_excerpts(chat, learned, turns, _Rows(encoder))
+    rows = rows or _from_whole_prompts(chat, learned, turns, _Rows(encoder))
+    if learned and max(learned) < len(chat.messages) - 1:
+        so_far, whole = rows.text, turns.template.render(chat.messages, chat.tools)
+        if whole.startswith(so_far):
+            rows.rows[-1][-1] = Span(whole[len(so_far) :], False)
+    return RenderedChat(rows.rows, list(dict.fromkeys(reversed(rows.stops))))
+
+
+def _from_whole_prompts(chat: Chat, learned: dict[int, Answer], turns: TurnRenderer, rows: _Rows) -> _Rows:
     turn: Turn | None = None
     for at, said in learned.items():
         earlier, turn = turn, turns.turn(chat, at, said)
-        _add_turn(rows, turn, earlier, encoder)
-        stops.append(turn.stop)
-    if turn and max(learned) < len(chat.messages) - 1:
-        so_far, whole = turn.prompt + turn.answer, turns.template.render(chat.messages, chat.tools)
-        if whole.startswith(so_far):
-            rows[-1][-1] = Span(whole[len(so_far) :], False)
-    return RenderedChat(rows, list(dict.fromkeys(reversed(stops))))
+        rows.add(turn, earlier if rows.continues(earlier, turn) else None)
+    return rows
 
 
-def _add_turn(rows: list[list[Span]], turn: Turn, earlier: Turn | None, encoder: TextEncoder) -> None:
-    """A turn shares the row of the one before only if its prompt, in text and in ids, continues that row."""
-    so_far = earlier.prompt + earlier.answer if earlier else ""
-    spans = [Span(turn.answer, True), Span(turn.tail, False)]
-    if earlier and turn.prompt.startswith(so_far) and encoder.joins_cleanly(earlier.prompt, earlier.answer):
-        rows[-1][-1:] = [Span(turn.prompt[len(so_far) :], False), *spans]
-    else:
-        rows.append([Span(turn.prompt, False), *spans])
+def _from_excerpts(chat: Chat, learned: dict[int, Answer], turns: TurnRenderer, rows: _Rows) -> _Rows | None:
+    """The same rows in linear time: what a turn adds to its row is rendered after the chat's start and a few turns.
+
+    Each row is then compared with the whole rendering of its last turn. None if one differs, as under a template
+    that numbers the turns.
+    """
+    places = list(learned)
+    roles = [message["role"] for message in chat.messages]
+    head = roles.index("assistant", roles.index("user") if "user" in roles[: places[0]] else 0)
+    whole: Turn | None  # the last turn, if it was rendered whole
+    rows.add(whole := turns.turn(chat, places[0], learned[places[0]]), None)
+
+    def is_exact(at: int) -> bool:
+        turn = whole or turns.turn(chat, at, learned[at])
+        return rows.text == turn.prompt + turn.answer
+
+    for first in range(0, len(places) - 1, _ANSWERS_IN_EXCERPT):
+        some = places[first : first + _ANSWERS_IN_EXCERPT + 1]
+        excerpt, skipped = chat.excerpt(head, some[0], some[-1] + 1), some[0] - head
+        rendered = [turns.turn(excerpt, at - skipped, learned[at]) for at in some]
+        for (before, earlier), (at, turn) in itertools.pairwise(zip(some, rendered, strict=True)):
+            if rows.continues(earlier, turn):
+                rows.add(turn, earlier)
+                whole = None
+            elif is_exact(before):
+                rows.add(whole := turns.turn(chat, at, learned[at]), None)
+            else:
+                return None
+    return rows if is_exact(places[-1]) else None
 
 
 def _everything(chat: Chat, said: dict[int, Answer], turns: TurnRenderer) -> RenderedChat:

@@ -4,12 +4,15 @@ from typing import Any
 
 from distrain.data.cache import key_of
 from distrain.data.encode.chats import RenderedChat
-from distrain.data.encode.findings import Findings
+from distrain.data.encode.findings import DROPPED, NOTE, SELECTS, Findings
+from distrain.data.encode.layouts import read_row
 from distrain.data.encode.prompts import PromptFormat
-from distrain.data.encode.released import ReleasedNames
 from distrain.data.encode.shapes import Draft, Encoded, ExampleMaker
-from distrain.data.read.fields import FieldNames, pandas_layout
+from distrain.data.encode.values import as_text
+from distrain.data.read.fields import FieldNames, fold, is_split_column, pandas_layout
+from distrain.data.read.objections import strings_in
 from distrain.data.read.records import DataFile, Passage, Record, RowError
+from distrain.data.read.split_names import split_in_cell, split_named
 from distrain.recipe import DataConfig
 
 Located = tuple[int, DataFile, Record]  # the first is the file's place in its part
@@ -19,11 +22,28 @@ def format_fields(data: DataConfig) -> list[str]:
     return [name for text in data.prompt_format or () for name in PromptFormat(text).fields]
 
 
+def record_texts(record: Record, names: FieldNames) -> list[str]:
+    """The texts that a record's rows are made of, to train a tokenizer on."""
+    if record.fault:
+        raise RowError(record.fault)
+    if isinstance(record.content, Passage):
+        return [record.content.text]
+    if _is_of_another_split(record.content, Findings(names), Encoded()):
+        return []
+    values = read_row(record.content, Findings(names))
+    if values.shape in ("text", "ids"):
+        return [values.text("text")] if values.shape == "text" else []
+    return [
+        as_text(text, values.theirs[name]) for name in sorted(values.values) for text in strings_in(values.values[name])
+    ]
+
+
 class RecordEncoder:
     """Tokenizes batches of records, and counts what there is to say about them."""
 
     def __init__(self, tokenizer: Any, data: DataConfig, max_length: int) -> None:
         self.max_length, self._maker = max_length, ExampleMaker(tokenizer, data, max_length)
+        self._drops_bad_rows = data.bad_rows == "drop"
         self._unknown: int | None = None
         if tokenizer is not None:
             in_other_use = (tokenizer.bos_token, tokenizer.eos_token, tokenizer.pad_token)
@@ -31,22 +51,21 @@ class RecordEncoder:
 
     def encode(self, batch: list[Located], names: FieldNames) -> Encoded:
         out = Encoded()
-        released = ReleasedNames(names.columns, names.format_fields) if names.lenient else None
-        ignoring_none = type(names)(names.columns, names.format_fields) if names.skipped else None
+        ignoring_nothing = names.ignoring_nothing() if names.skipped else None
         drafts: list[Draft] = []
         for file_index, file, record in batch:
             findings = Findings(names)
-            if record.warning:
-                findings.warn(record.warning)
             try:
-                if isinstance(record.content, Passage):
-                    drafts.append(self._maker.document(record.content, out, split_at_eos=True))
-                else:
-                    drafts.append(self._draft(record.content, findings, out, released))
-                    if ignoring_none:
-                        self._note_change_by_ignore(record.content, drafts[-1], ignoring_none, out)
+                drafts.append(self._draft(record, findings, out))
+                if ignoring_nothing and isinstance(record.content, dict):
+                    self._note_change_by_ignore(record, drafts[-1], ignoring_nothing, out)
             except RowError as error:
-                raise file.error(record.number, pandas_layout(record.content) or str(error)) from None
+                cause = pandas_layout(record.content) or str(error)
+                if not self._drops_bad_rows:
+                    raise file.error(record.number, cause) from None
+                drafts.append([])
+                out.counts["bad rows"] += 1
+                findings.found = {(DROPPED, "", cause): None}
             for finding in findings.found:
                 out.tally.add(finding, 1, file_index, record.number)
         # Chats are tokenised once all are rendered: taking turns, Jinja and the tokenizer evict each other's caches.
@@ -56,30 +75,52 @@ class RecordEncoder:
             out.counts["unknown"] += sum(int((piece.ids == self._unknown).sum()) for _, _, piece in out.pieces)
         return out
 
-    def _draft(self, record: dict[str, Any], findings: Findings, out: Encoded, released: FieldNames | None) -> Draft:
-        """`released` is given for a run of the first release, which is told where its rows differ."""
-        try:
-            draft = self._maker.draft(record, findings, out)
-        except RowError as error:
-            if not released or not self._signature_with(released, record):
-                raise
-            findings.warn(f"are read as when this run started, but a new run would refuse them: {error}")
-            return self._maker.draft(record, Findings(released), out)
-        is_text = isinstance(draft, list) and any(piece.labels is None for piece in draft)
-        if released and not is_text and self._signature_with(released, record) != _signature(draft):
-            findings.warn("give other rows than when this run started, as a fault in reading them has been fixed")
-        return draft
+    def _draft(self, record: Record, findings: Findings, out: Encoded) -> Draft:
+        if record.fault:
+            raise RowError(record.fault)
+        if record.note:
+            findings.add(NOTE, "", record.note)
+        if isinstance(record.content, Passage):
+            return self._maker.document(record.content, out, split_at_eos=True)
+        if _is_of_another_split(record.content, findings, out):
+            return []
+        return self._maker.draft(record.content, findings, out)
 
-    def _note_change_by_ignore(self, record: dict[str, Any], draft: Draft, names: FieldNames, out: Encoded) -> None:
+    def _note_change_by_ignore(self, record: Record, draft: Draft, names: FieldNames, out: Encoded) -> None:
         """Adds to a checksum of the rows that `ignore` changes, by which a resume tells if it may change."""
-        if self._signature_with(names, record) not in (None, signature := _signature(draft)):
+        try:
+            unchanged = self._draft(record, Findings(names), Encoded())
+        except RowError:
+            if not self._drops_bad_rows:  # then no run has had these rows without the `ignore`
+                return
+            unchanged = []
+        if _signature(unchanged) != (signature := _signature(draft)):
             out.counts["changed by ignore"] += 1 + int(signature[:8], 16)
 
-    def _signature_with(self, names: FieldNames, record: dict[str, Any]) -> str | None:
-        try:
-            return _signature(self._maker.draft(record, Findings(names), Encoded()))
-        except RowError:
-            return None
+
+def _is_of_another_split(record: dict[str, Any], findings: Findings, out: Encoded) -> bool:
+    """Whether a column says that the record is not of the source's `split`, or is held out from training."""
+    names = findings.names
+    cells = {name: record[name] for name in record if is_split_column(name) and not names.skips(name)}
+    if not cells and not names.split:
+        return False
+    splits = {split_in_cell(fold(name), value) for name, value in cells.items()} - {None}
+    if names.split:
+        if not cells:
+            raise RowError(
+                f"there is no field 'split' to find the split {names.split!r} in. Remove split from the source"
+            )
+        wanted = fold(names.split)
+        is_other = wanted not in (fold(str(value)) for value in cells.values()) and split_named(wanted) not in splits
+    elif names.role == "train":
+        is_other = bool(splits - {"train"})
+    else:
+        out.counts["of the train split" if splits == {"train"} else "of a held-out split"] += bool(splits)
+        return False
+    out.counts["other split"] += is_other
+    for name in cells if is_other else ():
+        findings.add(SELECTS, name)
+    return is_other
 
 
 def _signature(draft: Draft) -> str:

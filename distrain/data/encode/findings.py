@@ -2,16 +2,19 @@
 
 from typing import Any, NamedTuple
 
-from distrain.data.read.fields import MEDIA, FieldNames, is_blank
+from distrain.data.read.fields import MEDIA, FieldNames, fold, is_blank
+from distrain.data.read.objections import CONTEXT_FIELD, is_content, last_word, strings_in
 from distrain.data.read.records import RowError
 
 LEARNED, CONTEXT, SELECTS, UNUSED = "learned", "context", "says what is learned", "unused"
-WARNING = "warning"
+NOTE, WARNING = "note", "warning"
+DOUBT = "doubt"  # may be chance in one record; a source in which most have it is refused
+DROPPED = "dropped"  # refused, under data.bad_rows=drop
 _MOST_OF_A_KIND = 100  # records may each have fields of their own
 
 
 class Finding(NamedTuple):
-    """One fact about a record: the role of a field, or a warning."""
+    """One fact about a record: the role of a field, or something to say."""
 
     kind: str
     field: str = ""  # as the file spells it; `messages.name` for a field of a message
@@ -32,17 +35,22 @@ class Findings:
         self.add(WARNING, "", reason)
 
     def unused(self, field: str, value: Any) -> None:
-        if not is_blank(value):
-            self.check(field, value)
-            self.add(UNUSED, field)
+        """For a field of a message, a part or a call."""
+        if is_blank(value):
+            return
+        self.check(field, value)
+        if CONTEXT_FIELD.fullmatch(last_word(fold(field))) and any(map(is_content, strings_in(value))):
+            self.refuse(field, "holds text that the chat template does not render. Put it in the message's content")
+        self.add(UNUSED, field)
 
     def check(self, field: str, value: Any) -> None:
         if cause := self.names.objection("image" if value is MEDIA else field, value):
             self.refuse(field, cause)
 
     def refuse(self, field: str, cause: str) -> None:
+        """Unless the source ignores the field."""
         if not self.names.ignores(field):
-            raise RowError(f"field {field!r} {cause}, or add {field!r} to the source's ignore to train without it")
+            raise RowError(f"field {field!r} {cause}, or add {field!r} to the source's ignore to go on without it")
 
 
 class Tally:

@@ -1,29 +1,36 @@
-"""Reads OpenAI, ShareGPT, Firefly and Alpaca conversations into one list of messages."""
+"""Reads a conversation of any known form into one list of messages in OpenAI's."""
 
+import itertools
 import json
 import re
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
-from distrain.data.encode.findings import CONTEXT, LEARNED, SELECTS, UNUSED, Findings
+from distrain.data.encode.content import Message, bare_calls, read_parts, result_text, tool_call, tool_result
+from distrain.data.encode.findings import CONTEXT, LEARNED, SELECTS, Findings
+from distrain.data.encode.tools import function_of, standard_tools
+from distrain.data.encode.transcripts import dialogue_messages
 from distrain.data.encode.values import Values, as_list, as_text, from_json_text, wrong_type
-from distrain.data.read.fields import CHAT_FIELDS, MESSAGE_SWITCHES, fold, is_blank, is_missing
+from distrain.data.read.fields import CHAT_FIELDS, MESSAGE_SWITCHES, REASONING_FIELDS, fold, is_blank, is_missing
 from distrain.data.read.objections import ANSWER_TO_CHAT
 from distrain.data.read.records import RowError
 
-Message = dict[str, Any]
-
 _ROLES = {
-    **{role: role for role in ("system", "developer", "user", "assistant", "tool", "function", "ipython")},
+    **{role: role for role in ("system", "developer", "user", "assistant", "tool")},
     **dict.fromkeys(("human", "prompter"), "user"),
-    **dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "bot", "model", "ai"), "assistant"),
+    **dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "bot", "chatbot", "model", "ai"), "assistant"),
     **dict.fromkeys(("function_call", "tool_call"), "assistant"),
-    **dict.fromkeys(("observation", "function_response", "tool_response", "environment"), "tool"),
+    **dict.fromkeys(
+        ("function", "ipython", "observation", "function_response", "tool_response", "environment"), "tool"
+    ),
 }
+SYSTEM_FLAG = "--system"  # stands for the field, where a command gives the system prompt
+_ROLE_KEYS = ("role", "from", "author", "speaker")
+_CONTENT_KEYS = ("content", "value", "parts", "text", "message")
 _PLAIN_KEYS = ({"role", "content"}, {"from", "value"})
-_TEXT_PARTS = ("text", "input_text", "output_text")
-_REASONING_PARTS = ("thinking", "reasoning", "reasoning_text")
+_EXCHANGES = (("human", "assistant"), ("user", "assistant"), ("input", "output"))  # an item that is two messages
 _LIST_OF_MESSAGES = re.compile(r"""\s*\[\s*\{[^{}]*?["'](role|from)["']\s*:|\s*\[\s*\{\s*["']content["']\s*:""")
+_SYSTEM_AS_JSON = re.compile(r'\[\s*\{\s*"(text|type)"\s*:|\{\s*"(parts|role)"\s*:')
 _ONE_MESSAGE = re.compile(r"""(?s)\s*\{.*["'](role|from)["']\s*:\s*["'](assistant|gpt|function_call)["'].*\}\s*\Z""")
 
 
@@ -39,6 +46,7 @@ class Chat:
     variables: dict[str, Any] = field(default_factory=dict)  # the record's own `chat_template_kwargs`
     is_prompt: bool = False  # whether the answers that are being added are context
     unlearned: set[int] = field(default_factory=set)  # the messages of weight 0
+    open_calls: list[Message] = field(default_factory=list)  # those with an id that have no result yet
 
     def add(self, role: str, content: str, place: str, more: Message | None = None) -> None:
         self.messages.append({"role": role, "content": content, **(more or {})})
@@ -49,37 +57,56 @@ class Chat:
         holder, is_listed, _ = self.places[at].partition("[")
         return f"{holder}.{key}" if is_listed else key
 
+    def excerpt(self, head: int, start: int, end: int) -> Self:
+        """The first `head` messages, and those from `start` to `end`."""
+        messages, places = (items[:head] + items[start:end] for items in (self.messages, self.places))
+        return replace(self, messages=messages, places=places, unlearned=set())
+
     def extend(self, items: list[Any], name: str) -> None:
+        first = len(self.messages)
         for at, item in enumerate(items):
             place = f"{name}[{at}]"
             if not isinstance(item, dict):
                 raise wrong_type(place, item, 'an object such as {"role": "user", "content": "..."}')
             item = {fold(key): value for key, value in item.items() if not is_missing(value)}
             is_learned = item.keys() in _PLAIN_KEYS or self._read_switches(item, name, place)
-            is_call = item.get("role") == "tool_call"
+            is_call = item.get("role") == "tool_call" or item.get("type") == "function_call"
             self._add_item(item, name, place)
-            if is_call and self.messages[-2:-1] and self.messages[-2]["role"] == "assistant":
-                self._join_last_call(is_learned and not self.is_prompt)
             if not is_learned or (self.is_prompt and self.messages[-1]["role"] == "assistant"):
                 self.unlearned.add(len(self.messages) - 1)
+            if len(self.messages) > first + 1 and self.messages[-1]["role"] == self.messages[-2]["role"] == "assistant":
+                self._join_last_answers(is_call)
 
-    def _join_last_call(self, is_learned: bool) -> None:
-        """ms-swift stores each tool call as a message of its own, after the assistant's text."""
-        place, before = self.places.pop(), len(self.messages) - 2
-        if "tool_calls" not in self.messages[before] and is_learned == (before in self.unlearned):
+    def _join_last_answers(self, is_call: bool) -> None:
+        """One answer may be stored in several messages: its reasoning, its text and each call. It has one end."""
+        at = len(self.messages) - 2
+        first, second = self.messages[at:]
+        is_marked_alike = (at in self.unlearned) == (at + 1 in self.unlearned)
+        if is_call and not is_marked_alike and "tool_calls" not in first:
             raise RowError(
-                f"field {place!r} is one turn with the text before it, but only one of the two is to be learned. "
-                "Mark them alike"
+                f"field {self.places[-1]!r} is one turn with the text before it, but only one of the two is to be "
+                "learned. Mark them alike"
             )
-        calls = self.messages.pop()["tool_calls"]
-        self.messages[-1]["tool_calls"] = [*self.messages[-1].get("tool_calls", ()), *calls]
+        has_other_speaker = any(first.get(key) != second.get(key) for key in ("name", "channel"))
+        follows_a_call = "tool_calls" in first and bool(second["content"])
+        if not is_call and (has_other_speaker or follows_a_call or not is_marked_alike):
+            return
+        if any(map(second.get, REASONING_FIELDS)) and (first["content"] or any(map(first.get, REASONING_FIELDS))):
+            raise RowError(f"field {self.places[-1]!r} has reasoning in the middle of an answer. Join the two messages")
+        joined = first | {key: value for key, value in second.items() if value}
+        joined["content"] = "\n\n".join(filter(None, (first["content"], second["content"])))
+        if calls := [*first.get("tool_calls", ()), *second.get("tool_calls", ())]:
+            joined["tool_calls"] = calls
+        self.messages[at:] = [joined]
+        self.places.pop()
+        self.unlearned.discard(at + 1)
 
     def _read_switches(self, item: Message, name: str, place: str) -> bool:
         """Whether the message is learned, by the fields that other trainers have for that. Drops ignored fields."""
         is_learned = True
         for key in list(item):
             if self.findings.names.skips(f"{name}.{key}"):
-                self.findings.unused(f"{name}.{key}", item.pop(key))
+                self._leave_out(item, key, f"{name}.{key}")
             elif key in MESSAGE_SWITCHES:
                 if (value := item.pop(key)) not in (0, 1):
                     raise RowError(f"field '{place}.{key}' is {value!r}, but must be 0 (not learned) or 1. Correct it")
@@ -92,50 +119,81 @@ class Chat:
                 self.findings.check(f"{name}.{key}", item[key])
         return is_learned
 
+    def _leave_out(self, item: Message, key: str, field: str) -> None:
+        """Ignoring the content itself only allows the template to drop it beside a call."""
+        if key not in _CONTENT_KEYS:
+            self.findings.unused(field, item.pop(key))
+        if key in ("tool_calls", "function_call") and item.keys().isdisjoint(_CONTENT_KEYS):
+            item["content"] = ""
+
     def _add_item(self, item: Message, name: str, place: str) -> None:
-        if ("human" in item or "assistant" in item) and "role" not in item and "from" not in item:
-            for key, role, kind in (("human", "user", CONTEXT), ("assistant", "assistant", LEARNED)):
-                self.add(role, as_text(item.pop(key, None), f"{place}.{key}"), place)
-                self.findings.add(kind, f"{name}.{key}")
-            self.messages[-1] = item | self.messages[-1]
-            return
-        role_key = "from" if "from" in item and "role" not in item else "role"
-        content_key = "value" if "value" in item and "content" not in item else "content"
-        speaker = fold(as_text(item.pop(role_key, None), f"{place}.{role_key}"))
+        role_key = next((key for key in _ROLE_KEYS if key in item), None)
+        if role_key:
+            self._add_message(item, role_key, name, place)
+        elif item.get("type") == "function_call":  # this and the next are items of OpenAI's Responses API
+            call = {key: item.get(key) for key in ("call_id", "name", "arguments")}
+            self.add("assistant", "", place, {"tool_calls": self._with_ids(_tool_calls([tool_call(call)], place))})
+        elif item.get("type") == "function_call_output":
+            self._add_result(tool_result(item, name, place, self.findings), place)
+        elif keys := next((keys for keys in _EXCHANGES if keys[0] in item), None):
+            self._add_exchange(item, keys, name, place)
+        elif "assistant" in item:
+            self._add_exchange(item, _EXCHANGES[0], name, place)
+        else:  # Gemini's role may be absent
+            self._add_message({"role": "user" if "parts" in item else None} | item, "role", name, place)
+
+    def _add_exchange(self, item: Message, keys: tuple[str, str], name: str, place: str) -> None:
+        if system := item.pop("system", None):
+            self.add("system", as_text(system, f"{place}.system"), place)
+        for key, role, kind in zip(keys, ("user", "assistant"), (CONTEXT, LEARNED), strict=True):
+            self.add(role, as_text(item.pop(key, None), f"{place}.{key}"), place)
+            self.findings.add(kind, f"{name}.{key}")
+        self.messages[-1] = item | self.messages[-1]
+
+    def _add_message(self, item: Message, role_key: str, name: str, place: str) -> None:
+        speaker = fold(as_text(item.pop(role_key), f"{place}.{role_key}"))
         if speaker not in _ROLES:
             raise RowError(f"field '{place}.{role_key}' is {speaker[:40]!r}. Use system, user, assistant or tool")
-        role, content = _ROLES[speaker], item.pop(content_key, None)
+        key = next((key for key in _CONTENT_KEYS if key in item), "content")
+        role, content = _ROLES[speaker], item.pop(key, None)
+        is_learned = role == "assistant" and not self.is_prompt
+        self.findings.add(LEARNED if is_learned else CONTEXT, f"{name}.{key} of {role}")
         if speaker in ("function_call", "tool_call"):
             content, item["function_call"] = None, content
-        if calls := item and _tool_calls(item, place):
-            item["tool_calls"] = calls
-        if role in ("tool", "function", "ipython") and _is_json_result(content):
-            content = json.dumps(content, ensure_ascii=False, default=str)
-        elif isinstance(content, list):
-            content = self._join_parts(content, item, f"{name}.{content_key}", f"{place}.{content_key}")
-        text = "" if content is None and calls else as_text(content, f"{place}.{content_key}")
-        self.add(role, text, place, item)
-        is_learned = role == "assistant" and not self.is_prompt
-        self.findings.add(LEARNED if is_learned else CONTEXT, f"{name}.{content_key} of {role}")
+        calls = _stored_calls(item, place) if item else []
+        if role == "tool" and key != "parts":
+            self._add_result(item | {"content": result_text(content, name, f"{place}.{key}", self.findings)}, place)
+            return
+        if isinstance(content, list):
+            parts = read_parts(content, f"{name}.{key}", f"{place}.{key}", self.findings)
+            content, calls = "".join(parts.texts), calls + _tool_calls(parts.calls, place)
+            if parts.reasoning:
+                item["reasoning_content"] = as_text(item.get("reasoning_content", ""), place) + parts.reasoning
+            for result in parts.results:
+                self._add_result(result, place)
+            if parts.results and not (content or calls):
+                return
+        if calls:
+            item["tool_calls"] = self._with_ids(calls)
+        self.add(role, "" if content is None and calls else as_text(content, f"{place}.{key}"), place, item)
 
-    def _join_parts(self, parts: list[Any], item: Message, name: str, place: str) -> str:
-        """The text of a list of parts. Reasoning and tool calls go to the message's fields for them."""
-        texts: list[str] = []
-        for at, part in enumerate(parts):
-            kind = part.get("type", "text") if isinstance(part, dict) else type(part).__name__
-            if not isinstance(part, dict) or kind not in (*_TEXT_PARTS, *_REASONING_PARTS, "tool_call"):
-                raise RowError(f"field '{place}[{at}]' is not a text part but {kind!r}, and only text can be learned")
-            key = next((key for key in (kind, "text", "value") if part.get(key) is not None), "text")
-            text = as_text(part.get(key), f"{place}[{at}].{key}")
-            if kind in _TEXT_PARTS:
-                texts.append(text)
-            elif kind == "tool_call":  # LLaMA-Factory's
-                item["tool_calls"] = [*item.get("tool_calls", ()), *_tool_calls({"function_call": text}, place)]
-            else:
-                item["reasoning_content"] = as_text(item.get("reasoning_content", ""), place) + text
-            for other in sorted(part.keys() - {"type", key}):
-                self.findings.unused(f"{name}.{other}", part[other])
-        return "".join(texts)
+    def _with_ids(self, calls: list[Message]) -> list[Message]:
+        """An id of None is made up, as some templates need one: Mistral's, of nine letters and digits."""
+        if self.messages and self.messages[-1]["role"] != "assistant":
+            self.open_calls.clear()
+        made_up = (f"call{len(self.messages):04}{number % 10}" for number in itertools.count(len(self.open_calls)))
+        calls = [call | {"id": next(made_up)} if call.get("id", "") is None else call for call in calls]
+        self.open_calls += [call for call in calls if "id" in call]
+        return calls
+
+    def _add_result(self, result: Message, place: str) -> None:
+        """A result is for the call that its id names, else for the oldest that has none yet."""
+        if self.open_calls:
+            wanted = result.get("tool_call_id")
+            at = next((at for at, call in enumerate(self.open_calls) if call["id"] == wanted), 0)
+            call = self.open_calls.pop(at)
+            result = {"tool_call_id": call["id"], "name": function_of(call)["name"]} | result
+        self.add("tool", result.pop("content"), place, result)
 
 
 def conversation(values: Values) -> Chat:
@@ -159,8 +217,17 @@ def holds_messages(value: Any) -> bool:
         return False
     parsed = from_json_text(value)
     if isinstance(parsed, list):
-        return all(isinstance(item, dict) and ("role" in item or "from" in item) for item in parsed)
+        return all(isinstance(item, dict) and item.keys() & {"role", "from", "call_id"} for item in parsed)
     return "'role'" in value or "'from'" in value  # as Python prints a list, which is then refused
+
+
+def holds_answer(value: Any) -> bool:
+    """Whether it is messages that start with the assistant's. A whole chat as JSON text may be text to learn."""
+    if not holds_messages(value):
+        return False
+    messages = from_json_text(value)
+    first = messages[0] if isinstance(value, str) and isinstance(messages, list) else {"role": "assistant"}
+    return _ROLES.get(fold(str(first.get("role", first.get("from"))))) == "assistant"
 
 
 def listed_answer(answer: Any) -> Any:
@@ -171,15 +238,15 @@ def listed_answer(answer: Any) -> Any:
 
 
 def prompt_and_completion(values: Values) -> Chat:
-    """TRL's form, in which both are lists of messages and only the completion's are learned."""
-    chat = chat_of(values, "prompt", is_prompt=True)
+    """Each may be text or, as in TRL, a list of messages. Only the completion is learned."""
+    chat = prompt_chat(values, "prompt")
     add_answer(chat, values, "completion")
     return chat
 
 
 def instruction_chat(values: Values) -> Chat:
     chat = _instruction_prompt(values)
-    _add_text_answer(chat, values, "output")
+    add_answer(chat, values, "output")
     return chat
 
 
@@ -201,64 +268,79 @@ def prompt_chat(values: Values, name: str | None) -> Chat:
     if name is None or name in CHAT_FIELDS or holds_messages(values.values[name]):
         return chat_of(values, name, is_prompt=True)
     chat = chat_of(values, None)
-    chat.add("user", values.text(name), values.theirs[name])
+    if dialogue := dialogue_messages(values.text(name)):
+        chat.is_prompt = True
+        chat.extend(dialogue, values.theirs[name])
+    else:
+        chat.add("user", values.text(name), values.theirs[name])
     return chat
 
 
 def add_answer(chat: Chat, values: Values, name: str) -> None:
     chat.is_prompt = False
-    if holds_messages(values.values[name]):
+    if holds_messages(values.values[name]) and (name != "output" or holds_answer(values.values[name])):
+        values.has_messages = True
         chat.extend(values.items(name), values.theirs[name])
     else:
         _add_text_answer(chat, values, name)
 
 
 def _add_text_answer(chat: Chat, values: Values, name: str) -> None:
-    reasoning = {"reasoning_content": text} if (text := values.text("reasoning_content")) else {}
+    reasoning = {"reasoning_content": text} if (text := values.reasoning()) else {}
     chat.add("assistant", values.text(name), values.theirs[name], reasoning)
 
 
 def chat_of(values: Values, name: str | None, *, is_prompt: bool = False) -> Chat:
     """The record's tools, template variables and system prompt, and the messages of its field `name`."""
     chat = Chat(values.findings, is_prompt=is_prompt)
-    if offered := next((key for key in ("tools", "functions") if values.items(key)), None):
-        chat.tools, chat.tools_field = list(map(from_json_text, values.items(offered))), values.theirs[offered]
-    for at, tool in enumerate(chat.tools or ()):
-        if not isinstance(tool, dict):
-            raise wrong_type(f"{chat.tools_field}[{at}]", tool, "an object (a JSON schema)")
+    if offered := next((key for key in ("tools", "functions") if not is_blank(values.values.get(key))), None):
+        chat.tools_field = values.theirs[offered]
+        chat.tools = standard_tools(values.take(offered), chat.tools_field) or None
     chat.variables = from_json_text(values.take("chat_template_kwargs", {}))
     if not isinstance(chat.variables, dict):
         raise wrong_type("chat_template_kwargs", chat.variables, "an object")
     if name:
+        values.has_messages = True
         chat.extend(values.items(name), values.theirs[name])
-    if system := values.text("system"):
-        if not chat.messages or chat.messages[0]["role"] != "system":
-            chat.messages.insert(0, {"role": "system", "content": system})
-            chat.places.insert(0, values.theirs["system"])
-            chat.unlearned = {at + 1 for at in chat.unlearned}
-        elif system.strip() != chat.messages[0]["content"].strip():
-            chat.findings.add(UNUSED, values.theirs["system"], "the chat has a system message of its own")
+    if system := system_text(values):
+        _add_system(chat, system, values.theirs["system"])
     return chat
 
 
-def _is_json_result(content: Any) -> bool:
-    if isinstance(content, list):
-        return not all(isinstance(part, dict) and ("text" in part or "type" in part) for part in content)
-    return isinstance(content, dict)
+def system_text(values: Values) -> str:
+    """A row's system prompt. Anthropic's and Bedrock's is a list of parts, and Gemini's a message."""
+    system, field = values.take("system", ""), values.theirs.get("system", "system")
+    if isinstance(system, str) and _SYSTEM_AS_JSON.match(system):
+        system = from_json_text(system)
+    if isinstance(system, dict) and "parts" in system:
+        system = as_list(system["parts"], f"{field}.parts")
+    if isinstance(system, list):
+        return "\n\n".join(read_parts(system, field, field, values.findings).texts)
+    return as_text(system, field)
 
 
-def _tool_calls(item: Message, place: str) -> list[Message]:
+def _add_system(chat: Chat, system: str, field: str) -> None:
+    """It goes before the chat's own system message, unless that already has it."""
+    if not chat.messages or chat.messages[0]["role"] != "system":
+        chat.messages.insert(0, {"role": "system", "content": system})
+        chat.places.insert(0, field)
+        chat.unlearned = {at + 1 for at in chat.unlearned}
+    elif system.strip() not in (own := chat.messages[0]["content"]) and field != SYSTEM_FLAG:
+        chat.messages[0]["content"] = system if own.strip() in system else f"{system}\n\n{own}"
+
+
+def _stored_calls(item: Message, place: str) -> list[Message]:
     calls = as_list(item.pop("tool_calls", None) or [], f"{place}.tool_calls")
-    if not calls and (bare := from_json_text(item.pop("function_call", None))):
-        calls = [{"type": "function", "function": call} for call in (bare if isinstance(bare, list) else [bare])]
+    if not calls and (bare := item.pop("function_call", None)):
+        calls = bare_calls(bare)
+    return _tool_calls(calls, place)
+
+
+def _tool_calls(calls: list[Any], place: str) -> list[Message]:
+    """The calls, each checked to have a name."""
     for at, call in enumerate(calls):
         function = call.get("function", call) if isinstance(call, dict) else call
         if not isinstance(function, dict):
             raise wrong_type(f"{place}.tool_calls[{at}]", function, "an object with name and arguments")
         as_text(function.get("name"), f"{place}.tool_calls[{at}].name")
     return calls
-
-
-def function_of(call_or_tool: Message) -> Message:
-    inner = call_or_tool.get("function")
-    return inner if isinstance(inner, dict) else call_or_tool

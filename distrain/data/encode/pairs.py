@@ -3,14 +3,17 @@
 import json
 import re
 
-from distrain.data.encode.findings import UNUSED
-from distrain.data.encode.messages import Chat, Message, add_answer, chat_of, holds_messages, listed_answer, prompt_chat
+from distrain.data.encode.content import Message
+from distrain.data.encode.findings import DOUBT
+from distrain.data.encode.messages import Chat, add_answer, chat_of, holds_messages, listed_answer, prompt_chat
+from distrain.data.encode.transcripts import dialogue_messages, shared_dialogue
 from distrain.data.encode.values import Values
 from distrain.data.read.fields import CHAT_FIELDS, PAIR_FIELDS, REASONING_FIELDS, fold, is_blank
 from distrain.data.read.records import RowError
 
 _PROMPT_FIELDS = (*CHAT_FIELDS, "prompt", "instruction", "input")
-_LIKE_A_PROMPT = re.compile(r"question|query|problem|context|task|\w+_prompt|prompt_text")
+_LONGEST_GREETING = 24  # characters
+_LIKE_A_PROMPT = re.compile(r"context|task|\w+_prompt|prompt_text")
 
 
 def prompt_field(values: Values) -> str | None:
@@ -26,6 +29,29 @@ def has_messages(values: Values) -> bool:
         values.values[side] = listed_answer(values.values[side])
     asked = prompt_field(values)
     return asked in CHAT_FIELDS or any(holds_messages(values.values.get(name)) for name in ("prompt", *PAIR_FIELDS))
+
+
+def drop_repeated_prompt(values: Values, prompt: str) -> None:
+    """Answers of text that both start with the prompt are whole texts, and the row has the prompt once."""
+    answers = [values.values[side] for side in PAIR_FIELDS]
+    if not prompt.strip() or not all(isinstance(answer, str) and answer.startswith(prompt) for answer in answers):
+        return
+    if len(prompt) > _LONGEST_GREETING or prompt.rstrip(" ").endswith(("?", "？", ":", "：", "\n")):
+        values.values.update(zip(PAIR_FIELDS, (answer.removeprefix(prompt) for answer in answers), strict=True))
+    else:  # two answers to "Hello" may well start with it
+        cause = "have answers that both start with the prompt. If they are whole texts, add that field to ignore"
+        values.findings.add(DOUBT, "", cause)
+
+
+def find_dialogue(values: Values) -> bool:
+    """Whether the answers are whole dialogues, as in hh-rlhf. Their shared turns are then made the prompt."""
+    prompt = shared_dialogue(*(values.text(side) for side in PAIR_FIELDS))
+    if not dialogue_messages(prompt):
+        return False
+    values.values["prompt"], values.theirs["prompt"] = prompt, values.theirs["chosen"]
+    for side in PAIR_FIELDS:
+        values.values[side] = values.values[side].removeprefix(prompt).removeprefix(" ")
+    return True
 
 
 def refuse_unread_prompt(values: Values) -> None:
@@ -72,11 +98,12 @@ def _with_answer(values: Values, side: str) -> tuple[Chat, int | None]:
         raise RowError(f"field {values.theirs[side]!r} has no messages. Fill it in, or remove the row")
     chat = prompt_chat(values, name)
     own = chat_of(values, side) if holds_messages(values.values[side]) else None
-    if own and _questions(chat) <= _questions(own):
+    if own and _has_the_prompt(own, chat):
         return own, None
     if own and name and _begins_with_a_prompt(own):
         if chat.messages[-1]["role"] == "user":
-            values.findings.add(UNUSED, values.theirs[name], "the answers are whole chats, with another prompt")
+            cause = "is the pair's prompt, but the answers are whole chats with another one. Put it in those chats"
+            values.findings.refuse(values.theirs[name], cause)
             return own, None
     elif name and chat.messages and chat.messages[-1]["role"] == "assistant":
         _drop_copy_of_chosen(chat, values, name)
@@ -87,6 +114,12 @@ def _with_answer(values: Values, side: str) -> tuple[Chat, int | None]:
 
 def _questions(chat: Chat) -> set[str]:
     return {message["content"].strip() for message in chat.messages if message["role"] != "assistant"}
+
+
+def _has_the_prompt(own: Chat, prompt: Chat) -> bool:
+    """Whether an answer's own messages hold the prompt's. A whole chat may have added to them."""
+    asked, held = _questions(prompt), _questions(own)
+    return asked <= held or (_begins_with_a_prompt(own) and all(any(a in text for text in held) for a in asked))
 
 
 def _begins_with_a_prompt(chat: Chat) -> bool:

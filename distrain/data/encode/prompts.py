@@ -2,10 +2,14 @@
 
 import string
 from collections.abc import Mapping, Sequence
+from typing import Any
 
+from distrain.data.encode.messages import system_text
 from distrain.data.encode.values import Values, from_json_text
 from distrain.data.read.fields import fold
+from distrain.data.read.records import RowError
 from distrain.errors import UserError
+from distrain.recipe import DataConfig
 
 
 class PromptFormat:
@@ -26,6 +30,11 @@ class PromptFormat:
                 f"data.prompt_format has {{{answer}}}, but the answer follows the prompt by itself. Remove it."
             )
 
+    def has_filled(self, prompt: str) -> bool:
+        """Whether a prompt is already in this format."""
+        literals = [literal.strip() for literal, _, _, _ in self._pieces if literal.strip()]
+        return all(literal in prompt for literal in literals)
+
     def fill(self, values: Mapping[str, str]) -> str:
         return "".join(literal + (values.get(fold(name), "") if name else "") for literal, name, _, _ in self._pieces)
 
@@ -38,12 +47,60 @@ PLAIN_FORMATS = [
 ]
 
 
+def with_inherited_style(data: DataConfig, earlier: dict[str, Any] | None) -> DataConfig:
+    """`data` with the way to put a prompt that the run before was trained with. `earlier` is its `prompt_style`."""
+    if data.prompt_style == "chat" and data.prompt_format:
+        raise UserError("data.prompt_style=chat and data.prompt_format are two ways to put a prompt. Remove one.")
+    if not earlier or data.prompt_format or data.prompt_style not in ("auto", earlier["kind"]):
+        return data
+    inherited: dict[str, Any] = {}
+    if earlier["kind"] == "chat":
+        variables = earlier.get("template_kwargs", {}) | data.chat_template_kwargs
+        inherited = {"prompt_style": "chat", "chat_template_kwargs": variables}
+    elif earlier["kind"] == "format" and not data.chat_template:
+        is_plain = set(earlier["formats"]) <= {form.text for form in PLAIN_FORMATS}
+        inherited = {"prompt_style": "format", "prompt_format": None if is_plain else tuple(earlier["formats"])}
+    return data.model_copy(update=inherited)
+
+
+def text_prompt(
+    values: Values, given: list[PromptFormat], *, always_formatted: bool
+) -> tuple[str, PromptFormat | None]:
+    """A row's prompt where no chat template makes it, and the format that it is in. `given` are the recipe's."""
+    if values.shape != "completion" and values.items("history"):
+        raise RowError("field 'history' needs a chat template. Set data.chat_template, and no data.prompt_format")
+    formats = given or (PLAIN_FORMATS if values.shape == "instruction" or always_formatted else [])
+    fields = {name: values.text(name, take=False) for form in formats for name in form.fields if name in values.theirs}
+    form = first_fitting(formats, fields)
+    if form is None and len(formats) == 1 and all(name in fields for name in formats[0].fields):
+        form = formats[0]  # with nothing to choose from, a field may be empty
+    if form is not None:
+        values.is_formatted = bool(given)
+        prompt = form.fill({name: values.text(name) for name in form.fields})
+        return prompt if given else after_system(values, prompt), form
+    if always_formatted and values.shape in ("completion", "instruction"):  # as `generate` puts a prompt
+        names = ["prompt"] if values.shape == "completion" else ["instruction", "input"]
+        prompt, form = "\n\n".join(filter(None, map(values.text, names))), _shortest(formats)
+        return after_system(values, prompt if form.has_filled(prompt) else formatted([form], prompt)), form
+    if values.shape == "completion":
+        return after_system(values, values.text("prompt")), None
+    lacking = [name for name in _shortest(formats).fields if not fields.get(name, "").strip()]
+    raise RowError(
+        f"field {lacking[0]!r} is missing or empty, so no prompt format fits. "
+        "Fill it in, or add a format without it to data.prompt_format"
+    )
+
+
 def after_system(values: Values, prompt: str) -> str:
-    return f"{system}\n\n{prompt}" if (system := values.text("system")) else prompt
+    return f"{system}\n\n{prompt}" if (system := system_text(values)) else prompt
 
 
 def first_fitting(formats: Sequence[PromptFormat], values: Mapping[str, str]) -> PromptFormat | None:
     return next((form for form in formats if all(values.get(name, "").strip() for name in form.fields)), None)
+
+
+def _shortest(formats: Sequence[PromptFormat]) -> PromptFormat:
+    return min(formats, key=lambda form: len(form.fields))
 
 
 def formatted(formats: list[PromptFormat], prompt: str) -> str:
@@ -52,6 +109,6 @@ def formatted(formats: list[PromptFormat], prompt: str) -> str:
         values = {fold(name): str(value) for name, value in given.items()}
         if form := first_fitting(formats, values):
             return form.fill(values)
-    form = min(formats, key=lambda form: len(form.fields))
+    form = _shortest(formats)
     usual = (name for name in ("instruction", "prompt", "question", "input") if name in form.fields)
     return form.fill({next(usual, form.fields[0]): prompt})

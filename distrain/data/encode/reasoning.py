@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from typing import Self
 
-from distrain.data.encode.messages import Message
+from distrain.data.encode.content import Message
 from distrain.data.read.fields import REASONING_FIELDS
 from distrain.data.read.records import RowError
 
@@ -96,6 +96,17 @@ class ReasoningFormat:
         block = rf"(?:{opening}\s*(?:{closing})?|{closing})\s*"
         header = re.sub(rf"{block}\Z", "", header)
         return re.sub(rf"\A\s*{block}", "", whole[len(header) :]) if whole.startswith(header) else None
+
+
+def spelled_out(reasoning: str, answer: str) -> str:
+    """An answer with its reasoning, for a model that has no format of its own for that."""
+    opening, closing = _USUAL_TAGS
+    reasoning = reasoning.strip().removeprefix(opening).removesuffix(closing)
+    return (
+        answer
+        if not reasoning or reasoning in answer.rpartition(closing)[0]
+        else opening + reasoning + closing + answer
+    )
 
 
 def with_reasoning(message: Message, reasoning: str) -> Message:

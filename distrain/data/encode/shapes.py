@@ -1,7 +1,7 @@
 """One record of any shape as examples: token ids, or for a chat, text that is tokenized later."""
 
-import copy
 import itertools
+import json
 import os
 from collections import Counter
 from collections.abc import Iterable
@@ -12,18 +12,25 @@ import numpy as np
 
 from distrain.data.encode import messages, pairs
 from distrain.data.encode.chats import RenderedChat, Renderers, Span, render_chat
-from distrain.data.encode.findings import Findings, Tally
-from distrain.data.encode.prompts import PLAIN_FORMATS, PromptFormat, after_system, first_fitting
+from distrain.data.encode.findings import DOUBT, Findings, Tally
+from distrain.data.encode.layouts import read_row
+from distrain.data.encode.prompts import PromptFormat, after_system, text_prompt
+from distrain.data.encode.reasoning import spelled_out
 from distrain.data.encode.template import shared_start
-from distrain.data.encode.text import TextEncoder
-from distrain.data.encode.token_ids import ids_and_labels
+from distrain.data.encode.text import TextEncoder, as_plain_text, without_final
+from distrain.data.encode.token_ids import SpecialIds, ids_and_labels
+from distrain.data.encode.unused import account_for_fields
 from distrain.data.encode.values import Values
-from distrain.data.read.fields import PAIR_FIELDS
+from distrain.data.read.fields import PAIR_FIELDS, REASONING_FIELDS
 from distrain.data.read.records import Passage, RowError
 from distrain.data.row import IGNORE_INDEX
 from distrain.recipe import DataConfig
 
-_TEXT_FIELDS = {"text": ["text"], "completion": ["completion"], "instruction": ["output"]}
+_SAID = ("tool_calls", "function_calls", "refusal", *REASONING_FIELDS)
+_REPEATS_THE_PROMPT = (
+    "have a completion that starts with its prompt, which would be learned twice. Remove it from the completion; "
+    "or, if that is meant, set data.prompt_format='{prompt}'"
+)
 
 
 @dataclass
@@ -54,35 +61,33 @@ class ExampleMaker:
 
     def __init__(self, tokenizer: Any, data: DataConfig, max_length: int) -> None:
         self.tokenizer, self.learn, self.max_length = tokenizer, data.learn, max_length
+        self.style, self._special = data.prompt_style, SpecialIds.of(tokenizer)
         self.formats = [PromptFormat(text) for text in data.prompt_format or ()]
         self._renderers = Renderers(tokenizer, data.chat_template_kwargs)
         if tokenizer is not None:
             self.text = TextEncoder(tokenizer)
             self.eos = tokenizer.eos_token_id
             self.eos_text = tokenizer.eos_token
+            self._stops = [self.eos_text] if self.eos_text else []
 
     def draft(self, record: dict[str, Any], findings: Findings, out: Encoded) -> Draft:
-        names = findings.names
-        values = Values(copy.deepcopy(record) if names.is_released else record, findings)
-        for ours in names.columns.keys() & values.theirs.keys():
+        values = read_row(record, findings)
+        for ours in findings.names.columns.keys() & findings.names.renaming(tuple(record)).keys():
             out.counts[f"column {ours}"] += 1
         draft: Draft
         if values.shape == "ids":
             out.styles["ids"] += 1
-            draft = _learnable([TokenizedExample(*ids_and_labels(values))], out)
+            draft = _learnable([TokenizedExample(*ids_and_labels(values, self._special))], out)
         elif values.shape == "text":
-            draft = self.document(Passage(values.text("text")), out, split_at_eos=False)
+            draft = self.document(Passage(_document_text(values)), out, split_at_eos=False)
         elif values.shape == "pair":
             draft = self._pair(values, out)
         elif chat := self._as_chat(values):
-            values.account()  # a field that is refused explains more than the template's error
-            return self._rendered(chat, out)
+            account_for_fields(values)  # a field that is refused explains more than the template's error
+            return self._rendered(_without_empty_answers(chat, out), out)
         else:
-            answer = "output" if values.shape == "instruction" or "completion" not in values.values else "completion"
-            draft = _learnable([self._completion(self._prompt(values, out), values.text(answer), out)], out)
-        if any(map(messages.holds_messages, map(values.values.get, _TEXT_FIELDS.get(values.shape, ())))):
-            findings.warn("hold a list of messages where text belongs, which is learned as text. See columns")
-        values.account()
+            draft = self._example_of_text(values, out)
+        account_for_fields(values)
         return draft
 
     def _need_tokenizer(self) -> None:
@@ -112,14 +117,43 @@ class ExampleMaker:
         if values.shape == "chat":
             return messages.conversation(values)
         if values.shape == "completion":
-            prompt = values.values["prompt"]
-            is_chat = isinstance(prompt, list) if values.names.is_released else messages.holds_messages(prompt)
-            return messages.prompt_and_completion(values) if is_chat else None
+            prompt, completion = values.values["prompt"], values.values["completion"]
+            is_chat = messages.holds_messages(prompt) or messages.holds_answer(completion)
+            if not is_chat and not self.formats:
+                _note_repeated_prompt(values)
+            return messages.prompt_and_completion(values) if is_chat or self._is_a_message(values) else None
         if values.shape != "instruction" or self.formats:
             return None
-        if not values.names.is_released:
-            _need_instruction(values)
-        return messages.instruction_chat(values) if self.tokenizer.chat_template else None
+        _need_instruction(values)
+        return messages.instruction_chat(values) if self._are_instructions_chats else None
+
+    @property
+    def _are_instructions_chats(self) -> bool:
+        has_template = bool(self.tokenizer.chat_template) or self.style == "chat"
+        return has_template and not self.formats and self.style != "format"
+
+    def _is_a_message(self, values: Values) -> bool:
+        """Whether the `prompt` of text goes through the chat template, which one in that format does not."""
+        return self.style == "chat" and not self._is_rendered(values.text("prompt"))
+
+    def _is_rendered(self, text: str) -> bool:
+        return self._renderers.of({}).template.has_rendered(text)
+
+    def _example_of_text(self, values: Values, out: Encoded) -> list[TokenizedExample]:
+        field = "output" if values.shape == "instruction" or "completion" not in values.values else "completion"
+        prompt, answer = self._prompt(values, out), spelled_out(values.reasoning(), values.text(field))
+        if self._is_empty(answer, out):
+            return []
+        if not prompt.strip() and self.learn != "all":
+            out.counts["empty prompt"] += 1
+            return []
+        return [self._completion(prompt, answer, out)]
+
+    def _is_empty(self, answer: str, out: Encoded) -> bool:
+        """An empty answer would teach the model to stop at once."""
+        is_empty = not without_final(answer, self._stops).strip()
+        out.counts["empty answer"] += is_empty
+        return is_empty
 
     def _pair(self, values: Values, out: Encoded) -> Draft:
         """Two examples, the chosen answer's first; or none."""
@@ -127,10 +161,16 @@ class ExampleMaker:
         asked, is_chat = pairs.prompt_field(values), pairs.has_messages(values)
         if is_instruction := asked in ("instruction", "input"):
             _need_instruction(values)
+        if asked and not is_chat:
+            pairs.drop_repeated_prompt(values, values.text(asked, take=False))
+            is_chat = self._are_instructions_chats if is_instruction else self._is_a_message(values)
+        elif not is_chat and self.style != "plain" and self._are_instructions_chats:
+            is_chat = pairs.find_dialogue(values)
         noticed = [Encoded(), Encoded()]  # apart, as what holds for both answers counts once
         draft: Draft
-        if is_chat or (is_instruction and not self.formats and self.tokenizer.chat_template):
-            chosen, rejected = map(self._rendered, pairs.both_chats(values), noticed)
+        if is_chat:
+            better, worse = pairs.both_chats(values)
+            chosen, rejected = map(self._rendered, (_without_empty_answers(better, out), worse), noticed)
             if len(chosen.rows) > 1 or len(rejected.rows) > 1:
                 raise RowError(
                     "an answer of the pair has several turns, and the chat template rewrites the earlier ones, so "
@@ -147,20 +187,28 @@ class ExampleMaker:
         return draft
 
     def _text_pair(self, values: Values, asked: str | None, noticed: list[Encoded]) -> list[TokenizedExample]:
-        texts = [values.text(side) for side in PAIR_FIELDS]
         if asked or self.formats:
             values.shape = {"prompt": "completion", None: "formatted"}.get(asked, "instruction")
             prompt = self._prompt(values, noticed[0])
-            if prompt.strip() and all(text.startswith(prompt) for text in texts):
-                values.findings.warn("have answers that repeat the prompt. If they are whole texts, ignore that field")
-            return [self._completion(prompt, text, out) for text, out in zip(texts, noticed, strict=True)]
+            if prompt != values.values.get(asked or ""):
+                pairs.drop_repeated_prompt(values, prompt)
+            answers = [values.text(side) for side in PAIR_FIELDS]
+            if self._is_empty(answers[0], noticed[0]):
+                return []
+            return [self._completion(prompt, answer, out) for answer, out in zip(answers, noticed, strict=True)]
         pairs.refuse_unread_prompt(values)
+        texts = [values.text(side) for side in PAIR_FIELDS]
+        if self.style == "chat" and not all(map(self._is_rendered, texts)):
+            raise RowError(
+                "the pair is two whole texts, so there is no prompt to put in the chat template that the model was "
+                "trained with. Add a prompt, or set data.prompt_style=plain"
+            )
         # The common start is found in the ids, so that it never ends within a token.
         both = [self._ended(self.text.opened(self.text.encode(after_system(values, text)))) for text in texts]
         start = len(os.path.commonprefix([ids[:-1] for ids in both]))  # noqa: RUF071 - these are not paths
         if start <= len(self.text.opening) or not shared_start(*texts):
             raise pairs.no_prompt()
-        noticed[0].styles["completion"] = noticed[0].stops[self.eos_text] = 1
+        noticed[0].styles[self._unformatted_style] = noticed[0].stops[self.eos_text] = 1
         return [_example([(ids[:start], False), (ids[start:], True)]) for ids in both]
 
     def _ended(self, ids: list[int]) -> list[int]:
@@ -171,48 +219,32 @@ class ExampleMaker:
         return ids if ids[-1:] == [self.eos] else [*ids, self.eos]
 
     def _prompt(self, values: Values, out: Encoded) -> str:
-        if values.shape != "completion" and values.items("history"):
-            raise RowError("field 'history' needs a chat template. Set data.chat_template, and no data.prompt_format")
-        formats = self.formats or (PLAIN_FORMATS if values.shape == "instruction" else [])
-        present = {name for form in formats for name in form.fields if name in values.theirs}
-        fields = {name: values.text(name, take=False) for name in present}
-        form = first_fitting(formats, fields)
-        if form is None and len(formats) == 1 and all(name in fields for name in formats[0].fields):
-            form = formats[0]  # with nothing to choose from, a field may be empty
-        if form is not None:
-            out.styles[f"format:{form.text}"] += 1
-            prompt = form.fill({name: values.text(name) for name in form.fields})
-            return prompt if self.formats else after_system(values, prompt)
-        if values.shape == "completion":
-            out.styles["completion"] += 1
-            return values.text("prompt") if values.names.is_released else after_system(values, values.text("prompt"))
-        shortest = min(formats, key=lambda form: len(form.fields))
-        lacking = [name for name in shortest.fields if not fields.get(name, "").strip()]
-        raise RowError(
-            f"field {lacking[0]!r} is missing or empty, so no prompt format fits. "
-            "Fill it in, or add a format without it to data.prompt_format"
-        )
+        prompt, form = text_prompt(values, self.formats, always_formatted=self.style == "format")
+        out.styles[f"format:{form.text}" if form else self._unformatted_style] += 1
+        return prompt
+
+    @property
+    def _unformatted_style(self) -> str:
+        """Under the chat style, a prompt is left as it is only if the template has already rendered it."""
+        return "chat" if self.style == "chat" else "completion"
 
     def _completion(self, prompt: str, completion: str, out: Encoded) -> TokenizedExample:
         asked = self.text.opened(self.text.encode(prompt))
+        # A stop token within an answer would teach the model to stop there.
+        completion = as_plain_text(without_final(completion, self._stops), self._stops)
         answer = self._ended(self.text.encode(completion, prompt))
         out.stops[self.eos_text] += 1
-        out.counts["empty answer"] += not completion
-        out.counts["empty prompt"] += not prompt
         out.counts["prompt ends in a space"] += prompt.endswith(" ")
         return _example([(asked, self.learn == "all"), (answer, True)])
 
     def _rendered(self, chat: messages.Chat, out: Encoded) -> RenderedChat:
-        turns = self._renderers.of(chat)
+        turns = self._renderers.of(chat.variables)
         rendered = render_chat(chat, turns, self.text, self.learn, self.max_length)
         out.styles["chat"] += 1
         out.stops.update(rendered.stops)
         out.counts["several rows"] += len(rendered.rows) > 1
         out.counts["cut messages"] += rendered.cut_messages
         out.counts["no stop in template"] += bool(rendered.rows) and turns.template.stop is None
-        silent = {message["role"] for message in chat.messages if not (message["content"] or "tool_calls" in message)}
-        out.counts["empty answer"] += "assistant" in silent
-        out.counts["empty prompt"] += "user" in silent
         return rendered
 
     def tokenized(self, draft: Draft, out: Encoded) -> list[TokenizedExample]:
@@ -222,6 +254,31 @@ class ExampleMaker:
         spans = [span for span in spans if span.text]
         encoded = self.text.encode_in_turn([span.text for span in spans])
         return _example([(ids, span.learned) for ids, span in zip(encoded, spans, strict=True)])
+
+
+def _document_text(values: Values) -> str:
+    if messages.holds_messages(text := values.text("text")):
+        columns = json.dumps({"messages": values.theirs["text"]})
+        raise RowError(f"field {values.theirs['text']!r} holds messages. Set the source's columns to {columns}")
+    return text
+
+
+def _without_empty_answers(chat: messages.Chat, out: Encoded) -> messages.Chat:
+    """They stay as context. Learned, they would teach the model to stop at once."""
+    empty = {
+        at
+        for at, message in enumerate(chat.messages)
+        if message["role"] == "assistant" and not message["content"].strip() and not any(map(message.get, _SAID))
+    }
+    out.counts["empty answer"] += bool(empty - chat.unlearned)
+    chat.unlearned |= empty
+    return chat
+
+
+def _note_repeated_prompt(values: Values) -> None:
+    prompt, completion = values.text("prompt"), values.text("completion")
+    if len(completion) > len(prompt) > 1 and completion.startswith(prompt):
+        values.findings.add(DOUBT, "", _REPEATS_THE_PROMPT)
 
 
 def _need_instruction(values: Values) -> None:

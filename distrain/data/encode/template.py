@@ -6,7 +6,7 @@ import re
 from functools import cached_property
 from typing import Any
 
-from distrain.data.encode.messages import Message
+from distrain.data.encode.content import Message
 from distrain.data.encode.reasoning import ReasoningFormat, with_reasoning
 from distrain.data.read.records import RowError
 
@@ -89,6 +89,23 @@ class ChatTemplate:
                 return next((token for token in found if token in self._special), found[-1])
         return None
 
+    @cached_property
+    def stops(self) -> list[str]:
+        """The tokens at which generation ends."""
+        return [token for token in dict.fromkeys((self.stop, self.tokenizer.eos_token)) if token]
+
+    def has_rendered(self, prompt: str) -> bool:
+        """Whether a prompt of text is already in this template's format."""
+        return bool(self._before_answer) and self._before_answer in prompt
+
+    @cached_property
+    def _before_answer(self) -> str:
+        """What follows a user's message in a prompt, less any start of reasoning."""
+        rendered = self.render([*self.question[:-1], {"role": "user", "content": MARK}], prompt=True)
+        after = rendered.partition(MARK)[2]
+        opening = self.reasoning.opening.strip() if self.reasoning else ""
+        return (after.partition(opening)[0] if opening else after).strip()
+
     def next_turn_opener(self, is_call: bool) -> str:
         """Where a turn has no end marker, the model stops by writing the token that opens the next turn."""
         return self._openers[is_call] or self._openers[False]
@@ -153,8 +170,15 @@ class ChatTemplate:
         return json.dumps(_ARGUMENTS) in self.try_render([*self.question, _call(json.dumps(_ARGUMENTS))], _TOOLS)
 
     @cached_property
-    def renders_calls(self) -> bool:
-        return MARK in self.try_render([*self.question, self._call], _TOOLS)
+    def lists_tools(self) -> bool:
+        """Some templates list them only in a system message that the chat has."""
+        chats = (self.question, [{"role": "system", "content": "Be helpful."}, _QUESTION])
+        return any("probe" in self.try_render(chat, _TOOLS, prompt=True) for chat in chats)
+
+    @cached_property
+    def ignores_calls(self) -> bool:
+        without = self.try_render([*self.question, {"role": "assistant", "content": ""}], _TOOLS)
+        return bool(without) and without == self.try_render([*self.question, self._call], _TOOLS)
 
     @cached_property
     def _call(self) -> Message:

@@ -1,13 +1,31 @@
 """Text to ids: at the start of a row, or as the continuation of other text."""
 
 import itertools
+from collections.abc import Collection, Iterable
 from functools import cached_property
 from typing import Any
 
 from distrain.data.read.plain_text import CONTEXT_CHARACTERS, PASSAGE_CHARACTERS, passages
 
+# Where text has this mark (of code points that Unicode leaves to programs), no token spans it.
+_CUT = "\ufdd0\ufdef"
 _NEUTRAL_CONTEXTS = ("\n", "0", "a", "\u2603")
 _LONGEST_AT_ONCE = 16 * PASSAGE_CHARACTERS
+
+
+def as_plain_text(text: str, tokens: Iterable[str]) -> str:
+    """`text` such that a `TextEncoder` spells these special tokens out, in ordinary ones."""
+    for token in tokens:
+        if len(token) > 1 and token in text:
+            text = text.replace(token, token[0] + _CUT + token[1:])
+    return text
+
+
+def without_final(text: str, tokens: Collection[str]) -> str:
+    """`text` without the stop tokens that it ends in."""
+    while token := next((token for token in tokens if text.rstrip().endswith(token)), None):
+        text = text.rstrip().removesuffix(token)
+    return text
 
 
 class TextEncoder:
@@ -33,6 +51,9 @@ class TextEncoder:
 
     def encode(self, text: str, before: str = "") -> list[int]:
         """The ids of `text` where it follows `before`, whose own ids stay as they were. No special token is added."""
+        if _CUT in text:
+            pieces = text.split(_CUT)
+            return [token for pair in zip(pieces, [before, *pieces], strict=False) for token in self.encode(*pair)]
         if len(text) <= _LONGEST_AT_ONCE:
             return self._continuation(text, before)
         blocks = (text[start : start + PASSAGE_CHARACTERS] for start in range(0, len(text), PASSAGE_CHARACTERS))
@@ -40,7 +61,8 @@ class TextEncoder:
 
     def encode_in_turn(self, texts: list[str]) -> list[list[int]]:
         """The ids of each text where it follows those before it."""
-        if not self._minds_context and sum(map(len, texts)) <= _LONGEST_AT_ONCE:
+        is_simple = sum(map(len, texts)) <= _LONGEST_AT_ONCE and not any(_CUT in text for text in texts)
+        if is_simple and not self._minds_context:
             return self._each(texts)
         ends = itertools.accumulate(texts, lambda before, text: (before + text)[-CONTEXT_CHARACTERS:], initial="")
         return list(map(self.encode, texts, ends))

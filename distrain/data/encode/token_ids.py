@@ -1,5 +1,7 @@
 """Pre-tokenized rows: `input_ids` with labels and masks, as transformers and TRL write them."""
 
+from typing import Any, NamedTuple, Self
+
 import numpy as np
 
 from distrain.data.encode.values import Values, from_json_text
@@ -9,14 +11,26 @@ from distrain.data.read.records import RowError
 from distrain.data.row import IGNORE_INDEX
 
 
-def ids_and_labels(values: Values) -> tuple[np.ndarray, np.ndarray]:
+class SpecialIds(NamedTuple):
+    """The ids by which padding is told where a row has no mask."""
+
+    pad: int | None = None
+    bos: int | None = None
+    eos: int | None = None
+
+    @classmethod
+    def of(cls, tokenizer: Any) -> Self:
+        return cls(*(getattr(tokenizer, f"{name}_token_id", None) for name in cls._fields))
+
+
+def ids_and_labels(values: Values, special: SpecialIds) -> tuple[np.ndarray, np.ndarray]:
     ids = values.integers("input_ids")
     given = {name: values.integers(name) for name in ("labels", "attention_mask", *MASKS) if name in values.values}
     for name, array in given.items():
         if len(array) != len(ids):
             raise RowError(
                 f"field {values.theirs[name]!r} has {len(array)} values, but {values.theirs['input_ids']!r} has "
-                f"{len(ids)}. Give one for each id, unshifted"
+                f"{len(ids)}. Give one for each id"
             )
         if name != "labels" and ((array != 0) & (array != 1)).any():
             raise RowError(f"field {values.theirs[name]!r} must hold only 0 and 1. Correct it")
@@ -35,8 +49,51 @@ def ids_and_labels(values: Values) -> tuple[np.ndarray, np.ndarray]:
         raise RowError(f"field {values.theirs['input_ids']!r} has the id {ids.min()}, but ids start at 0. Correct it")
     if len(wrong := labels[(labels < 0) & (labels != IGNORE_INDEX)]):
         raise RowError(f"field {values.theirs['labels']!r} has {wrong[0]}. Use -100 for a token that is not learned")
+    if "labels" in given and _are_shifted(ids, given["labels"][is_token]):
+        if given.keys() & MASKS:
+            raise RowError(
+                f"field {values.theirs['labels']!r} is shifted by one, so it is not clear what the masks mark. "
+                "Save the labels unshifted"
+            )
+        last = labels[-1:][labels[-1:] != IGNORE_INDEX]
+        ids, labels = np.append(ids, last), np.insert(labels, 0, IGNORE_INDEX)[: len(ids) + len(last)]
+    if "attention_mask" not in given:
+        ids, labels = _without_padding(ids, labels, special)
     labels[:1] = IGNORE_INDEX
     return ids, labels
+
+
+def _are_shifted(ids: np.ndarray, labels: np.ndarray) -> bool:
+    """Whether each label is the id after its own, as in nanoGPT's and torchtitan's batches."""
+    is_learned = labels != IGNORE_INDEX
+    if not (labels != ids)[is_learned].any():
+        return False
+    return bool((labels[:-1] == ids[1:])[is_learned[:-1]].all())
+
+
+def _without_padding(ids: np.ndarray, labels: np.ndarray, special: SpecialIds) -> tuple[np.ndarray, np.ndarray]:
+    """Padding is a run of the pad id or of EOS at either end, or one pad id that lies outside BOS and EOS."""
+    fillers = {special.pad, special.eos}
+    start, end = 0, len(ids)
+    if len(ids) > 1 and int(ids[-1]) in fillers:
+        run = _run_length(ids[::-1])
+        if ids[-1] == special.eos:
+            run -= 1  # the first ends the text
+        elif run == 1 and ids[-2] != special.eos:
+            run = 0
+        end -= run if (labels[end - run :] != IGNORE_INDEX).any() else 0
+    if end > 1 and int(ids[0]) in fillers:
+        run = _run_length(ids[:end])
+        if ids[0] == special.bos:
+            start = run - 1
+        elif run > 1 or ids[1] == special.bos:
+            start = run
+    return ids[start:end], labels[start:end]
+
+
+def _run_length(ids: np.ndarray) -> int:
+    others = np.flatnonzero(ids != ids[0])
+    return int(others[0]) if len(others) else len(ids)
 
 
 def _refuse_packed(values: Values, is_token: np.ndarray) -> None:

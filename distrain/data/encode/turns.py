@@ -5,10 +5,13 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from distrain.data.encode.content import Message
 from distrain.data.encode.findings import CONTEXT, LEARNED, UNUSED
-from distrain.data.encode.messages import Chat, Message, function_of
-from distrain.data.encode.reasoning import without_gap
+from distrain.data.encode.messages import Chat
+from distrain.data.encode.reasoning import spelled_out, without_gap
 from distrain.data.encode.template import MARK, OTHER_TEMPLATE, ChatTemplate, shared_start
+from distrain.data.encode.text import as_plain_text, without_final
+from distrain.data.encode.tools import function_of
 from distrain.data.encode.values import as_text, from_json_text, wrong_type
 from distrain.data.read.fields import REASONING_FIELDS, is_blank
 from distrain.data.read.objections import SAID_IN_MESSAGE
@@ -19,10 +22,7 @@ _ARGUMENTS = ("arguments", "parameters", "args", "input")
 _CALL_LINKS = ("id", "call_id", "index", "type", "function", "name")
 _NOT_LETTERS = re.compile(r"\\[nrtbf]|[\W_]")
 _MARKUP_LENGTH = 24  # a shorter question may be part of the template's own markup by chance
-_NO_REASONING = (
-    "the chat template has no format for reasoning. Put it in the content, such as between <think> and </think>, "
-    "or use a template that has one"
-)
+_WRAPPED_RESULT = re.compile(r"<tool_response>\n?(.*?)\n?</tool_response>\s*", re.DOTALL)
 _PART_OF_THE_ANSWER = (
     "is part of the answer, but the chat template does not render it. "
     "Store text in content, reasoning in reasoning_content and calls in tool_calls"
@@ -47,7 +47,7 @@ class Answer(NamedTuple):
 
 
 class TurnRenderer:
-    """Renders the answers of chats with one template, and refuses or reports whatever the template would lose."""
+    """Renders the answers of chats with one template, and refuses whatever the template would lose."""
 
     def __init__(self, template: ChatTemplate) -> None:
         self.template = template
@@ -55,11 +55,12 @@ class TurnRenderer:
 
     def prepare(self, chat: Chat) -> dict[int, Answer]:
         """Puts the messages in the form that the template takes. Returns the assistant's, by their index."""
-        chat.tools = chat.tools and list(map(_standard_tool, chat.tools))
+        if chat.tools and self._are_tools_in_system_message(chat):
+            chat.tools = None
         said = {}
         for at, message in enumerate(chat.messages):
-            if message["role"] in ("function", "ipython"):
-                message["role"] = "tool"
+            if message["role"] == "tool" and "<tool_response>" in self.template.source:
+                message["content"] = _without_outer_tags(message["content"])
             if message["role"] == "assistant":
                 said[at] = self._prepare_answer(chat, at)
                 if at - 1 in said:
@@ -74,12 +75,21 @@ class TurnRenderer:
                 self._account_for_other_fields(chat, at)
         return said
 
+    def _are_tools_in_system_message(self, chat: Chat) -> bool:
+        """Hermes' rows list them there too, and so must a row whose template lists none."""
+        system = chat.messages[0]["content"] if chat.messages and chat.messages[0]["role"] == "system" else ""
+        if not system or not all(str(function_of(tool).get("name", "")) in system for tool in chat.tools or ()):
+            return False
+        return "<tools>" in system or not self.template.lists_tools
+
     def _prepare_answer(self, chat: Chat, at: int) -> Answer:
         template, message, place = self.template, chat.messages[at], chat.places[at]
-        message["content"] = message["content"].removesuffix(template.stop or template.tokenizer.eos_token or "")
+        # A stop token within an answer would teach the model to stop there.
+        message["content"] = as_plain_text(without_final(message["content"], template.stops), template.stops)
         if "tool_calls" in message:
-            if not template.renders_calls:  # if this answer is learned, `check_answer` refuses it
-                chat.findings.add(UNUSED, chat.field_name(at, "tool_calls"), "the chat template renders none")
+            if template.ignores_calls and (template.lists_tools or not chat.tools):  # else the tools are refused
+                cause = f"is lost: the chat template does not render 'tool_calls'. Either {OTHER_TEMPLATE}"
+                chat.findings.refuse(chat.field_name(at, "tool_calls"), cause)
             message["tool_calls"] = [self._standard_call(chat, at, n) for n in range(len(message["tool_calls"]))]
         stored = {
             key: as_text(message.pop(key), f"{place}.{key}").strip() for key in REASONING_FIELDS if key in message
@@ -92,9 +102,10 @@ class TurnRenderer:
             return Answer(message, "", "")
         if len({stored[key] for key in keys}) > 1:
             raise RowError(f"field {place!r} has one reasoning in {keys[0]!r} and another in {keys[-1]!r}. Keep one")
-        reasoning, field = stored[keys[0]], chat.field_name(at, keys[0])
+        reasoning, field = as_plain_text(stored[keys[0]], template.stops), chat.field_name(at, keys[0])
         if not template.reasoning:
-            chat.findings.add(UNUSED, field, _NO_REASONING)
+            message["content"] = spelled_out(reasoning, message["content"])
+            chat.findings.add(LEARNED, field)
             return Answer(message, "", "")
         message["content"] = without_gap(message["content"])
         chat.messages[at] = template.reasoning.store(message, reasoning)
@@ -113,6 +124,8 @@ class TurnRenderer:
         if not isinstance(arguments, dict):
             raise wrong_type(f"{place}.{key}", arguments, "an object, or an object as valid JSON text")
         text = as_text(json.dumps(arguments, ensure_ascii=False, default=str), f"{place}.{key}")
+        for stop in (stop for stop in self.template.stops if stop in text):
+            raise RowError(f"field '{place}.{key}' has the stop token {stop}, which would end the call. Remove it")
         arguments = text if self.template.takes_text_arguments else json.loads(text)
         rest = {name: value for name, value in call.items() if name not in ("name", key)}
         return rest | {"type": "function", "function": {"name": str(function["name"]), "arguments": arguments}}
@@ -211,13 +224,12 @@ class TurnRenderer:
                 break
             if not _shows(prompt, chat.messages[earlier]["content"]):
                 raise _not_rendered(chat, earlier)
-        if chat.tools and not all(_shows(prompt, str(function_of(tool).get("name", ""))) for tool in chat.tools):
-            if not self.template.renders_calls:
-                raise RowError(
-                    f"the chat template does not render {chat.tools_field!r}. "
-                    f"Add it to the source's ignore, or {OTHER_TEMPLATE}"
-                )
-            chat.findings.add(UNUSED, chat.tools_field, "the chat template lists none; name them in a system prompt")
+        names = (str(function_of(tool).get("name", "")) for tool in chat.tools or ())
+        if chat.tools and not (self.template.lists_tools and all(_shows(prompt, name) for name in names)):
+            raise RowError(
+                f"the chat template does not render {chat.tools_field!r}, so the prompt would not show the tools. "
+                f"Describe them in a system message, add the field to the source's ignore, or {OTHER_TEMPLATE}"
+            )
 
     def check_answer(self, chat: Chat, at: int, said: Answer, written: str) -> None:
         functions = [call["function"] for call in said.message.get("tool_calls", ())]
@@ -236,30 +248,33 @@ class TurnRenderer:
         if not _shows(written, said.message["content"]):
             if not functions:
                 raise RowError(f"the chat template changes the text of {chat.places[at]!r}. Set data.chat_template")
-            chat.findings.add(UNUSED, chat.field_name(at, "content"), "the chat template drops text beside a tool call")
+            cause = "has text or reasoning beside a tool call, which the chat template drops. Set data.chat_template"
+            _leave_out(chat, chat.field_name(at, "content"), cause)
         if said.reasoning and not _shows(written, said.reasoning):  # only where all turns share one rendering
-            reason = "the chat template drops this reasoning from a finished chat. Set data.learn=answers to learn it"
-            chat.findings.add(UNUSED, said.reasoning_field, reason)
+            cause = "has reasoning, which the chat template drops from a finished chat. Set data.learn=answers"
+            _leave_out(chat, said.reasoning_field, cause)
         elif said.reasoning and not said.reasoning_field.endswith(".content"):
             chat.findings.add(LEARNED, said.reasoning_field)
 
 
 def _check_answers_in_a_row(chat: Chat, at: int, earlier: Answer) -> None:
-    """ms-swift joins them into one turn. To a chat template they are two, and the first ends in a stop token."""
+    """Answers that could not be joined are two turns, and the first ends in a stop token."""
     if earlier.reasoning and not earlier.message["content"] and "tool_calls" not in earlier.message:
         raise RowError(
             f"field {chat.places[at - 1]!r} has only reasoning, so the model would learn to stop before it answers. "
             f"Join it with {chat.places[at]!r}"
         )
-    chat.findings.warn("have two answers in a row, which are two turns. Join those that are one")
 
 
-def _standard_tool(tool: Message) -> Message:
-    """OpenAI's wrapper, which templates expect; its older `functions`, LLaMA-Factory and Anthropic have none."""
-    if "function" in tool or "name" not in tool or tool.get("type", "function") != "function":
-        return tool
-    function = {"parameters" if key == "input_schema" else key: value for key, value in tool.items() if key != "type"}
-    return {"type": "function", "function": function}
+def _leave_out(chat: Chat, field: str, cause: str) -> None:
+    chat.findings.refuse(field, cause)
+    chat.findings.add(UNUSED, field)
+
+
+def _without_outer_tags(result: str) -> str:
+    """Hermes' rows have the tags that the template writes around a result. Those between several results stay."""
+    wrapped = _WRAPPED_RESULT.fullmatch(result)
+    return wrapped[1] if wrapped else result
 
 
 def _shows(rendered: str, text: str) -> bool:

@@ -2,26 +2,26 @@
 
 import json
 import re
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from distrain.data.encode.findings import CONTEXT, LEARNED, SELECTS, UNUSED, Findings
+from distrain.data.encode.findings import CONTEXT, LEARNED, SELECTS, Findings
 from distrain.data.read.fields import (
     CHAT_FIELDS,
-    HELD_OUT_SPLITS,
     MASKS,
     PAIR_FIELDS,
     PANDAS_CALL,
-    fold,
-    is_blank,
+    REASONING_FIELDS,
     is_missing,
 )
+from distrain.data.read.objections import is_setting
 from distrain.data.read.records import TOO_DEEP, RowError, is_too_deep
 
 _LIST_FIELDS = frozenset((*CHAT_FIELDS, *MASKS, "input_ids", "labels", "attention_mask", "tools", "functions"))
 _LIST_FIELDS |= {"history", "chat_template_kwargs"}
-_ROLES = dict.fromkeys(("text", "completion", "output", "history", "reasoning_content", "input_ids", "labels"), LEARNED)
+_ROLES = dict.fromkeys(("text", "completion", "output", "history", *REASONING_FIELDS, "input_ids", "labels"), LEARNED)
 _ROLES |= dict.fromkeys((*MASKS, "attention_mask"), SELECTS)
 _KINDS = {dict: "an object", list: "a list", bool: "true or false", int: "a number", float: "a number", str: "text"}
 _KINDS[np.ndarray] = "a list of numbers"
@@ -33,38 +33,57 @@ class Values:
 
     def __init__(self, record: dict[str, Any], findings: Findings) -> None:
         self.record, self.findings, self.names = record, findings, findings.names
-        self.theirs = self.names.renaming(list(record))
+        self.theirs = dict(self.names.renaming(tuple(record)))
         self.values = {
             ours: value
             for ours, theirs in self.theirs.items()
             if not is_missing(value := record[theirs])
             and not (ours in _LIST_FIELDS and isinstance(value, str) and not value)
         }
+        self.taken: set[str] = set()  # by the record's names
+        self.has_messages = False  # whether a list of messages was taken
+        self.is_formatted = False  # whether data.prompt_format made the prompt
+        self._added: dict[str, str] = {}  # the record's name of a field that is part of another, by ours for that
+
+    @cached_property
+    def shape(self) -> str:
         shape = self.names.shape(self.values)
         if shape is None:
-            raise self.names.no_shape(record)
-        self.shape = shape
-        self._taken: set[str] = set()
+            raise self.names.no_shape(self.record)
+        return shape
 
     def take(self, name: str, absent: Any = None) -> Any:
-        """A field's value. `account` reports the fields that nothing took."""
+        """A field's value. `unused.py` judges the fields that nothing took."""
         if name not in self.values:
             return absent
-        self._taken.add(self.theirs[name])
+        self.taken.add(self.theirs[name])
+        if name in self._added:
+            self.taken.add(self._added[name])
         return self.values[name]
 
-    def account(self) -> None:
+    def rename(self, name: str, new_name: str, new_value: Any = None) -> None:
+        value = self.values.pop(name)
+        self.values[new_name], self.theirs[new_name] = value if new_value is None else new_value, self.theirs.pop(name)
+
+    def add_to(self, name: str, other: str) -> None:
+        """Makes the text of `other` the last paragraph of the field `name`, which may be absent."""
+        before, more = self.text(name, take=False), self.text(other, take=False)
+        self.values[name] = f"{before}\n\n{more}" if before.strip() and before != more else more
+        self.theirs.setdefault(name, self.theirs[other])
+        self._added[name] = self.theirs[other]
+
+    def note_roles(self) -> None:
         roles = dict.fromkeys(PAIR_FIELDS, LEARNED) if self.names.takes_pairs else _ROLES
         for ours, theirs in self.theirs.items():
-            if theirs in self._taken:
+            if theirs in self.taken:
                 self.findings.add(roles.get(ours, CONTEXT), theirs)
-        for name, value in self.record.items():
-            if name in self._taken or is_blank(value):
-                continue
-            if self.shape != "text" or fold(name) not in ("label", "labels"):  # a document's label is its class
-                self.findings.check(name, value)
-            is_held_out = fold(name) == "split" and str(value).lower() in HELD_OUT_SPLITS
-            self.findings.add(UNUSED, name, "it names a held-out split, but all of a source is used" * is_held_out)
+
+    def reasoning(self) -> str:
+        """The reasoning that a row has beside its answer. `reasoning: "on"` is a setting, and a list is no text."""
+        for name in REASONING_FIELDS:
+            if isinstance(text := self.values.get(name), str) and text.strip() and not is_setting(text):
+                return self.text(name)
+        return ""
 
     def text(self, name: str, *, take: bool = True) -> str:
         return as_text(self.take(name, "") if take else self.values.get(name, ""), self.theirs.get(name, name))

@@ -2,47 +2,63 @@
 
 import csv
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, suppress
+from functools import cache
 from typing import Any, NamedTuple, TextIO
 
 from distrain.data.read.fields import FieldNames, fold
 from distrain.data.read.records import MAX_ROW_CHARACTERS, TOO_LARGE, DataFile, Record, RowError
 
+Reopen = Callable[[], AbstractContextManager[TextIO]]
+
 _SEPARATORS = {"csv": ",;\t|", "tsv": "\t,;|"}
 _LINES_ABOVE_HEADER = 50
+_LONGEST_NAME = 64
 _BELOW_A_TITLE = "follow a header with lines above it, which are left out as a title"
-_HEADER_IN_A_CELL = "follow a header that looks like a row of data, which a new run would refuse"
-_STRAY_QUOTE = "have a quoted cell over several lines that each look like a row. Check it for a stray quote"
+_STRAY_QUOTE = (
+    "a quote opens here and closes on a later line, though each of those lines looks like a row of its own. "
+    "If the quote is text, put its cell in quotes and double it; if the lines are one cell, save the file as JSONL"
+)
+_OTHER_HEADER = "this looks like the header of another table, with other columns. Save each table as a file of its own"
 
 
 class _Header(NamedTuple):
     line: int
     names: list[str]
     dialect: dict[str, Any]
-    warning: str = ""
+    note: str = ""
 
     @property
     def width(self) -> int:
         return sum(bool(name.strip()) for name in self.names)
 
 
-def read_delimited(file: DataFile, text: TextIO, same_text: TextIO, names: FieldNames) -> Iterator[Record]:
+def read_delimited(file: DataFile, text: TextIO, reopen: Reopen, names: FieldNames) -> Iterator[Record]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
     lines = _lines(file, text)
-    if (header := _find_header(file, lines, names)) is None:
+    first = _find_header(file, lines, names)
+    if not isinstance(first, _Header):
+        yield from first
         return
-    warning = header.warning
-    if header.dialect["delimiter"] == "\t":
-        warning = _settle_quoting(file, same_text, header, names) or warning
-    reader = csv.reader(lines, **header.dialect)
-    line = header.line + 1
+    if first.dialect["delimiter"] == "\t" and not _is_well_quoted(file, reopen, first):
+        first.dialect["quoting"] = csv.QUOTE_NONE  # TSV is written both with and without quoting
+    has_cells_of_several_lines = cache(lambda: _has_cells_of_several_lines(file, reopen, first))
+    reader = csv.reader(lines, **first.dialect)
+    header, note, line = first, first.note, first.line + 1
     try:
         for cells in reader:
-            if any(cell.strip() for cell in cells) and not _repeats(header, cells):
-                spans_rows = header.line + reader.line_num > line + 1 and _lines_are_rows(cells, header)
-                yield _record(file, line, header, cells)._replace(warning=warning or _STRAY_QUOTE * spans_rows)
-                warning = ""
-            line = header.line + reader.line_num + 1
+            next_line = first.line + reader.line_num + 1
+            as_names = _as_names(cells, names)
+            if as_names and _has_the_same_fields(as_names, header, names):  # files joined by `cat`
+                header = header._replace(line=line, names=as_names)
+            elif as_names and _make_a_row_of_several(as_names, names):
+                yield Record(line, {}, 0, _OTHER_HEADER)
+            elif any(cell.strip() for cell in cells):
+                is_stray = next_line > line + 1 and _lines_are_rows(cells, header) and not has_cells_of_several_lines()
+                yield _record(file, line, header, cells)._replace(fault=_STRAY_QUOTE if is_stray else "", note=note)
+                note = ""
+            line = next_line
     except csv.Error as error:
         fix = "Close the cell's quotes, and double each quote within it"
         cause = TOO_LARGE if "field limit" in str(error) else f"a quoted cell is broken ({error}). {fix}"
@@ -56,8 +72,8 @@ def _lines(file: DataFile, text: TextIO) -> Iterator[str]:
         yield line
 
 
-def _find_header(file: DataFile, lines: Iterator[str], names: FieldNames) -> _Header | None:
-    """None for a file of blank lines."""
+def _find_header(file: DataFile, lines: Iterator[str], names: FieldNames) -> _Header | list[Record]:
+    """Without a header: no record for a file of blank lines, else one with the fault."""
     above: list[_Header] = []
     filled = ((number, line) for number, line in enumerate(lines, start=1) if line.strip())
     for number, line in itertools.islice(filled, _LINES_ABOVE_HEADER):
@@ -68,17 +84,15 @@ def _find_header(file: DataFile, lines: Iterator[str], names: FieldNames) -> _He
             raise file.error(number, str(error)) from None
         if header and _is_below_a_title(header, above, names):
             is_hint = len(above) == 1 and above[0].names[0].startswith("sep=")
-            return header._replace(warning=_BELOW_A_TITLE if above and not is_hint else "")
-        if header and names.lenient:
-            return header._replace(warning=_HEADER_IN_A_CELL)
+            return header._replace(note=_BELOW_A_TITLE if above and not is_hint else "")
         if header:
             break
         above += [reading for reading in readings[:1] if reading.width]
     if not above:
-        return None
+        return []
     widths = [line.width for line in above]
     likeliest = above[widths.index(max(widths, key=lambda width: (widths.count(width), width)))]  # not a title
-    raise file.error(likeliest.line, f"as a header, {names.no_shape(dict.fromkeys(likeliest.names, '?'))}")
+    return [Record(likeliest.line, {}, 0, f"as a header, {names.no_shape(dict.fromkeys(likeliest.names, '?'))}")]
 
 
 def _as_header(number: int, line: str, separator: str) -> _Header:
@@ -100,40 +114,59 @@ def _is_below_a_title(header: _Header, above: list[_Header], names: FieldNames) 
     return not like_rows or (known > 1 and is_title)
 
 
-def _settle_quoting(file: DataFile, text: TextIO, header: _Header, names: FieldNames) -> str:
-    """TSV is written both with and without quoting. A file that gives other rows either way is refused."""
-    reader = csv.reader(itertools.islice(_lines(file, text), header.line, None), **header.dialect)
-    merged, lines_read, fits_unquoted = 0, 0, header.width > 1
+def _rows_again(file: DataFile, reopen: Reopen, header: _Header) -> Iterator[list[str]]:
+    with reopen() as text:
+        yield from csv.reader(itertools.islice(_lines(file, text), header.line, None), **header.dialect)
+
+
+def _is_well_quoted(file: DataFile, reopen: Reopen, header: _Header) -> bool:
     try:
-        for cells in reader:
-            if reader.line_num > lines_read + 1:
-                fits_unquoted &= _lines_are_rows(cells, header)
-                merged = merged or header.line + lines_read + 1
-            lines_read = reader.line_num
+        for _ in _rows_again(file, reopen, header):
+            pass
     except csv.Error:
-        header.dialect["quoting"] = csv.QUOTE_NONE
-        return ""
-    if not (merged and fits_unquoted and file.format == "tsv"):
-        return ""
-    if names.lenient:
-        return f"are in a file that a new run would refuse: a quote on line {merged} joins several rows into one"
-    raise file.error(
-        merged,
-        "a quote opens here and closes on a later line, though each line between looks like a row of its own. "
-        "Put the cell in quotes and double the quote within it, or save the file as CSV or JSONL",
-    )
+        return False
+    return True
+
+
+def _has_cells_of_several_lines(file: DataFile, reopen: Reopen, header: _Header) -> bool:
+    """Whether some cell is beyond doubt one of several lines. The file's writer then knew how to quote."""
+    with suppress(csv.Error):  # the reading proper reports it, with its line
+        rows = _rows_again(file, reopen, header)
+        return any("\n" in "".join(cells) and not _lines_are_rows(cells, header) for cells in rows)
+    return False
 
 
 def _lines_are_rows(cells: list[str], header: _Header) -> bool:
     """Whether each line of a record that spans several would be a whole row without the quotes."""
     separator = header.dialect["delimiter"]
     lines = [line.split(separator) for line in separator.join(cells).split("\n") if line]
-    return header.width > 1 and all(len(line) == len(header.names) and line[0] for line in lines)
+    may_be_prose = separator in ",;" and not header.dialect["skipinitialspace"]
+
+    def is_row(line: list[str]) -> bool:
+        is_prose = may_be_prose and all(cell.startswith(" ") for cell in line[1:])
+        return len(line) == len(header.names) and sum(map(bool, line)) > 1 and not is_prose
+
+    return len(lines) > 1 and all(map(is_row, lines))
 
 
-def _repeats(header: _Header, cells: list[str]) -> bool:
-    """Files joined by `cat` repeat their header."""
-    return len(cells) > 1 and cells[1:] == header.names[1:] and fold(cells[0]) == fold(header.names[0])
+def _as_names(cells: list[str], names: FieldNames) -> list[str]:
+    """The cells as the names of columns, if one of them is a field's name; else none."""
+    if len(cells) < 2 or max(map(len, cells)) > _LONGEST_NAME:
+        return []
+    spelled = [cell.lstrip("\ufeff").strip('" ') for cell in cells]
+    return spelled if any(map(names.uses, spelled)) else []
+
+
+def _has_the_same_fields(others: list[str], header: _Header, names: FieldNames) -> bool:
+    """Whether a row names the header's columns, in any order; unused ones may differ where it has several in use."""
+    before, now = set(map(fold, header.names)), set(map(fold, others))
+    used = set(filter(names.uses, before))
+    return before == now or (len(used) > 1 and used <= now)
+
+
+def _make_a_row_of_several(others: list[str], names: FieldNames) -> bool:
+    """One cell that says "text" is data."""
+    return names.shape(set(map(fold, others))) in ("completion", "instruction", "pair")
 
 
 def _record(file: DataFile, line: int, header: _Header, cells: list[str]) -> Record:

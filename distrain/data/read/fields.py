@@ -1,12 +1,14 @@
 """Our names for a record's fields, and the shape that they make."""
 
+import copy
 import difflib
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Any, Self
 
 from distrain.data.read.objections import PAIRS, may_be_refused, objection_to
 from distrain.data.read.records import RowError
+from distrain.data.read.split_names import HELD_OUT_FLAG, SPLIT_COLUMN
 from distrain.errors import UserError
 
 CHAT_FIELDS = ("messages", "conversations", "conversation")
@@ -14,7 +16,6 @@ MASKS = ("completion_mask", "assistant_masks")  # TRL's
 REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 MESSAGE_SWITCHES = ("weight", "loss", "loss_scale", "loss_weight", "train", "training")  # as other trainers name it
 PAIR_FIELDS = ("chosen", "rejected")
-HELD_OUT_SPLITS = ("validation", "valid", "val", "dev", "eval", "test")  # in the order in which data.eval takes one
 PANDAS_CALL = 'Save the table with df.to_json(path, orient="records", lines=True), or with df.to_parquet(path)'
 MEDIA = NotImplemented  # stands for a table's image, audio or video, which is never decoded; it survives pickling
 # The first that fits is taken: Alpaca rows also have a `text`, and many chats a `prompt`.
@@ -28,16 +29,41 @@ _SHAPES = (
     ("formatted", ("completion",)),
     ("text", ("text",)),
 )
-_REJECTED_BESIDE_A_CHAT = ("rejected_response", "rejected_messages")  # ms-swift's; the chat is the chosen one
 _TEMPLATE_FIELDS = ("tools", "functions", "chat_template_kwargs")
-_OPTIONAL_FIELDS = {"labels", "attention_mask", *MASKS, "system", "history", "reasoning_content", *_TEMPLATE_FIELDS}
-_OUR_FIELDS = frozenset(name for _, needed in _SHAPES for name in needed) | _OPTIONAL_FIELDS
-_PROMPT_FIELDS = frozenset((*CHAT_FIELDS, "prompt", "instruction", "input", "system", "history", *_TEMPLATE_FIELDS))
+_ASKING_FIELDS = (*CHAT_FIELDS, "prompt", "instruction", "input")
+_PROMPT_FIELDS = frozenset((*_ASKING_FIELDS, "context", "system", "history", *_TEMPLATE_FIELDS))
+_OUR_FIELDS = _PROMPT_FIELDS | {name for _, needed in _SHAPES for name in needed}
+_OUR_FIELDS |= {"labels", "attention_mask", *MASKS, *REASONING_FIELDS}
+
+# What API providers and much-used data sets call our fields. `answer` is not among them: it is often only a label.
+_OTHER_OPTIONAL_NAMES = {
+    "system": ("system_prompt", "system_message", "system_instruction", "systeminstruction", "preamble"),
+    "tools": ("toolconfig",),
+}
+_OTHER_PROMPT_NAMES = {
+    "messages": ("contents", "chat", "dialog", "dialogue", "interactions"),
+    "instruction": ("question", "query", "problem", "inputs", "input_text", "text_input"),
+}
+_OTHER_ANSWER_NAMES = {
+    "output": ("response", "solution", "targets", "output_text"),
+    "completion": ("response", "output"),
+}
+_OTHER_PAIR_NAMES = {
+    # Gemini's `completions` holds both. In ms-swift's rows, the chat or the response is the chosen one.
+    "chosen": ("preferred_output", "chosen_response", "response_chosen", "completions", "messages", "response"),
+    "rejected": ("non_preferred_output", "rejected_response", "response_rejected", "completions", "rejected_messages"),
+}
+XLAM_FIELDS = ("query", "answers", "tools")
 
 
 @lru_cache(maxsize=1024)
 def fold(name: str) -> str:
     return name.strip().lstrip("\ufeff").casefold()
+
+
+@lru_cache(maxsize=1024)
+def is_split_column(name: str) -> bool:
+    return bool(SPLIT_COLUMN.fullmatch(fold(name)) or HELD_OUT_FLAG.fullmatch(fold(name)))
 
 
 def is_missing(value: Any) -> bool:
@@ -64,9 +90,8 @@ def pandas_layout(record: Any) -> str | None:
 
 
 class FieldNames:
-    """How one source's fields are read: its `columns`, the prompt formats' fields, and its `ignore`."""
+    """How one source's fields are read: its `columns`, the prompt formats' fields, its `ignore` and its `split`."""
 
-    is_released = False  # see encode/released.py
     takes_pairs = False
 
     def __init__(
@@ -74,12 +99,17 @@ class FieldNames:
         columns: Mapping[str, str],
         format_fields: Collection[str] = (),
         ignore: Collection[str] = (),
-        lenient: bool = False,  # for a run of the first release: what it accepted is warned of, not refused
+        *,
+        split: str | None = None,  # to be found in a column
+        role: str = "train",
     ) -> None:
         self.columns = {fold(ours): theirs for ours, theirs in columns.items()}
         self.format_fields = {fold(name) for name in format_fields}
-        self.ignored, self.lenient = set(map(fold, ignore)), lenient
+        self.ignored, self.split, self.role = set(map(fold, ignore)), split, role
         self._known = (_PROMPT_FIELDS | {*PAIR_FIELDS} if self.takes_pairs else _OUR_FIELDS) | self.format_fields
+        answers = _OTHER_PAIR_NAMES if self.takes_pairs else _OTHER_ANSWER_NAMES
+        others = _OTHER_OPTIONAL_NAMES | _OTHER_PROMPT_NAMES | answers
+        self._readable = self._known.union(XLAM_FIELDS, *others.values(), map(fold, self.columns.values()))
         self._renamings: dict[tuple[str, ...], dict[str, str]] = {}
         for ours in self.columns.keys() - self._known:
             if ours in PAIR_FIELDS:
@@ -91,10 +121,20 @@ class FieldNames:
         for name in self.ignored & {*map(fold, self.columns.values()), *self.format_fields}:
             raise UserError(f"ignore has the field {name!r}, which columns or data.prompt_format uses. Remove one.")
         # Ignoring plain metadata changes only the report, so it need not change the key of the cached tokens.
-        readable = {*self._known, *REASONING_FIELDS}
+        readable = {*self._readable, *REASONING_FIELDS}
         self.skipped = {name for name in self.ignored if name in readable or "." in name or self.watches(name)}
         self._shapes = self._possible_shapes()
         self._needs = [(shape, frozenset(needed)) for shape, needed in self._shapes]
+
+    @property
+    def reading(self) -> list[object]:
+        """All of it that decides which rows a file gives."""
+        return [self.columns, sorted(self.skipped), self.takes_pairs, self.split, self.role]
+
+    def ignoring_nothing(self) -> Self:
+        names = copy.copy(self)
+        names.ignored, names.skipped, names._renamings = set(), set(), {}
+        return names
 
     def ignores(self, field: str) -> bool:
         """Whether `ignore` names a field, which may be a message's: `name` and `messages.name` both do."""
@@ -107,14 +147,14 @@ class FieldNames:
     def objection(self, field: str, value: Any) -> str | None:
         """Why a record cannot be learned with this field left unused; None for plain metadata."""
         found = objection_to(fold(field))
-        if not found or is_blank(value) or (found.cause == PAIRS and self.takes_pairs):  # such as `score_chosen`
+        if not found or is_blank(value) or (found.cause == PAIRS and self.takes_pairs):
             return None
-        return found.cause if found.applies(fold(str(value)) if isinstance(value, str | int | float) else "") else None
+        return found.cause if found.applies(value) else None
 
     @staticmethod
     def watches(name: str) -> bool:
-        """Whether an unused field's value decides if its record is refused or warned of."""
-        return may_be_refused(fold(name)) or fold(name) == "split"
+        """Whether an unused field's value decides if its record is refused or left out."""
+        return may_be_refused(fold(name)) or is_split_column(name)
 
     def _possible_shapes(self) -> list[tuple[str, tuple[str, ...]]]:
         """A mapping says which shape the user means, whatever other fields the rows have."""
@@ -128,7 +168,7 @@ class FieldNames:
         return sorted(shapes, key=lambda pair: -len(self.columns.keys() & pair[1]))
 
     def uses(self, name: str) -> bool:
-        return fold(name) in self._known or fold(name) in map(fold, self.columns.values())
+        return fold(name) in self._readable
 
     def renaming(self, names: Sequence[str]) -> dict[str, str]:
         """Our name to the record's own, for each field that is used."""
@@ -151,7 +191,19 @@ class FieldNames:
                 raise RowError(f"the fields {_listed(matches)} have the same name. Rename or remove one of them")
             if matches:
                 renaming[ours] = matches[0]
-        return renaming
+        free = {fold(name): name for name in names if not self.skips(name) and fold(name) not in taken}
+        renaming = _under_other_names(_OTHER_OPTIONAL_NAMES, free) | renaming
+        return self._completed(renaming, free)
+
+    def _completed(self, renaming: dict[str, str], free: dict[str, str]) -> dict[str, str]:
+        """Where our own names make no shape, the one that other names do. `free` is the record's, by their fold."""
+        if self.shape(renaming):
+            return renaming
+        others = _under_other_names(_OTHER_PROMPT_NAMES | _OTHER_ANSWER_NAMES, free)
+        if free.keys() >= set(XLAM_FIELDS):
+            others["output"] = free["answers"]
+        needed = next((needed for _, needed in self._needs if needed <= {*others, *renaming}), ())
+        return {ours: others[ours] for ours in needed if ours in others} | renaming
 
     def shape(self, present: Collection[str]) -> str | None:
         """The shape that these fields, by our names, make."""
@@ -183,7 +235,7 @@ class FieldNames:
                 return f"field {missing[0]!r} is missing; the fields are {_listed(record)}"
         for name, value in record.items():
             inner = value[0] if isinstance(value, list) and value and isinstance(value[0], dict) else {}
-            if any(map(self.uses, inner)) and not any(map(self.watches, inner.keys() - self._known)):
+            if any(map(self.uses, inner)) and not any(map(self.watches, inner.keys() - self._readable)):
                 return f"the rows are wrapped in the field {name!r}; save that list as the whole file"
         return f"the fields ({_listed(record)}) make no known row"
 
@@ -193,14 +245,12 @@ class PairNames(FieldNames):
 
     takes_pairs = True
 
-    def uses(self, name: str) -> bool:
-        return super().uses(name) or fold(name) in _REJECTED_BESIDE_A_CHAT
-
-    def _rename(self, names: tuple[str, ...]) -> dict[str, str]:
-        renaming = super()._rename(names)
-        rejected = next((name for name in names if fold(name) in _REJECTED_BESIDE_A_CHAT), None)
-        if rejected and "messages" in renaming and renaming.keys().isdisjoint(PAIR_FIELDS):
-            renaming |= {"chosen": renaming.pop("messages"), "rejected": rejected}
+    def _completed(self, renaming: dict[str, str], free: dict[str, str]) -> dict[str, str]:
+        answers = _under_other_names(_OTHER_PAIR_NAMES, free)
+        if "rejected" in answers and renaming.keys().isdisjoint(PAIR_FIELDS):
+            renaming = {ours: theirs for ours, theirs in renaming.items() if theirs != answers.get("chosen")} | answers
+        if renaming.keys().isdisjoint(_ASKING_FIELDS):
+            renaming |= _under_other_names(_OTHER_PROMPT_NAMES, free)
         return renaming
 
 
@@ -212,6 +262,10 @@ _SHAPE_HELP = (
     "A row has text; prompt and completion; instruction (or input) and output; messages; or input_ids. Map other "
     'names in the source: {"path": ..., "columns": {"prompt": "question", "completion": "answer"}}'
 )
+
+
+def _under_other_names(others: Mapping[str, Sequence[str]], free: Mapping[str, str]) -> dict[str, str]:
+    return {ours: free[name] for ours, names in others.items() for name in reversed(names) if name in free}
 
 
 def _listed(names: Iterable[str]) -> str:

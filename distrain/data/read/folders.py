@@ -9,19 +9,19 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from distrain.data.read.fields import HELD_OUT_SPLITS
+from distrain.data.read.formats import KNOWN_FORMATS, looks_like_data, recognise
 from distrain.data.read.records import DataFile
+from distrain.data.read.split_names import HELD_OUT_SPLITS, split_named
 from distrain.errors import UserError
 from distrain.runtime.run_folder import RunFolder
 from distrain.runtime.secrets import redact
 
 log = logging.getLogger(__name__)
 
-_SPLITS = {split: split for split in ("train", *HELD_OUT_SPLITS)}
-_SPLITS |= {"training": "train", "testing": "test", "evaluation": "eval", "holdout": "test", "heldout": "test"}
+_FILLER_WORDS = {"of", "part", "shard", "data", "dataset", "set", "split"}  # as in test-00000-of-00002
 _ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e|dataset_infos?)(\.\w+)?", re.IGNORECASE)
 _MADE_BY_TOOLS = re.compile(
-    r"\.git\w*|\.DS_Store|\.cache|\.ipynb_checkpoints|\.lock|\..*\.crc|__pycache__|_SUCCESS|~\$.*"
+    r"\.git\w*|\.DS_Store|\.cache|\.ipynb_checkpoints|\.lock|\..*\.crc|__pycache__|_SUCCESS|lost\+found|~\$.*"
 )
 _NAMED_FILES = 5
 
@@ -32,24 +32,43 @@ class FolderRules:
 
     output_dir: str | None = None
     evaluated: frozenset[Path] = frozenset()  # the resolved files of data.eval
-    lenient: bool = False  # a run of the first release goes on with the files that it started with
+    drops_bad_files: bool = False  # data.bad_rows=drop
 
 
 class Listing:
-    """The files that a path or glob stands for, with the warnings about those that are left out."""
+    """The files that a path or glob stands for, with notes and warnings about those that are left out."""
 
     def __init__(self, pattern: str, rules: FolderRules, cache_root: Path) -> None:
         self.rules, self._cache_root = rules, cache_root
-        self.root, self.matches = _matches(pattern, rules.lenient)
-        self._remarks: dict[str, list[Path]] = defaultdict(list)
+        self.root, self.matches = _matches(pattern)
+        self._plainly_left_out: dict[str, list[Path]] = defaultdict(list)
+        self._left_out_in_doubt: dict[str, list[Path]] = defaultdict(list)
         self._is_run = cache(self._looks_like_a_run)
+        for folder in _searched_folders(pattern, self.root):  # `glob` passes over those that it cannot read
+            if not os.access(folder, os.R_OK | os.X_OK) and not _MADE_BY_TOOLS.fullmatch(folder.name):
+                self._refuse([folder], "cannot be read (Permission denied)", "Make it readable")
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        return _remarks(self._plainly_left_out)
 
     @property
     def warnings(self) -> tuple[str, ...]:
-        return tuple(f"{remark}: {listed(paths)}" for remark, paths in self._remarks.items() if paths)
+        return _remarks(self._left_out_in_doubt)
 
     def leave_out(self, paths: list[Path], why: str) -> None:
-        self._remarks[f"left out, {why}"] += paths
+        self._plainly_left_out[why] += paths
+
+    def leave_out_unknown(self, paths: list[Path]) -> None:
+        """Files of no known format. One that may hold rows is refused."""
+        data = {path for path in paths if looks_like_data(path) and not _is_also_readable(path)}
+        self._refuse(sorted(data), "may hold rows, but is of no known format", f"Save or rename it as {KNOWN_FORMATS}")
+        self.leave_out([path for path in paths if path not in data], "as it is of no known format")
+
+    def _refuse(self, paths: list[Path], cause: str, fix: str) -> None:
+        if paths and not self.rules.drops_bad_files:
+            raise UserError(f"{paths[0]} {cause}. {fix}, or name the source's files by a glob that leaves it out.")
+        self._left_out_in_doubt[f"as it {cause}"] += paths
 
     def files_in(self, match: Path) -> list[Path]:
         """A match's files in name order, without hidden ones, the token cache and what runs wrote."""
@@ -61,7 +80,7 @@ class Listing:
         files = []
 
         def unreadable(error: OSError) -> None:
-            self.leave_out([Path(error.filename)], f"as it cannot be read ({error.strerror})")
+            self._refuse([Path(error.filename)], f"cannot be read ({error.strerror})", "Make it readable")
 
         for parent, folders, names in os.walk(match, onerror=unreadable, followlinks=True):
             here = Path(parent)
@@ -71,6 +90,9 @@ class Listing:
 
     def without_other_files(self, files: list[DataFile]) -> list[DataFile]:
         """Beside files of rows, READMEs, scripts and logs are no data."""
+        paths = {file.path for file in files}
+        packed = [file.path for file in files if file.compression and file.path.with_suffix("") in paths]
+        files = self._without(files, packed, "as it lies beside its unpacked copy")
         if not any(file.format != "text" and not _ABOUT_THE_DATA.fullmatch(file.path.name) for file in files):
             return files
         about = {file.path for file in files if _ABOUT_THE_DATA.fullmatch(file.path.name)}
@@ -84,28 +106,39 @@ class Listing:
     def of_split(self, files: list[DataFile], role: str) -> list[DataFile]:
         """Where the names tell splits apart, only the files of the split that `role` takes."""
         splits = {file.path: self._split_of(file) for file in files}
-        held_out = [path for path, split in splits.items() if split in HELD_OUT_SPLITS]
-        has_splits = bool(held_out) and "train" in splits.values() and not any(map(_is_code, files))
+        held_out = [file for file in files if splits[file.path] in HELD_OUT_SPLITS]
+        is_sure = "train" in splits.values()
+        if len(held_out) == len(files) or any(map(_is_code, files)):
+            held_out = []
+        unsure = [] if is_sure or not held_out else self._named_for_more_than_a_split(held_out, files)
+        sure = sorted({file.path for file in held_out} - {file.path for file in unsure})
         if role == "eval":
-            wanted = next((split for split in HELD_OUT_SPLITS if split in splits.values()), None)
-            others = [path for path, split in splits.items() if split != wanted and has_splits]
+            wanted = next((split for split in HELD_OUT_SPLITS if split in map(splits.get, sure)), None)
+            others = [path for path, split in splits.items() if wanted and split != wanted]
             return self._without(files, others, f"as it is not of the {wanted} split")
-        if has_splits:
-            files = self._without(files, held_out, "as a held-out split (name it as a source to train on it)")
+        to_use = "(name it as a source to train on it)"
+        files = self._without(files, sure, f"as a held-out split {to_use}")
+        of_rows = {file.path for file in unsure if file.format != "text"}  # a document's name is its title
+        self._left_out_in_doubt[f"as its name may be that of a held-out split {to_use}"] += sorted(of_rows)
+        files = [file for file in files if file.path not in of_rows]
         evaluated = [
             file.path for file in files if self.rules.evaluated and file.path.resolve() in self.rules.evaluated
         ]
-        if len(evaluated) < len(files):
-            files = self._without(files, evaluated, "as data.eval has it")
-        if not has_splits and len(held_out) < len(splits):
-            kept = {file.path for file in files}
-            self._remarks["trained on, though named like a held-out split"] += [p for p in held_out if p in kept]
-        return files
+        return self._without(files, evaluated, "as data.eval has it") if len(evaluated) < len(files) else files
+
+    def _named_for_more_than_a_split(self, held_out: list[DataFile], files: list[DataFile]) -> list[DataFile]:
+        """Such as `dev_tools.jsonl`; not `test.jsonl`, `test/a.jsonl`, or `sums_test.jsonl` beside `sums.jsonl`."""
+        names = {frozenset(), *map(_name_words, files)}
+
+        def is_only_a_split(file: DataFile) -> bool:
+            if any(map(split_named, file.path.relative_to(self.root).parts[:-1])):
+                return True
+            rest = frozenset(word for word in _name_words(file) if not split_named(word))
+            return rest != _name_words(file) and rest in names
+
+        return [file for file in held_out if not is_only_a_split(file)]
 
     def _without(self, files: list[DataFile], paths: list[Path], why: str) -> list[DataFile]:
-        if self.rules.lenient:
-            self._remarks[f"still read, as when this run started; a new run would leave it out {why}"] += paths
-            return files
         self.leave_out(paths, why)
         gone = set(paths)
         return [file for file in files if file.path not in gone]
@@ -113,8 +146,7 @@ class Listing:
     def _split_of(self, file: DataFile) -> str | None:
         """A folder below the root that is named as a split, else the path's last word that is. Code has none."""
         path = file.path.relative_to(self.root)
-        words = [*path.parts[:-1], *reversed(re.findall(r"[a-z]+", str(path).lower()))]
-        splits = (_SPLITS.get(word.removesuffix("set")) for word in words)
+        splits = map(split_named, [*path.parts[:-1], *reversed(_words(str(path)))])
         return None if _is_code(file) or ".md" in path.suffixes else next(filter(None, splits), None)
 
     def _is_visible(self, path: Path, hiding_prefix: str) -> bool:
@@ -160,21 +192,45 @@ def listed(paths: list[Path]) -> str:
     return ", ".join(map(str, paths[:_NAMED_FILES])) + more
 
 
-def _matches(pattern: str, lenient: bool) -> tuple[Path, list[Path]]:
+def _matches(pattern: str) -> tuple[Path, list[Path]]:
     """The longest start of the pattern that exists, which is taken literally, and what the whole matches."""
     path = Path(pattern).expanduser()
     root = next(start for start in (path, *path.parents) if os.path.exists(start) or start == start.parent)  # noqa: PTH110
     if root == path:
         return root, [path]
-    # The first release took all of it as a pattern.
-    for start, rest in [*[(Path(path.anchor), path)] * lenient, (root, path.relative_to(root))]:
-        if matches := glob.glob(str(rest), root_dir=start, recursive=True):  # noqa: PTH207 - Path.glob skips links
-            found = sorted(start / match for match in matches)
-            return (root if found[0].is_relative_to(root) else start), found
+    rest = str(path.relative_to(root))
+    if matches := glob.glob(rest, root_dir=root, recursive=True):  # noqa: PTH207 - Path.glob skips links
+        return root, sorted(root / match for match in matches)
     if "://" in pattern:
         raise UserError(f"{redact(pattern)} is an address. Download the files and name them, or give a hub name.")
     what = "No file matches" if glob.has_magic(pattern) else "There is no file or folder"
     raise UserError(f"{what} {pattern}. Correct the path; a relative one starts at {Path.cwd()}.")
+
+
+def _searched_folders(pattern: str, root: Path) -> list[Path]:
+    """The folders in which a glob looks for its last part."""
+    folders = Path(pattern).expanduser().relative_to(root).parent
+    if not folders.parts:
+        return []
+    return [root / match for match in glob.glob(f"{folders}/", root_dir=root, recursive=True)]  # noqa: PTH207
+
+
+def _remarks(left_out: dict[str, list[Path]]) -> tuple[str, ...]:
+    return tuple(f"left out, {why}: {listed(paths)}" for why, paths in left_out.items() if paths)
+
+
+def _words(text: str) -> list[str]:
+    return re.findall(r"[a-z]+", text.lower())
+
+
+def _name_words(file: DataFile) -> frozenset[str]:
+    name = Path(file.path.stem) if file.compression else file.path
+    return frozenset(_words(name.stem)) - _FILLER_WORDS
+
+
+def _is_also_readable(path: Path) -> bool:
+    """Whether a file is beside one of its name that is read, as a spreadsheet is beside its export."""
+    return any(map(recognise, path.parent.glob(f"{glob.escape(path.stem)}.*")))
 
 
 def _is_code(file: DataFile) -> bool:

@@ -5,8 +5,12 @@ import codecs
 import gzip
 import io
 import lzma
+import os
+import re
+import zipfile
 import zlib
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any, TextIO
 
@@ -36,8 +40,18 @@ _TEXT_SUFFIXES = """
 """
 _FORMATS = _ROW_FORMATS | {f".{suffix}": "text" for suffix in _TEXT_SUFFIXES.split()}
 _COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".xz": "xz", ".zst": "zstd", ".zstd": "zstd", ".lz4": "lz4"}
+_COMPRESSIONS[".zip"] = "zip"
 _LFS_POINTER = b"version https://git-lfs."
-KNOWN_FORMATS = ".jsonl, .json, .csv, .tsv, .parquet, .arrow, .txt or source code (also with .gz, .bz2, .xz or .zst)"
+KNOWN_FORMATS = (
+    ".jsonl, .json, .csv, .tsv, .parquet, .arrow, .txt or source code (also with .gz, .bz2, .xz, .zst or .zip)"
+)
+# Archives, compressed files, spreadsheets, databases and tables; and JSON rows.
+_DATA_SUFFIXES = """
+    zip 7z rar tar tgz gz gzip bz2 xz zst zstd lz4 lzma br snappy xlsx xls ods db sqlite sqlite3 duckdb
+    avro orc feather ipc pkl pickle h5 hdf5 tfrecord mds
+"""
+_START_OF_ROWS = re.compile(rb'(\xef\xbb\xbf)?\s*(\[\s*\{\s*"|\{ ?"[^\n]*\}\r?\n\{)|PAR1|ARROW1')
+_LEFTOVERS = (".bak", ".old", ".orig", ".tmp", ".swp")
 
 
 def recognise(path: Path, encoding: str | None = None) -> DataFile | None:
@@ -48,6 +62,18 @@ def recognise(path: Path, encoding: str | None = None) -> DataFile | None:
     if file_format is None or (compression and file_format in TABLE_FORMATS):
         return None
     return DataFile(path, file_format, compression, encoding)
+
+
+def looks_like_data(path: Path) -> bool:
+    """Whether a file of no known format may hold rows, by its suffix or its first bytes."""
+    if path.suffix.lower() in _LEFTOVERS or path.name.endswith("~"):
+        return False
+    if path.suffix.lower().removeprefix(".") in _DATA_SUFFIXES.split():
+        return True
+    if not (path.is_file() and os.access(path, os.R_OK)):
+        return False
+    with path.open("rb") as file:
+        return bool(_START_OF_ROWS.match(file.read(1 << 16)))
 
 
 def read_records(file: DataFile, raw: IO[bytes], names: FieldNames) -> Iterator[Record]:
@@ -66,7 +92,7 @@ def read_records(file: DataFile, raw: IO[bytes], names: FieldNames) -> Iterator[
             f"the bytes are not {file.encoding or 'UTF-8'} text. Save the file as UTF-8, or name its encoding "
             'in the source, such as {"path": ..., "encoding": "cp1252"} (or "utf-16", "gb18030")',
         ) from None
-    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+    except (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile) as error:
         kind = file.compression or file.format
         raise UserError(f"{file.path} is not a whole {kind} file: {error}. Copy or write it again.") from None
 
@@ -85,16 +111,24 @@ def _read_characters(file: DataFile, raw: IO[bytes], names: FieldNames) -> Itera
     elif file.format == "json":
         yield from read_json_rows(file, text)
     else:
-        with file.path.open("rb") as again:
-            yield from read_delimited(file, text, _as_text(file, again), names)
+        yield from read_delimited(file, text, lambda: _text_again(file), names)
+
+
+@contextmanager
+def _text_again(file: DataFile) -> Iterator[TextIO]:
+    with file.open() as raw:
+        yield _as_text(file, raw)
 
 
 def _as_text(file: DataFile, raw: IO[bytes]) -> TextIO:
     is_utf8 = codecs.lookup(file.encoding or "utf-8").name == "utf-8"
-    return io.TextIOWrapper(_decompressed(raw, file.compression), encoding="utf-8-sig" if is_utf8 else file.encoding)
+    return io.TextIOWrapper(_decompressed(file, raw), encoding="utf-8-sig" if is_utf8 else file.encoding)
 
 
-def _decompressed(raw: IO[bytes], compression: str | None) -> Any:
+def _decompressed(file: DataFile, raw: IO[bytes]) -> Any:
+    compression = file.compression
+    if compression == "zip":
+        return _only_member(file, zipfile.ZipFile(raw))
     if compression in ("zstd", "lz4"):
         import pyarrow  # unlike zstandard's reader, its reader notices a file that is cut short
 
@@ -103,10 +137,19 @@ def _decompressed(raw: IO[bytes], compression: str | None) -> Any:
     return openers[compression](raw) if compression else raw
 
 
+def _only_member(file: DataFile, archive: zipfile.ZipFile) -> IO[bytes]:
+    members = [name for name in archive.namelist() if not name.endswith("/") and not name.startswith("__MACOSX/")]
+    if len(members) != 1:
+        raise UserError(f"{file.path} holds {len(members):,} files, and only a zip of one is read. Unpack it.")
+    try:
+        return archive.open(members[0])
+    except RuntimeError as error:  # it has a password, or a method that Python lacks
+        raise UserError(f"{file.path} cannot be read: {error}. Unpack it.") from None
+
+
 def _undecodable_line(file: DataFile) -> int:
     number = 1
-    with file.path.open("rb") as raw:
-        text = _as_text(file, raw)
+    with _text_again(file) as text:
         try:
             while line := text.readline(1 << 20):
                 number += line.endswith("\n")

@@ -16,36 +16,41 @@ _CUTS = [
 ]
 _LONGEST_UNCUT = 1 << 20
 _LINES_LOOKED_AT = 20
-_JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:')
+_JSON_ROWS = re.compile(r'\s*(\[\s*\{\s*"[^"\n]*"\s*:|\{ *"[^"\n]*" *:.*\},?\s*(\n\s*\{|\Z))')
 _JSON_ROW = re.compile(r'\s*\{\s*"(text|messages|conversations?|prompt|instruction|input|input_ids)"\s*:', re.I)
 
 
 def read_text(file: DataFile, text: TextIO, names: FieldNames) -> Iterator[Record]:
     line = 1
     for passage in passages(iter(lambda: text.read(PASSAGE_CHARACTERS), "")):
-        if not passage.before and _JSON_ROW.match(passage.text):
-            raise file.error(1, "this file is named as plain text but holds JSON rows. Rename it to end in .jsonl")
+        if not passage.before and (fault := _holds_rows(file, passage.text, names)):
+            yield Record(1, {}, 0, f"this file is named as plain text but {fault}")
+            return
         if (nul := passage.text.find("\0")) >= 0:
             raise file.error(
                 line + passage.text.count("\n", 0, nul),
                 'there is a NUL byte, so this is not text. If it is UTF-16, set "encoding": "utf-16-le" in the source',
             )
-        is_first_of_prose = not passage.before and file.is_prose
-        yield Record(line, passage, len(passage.text), _doubt(passage.text, names) if is_first_of_prose else "")
+        yield Record(line, passage, len(passage.text))
         line += passage.text.count("\n")
 
 
-def _doubt(start: str, names: FieldNames) -> str:
-    """A warning if the start of a text file looks like rows."""
-    lines = [line.strip(" ") for line in start.split("\n", _LINES_LOOKED_AT)[:_LINES_LOOKED_AT] if line.strip()]
-    if _JSON_START.match(start):
-        return "are text files that look like JSON, and each is learned as one document. For rows, rename it to .jsonl"
-    tabs = {line.strip().count("\t") for line in lines[:-1]}
+def _holds_rows(file: DataFile, start: str, names: FieldNames) -> str:
+    """What shows that a text file is rows, with the fix. Source code and logs may look like anything."""
+    if _JSON_ROW.match(start):
+        return "holds JSON rows. Rename it to end in .jsonl"
+    if not file.is_prose:
+        return ""
+    as_text = "or in .log to learn it as one document"
+    if _JSON_ROWS.match(start):
+        return f"holds JSON rows. Rename it to end in .jsonl, {as_text}"
+    lines = [line.strip() for line in start.split("\n", _LINES_LOOKED_AT)[:_LINES_LOOKED_AT] if line.strip()]
+    tabs = {line.count("\t") for line in lines[:-1]}
     has_header = any(
         sum(map(names.uses, line.replace('"', "").split(mark))) > 1 for line in lines[:1] for mark in ",;|\t"
     )
     if has_header or (len(lines) > 2 and len(tabs) == 1 and 0 not in tabs):
-        return "are text files that look like a table, and each is learned as one document. For rows, rename it to .csv"
+        return f"holds a table. Rename it to end in .csv and give it a header, {as_text}"
     return ""
 
 

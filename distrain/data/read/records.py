@@ -59,7 +59,8 @@ class Record(NamedTuple):
     number: int  # the line that it starts on, or its row in a table; from 1
     content: dict[str, Any] | Passage
     size: int  # roughly, in characters
-    warning: str = ""  # what the reader doubts, worded to follow "3 record(s)"
+    fault: str = ""  # why it cannot be learned, where the reader can go on after it; worded as a `RowError`
+    note: str = ""  # a fact about the reading, worded to follow "3 record(s)"
 
 
 class RowError(Exception):

@@ -1,4 +1,4 @@
-"""Parquet and Arrow files, a few rows at a time. An unused column is not decoded: its value is `...`."""
+"""Parquet and Arrow files, a few rows at a time. A column whose values do not matter is not decoded: they are `...`."""
 
 import json
 from collections.abc import Iterator
@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from distrain.data.read.fields import MEDIA, FieldNames
+from distrain.data.read.fields import MEDIA, FieldNames, fold
 from distrain.data.read.records import MAX_ROW_CHARACTERS, TOO_LARGE, DataFile, Record
 from distrain.errors import UserError
 
@@ -51,8 +51,14 @@ def _arrow(raw: IO[bytes], names: FieldNames) -> tuple[pa.Schema, Iterator[pa.Re
 
 
 def _columns_to_decode(schema: pa.Schema, names: FieldNames) -> list[str]:
-    wanted = [name for name in schema.names if names.uses(name) or (names.watches(name) and not names.ignores(name))]
-    return wanted or schema.names[:1]
+    is_document = names.shape(set(map(fold, schema.names))) == "text"
+
+    def is_wanted(column: pa.Field) -> bool:
+        may_belong_to_the_row = "string" in str(column.type) and not column.type.num_fields and not is_document
+        is_watched = names.watches(column.name) and not names.ignores(column.name)
+        return names.uses(column.name) or is_watched or may_belong_to_the_row
+
+    return [column.name for column in schema if is_wanted(column)] or schema.names[:1]
 
 
 def _rows(batch: pa.RecordBatch) -> list[dict[str, Any]]:
