@@ -11,11 +11,11 @@ from distrain.errors import UserError
 _NAMED_CAUSES = 3
 _FEW_RECORDS, _FEW_TOKENS = 10, 100  # less is not enough to judge a source by
 _COUNTED = {
-    "cut": "{n} example(s) are longer than data.max_length={limit} and were truncated, by {cut_tokens} tokens in all",
-    "dropped": "{n} example(s) are longer than data.max_length={limit} and were dropped",
-    "no target left": "{n} example(s) were dropped, as truncating to data.max_length={limit} leaves them no target",
-    "same answers": "{n} pair(s) were dropped, as both answers are the same within data.max_length={limit}",
-    "cut messages": "{n} more message(s) of long chats lie past data.max_length={limit}, and were not tokenised",
+    "cut": "{n} example(s) are longer than {limit} and were truncated, by {cut_tokens} tokens in all",
+    "dropped": "{n} example(s) are longer than {limit} and were dropped",
+    "no target left": "{n} example(s) were dropped, as truncating to {limit} leaves them no target",
+    "same answers": "{n} pair(s) were dropped, as both answers are the same within {limit}",
+    "cut messages": "{n} more message(s) of long chats lie past {limit}, and were not tokenised",
     "nothing to learn": "{n} record(s) were dropped, as they have no answer or label to learn",
     "empty answer": "{n} record(s) have an empty answer, which is left out",
     "empty prompt": "{n} record(s) were dropped, as their prompt is empty (a document belongs in the field text)",
@@ -31,9 +31,10 @@ _NOTED = {
 }
 
 
-def count_warnings(counts: Counter[str], max_length: int) -> list[str]:
+def count_warnings(counts: Counter[str], limit: str) -> list[str]:
+    """`limit` is the words for the longest example, such as `data.max_length=512`."""
     return [
-        message.format(n=f"{counts[name]:,}", limit=max_length, cut_tokens=f"{counts['cut tokens']:,}")
+        message.format(n=f"{counts[name]:,}", limit=limit, cut_tokens=f"{counts['cut tokens']:,}")
         for name, message in _COUNTED.items()
         if counts[name]
     ]

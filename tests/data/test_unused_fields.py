@@ -93,7 +93,7 @@ def test_the_sources_split_picks_rows_by_the_column(bench):
     corpus = bench.corpus(name, eval={"path": name, "split": "test"})
     assert (corpus.train.rows_per_epoch, len(corpus.eval[0])) == (3, 1)
     assert corpus.tokenizer.decode(corpus.eval[0].row(0).input_ids) == "Qb</s>"
-    with pytest.raises(UserError, match="both training and held-out rows. Set the source's split"):
+    with pytest.raises(UserError, match=r"both training and held-out rows\. Set the source's split"):
         bench.corpus(bench.write("b.jsonl", [TEXTS]), eval=name)
     with pytest.raises(UserError, match="no field 'split'"):
         bench.corpus({"path": "b.jsonl", "split": "train"})

@@ -77,7 +77,9 @@ class ExampleMaker:
         draft: Draft
         if values.shape == "ids":
             out.styles["ids"] += 1
-            draft = _learnable([TokenizedExample(*ids_and_labels(values, self._special))], out)
+            ids, labels = ids_and_labels(values, self._special)
+            out.counts["with context"] += bool((labels[1:] == IGNORE_INDEX).any())
+            draft = _learnable([TokenizedExample(ids, labels)], out)
         elif values.shape == "text":
             draft = self.document(Passage(_document_text(values)), out, split_at_eos=False)
         elif values.shape == "pair":
