@@ -38,7 +38,7 @@ def test_a_row_gives_the_prompt_of_training_and_its_answer(bench, row, columns, 
     pd.DataFrame([cells]).to_csv("a.csv", index=False)
     pd.DataFrame([row]).to_parquet("a.parquet")
     source = {"path": bench.write("a.jsonl", [row]), "columns": columns}
-    corpus = bench.corpus(source, learn="last_answer", **keys)
+    corpus = bench.corpus(source, learn="answers" if "input_ids" in row else "last_answer", **keys)
     [(ids, labels)] = bench.rows_of(corpus)
     data = bench.recipe(source, **keys).data
     [prompt] = PromptEncoder(corpus.tokenizer, corpus.prompt_style).read(f"a.{suffix}", data)
