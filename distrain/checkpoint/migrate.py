@@ -59,12 +59,12 @@ def _progress(stored: Keys, run: RunFolder | None) -> Keys:
     progress.pop("is_branch", None)
     if "lr" not in progress and run:
         progress["lr"] = next((line["lr"] for line in reversed(run.metrics(progress["step"])) if "lr" in line), None)
-    if all(sources := _sources(stored)):
-        recipe = stored["recipe"]
-        weights = [source["weight"] for source in recipe["data"]["train"]]
-        order = {"seed": recipe["seed"], "shuffle": recipe["data"]["shuffle"], "rows": progress["cursor"]}
-        progress["data"] = {"from_start": {"sources": sources, "weights": weights if all(weights) else None, **order}}
-    return progress
+    recipe, train = stored["recipe"], stored["recipe"]["data"]["train"]
+    sources = [content or source["path"] for content, source in zip(_sources(stored), train, strict=True)]
+    weights = [source["weight"] for source in train]
+    order = {"seed": recipe["seed"], "shuffle": recipe["data"]["shuffle"], "rows": progress["cursor"]}
+    start = {"sources": sources, "weights": weights if all(weights) else None, **order}
+    return progress | {"data": {"from_start": start}}
 
 
 def _sources(stored: Keys) -> list[str | None]:

@@ -6,8 +6,9 @@ source's place in the recipe, such as `data.train.0`. Files are compared by cont
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from distrain.data.cache import Cache, key_of
@@ -55,16 +56,44 @@ def changed_content(before: Mapping[str, str], now: Mapping[str, str], *, has_mo
 
 def changed_files(before: Mapping[str, str], data: DataConfig, *, has_moved: bool = False) -> list[str]:
     """As `changed_content`, but with no tokenizer and no download. Data that is no longer there is passed over."""
-    cache, rules = Cache(data.cache_dir), FolderRules()
-    evaluation = _findable(data, "eval", cache, rules)
-    found = _findable(data, "train", cache, rules_with_eval(rules, evaluation)) + evaluation
-    # Under a limit, only tokenising tells which of several files are read.
-    now = source_fingerprints((s, _digests(s, cache)) for s in found if not s.spec.limit or len(s.files) == 1)
+    cache, before = Cache(data.cache_dir), with_corrected_files(before, data)
+    now = source_fingerprints((source, _digests(source, cache)) for source in _found(data, cache))
     if sum(map(bool, map(_SOURCE.fullmatch, now))) == len(data.train) + len(data.eval or ()):
         before = {key: value for key, value in before.items() if not key.endswith(".ignore")}
     else:
         before, now = ({key: side[key] for key in now if key in before} for side in (before, now))
     return _changed_sources(before, now, has_moved)
+
+
+def with_corrected_files(before: Mapping[str, str], data: DataConfig) -> dict[str, str]:
+    """Stored fingerprints, brought up to date for each source that is unchanged but of which other files are read."""
+    updated, cache = dict(before), Cache(data.cache_dir)
+    for source in _found(data, cache) if is_read_differently(before) else ():
+        stored = before.get(source.key) or before.get(source.label)
+        if stored and any(key_of(_digests(other, cache)) == stored for other in _other_selections(source, cache)):
+            updated.pop(source.label, None)
+            updated |= source_fingerprints([(source, _digests(source, cache))]) | {_READING: before[_READING]}
+    return updated
+
+
+def _other_selections(source: FoundSource, cache: Cache) -> Iterator[FoundSource]:
+    """What another reading may have taken: the held-out split too, or no files of some compression."""
+    with_held_out = {file.path: file for file in source.files}
+    with suppress(UserError):
+        with_held_out |= {file.path: file for file in find_source(source.spec, "eval", 0, cache).files}
+    for files in (source.files, tuple(with_held_out[path] for path in sorted(with_held_out))):
+        for unread in {"none", *(file.compression for file in files if file.compression)}:
+            selection = tuple(file for file in files if file.compression != unread)
+            if selection != source.files:
+                yield replace(source, files=selection)
+
+
+def _found(data: DataConfig, cache: Cache) -> list[FoundSource]:
+    """The local sources that are still there. Under a limit, only tokenizing tells which of several files are read."""
+    rules = FolderRules(drops_bad_files=data.bad_rows == "drop")
+    evaluation = _findable(data, "eval", cache, rules)
+    found = _findable(data, "train", cache, rules_with_eval(rules, evaluation)) + evaluation
+    return [source for source in found if not source.spec.limit or len(source.files) == 1]
 
 
 def _findable(data: DataConfig, role: str, cache: Cache, rules: FolderRules) -> list[FoundSource]:

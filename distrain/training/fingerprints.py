@@ -6,7 +6,7 @@ from typing import Any
 
 from distrain.checkpoint import MODEL_FOLDER
 from distrain.checkpoint.format import Checkpoint
-from distrain.data.fingerprints import changed_content, is_read_differently
+from distrain.data.fingerprints import changed_content, is_read_differently, with_corrected_files
 from distrain.errors import UserError
 from distrain.models.spec import ModelSpec
 from distrain.recipe import ModelConfig
@@ -40,7 +40,8 @@ def compare(
     lines += [f"{label}: its content has changed" for label in changed]
     if not is_branch:
         has_moved = any(key.startswith("data.") for key in moved)
-        lines += changed_content(data_fingerprints(before), job.corpus.fingerprints, has_moved=has_moved)
+        stored = with_corrected_files(data_fingerprints(before), job.recipe.data)
+        lines += changed_content(stored, job.corpus.fingerprints, has_moved=has_moved)
     return {label: before[label] for label in (BASE_MODEL,) if label in before} | now, lines
 
 

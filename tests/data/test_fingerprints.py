@@ -1,6 +1,8 @@
 """Data is identified by its content, so that moving it strands no run."""
 
 import shutil
+import zipfile
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +11,10 @@ import pytest
 import distrain
 from distrain import UserError
 from distrain.data import changed_content, changed_files
+from distrain.data.cache import Cache
+from distrain.data.fingerprints import source_fingerprints
+from distrain.data.read.sources import find_source
+from distrain.recipe import Source
 
 
 def of_an_earlier_reading(fingerprints):
@@ -58,6 +64,21 @@ def test_a_finished_run_needs_only_the_files_that_are_left(bench, stored):
     assert changed_files(before, data) == []
     bench.write("d/b.jsonl", [{"text": "other"}])
     assert changed_files(before, data) == ["d/b.jsonl: its content has changed"]
+
+
+@pytest.mark.parametrize("count", [2, 20])
+def test_files_that_a_corrected_reading_leaves_out_or_takes_in_are_no_change(bench, count):
+    for name in (*range(count), "test"):
+        bench.write(f"d/{name}.jsonl", [{"text": f"Row {name}"}])
+    as_read = sorted(Path("d").iterdir())
+    source = replace(find_source(Source(path="d/0.jsonl"), "train", 0, cache := Cache(None)), label="d")
+    source = replace(source, files=tuple(replace(source.files[0], path=path) for path in as_read))
+    before = source_fingerprints([(source, cache.digests(as_read))]) | {"reading": "2"}
+    with zipfile.ZipFile("d/more.jsonl.zip", "w") as archive:
+        archive.writestr("more.jsonl", '{"text": "More"}\n')
+    assert changed_files(before, bench.recipe("d").data) == []
+    bench.write("d/1.jsonl", [{"text": "Edited"}])
+    assert changed_files(before, bench.recipe("d").data)
 
 
 def test_a_revision_is_only_for_the_hub(bench):
