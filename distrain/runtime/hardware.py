@@ -103,15 +103,6 @@ def allowed_cores() -> set[int]:
     return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
 
 
-def keep_freed_memory() -> None:
-    """Stop glibc from unmapping each large tensor that is freed; the next one would fault its pages in again."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold = -1, -3
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(mmap_threshold, 1 << 30)
-        mallopt(trim_threshold, (1 << 31) - 1)
-
-
 @contextmanager
 def reusing_freed_memory(device: torch.device) -> Iterator[None]:
     """Keeps glibc from unmapping each large CPU tensor that is freed, as the next one would fault its pages in again.

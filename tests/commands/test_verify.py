@@ -42,7 +42,12 @@ def verify_trial(tmp_path, **keys):
 @slow
 @pytest.mark.parametrize(
     ("ranks", "keys"),
-    [(1, {"model__lora": {"dropout": 0.1}}), (2, {"layout__engine": "zero3"}), (2, {"optim__name": "sgd"})],
+    [
+        (1, {"train__precision": "bf16"}),
+        (1, {"model__lora": {"dropout": 0.1}}),
+        (2, {"layout__engine": "zero3"}),
+        (2, {"optim__name": "sgd"}),
+    ],
     ids=str,
 )
 def test_verify_finds_that_the_promises_hold(tmp_path, ranks, keys):

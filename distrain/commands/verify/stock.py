@@ -27,23 +27,16 @@ def stock_losses(checkpoint: Path, spec: ModelSpec, rows: Sequence[Row], device:
 
 
 def _stock_model(checkpoint: Path, spec: ModelSpec) -> Any:
-    """An adapter goes through PEFT, unless its base is quantized or is not a stock folder."""
+    """The export, loaded in the usual way. An adapter on a quantized folder is merged, so that it runs in fp32."""
     source, folder = locate(str(checkpoint)), checkpoint.parent / "exported"
     load = spec.model_class.from_pretrained
     base = source.base if source.is_adapter else None
-    if (
-        base is None
-        or base.checkpoint
-        or base.base
-        or source.notes["quantize"]
-        or "quantization_config" in read_config(base)
-    ):
-        export(source, spec, folder, merge=True, precision="fp32")
+    export(source, spec, folder, merge=bool(base and "quantization_config" in read_config(base)), precision="fp32")
+    if not (folder / "adapter_config.json").is_file():
         return load(folder, dtype=torch.float32)
-    from peft import PeftModel
+    from peft import PeftConfig, PeftModel
 
-    export(source, spec, folder, precision="fp32")
-    config = spec.architecture_at(base).changed(spec.recipe.config_overrides).config
-    model = load(base.folder, dtype=torch.float32, config=config)
+    settings = PeftConfig.from_pretrained(str(folder))
+    model = load(settings.base_model_name_or_path, revision=settings.revision, dtype=torch.float32)
     model.resize_token_embeddings(source.notes["vocab_size"], mean_resizing=False)
     return PeftModel.from_pretrained(model, str(folder))
