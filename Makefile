@@ -15,7 +15,7 @@ test-quick: .venv/installed-dev
 	$(BIN)/pytest -n 2 --dist loadfile -m "not slow"
 
 test-gpu: .venv/installed-dev
-	$(BIN)/pytest -n 4 --gpu tests/models tests/training tests/commands/test_commands.py
+	$(BIN)/pytest -n 4 --gpu tests/gpu tests/models tests/training tests/commands/test_commands.py
 
 # It installs nothing, so it needs no network. MINUTES=9, PARTS="engines tuning" and REPORT=folder change what it does.
 gpu-report:

@@ -1,4 +1,4 @@
-"""Counts what one training step does on a GPU's path, without a GPU: bytes moved, host syncs and graph breaks.
+"""Counts what one training step does on a GPU, which may be the emulated one: bytes moved and graph breaks.
 
     python -m benchmarks.count [CASE ...] [key=value ...]
 
@@ -27,13 +27,15 @@ from distrain import load_recipe
 from distrain.checkpoint.format import Progress
 from distrain.data import micro_batch
 from distrain.engines.planner import Machine
-from distrain.kernels import compilation, linear_cross_entropy, packed_sequences
+from distrain.kernels import compilation, linear_cross_entropy
 from distrain.models import quantize
 from distrain.models.lazy_model import LazyModel
 from distrain.runtime.hardware import GIB
 from distrain.runtime.world import World
+from distrain.training.batch_loader import BatchLoader
 from distrain.training.loop import training_steps
 from distrain.training.setup import build, plan_with, prepare
+from tests import emulator
 from tests.support import fake
 
 ROW = 2048
@@ -88,43 +90,24 @@ def _is_weight(tensor: torch.Tensor, shapes: set[Any]) -> bool:
     return tuple(sorted(tensor.shape)) in shapes or (tensor.ndim == 1 and len(tensor) in shapes)
 
 
-class HostSyncs(TorchFunctionMode):
-    """Counts the host's waits for the device, whose tensors are the fake ones. Every value read is 1.
-
-    A non-blocking copy costs a wait when it is first used, unless the host has already waited for later work. Any other
-    way to read a fake tensor raises.
-    """
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.count = 0
-        self._on_their_way: list[torch.Tensor] = []
+class _ReadingOnes(TorchFunctionMode):
+    """What the host reads from a fake tensor is all ones."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        first, kwargs = args[0] if args else None, kwargs or {}
-        if isinstance(first, FakeTensor) and func is torch.Tensor.to and kwargs.get("non_blocking"):
-            self._on_their_way.append(torch.ones(first.shape, dtype=first.dtype))
-            return self._on_their_way[-1]
-        if isinstance(first, FakeTensor) and func in (torch.Tensor.item, torch.Tensor.cpu):
-            self.count, self._on_their_way = self.count + 1, []
-            return func(torch.ones(first.shape, dtype=first.dtype))
-        for place, copy in enumerate(self._on_their_way):
-            if first is copy:
-                self.count, self._on_their_way = self.count + 1, self._on_their_way[place + 1 :]
-        return func(*args, **kwargs)
+        result = func(*args, **(kwargs or {}))
+        is_read = isinstance(result, FakeTensor) and func in (torch.Tensor.to, torch.Tensor.cpu) and result.is_cpu
+        return torch.ones(result.shape, dtype=result.dtype) if is_read else result
 
 
 @contextmanager
 def fake_run(config: dict[str, Any], overrides: list[str], row: int = ROW) -> Iterator[tuple[Any, Any, Iterator[Any]]]:
-    """The job, the engine and the steps of a run whose weights and micro-batches are fake tensors."""
-    world, mode = World(torch.device("cpu")), FakeTensorMode(allow_non_fake_inputs=True)
+    """The job, the engine and the steps of a run whose weights, and so its activations, are fake tensors."""
+    world, mode = World(torch.device("cuda", 0)), FakeTensorMode(allow_non_fake_inputs=True)
     with (
         tempfile.TemporaryDirectory() as folder,
-        mock.patch.object(micro_batch, "send", lambda values, _: mode.from_tensor(torch.from_numpy(values))),
-        mock.patch.object(LazyModel, "fill_buffers", lambda self, _: fake.make_buffers_fake(self.model)),
+        mock.patch.object(BatchLoader, "collate", fake.on_the_host(BatchLoader.collate)),
+        mock.patch.object(LazyModel, "fill_buffers", fake.fill_buffers),
         mock.patch("torch.utils.weakref", getweakrefs=lambda _: []),  # a fake tensor's own would forbid `set_value`
-        mock.patch.dict(linear_cross_entropy.CHUNK_LOGITS, cpu=linear_cross_entropy.CHUNK_LOGITS["cuda"]),
-        mock.patch.object(packed_sequences, "_pattern_of", lambda *_: {}),  # a run reads it once, in its first step
         mock.patch.object(linear_cross_entropy, "_gap", lambda *_: 0),
     ):
         recipe = load_recipe(_recipe(Path(folder), config, row), overrides)
@@ -137,7 +120,6 @@ def fake_run(config: dict[str, Any], overrides: list[str], row: int = ROW) -> It
             quantize.pack(torch.ones(1, 64), kind, False, torch.bfloat16)
         with mode:
             engine, loader = build(job, plan, world)
-        job.lazy_model.model.get_input_embeddings().sparse = False  # only a CPU's is
         yield job, engine, training_steps(job, engine, loader, Progress())
 
 
@@ -152,15 +134,15 @@ def _recipe(folder: Path, config: dict[str, Any], row: int) -> dict[str, Any]:
     }
 
 
-def count_step(job: Any, steps: Iterator[Any]) -> tuple[BytesMoved, int]:
+def count_step(job: Any, steps: Iterator[Any]) -> BytesMoved:
     """Of the second step, as the first creates the optimizer's state."""
     shapes = [shape for shape in job.lazy_model.shapes.values() if len(shape) > 1]
-    with HostSyncs():
+    with _ReadingOnes():
         next(steps)
     in_any_view = {tuple(sorted(shape)) for shape in shapes} | {shape.numel() for shape in shapes}
-    with HostSyncs() as syncs, BytesMoved(in_any_view) as moved:
+    with _ReadingOnes(), BytesMoved(in_any_view) as moved:
         next(steps)
-    return moved, syncs.count
+    return moved
 
 
 def count_graphs(job: Any, engine: Any) -> tuple[int, int]:
@@ -169,8 +151,7 @@ def count_graphs(job: Any, engine: Any) -> tuple[int, int]:
     counters = torch._dynamo.utils.counters
     counters.clear()
     compilation._compiled_forward.cache_clear()
-    with mock.patch.object(torch, "compile", lambda f, c=torch.compile, **options: c(f, backend="eager", **options)):
-        compilation.compile_layers(job.lazy_model.model)
+    compilation.compile_layers(job.lazy_model.model)
     rows = [job.corpus.train.row(0)] * 3
     engine.objective(micro_batch.collate(rows, packed=True, device=engine.world.device))
     compilation._compiled_forward.cache_clear()
@@ -182,17 +163,18 @@ def main() -> None:
     parser.add_argument("words", nargs="*", metavar="CASE or key=value", help=f"the cases are {', '.join(CASES)}")
     parser.add_argument("--operations", action="store_true", help="also list the operations on weights")
     args = parser.parse_args()
+    emulator.restart_unless_on_a_gpu()
     overrides = [word for word in args.words if "=" in word]
     if any(word.startswith(("layout.kernels", "layout.engine", "layout.compile")) for word in overrides):
         parser.error("the engine and the kernels are fixed: DDP, with the variable-length and grouped kernels")
-    print("| case | weights, gradients and optimizer, GB | activations, GB | host syncs | graphs | graph breaks |")
-    print("| --- " * 6 + "|")
+    print("| case | weights, gradients and optimizer, GB | activations, GB | graphs | graph breaks |")
+    print("| --- " * 5 + "|")
     for case in [word for word in args.words if "=" not in word] or CASES:
         config, keys = CASES[case]
         with fake_run(config, [*keys, *overrides]) as (job, engine, steps):
-            (moved, syncs), (graphs, breaks) = count_step(job, steps), count_graphs(job, engine)
+            moved, (graphs, breaks) = count_step(job, steps), count_graphs(job, engine)
         sizes = " | ".join(f"{moved.total(kind) / 1e9:.1f}" for kind in ("weights", "activations"))
-        print(f"| `{case}` | {sizes} | {syncs} | {graphs} | {breaks} |", flush=True)
+        print(f"| `{case}` | {sizes} | {graphs} | {breaks} |", flush=True)
         for (kind, name), size in moved.bytes.most_common() if args.operations else ():
             if kind == "weights":
                 print(f"    {name}: {size / 1e9:.2f} GB")

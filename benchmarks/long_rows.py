@@ -12,6 +12,7 @@ import sys
 from benchmarks.gpu_report.long_rows import SETTINGS
 from benchmarks.shapes import QWEN3_0_6B, SHAPES
 from benchmarks.simulate import METHODS, TOLERANCE, layout_words, simulate
+from tests import emulator
 
 _H100_LIMIT_GIB = 0.9 * 79.1 - 1.5  # without CUDA's and NCCL's own
 _CASES = [("LoRA", 1, 262_144), ("LoRA", 8, 1_048_576), ("full", 8, 262_144)]
@@ -41,4 +42,6 @@ def activations() -> bool:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("table", choices=["fit", "activations"])
-    sys.exit(not {"fit": fit, "activations": activations}[parser.parse_args().table]())
+    table = parser.parse_args().table
+    emulator.restart_unless_on_a_gpu()
+    sys.exit(not {"fit": fit, "activations": activations}[table]())

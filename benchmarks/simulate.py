@@ -3,9 +3,9 @@
     python -m benchmarks.simulate                                       every shape in full, with LoRA and with QLoRA
     python -m benchmarks.simulate Qwen3-30B-A3B full --ranks 1024       some of them; key=value changes the recipe
 
-The process group and the tensors are PyTorch's fake ones, so it needs no GPU and sends nothing. It counts the bytes of
-live tensors in the largest micro-batch, and shares no code with the planner's own measurement. Routing is taken to be
-even, and layers are not compiled. It fails if a plan is more than 10% off.
+The process group and the tensors are PyTorch's fake ones, and the GPU may be the emulated one. It counts the bytes of
+the GPU's live tensors in the largest micro-batch, and shares no code with the planner's own measurement. Routing is
+taken to be even, and layers are not compiled. It fails if a plan is more than 10% off.
 """
 
 import argparse
@@ -37,7 +37,7 @@ from distrain.data.row import Row
 from distrain.engines import ddp, expert_parallel
 from distrain.engines.base import Engine
 from distrain.engines.layout import Layout
-from distrain.kernels import activation_offload, linear_cross_entropy, portable_attention, registry, tiling
+from distrain.kernels import linear_cross_entropy, registry, tiling
 from distrain.kernels.base import KernelConfig
 from distrain.kernels.experts import TokenPermutation
 from distrain.models.lazy_model import LazyModel
@@ -47,6 +47,7 @@ from distrain.runtime.parallel import ParallelDims
 from distrain.runtime.world import World
 from distrain.training.batch_loader import BatchLoader
 from distrain.training.setup import Job, Plan, build, plan_with
+from tests import emulator
 from tests.support import fake
 
 TOLERANCE = 0.1
@@ -71,7 +72,7 @@ class Comparison:
 
 
 class LiveBytes(TorchDispatchMode):
-    """The bytes in live storages, and their peak. torch's MemTracker takes minutes here."""
+    """The bytes in the GPU's live storages, and their peak. torch's MemTracker takes minutes here."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -85,7 +86,7 @@ class LiveBytes(TorchDispatchMode):
             return args[0].fake_device
         result = func(*args, **(kwargs or {}))
         for tensor in tree_leaves(result):
-            if isinstance(tensor, FakeTensor):
+            if isinstance(tensor, FakeTensor) and tensor.is_cuda:
                 self._count(tensor.untyped_storage())
         return result
 
@@ -145,14 +146,13 @@ def bytes_of_a_step(job: Job, plan: Plan) -> tuple[int, int]:
     for model in (each.lazy_model for each in (job, job.teacher) if each):
         model.base = fake.ValuelessWeights({name: model.shapes[name] for name in model.stock_names})
     dist.init_process_group("fake", rank=0, world_size=ranks, store=FakeStore())
-    with _as_on_a_gpu(), FakeTensorMode(allow_non_fake_inputs=True), LiveBytes() as live, live.seeing_resizes():
-        engine, loader = build(job, plan, World(torch.device("cpu"), 0, ranks, min(ranks, 8)))
-        job.lazy_model.model.get_input_embeddings().sparse = False  # only a CPU's is
+    with _without_values(), FakeTensorMode(allow_non_fake_inputs=True), LiveBytes() as live, live.seeing_resizes():
+        engine, loader = build(job, plan, World(torch.device("cuda", 0), 0, ranks, min(ranks, 8)))
         _update(engine)
         for parameter in job.lazy_model.model.parameters():
             parameter.grad = torch.zeros_like(parameter) if parameter.requires_grad else None
         at_rest, batch = live.now, loader.collate(rows)
-        live.peak = at_rest  # loading went through host memory, which cannot be told from the device's here
+        live.peak = at_rest
         engine.accumulate(batch, None, 1.0, last=True)
         _update(engine)
     dist.destroy_process_group()
@@ -166,18 +166,14 @@ def _update(engine: Any) -> None:
     engine.clear_gradients()
 
 
-def _as_on_a_gpu() -> ExitStack:
-    """Gives a CPU's fake tensors a GPU's dropout, head and attention blocks, and keeps from them what needs values."""
+def _without_values() -> ExitStack:
+    """Keeps from the fake tensors and the fake process group what needs values."""
     stack = ExitStack()
     for patch in (
-        mock.patch.object(torch.nn.Dropout, "forward", lambda self, x: torch.native_dropout(x, self.p, True)[0]),
-        mock.patch.dict(linear_cross_entropy.CHUNK_LOGITS, cpu=linear_cross_entropy.CHUNK_LOGITS["cuda"]),
-        mock.patch.dict(portable_attention.SCORES_AT_ONCE, cpu=portable_attention.SCORES_AT_ONCE["cuda"]),
         mock.patch.object(linear_cross_entropy, "_gap", lambda *_: 0),
-        mock.patch.object(LazyModel, "fill_buffers", lambda self, _: fake.make_buffers_fake(self.model)),
+        mock.patch.object(LazyModel, "fill_buffers", fake.fill_buffers),
         mock.patch.object(ParallelDims, "mesh", fake.on_the_host(ParallelDims.mesh)),
         mock.patch.object(BatchLoader, "collate", fake.on_the_host(BatchLoader.collate)),
-        mock.patch.object(activation_offload, "host_block", lambda like: like.new_empty(()).expand_as(like)),
         mock.patch.object(tiling, "most_among", lambda _, count, __: count),
         mock.patch.object(Engine, "start"),  # its dummy step reads the gradient norm
         mock.patch.object(ddp, "DistributedDataParallel", lambda *_, **__: None),  # its buckets are the gradients
@@ -223,6 +219,7 @@ def main() -> int:
     parser.add_argument("--ranks", type=int, help="default: enough for each case")
     parser.add_argument("--layers", type=int, help="fewer take less time")
     args = parser.parse_intermixed_args()
+    emulator.restart_unless_on_a_gpu()
     overrides = [word for word in args.words if word not in SHAPES | METHODS]
     shapes, methods = ([name for name in names if name in args.words] or names for names in (SHAPES, METHODS))
     print("| shape | method | GPUs | layout | GiB planned | GiB counted | difference |\n" + "| --- " * 7 + "|")

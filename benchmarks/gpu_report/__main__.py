@@ -3,8 +3,8 @@
     python -m benchmarks.gpu_report [PART ...] [--minutes 9] [--out gpu-report] [--list]
 
 Parts run in order of value, each in a process of its own. A second call goes on with those not yet reached.
-A PART is a name or its beginning, such as `engines` or `speed/dense-1b`; parts that are named run again. Without a GPU
-this is a rehearsal at tiny sizes. The exit status is 1 if a part failed or timed out.
+A PART is a name or its beginning, such as `engines` or `speed/dense-1b`; parts that are named run again. Without a GPU,
+or on the emulated one, this is a rehearsal at tiny sizes. The exit status is 1 if a part failed or timed out.
 """
 
 import argparse

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from benchmarks.gpu_report.runner import Result
+from benchmarks.gpu_report.runner import Result, is_rehearsal
 from distrain.cli import main
 from distrain.runtime.bundled import bundled
 from distrain.runtime.rendezvous import shared_gpu_environment
@@ -55,7 +55,7 @@ def tuning(quantize: str | None, engine: str, ranks: int, folder: Path) -> Resul
 
 
 def quickstart(folder: Path) -> Result:
-    steps, out = 100 if torch.cuda.is_available() else 8, folder / "run"
+    steps, out = 8 if is_rehearsal() else 100, folder / "run"
     keys = [f"output_dir={out}", f"train.steps={steps}", f"optim.warmup_steps={steps // 4}", "data.eval_rows=8"]
     on_ranks(1, [str(bundled("recipes") / "moe_pretrain.py"), *keys])
     first = json.loads((out / "metrics.jsonl").read_text().partition("\n")[0])["loss"]

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from benchmarks.gpu_report.checks import layout_keys, on_ranks
-from benchmarks.gpu_report.runner import Result
+from benchmarks.gpu_report.runner import Result, is_rehearsal
 from tests.support import tiny
 from tests.support.runs import Trial
 
@@ -32,9 +32,9 @@ def context_parallel(folder: Path) -> Result:
 
 
 def _compared(folder: Path, runs: dict[str, tuple[int, dict[str, Any]]]) -> Result:
-    """The last run must need well under what the first does. A CPU's resident size is too coarse to show that."""
+    """The last run must need well under what the first does. A rehearsal's rows are too short to show that."""
     torch.set_num_threads(1)  # OpenMP's threads do not survive the forks that follow
-    hidden, row = (1024, 32768) if torch.cuda.is_available() else (128, 256)
+    hidden, row = (128, 256) if is_rehearsal() else (1024, 32768)
     sizes = {"hidden_size": hidden, "intermediate_size": 3 * hidden, "num_hidden_layers": 8, "head_dim": 64}
     heads = {"num_attention_heads": hidden // 64, "num_key_value_heads": hidden // 64, "max_position_embeddings": row}
     model = tiny.save_model(folder / "model", "llama", initializer_range=0.02, **sizes, **heads)
@@ -44,7 +44,7 @@ def _compared(folder: Path, runs: dict[str, tuple[int, dict[str, Any]]]) -> Resu
     assert all(abs(step["loss"] / steps[0]["loss"] - 1) < 1e-2 for step in steps), steps
     each = map("{} {:.2f} GiB, {:.2f} s".format, runs, peaks, [step["step_time"] for step in steps])
     summary = f"a rank's activations and a step's time at {row:,} tokens: {'; '.join(each)}"
-    assert peaks[-1] < _MOST_LEFT * peaks[0] or not torch.cuda.is_available(), summary
+    assert peaks[-1] < _MOST_LEFT * peaks[0] or is_rehearsal(), summary
     return {"summary": summary}
 
 

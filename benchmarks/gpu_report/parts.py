@@ -8,9 +8,10 @@ from benchmarks.gpu_report import checks, long_rows, speed
 from benchmarks.gpu_report.runner import Part
 from benchmarks.jobs import GPU_JOBS
 from benchmarks.sides import peers_for
+from tests import emulator
 
 ENGINES = ("ddp", "fsdp", "zero1", "zero2", "zero3")
-_PRETRAINING_JOBS = ("dense-1b", "moe-3b")
+_PRETRAINING_JOBS = ("dense-1b", "dense-1b-512k", "moe-3b")
 _COMPILING_SECONDS = 240
 _BUILDING_CPU_ADAM_SECONDS = 300
 
@@ -47,7 +48,10 @@ def all_parts() -> list[Part]:
     peers = [(job, peer) for job in GPU_JOBS for peer in peers_for(GPU_JOBS[job], torch.cuda.is_available())]
     peers.sort(key=lambda pair: "TRL" in pair[1] or "compiled" in pair[1])  # every job gets a ratio early
     offload = _engine("zero3-offload-1", 1, _BUILDING_CPU_ADAM_SECONDS, engine="zero3", offload="all")
-    return [*kernels, *main, *engines, *tuning, *long, *ours, *(_speed(*pair) for pair in peers), offload]
+    parts = [*kernels, *main, *engines, *tuning, *long, *ours, *(_speed(*pair) for pair in peers), offload]
+    if emulator.is_on():  # it has neither Triton nor the nvcc that builds DeepSpeed's CPU Adam
+        return [part for part in parts if "compiled" not in part.name and part is not offload]
+    return parts
 
 
 def _engine(name: str, ranks: int, deadline: float = Part.deadline, **layout: object) -> Part:

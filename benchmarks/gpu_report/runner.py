@@ -19,6 +19,7 @@ from typing import Any
 import torch
 
 from distrain.runtime.files import json_object_in, write_json
+from tests import emulator
 
 Result = dict[str, Any]
 
@@ -29,6 +30,11 @@ _PRELOADED = (
     *(f"transformers.models.{name}.modeling_{name}" for name in ("llama", "qwen2_moe", "qwen3_moe")),
 )
 _LEAST_SECONDS_TO_START = 5
+
+
+def is_rehearsal() -> bool:
+    """Without a real GPU the parts run at tiny sizes, and their figures mean nothing."""
+    return emulator.is_on() or not torch.cuda.is_available()
 
 
 @dataclass(frozen=True)
@@ -116,7 +122,9 @@ def _part_main(part: Part, folder: Path, file: Path, log: Path) -> None:
 def _describe_machine(_: Path) -> Result:
     on_gpu = torch.cuda.is_available()
     torch.ones(1, device="cuda" if on_gpu else "cpu").item()
-    device = f"{torch.cuda.device_count()} x {torch.cuda.get_device_name()}" if on_gpu else "CPU (a rehearsal)"
+    device = f"{torch.cuda.device_count()} x {torch.cuda.get_device_name()}" if on_gpu else "CPU"
+    if is_rehearsal():
+        device += " (emulated, a rehearsal)" if on_gpu else " (a rehearsal)"
     versions = [f"{name} {importlib.metadata.version(name)}" for name in ("torch", "transformers")]
     return {"summary": ", ".join([device, f"Python {platform.python_version()}", *versions])}
 

@@ -1,5 +1,6 @@
 """The report's measurements: one side of one benchmark job, as `benchmarks.compare` runs it."""
 
+import math
 import multiprocessing
 import re
 from dataclasses import asdict
@@ -9,11 +10,13 @@ import torch
 
 from benchmarks import sides
 from benchmarks.compare import useful_work
-from benchmarks.gpu_report.runner import Result
+from benchmarks.gpu_report.runner import Result, is_rehearsal
 from benchmarks.jobs import GPU_JOBS, model_folder, write_rows
 from benchmarks.timing import WARM_UP_STEPS
 from distrain.runtime import hardware
 from distrain.runtime.files import read_json
+
+_MOST_TIMED_ROWS = 512  # a step of 256 takes seconds
 
 
 def part_name(job: str, side: str) -> str:
@@ -22,7 +25,8 @@ def part_name(job: str, side: str) -> str:
 
 def measure(name: str, side: str, folder: Path) -> Result:
     on_gpu = torch.cuda.is_available()
-    job, steps = (GPU_JOBS[name], 10) if on_gpu else (GPU_JOBS[name].shrunk(), WARM_UP_STEPS + 1)
+    job = GPU_JOBS[name].shrunk() if is_rehearsal() else GPU_JOBS[name]
+    steps = WARM_UP_STEPS + (1 if is_rehearsal() else min(8, math.ceil(_MOST_TIMED_ROWS / job.batch_size)))
     task = {"side": side, "job": asdict(job), "steps": steps, "overrides": [], "waited": 0}
     task |= {"device": "cuda", "precision": "bf16"} if on_gpu else {"device": "cpu", "precision": "fp32"}
     task |= {key: str(folder / key) for key in ("out", "result")} | {"rows": str(folder / "rows.jsonl")}

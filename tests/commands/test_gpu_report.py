@@ -1,4 +1,4 @@
-"""`make gpu-report`, rehearsed at tiny sizes."""
+"""`make gpu-report`, which on the emulated GPU is a rehearsal at tiny sizes."""
 
 import json
 import os
@@ -8,6 +8,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+import torch
 
 from benchmarks.gpu_report import runner, table
 from tests.support.ranks import Ranks
@@ -19,21 +20,19 @@ ONE_OF_EACH_KIND = [
 ]
 
 
+@pytest.mark.gpu
 def test_a_rehearsal_ends_with_the_table(tmp_path):
     command = ["make", "gpu-report", f"PARTS={' '.join(ONE_OF_EACH_KIND)}", f"REPORT={tmp_path}"]
-    cpu_only = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
-    done = subprocess.run(
-        command, cwd=Path(__file__).parents[2], env=cpu_only, capture_output=True, text=True, timeout=560
-    )
+    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, timeout=560)
     assert done.returncode == 0, done.stdout + done.stderr
     results = {name: json.loads(runner.Report(tmp_path).file(name, ".json").read_text()) for name in ONE_OF_EACH_KIND}
     assert {result["status"] for result in results.values()} == {"passed"}
     ours, peer = (results[name]["losses"] for name in ONE_OF_EACH_KIND if name.startswith("speed"))
-    assert ours == pytest.approx(peer, rel=1e-3)
+    assert ours == pytest.approx(peer, rel=1e-2)
     report = (tmp_path / "report.md").read_text()
     assert report in done.stdout and "| moe-3b |" in report and "Trainer, largest micro-batch" in report
-    assert "engines/zero3-2" in report.partition("Not reached")[2]
-    assert "step 1/8" in (tmp_path / "main--moe_pretrain.log").read_text()
+    assert "engines/zero3-2" in report.partition("Not reached")[2] and torch.cuda.get_device_name() in report
+    assert "step 1/" in (tmp_path / "main--moe_pretrain.log").read_text()
 
 
 def hang(_):

@@ -13,6 +13,7 @@ This is the one place that patches torch. Importing this package imports no torc
 
 import os
 import shutil
+import sys
 from pathlib import Path
 
 from tests.emulator import library
@@ -42,3 +43,14 @@ def environment(gpus):
 
 def is_on():
     return GPUS in os.environ
+
+
+def restart_unless_on_a_gpu():
+    """For a program that is run with `python -m`: without a GPU, it starts again with an emulated one."""
+    import torch
+
+    if not torch.cuda.is_available():
+        if reason := why_unavailable():
+            sys.exit(f"This needs a GPU, and {reason}.")
+        command = [sys.executable, "-m", sys.modules["__main__"].__spec__.name, *sys.argv[1:]]
+        os.execve(sys.executable, command, os.environ | environment(1))

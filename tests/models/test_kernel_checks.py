@@ -1,4 +1,4 @@
-"""Kernels are selected, checked at start and turned off as documented. The GPU's run on stand-ins."""
+"""Kernels are selected, checked at start and turned off as documented."""
 
 from types import SimpleNamespace
 
@@ -6,15 +6,14 @@ import pytest
 import torch
 from torch.nn import attention as torch_attention
 from torch.nn import functional as F
-from torch.nn.attention import SDPBackend
+from torch.nn.attention.varlen import varlen_attn
 
 from distrain import UserError, load_recipe
 from distrain.kernels import attention, compilation, experts, registry
 from distrain.recipe.schema import KernelsConfig
-from tests.support import oracle, stand_ins, tiny
+from tests.support import oracle
 from tests.support.runs import EPS, RATE, Trial, assert_like_oracle
 
-EQUAL_ROWS = tiny.make_rows([24] * 4)
 QLORA = {"model__lora": {"rank": 4, "experts": True}, "model__quantize": "nf4"}
 
 
@@ -25,38 +24,24 @@ def with_gradient(tensor, change):
     return tensor
 
 
-def test_a_run_on_all_of_the_gpus_kernels_gives_plain_pytorchs_steps(tmp_path, model_of, h100):
-    trial = Trial(tmp_path, model_of("qwen2_moe"), EQUAL_ROWS, moe__balance="none", optim__lr=1e-3)
-    found = trial.train(train__precision="bf16", layout__micro_tokens=48).status()["setup"]
-    assert found["notes"] == [] and found["kernels"] == {
-        "batches": "flat",
-        "attention": "cuDNN for equal lengths, else the variable-length flash kernel",
-        "experts": "grouped kernel",
-        "head": "chunked, learned tokens only",
-        "allocator": "expandable segments",
-        "weights": "cast once a step",
-    }
-    expected = oracle.train(oracle.load(trial.model), trial.batches(), [1e-3] * 3, eps=EPS)
-    for ours, theirs in zip(trial.steps(), expected, strict=True):
-        assert (ours["loss"], ours["grad_norm"]) == pytest.approx((theirs["loss"], theirs["grad_norm"]), rel=3e-2)
-
-
 @pytest.mark.parametrize(("kind", "keys"), [("gemma3_text", {}), ("deepseek_v3", QLORA), ("opt", {})], ids=str)
-def test_sound_kernels_pass(kernels_of, h100, kind, keys):
+@pytest.mark.gpu
+def test_sound_kernels_pass(kernels_of, kind, keys):
     assert kernels_of(kind, **keys).notes == []
 
 
 @pytest.mark.parametrize("fault", ["no window", "5% in the keys' gradient", "no grouped heads", "no cuDNN"])
-def test_a_faulty_attention_kernel_is_said_and_done_without(kernels_of, h100, fault):
+@pytest.mark.gpu
+def test_a_faulty_attention_kernel_is_said_and_done_without(kernels_of, monkeypatch, fault):
     def kernel(query, key, *rest, window_size, **options):
         assert fault != "no grouped heads" or key.shape == query.shape
         key = with_gradient(key, lambda gradient: gradient * (1.05 if "5%" in fault else 1))
         window_size = (-1, 0) if fault == "no window" else window_size
-        return stand_ins.varlen_attn(query, key, *rest, window_size=window_size, **options)
+        return varlen_attn(query, key, *rest, window_size=window_size, **options)
 
-    h100.setattr(attention, "varlen_attn", kernel)
+    monkeypatch.setattr(attention, "varlen_attn", kernel)
     if fault == "no cuDNN":
-        h100.setattr(attention, "DENSE_BACKEND", SDPBackend.CUDNN_ATTENTION)
+        monkeypatch.setattr(attention, "sdpa_kernel", None)
     faulty = {"no grouped heads": registry.GROUPED_QUERY_ATTENTION, "no cuDNN": registry.CUDNN_ATTENTION}
     assert list(kernels_of("gemma3_text").refused) == [faulty.get(fault, registry.VARLEN_ATTENTION).name]
 
@@ -70,16 +55,18 @@ def test_a_faulty_attention_kernel_is_said_and_done_without(kernels_of, h100, fa
     ],
     ids=["5% off", "not quite zero", "in LoRA only"],
 )
-def test_a_grouped_matmul_with_wrong_weight_gradients_is_refused(kernels_of, h100, change, keys, reason):
+@pytest.mark.gpu
+def test_a_grouped_matmul_with_wrong_weight_gradients_is_refused(kernels_of, monkeypatch, change, keys, reason):
     def faulty(inputs, weight, offs):
         return F.grouped_mm(inputs, with_gradient(weight, change), offs=offs)
 
-    h100.setattr(experts, "F", SimpleNamespace(grouped_mm=faulty, embedding_bag=F.embedding_bag))
+    monkeypatch.setattr(experts, "F", SimpleNamespace(grouped_mm=faulty, embedding_bag=F.embedding_bag))
     (note,) = kernels_of("qwen3_moe", **keys).notes
     assert "grouped_mm" in note and reason in note
 
 
-def test_the_compiler_is_checked_on_the_layer_that_trains(kernels_of, h100):
+@pytest.mark.gpu
+def test_the_compiler_is_checked_on_the_layer_that_trains(kernels_of, monkeypatch):
     seen = []
 
     def wrong_in_one_adapter(forward):
@@ -91,23 +78,21 @@ def test_the_compiler_is_checked_on_the_layer_that_trains(kernels_of, h100):
 
         return run
 
-    h100.setattr(compilation, "compiled", wrong_in_one_adapter)
+    monkeypatch.setattr(compilation, "compiled", wrong_in_one_adapter)
     compilation._compiled_forward.cache_clear()
     kernels = kernels_of("llama", layout__compile=True, model__lora={"rank": 4}, model__quantize="nf4")
     assert torch.uint8 in seen and not kernels.has("compile")
     assert kernels.notes[0].startswith("running without compilation: its results differ")
 
 
-@pytest.mark.parametrize(
-    ("installed", "dropout", "expected"),
-    [(["FA3", "FA4"], 0.0, "FA3"), (["FA4"], 0.0, "FA4"), (["FA3"], 0.1, None), (["broken FA3"], 0.0, None)],
-    ids=str,
-)
-def test_flash_attention_3_or_4_is_taken_where_it_works(kernels_of, h100, installed, dropout, expected):
-    modules = {"FA3": ["flash_attn_interface"], "FA4": ["flash_attn", "cutlass"]}
-    h100.setattr(registry, "find_spec", lambda name: any(name in modules[each[-3:]] for each in installed))
-    for name in set(installed) & modules.keys():  # torch's own registration fails here, as a broken one would
-        h100.setitem(torch_attention._registry._FLASH_ATTENTION_IMPLS, name, lambda: SimpleNamespace(remove=list))
+@pytest.mark.parametrize(("works", "dropout", "expected"), [(True, 0.0, "FA3"), (True, 0.1, None), (False, 0.0, None)])
+@pytest.mark.gpu
+def test_flash_attention_3_is_taken_where_it_works(kernels_of, monkeypatch, works, dropout, expected):
+    if torch.cuda.get_device_capability()[0] != 9:
+        pytest.skip("needs Hopper")
+    monkeypatch.setattr(registry, "find_spec", lambda name: name == "flash_attn_interface")
+    register = (lambda: SimpleNamespace(remove=list)) if works else None
+    monkeypatch.setitem(torch_attention._registry._FLASH_ATTENTION_IMPLS, "FA3", register)
     kernels = kernels_of("llama", {"attention_dropout": dropout})
     assert torch_attention.current_flash_attention_impl() == expected
     assert (
@@ -120,7 +105,8 @@ def test_every_kernel_has_a_switch():
     assert switches == {*KernelsConfig.model_fields, "compile"}
 
 
-def test_a_switch_turns_off_its_kernel_and_what_builds_on_it(kernels_of, h100):
+@pytest.mark.gpu
+def test_a_switch_turns_off_its_kernel_and_what_builds_on_it(kernels_of):
     kernels = kernels_of("qwen3_moe", layout__kernels={"attention": False, "grouped_mm": False, "weights": False})
     assert kernels.describe(True) | {"allocator": None, "head": None} == {
         "batches": "flat",

@@ -8,6 +8,7 @@ import types
 
 import pytest
 import torch
+from torch.nn.attention.varlen import varlen_attn
 from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.models.qwen3_next import modeling_qwen3_next
 
@@ -15,9 +16,9 @@ from distrain.kernels import attention, portable_attention, registry
 from distrain.kernels.activation_checkpointing import checkpoint_layers
 from distrain.kernels.packed_sequences import LengthGroups
 from distrain.models.language_model import LanguageModel
-from tests.support import oracle, stand_ins, tiny
+from tests.support import gpu, oracle, tiny
 from tests.support.micro_batches import batch_of
-from tests.support.runs import EPS, RATE, Trial, assert_like_oracle
+from tests.support.runs import RATE, Trial, assert_like_oracle
 
 slow = pytest.mark.slow
 
@@ -32,9 +33,7 @@ def train_like_plain_pytorch(tmp_path, folder, ranks=1, **keys):
 
 def train_in_bf16(tmp_path, folder):
     trial = Trial(tmp_path, folder, moe__balance="none", optim__lr=1e-3, train__steps=2).train(train__precision="bf16")
-    expected = oracle.train(oracle.load(folder), trial.batches(steps=2), [1e-3] * 2, eps=EPS)
-    for ours, theirs in zip(trial.steps(), expected, strict=True):
-        assert (ours["loss"], ours["grad_norm"]) == pytest.approx((theirs["loss"], theirs["grad_norm"]), rel=3e-2)
+    gpu.assert_near_oracle(trial)
     return trial.status()["setup"]
 
 
@@ -85,33 +84,28 @@ def test_a_layer_that_runs_again_has_its_own_documents_and_is_stock_without_any(
     torch.testing.assert_close(*([p.grad for p in m.parameters()] for m in (model, stock)), atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize("kind", ["gpt_oss", pytest.param("llama4_text", marks=slow)])
-def test_sinks_and_chunks_take_the_flash_kernel(tmp_path, model_of, h100, kind):
-    setup = train_in_bf16(tmp_path, model_of(kind))
-    assert (setup["notes"], setup["kernels"]["attention"]) == ([], "variable-length flash kernel")
+@pytest.mark.gpu
+def test_a_backward_that_ignores_the_sinks_is_done_without(kernels_of, monkeypatch):
+    stock = torch.ops.torch_attn
 
-
-def test_a_backward_that_ignores_the_sinks_is_done_without(kernels_of, h100):
     def backward(gradient, query, key, value, output, logsumexp, starts, *rest):
-        bounds = (starts, *rest[:4], *rest[5:])
-        stock = stand_ins.VarlenOperators._varlen_attn(query, key, value, *bounds, enable_gqa=True)[:2]
-        return stand_ins.VarlenOperators._varlen_attn_backward(gradient, query, key, value, *stock, starts, *rest)
+        without_sinks = stock._varlen_attn(query, key, value, starts, *rest[:4], *rest[5:], **attention._GQA_OPTION)
+        return stock._varlen_attn_backward(gradient, query, key, value, *without_sinks[:2], starts, *rest)
 
-    operators = types.SimpleNamespace(
-        _varlen_attn=stand_ins.VarlenOperators._varlen_attn, _varlen_attn_backward=backward
-    )
-    h100.setattr(attention, "VARLEN_OPERATORS", operators)
+    operators = types.SimpleNamespace(_varlen_attn=stock._varlen_attn, _varlen_attn_backward=backward)
+    monkeypatch.setattr(attention, "VARLEN_OPERATORS", operators)
     assert "differ" in kernels_of("gpt_oss").refused[registry.VARLEN_ATTENTION.name]
 
 
-def test_one_wide_head_does_not_cost_the_other_layers_their_kernel(tmp_path, model_of, h100):
+@pytest.mark.gpu
+def test_one_wide_head_does_not_cost_the_other_layers_their_kernel(tmp_path, model_of, monkeypatch):
     widths = set()
 
     def kernel(query, *rest, **options):
         widths.update([query.shape[2]] * (len(query) == sum(tiny.UNEQUAL_LENGTHS)))
-        return stand_ins.varlen_attn(query, *rest, **options)
+        return varlen_attn(query, *rest, **options)
 
-    h100.setattr(attention, "varlen_attn", kernel)
+    monkeypatch.setattr(attention, "varlen_attn", kernel)
     model = oracle.load(model_of("gemma4_text", global_head_dim=264))
     model.model.layers[1].self_attn.q_norm.weight.data /= 16  # Gemma 4 leaves the scale of its scores to this weight
     model.save_pretrained(tmp_path / "base")
@@ -119,20 +113,33 @@ def test_one_wide_head_does_not_cost_the_other_layers_their_kernel(tmp_path, mod
     assert widths == {8} and "flash attention: in layers with heads 264 wide" in note
 
 
-def test_soft_capping_takes_flash_attn_where_it_is_installed_and_right(tmp_path, model_of, kernels_of, h100):
-    def kernel(*inputs, softmax_scale, causal, window_size, softcap):
-        return stand_ins.VarlenOperators._varlen_attn(*inputs, causal, softmax_scale, window_size, True, softcap)[0]
+@pytest.mark.gpu
+def test_soft_capping_takes_flash_attn_where_it_is_installed_and_right(tmp_path, model_of, kernels_of, monkeypatch):
+    @torch.autocast("cuda", enabled=False)
+    def kernel(query, key, value, starts, *_, softmax_scale, causal, window_size, softcap):
+        keys, values = (t.float().repeat_interleave(query.shape[1] // t.shape[1], dim=1) for t in (key, value))
+        scores = softmax_scale * torch.einsum("qhd,khd->hqk", query.float(), keys)
+        scores = softcap * torch.tanh(scores / softcap) if softcap else scores
+        place = torch.arange(len(query), device=query.device)
+        document, behind = torch.bucketize(place, starts, right=True), place[:, None] - place
+        seen = (document[:, None] == document) & (behind >= 0) & ((behind <= window_size[0]) | (window_size[0] < 0))
+        return torch.einsum("hqk,khd->qhd", scores.masked_fill(~seen, -torch.inf).softmax(2), values).to(query.dtype)
 
     assert kernels_of("gemma2").notes == ["running without flash attention with soft-capping: pip install flash-attn"]
-    install(h100, "flash_attn", flash_attn_varlen_func=lambda *inputs, **keys: kernel(*inputs, **keys | {"softcap": 0}))
+    install(
+        monkeypatch,
+        "flash_attn",
+        flash_attn_varlen_func=lambda *inputs, **keys: kernel(*inputs, **keys | {"softcap": 0}),
+    )
     assert "differ" in kernels_of("gemma2").refused[registry.SOFTCAP_ATTENTION.name]
-    install(h100, "flash_attn", flash_attn_varlen_func=kernel)
+    install(monkeypatch, "flash_attn", flash_attn_varlen_func=kernel)
     setup = train_in_bf16(tmp_path, model_of("gemma2"))
     assert setup["notes"] == [] and "soft-capping" in setup["kernels"]["attention"]
 
 
 @pytest.mark.parametrize("fault", [None, "not installed", "no reset"])
-def test_recurrent_kernels_are_taken_where_they_reset_their_state(tmp_path, model_of, kernels_of, h100, fault):
+@pytest.mark.gpu
+def test_recurrent_kernels_are_taken_where_they_reset_their_state(tmp_path, model_of, kernels_of, monkeypatch, fault):
     convolve, recur = modeling_qwen3_next.causal_conv1d_fn, modeling_qwen3_next.torch_chunk_gated_delta_rule
 
     def convolution(inputs, *args, seq_idx=None, cu_seq_lens_q=None, **options):
@@ -146,10 +153,10 @@ def test_recurrent_kernels_are_taken_where_they_reset_their_state(tmp_path, mode
         return torch.cat([output for output, _ in parts], dim=1), None
 
     if fault != "not installed":
-        install(h100, "fla")
-        install(h100, "causal_conv1d")
-        h100.setattr(modeling_qwen3_next, "causal_conv1d_fn", convolution)
-        h100.setattr(modeling_qwen3_next, "torch_chunk_gated_delta_rule", delta_rule)
+        install(monkeypatch, "fla")
+        install(monkeypatch, "causal_conv1d")
+        monkeypatch.setattr(modeling_qwen3_next, "causal_conv1d_fn", convolution)
+        monkeypatch.setattr(modeling_qwen3_next, "torch_chunk_gated_delta_rule", delta_rule)
     if fault:
         (note,) = kernels_of("qwen3_next").notes
         assert "recurrent layers" in note

@@ -1,4 +1,4 @@
-"""The GPU's path without a GPU: tensors that have shapes, dtypes and strides but no values."""
+"""A GPU's path at sizes that no test could hold: tensors that have shapes, dtypes and strides but no values."""
 
 import torch
 from torch._subclasses.fake_tensor import unset_fake_temporarily
@@ -32,7 +32,7 @@ class ValuelessWeights:
         return torch.empty(len(range(self.shapes[name][0])[rows]), *self.shapes[name][1:])
 
 
-def make_buffers_fake(model):
-    for module in model.modules():
+def fill_buffers(lazy_model, device):
+    for module in lazy_model.model.modules():
         for name, buffer in module.named_buffers(recurse=False):
-            setattr(module, name, torch.empty(buffer.shape, dtype=buffer.dtype))
+            setattr(module, name, torch.empty(buffer.shape, dtype=buffer.dtype, device=device))

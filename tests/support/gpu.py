@@ -11,7 +11,9 @@ import pytest
 import torch
 
 from distrain.cli import main
+from tests.support import oracle
 from tests.support.ranks import DEADLINE, Ranks
+from tests.support.runs import EPS
 
 ROOT = Path(__file__).parents[2]
 USUAL_WAIT = "runtime/host_copy.py"  # for the gradient norm. Only the emulator reports it, as it is for an event
@@ -57,10 +59,10 @@ def by_file(places):
 
 
 def listed_syncs():
-    """The files in the table "Host syncs" of docs/performance.md."""
+    """The files and folders in the table "Host syncs" of docs/performance.md."""
     section = re.search(r"^#+ Host syncs\n(.*?)(^#|\Z)", (ROOT / "docs" / "performance.md").read_text(), re.M | re.S)
     rows = [line for line in section[1].splitlines() if line.startswith("|")] if section else []
-    return {USUAL_WAIT, *re.findall(r"`([\w/]+\.py)`", "\n".join(rows))}
+    return (USUAL_WAIT, *re.findall(r"`([\w/]+(?:\.py|/))`", "\n".join(rows)))
 
 
 def end_of_step(_):
@@ -89,7 +91,7 @@ def train(trial, ranks=1, *, before=None, dropped=(), deadline=DEADLINE, **keys)
     assert setup["device"] != "CPU"
     notes = [note for note in setup["notes"] if "running without" in note]
     assert not [note for note in notes if not any(word in note for word in dropped)]
-    unlisted = [place for of_rank in syncs for place in of_rank if place.partition(":")[0] not in listed_syncs()]
+    unlisted = [place for of_rank in syncs for place in of_rank if not place.startswith(listed_syncs())]
     assert not unlisted, f"docs/performance.md does not list these host syncs: {dict(Counter(unlisted))}"
     return by_file(syncs[0])
 
@@ -98,3 +100,10 @@ def assert_near(found, expected, tolerance=4e-2):
     """The steps' losses and gradient norms, within what half precision allows."""
     for ours, theirs in zip(found, expected, strict=True):
         assert (ours["loss"], ours["grad_norm"]) == pytest.approx((theirs["loss"], theirs["grad_norm"]), rel=tolerance)
+
+
+def assert_near_oracle(trial):
+    """For a run at a constant `optim.lr` of 1e-3, without balancing. Plain PyTorch takes its steps on the CPU."""
+    steps = len(trial.steps())
+    expected = oracle.train(oracle.load(trial.model), trial.batches(steps=steps), [1e-3] * steps, eps=EPS)
+    assert_near(trial.steps(), expected, 2e-4 if trial.status()["setup"]["precision"] == "fp32" else 4e-2)

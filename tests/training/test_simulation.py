@@ -33,7 +33,7 @@ def errors(folder):
     } | {"a wide teacher": simulate(QWEN3_0_6B | SMALL, 1, distilling).error}
 
 
-@pytest.mark.slow
+@pytest.mark.gpu
 def test_a_rank_holds_what_is_planned(tmp_path):
-    (found,) = Ranks(1, errors, tmp_path, env={"CUDA_VISIBLE_DEVICES": ""}).results(300)
+    (found,) = Ranks(1, errors, tmp_path).results(300)
     assert found == pytest.approx(dict.fromkeys(found, 0), abs=TOLERANCE)

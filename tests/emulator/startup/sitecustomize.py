@@ -17,14 +17,16 @@ def _adding_the_device():
     torch_cuda.install()
 
 
-def _hiding_the_device():
+@contextmanager
+def _keeping_portable_kernels():
+    """With a GPU bitsandbytes would load its CUDA library. It would also compile its portable kernels, in vain."""
     from unittest import mock
 
-    return mock.patch("torch.cuda.is_available", lambda: False)
+    with mock.patch("torch.cuda.is_available", lambda: False), mock.patch("torch.compile", lambda kernel, **_: kernel):
+        yield
 
 
-# bitsandbytes would load its CUDA library, and hand it host pointers. Without a GPU it keeps its portable kernels.
-_AROUND_IMPORT = {"torch": _adding_the_device, "bitsandbytes": _hiding_the_device}
+_AROUND_IMPORT = {"torch": _adding_the_device, "bitsandbytes": _keeping_portable_kernels}
 
 
 class _Finder:
