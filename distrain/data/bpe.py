@@ -9,12 +9,10 @@ import numpy as np
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from distrain.data.cache import Cache, key_of
-from distrain.data.encode.findings import Findings
+from distrain.data.encode.encoder import record_texts
 from distrain.data.encode.tokenizer import added_tokens
-from distrain.data.encode.values import Values, as_text
 from distrain.data.parts import Part, PartReader, parts_of
-from distrain.data.read.fields import FieldNames
-from distrain.data.read.records import Passage, RowError
+from distrain.data.read.records import RowError
 from distrain.data.read.sources import FoundSource
 from distrain.data.workers import tokenizer_threads, usable_cores
 from distrain.errors import UserError
@@ -47,7 +45,7 @@ def trained_tokenizer(
 
     def train_into(folder: Path) -> None:
         with tokenizer_threads(recipe.data.workers or usable_cores()):
-            _train(samples, size, eos).save(str(folder / "tokenizer.json"))
+            _train(samples, size, eos, recipe.data.bad_rows == "drop").save(str(folder / "tokenizer.json"))
 
     folder = cache.made_once("tokenizers", key_of(size, eos, _WORDS, content), train_into)
     tokenizer = PreTrainedTokenizerFast(tokenizer_file=str(folder / "tokenizer.json"), eos_token=eos)
@@ -63,8 +61,9 @@ def _sampled(source: FoundSource, recipe: Recipe) -> tuple[list[Part], int | Non
     return [parts[at] for at in np.unique(np.linspace(0, len(parts) - 1, _SAMPLE_PARTS).astype(int))], None
 
 
-def _train(samples: list[tuple[list[Part], int | None]], size: int, eos: str) -> Tokenizer:
-    texts = [text for parts, limit in samples for text in _texts(parts, limit, _SAMPLE_CHARACTERS // len(samples))]
+def _train(samples: list[tuple[list[Part], int | None]], size: int, eos: str, drops_bad_rows: bool) -> Tokenizer:
+    budget = _SAMPLE_CHARACTERS // max(1, len(samples))
+    texts = [text for parts, limit in samples for text in _texts(parts, limit, budget, drops_bad_rows)]
     if not any(texts):
         raise UserError(
             "data.train has no text to train a tokenizer on: it is empty, or holds only token ids. "
@@ -86,34 +85,16 @@ def _train(samples: list[tuple[list[Part], int | None]], size: int, eos: str) ->
     return tokenizer
 
 
-def _texts(parts: list[Part], limit: int | None, budget: int) -> Iterator[str]:
+def _texts(parts: list[Part], limit: int | None, budget: int, drops_bad_rows: bool) -> Iterator[str]:
     for done, part in enumerate(parts):
         floor = budget - budget // (len(parts) - done)  # what a short part leaves goes to the later ones
         reader = PartReader(part, limit)
         for _, file, record in reader:
             try:
-                texts = _record_texts(record.content, part.names)
+                yield from record_texts(record, part.names)
             except RowError as error:
-                raise file.error(record.number, str(error)) from None
-            yield from texts
+                if not drops_bad_rows:
+                    raise file.error(record.number, str(error)) from None
             if (budget := budget - record.size) <= floor:
                 break
         limit = None if limit is None else limit - reader.records
-
-
-def _record_texts(content: dict[str, Any] | Passage, names: FieldNames) -> list[str]:
-    if isinstance(content, Passage):
-        return [content.text]
-    values = Values(content, Findings(names))
-    if values.shape in ("text", "ids"):
-        return [values.text("text")] if values.shape == "text" else []
-    fields = sorted(values.values.items())
-    return [as_text(text, values.theirs[name]) for name, value in fields for text in _strings(value)]
-
-
-def _strings(value: Any) -> Iterator[str]:
-    if isinstance(value, str):
-        yield value
-    elif isinstance(value, dict | list):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _strings(item)

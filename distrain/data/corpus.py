@@ -9,7 +9,7 @@ from typing import Any
 
 from distrain.data.bpe import trained_tokenizer
 from distrain.data.cache import Cache
-from distrain.data.encode.prompts import PLAIN_FORMATS
+from distrain.data.encode.prompts import PLAIN_FORMATS, with_inherited_style
 from distrain.data.encode.tokenizer import (
     adapt_tokenizer,
     added_tokens,
@@ -124,10 +124,11 @@ class _Setup:
         self.earlier_style = (
             notes.get("earlier_prompt_style") if limits.is_same_run else limits.notes.get("prompt_style")
         )
-        self.data = data = recipe.data
+        self.data = data = with_inherited_style(recipe.data, self.earlier_style)
+        drops_bad_rows = data.bad_rows == "drop"
         window, limit = limits.row_length(data.max_length), limits.example_limit(data.max_length)
         self.cache = Cache(data.cache_dir)
-        rules = FolderRules(recipe.output_dir)
+        rules = FolderRules(recipe.output_dir, drops_bad_files=drops_bad_rows)
         found = {"eval": find_sources(data.eval or (), "eval", self.cache, rules)}
         if "train" in roles or isinstance(recipe.model.tokenizer, TrainedTokenizer):
             found["train"] = find_sources(data.train, "train", self.cache, rules_with_eval(rules, found["eval"]))
@@ -141,9 +142,8 @@ class _Setup:
         if self.given_template:
             self.tokenizer.chat_template = template_with_bos(self.tokenizer, data.chat_template_kwargs)
         eos = self.tokenizer.eos_token_id if self.tokenizer is not None else _configured_eos(limits)
-        self.rules = RowRules(
-            data.max_length, window, limit, data.overlong, data.pack, limits.vocabulary(self.tokenizer), eos
-        )
+        vocabulary = limits.vocabulary(self.tokenizer)
+        self.rules = RowRules(data.max_length, window, limit, data.overlong, data.pack, vocabulary, eos, drops_bad_rows)
         self.tokenising = Tokenising(self.sources, data, self.tokenizer, self.cache, limit.tokens)
 
     def load(self, rank: int, ranks: int) -> tuple[list[SourceRows], dict[str, str]]:
@@ -182,6 +182,8 @@ def _report_files(source: FoundSource) -> None:
     if paths not in ([], [Path(source.spec.path)]) and any(file.format != "arrow" for file in source.files):
         suffixes = ", ".join(f"{n:,} {suffix}" for suffix, n in Counter(path.suffix for path in paths).most_common())
         log.info(f"{source.title}: reading {listed(paths)} ({suffixes})")
+    for note in source.notes:
+        log.info(f"{source.title}: {note}")
     for warning in source.warnings:
         log.warning(f"{source.title}: {warning}")
 

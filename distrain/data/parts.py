@@ -38,12 +38,16 @@ class Part:
     def reading(self) -> list[object]:
         """All that decides, besides the bytes, which records come out."""
         decoding = [(file.format, file.compression, file.encoding, file.is_prose) for file in self.files]
-        return [decoding, self.names.columns, sorted(self.names.skipped), self.names.takes_pairs]
+        return [decoding, *self.names.reading]
 
 
 def parts_of(source: FoundSource, data: DataConfig) -> list[Part]:
     names = (PairNames if source.has_pairs else FieldNames)(
-        source.spec.columns, format_fields(data), source.spec.ignore
+        source.spec.columns,
+        format_fields(data),
+        source.spec.ignore,
+        split=source.split_in_column,
+        role=source.role,
     )
     return [Part(tuple(bundle), names) for bundle in bundles_of(source.files)]
 

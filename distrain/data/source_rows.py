@@ -42,6 +42,7 @@ class RowRules:
     pack: bool
     vocabulary: int | None
     eos: int | None
+    drops_bad_rows: bool = False
 
 
 class SourceRows:
@@ -64,6 +65,7 @@ class SourceRows:
             self._open_cached(parts)
         self.content = key_of(self.digests)
         self.identity = key_of(self.content, [part.folder.name for part in parts], rules)  # of the rows
+        self.fields.check(rules.drops_bad_rows)
         self._report(rules.limit)
         for ours, theirs in source.spec.columns.items():  # an optional field may be missing from some rows, not all
             if not self.counts[f"column {fold(ours)}"]:
@@ -130,6 +132,8 @@ class SourceRows:
                 f"{self.label}: {self.counts['several rows']:,} chat(s) became several rows, "
                 "as a later prompt does not repeat the earlier turns token for token"
             )
+        for note in self.fields.notes():
+            log.info(f"{self.source.title}: {note}")
         for note in notes + self.fields.warnings():
             log.warning(f"{self.source.title}: {note}")
 

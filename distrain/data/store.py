@@ -160,7 +160,7 @@ class PartWriter(ExitStack):
         examples["start"], examples["length"] = starts + self.summary.tokens, lengths
         examples["first_learned"] = learned_at[np.searchsorted(learned_at, starts)] - starts
         examples["file"], examples["line"], pieces = zip(*encoded.pieces, strict=True)
-        groups = (group_of_ids(piece.ids) if getattr(piece, "group", None) is None else piece.group for piece in pieces)
+        groups = (group_of_ids(piece.ids) if piece.group is None else piece.group for piece in pieces)
         examples["group"] = np.fromiter(groups, np.uint64)
         self._append("labels", labels.astype("<i4"))
         self._append("examples", examples)

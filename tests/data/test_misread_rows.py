@@ -40,6 +40,7 @@ def test_shifted_labels_beside_a_mask_are_refused(bench):
         ("<unk>", [PAD, BOS, 5], [BOS, 5]),
         ("<unk>", [PAD, 5, PAD, 6, PAD], [PAD, 5, PAD, 6, PAD]),
         ("</s>", [5, 6, *[EOS] * 40], [5, 6, EOS]),
+        ("</s>", [*[EOS] * 40, 5, 6], [5, 6]),
         ("</s>", [EOS, 5, EOS], [EOS, 5, EOS]),
     ],
 )

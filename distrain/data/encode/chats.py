@@ -30,6 +30,7 @@ class RenderedChat(NamedTuple):
     rows: list[list[Span]]
     stops: list[str]  # the tokens that close its answers, the last answer's first
     cut_messages: int = 0  # those that lie past `max_length`, and were not rendered
+    group: int | None = None  # the key of the rows' group
 
 
 class Renderers:

@@ -4,7 +4,7 @@ import itertools
 import json
 import os
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,6 +12,7 @@ import numpy as np
 
 from distrain.data.encode import messages, pairs
 from distrain.data.encode.chats import RenderedChat, Renderers, Span, render_chat
+from distrain.data.encode.content import Message
 from distrain.data.encode.findings import DOUBT, Findings, Tally
 from distrain.data.encode.layouts import read_row
 from distrain.data.encode.prompts import PromptFormat, after_system, text_prompt
@@ -19,8 +20,10 @@ from distrain.data.encode.reasoning import spelled_out
 from distrain.data.encode.template import shared_start
 from distrain.data.encode.text import TextEncoder, as_plain_text, without_final
 from distrain.data.encode.token_ids import SpecialIds, ids_and_labels
+from distrain.data.encode.tools import function_of
 from distrain.data.encode.unused import account_for_fields
 from distrain.data.encode.values import Values
+from distrain.data.groups import group_of_shared_start, group_of_texts
 from distrain.data.read.fields import PAIR_FIELDS, REASONING_FIELDS
 from distrain.data.read.records import Passage, RowError
 from distrain.data.row import IGNORE_INDEX
@@ -40,6 +43,7 @@ class TokenizedExample:
     ids: np.ndarray
     labels: np.ndarray | None = None
     document_ends: list[int] = field(default_factory=list)
+    group: int | None = None  # the key of its group, from the record's texts; None: from the ids
 
 
 Draft = list[TokenizedExample] | RenderedChat  # what one record becomes; a chat is tokenized later
@@ -86,7 +90,8 @@ class ExampleMaker:
             draft = self._pair(values, out)
         elif chat := self._as_chat(values):
             account_for_fields(values)  # a field that is refused explains more than the template's error
-            return self._rendered(_without_empty_answers(chat, out), out)
+            group = group_of_texts(_texts_of(chat.messages))
+            return self._rendered(_without_empty_answers(chat, out), out)._replace(group=group)
         else:
             draft = self._example_of_text(values, out)
         account_for_fields(values)
@@ -149,7 +154,14 @@ class ExampleMaker:
         if not prompt.strip() and self.learn != "all":
             out.counts["empty prompt"] += 1
             return []
-        return [self._completion(prompt, answer, out)]
+        group = group_of_texts([*self._asked_texts(values), values.text(field)])
+        return [self._completion(prompt, answer, out, group)]
+
+    def _asked_texts(self, values: Values) -> list[str]:
+        """The texts of a prompt without any format's, so that a later run in another format finds the same group."""
+        names = {"completion": ["prompt"], "instruction": ["instruction", "input"]}.get(values.shape)
+        names = names or sorted({name for form in self.formats for name in form.fields} - {"system"})
+        return [str(values.values.get(name, "")) for name in ("system", *names)]
 
     def _is_empty(self, answer: str, out: Encoded) -> bool:
         """An empty answer would teach the model to stop at once."""
@@ -172,13 +184,15 @@ class ExampleMaker:
         draft: Draft
         if is_chat:
             better, worse = pairs.both_chats(values)
+            asked_messages = (m for at, m in enumerate(better.messages) if at in better.unlearned)
+            group = group_of_texts(_texts_of(asked_messages))
             chosen, rejected = map(self._rendered, (_without_empty_answers(better, out), worse), noticed)
             if len(chosen.rows) > 1 or len(rejected.rows) > 1:
                 raise RowError(
                     "an answer of the pair has several turns, and the chat template rewrites the earlier ones, so "
                     "they make no single row. Set data.learn=last_answer, or set data.chat_template"
                 )
-            draft = RenderedChat(chosen.rows + rejected.rows if chosen.rows and rejected.rows else [], [])
+            draft = RenderedChat(chosen.rows + rejected.rows if chosen.rows and rejected.rows else [], [], group=group)
         else:
             draft = self._text_pair(values, asked, noticed)
             if not all(map(_has_target, draft)):
@@ -197,7 +211,8 @@ class ExampleMaker:
             answers = [values.text(side) for side in PAIR_FIELDS]
             if self._is_empty(answers[0], noticed[0]):
                 return []
-            return [self._completion(prompt, answer, out) for answer, out in zip(answers, noticed, strict=True)]
+            group = group_of_texts(self._asked_texts(values))
+            return [self._completion(prompt, text, out, group) for text, out in zip(answers, noticed, strict=True)]
         pairs.refuse_unread_prompt(values)
         texts = [values.text(side) for side in PAIR_FIELDS]
         if self.style == "chat" and not all(map(self._is_rendered, texts)):
@@ -211,7 +226,8 @@ class ExampleMaker:
         if start <= len(self.text.opening) or not shared_start(*texts):
             raise pairs.no_prompt()
         noticed[0].styles[self._unformatted_style] = noticed[0].stops[self.eos_text] = 1
-        return [_example([(ids[:start], False), (ids[start:], True)]) for ids in both]
+        group = group_of_shared_start(shared_start(*texts))
+        return [_example([(ids[:start], False), (ids[start:], True)], group) for ids in both]
 
     def _ended(self, ids: list[int]) -> list[int]:
         if self.eos is None:
@@ -230,14 +246,14 @@ class ExampleMaker:
         """Under the chat style, a prompt is left as it is only if the template has already rendered it."""
         return "chat" if self.style == "chat" else "completion"
 
-    def _completion(self, prompt: str, completion: str, out: Encoded) -> TokenizedExample:
+    def _completion(self, prompt: str, completion: str, out: Encoded, group: int) -> TokenizedExample:
         asked = self.text.opened(self.text.encode(prompt))
         # A stop token within an answer would teach the model to stop there.
         completion = as_plain_text(without_final(completion, self._stops), self._stops)
         answer = self._ended(self.text.encode(completion, prompt))
         out.stops[self.eos_text] += 1
         out.counts["prompt ends in a space"] += prompt.endswith(" ")
-        return _example([(asked, self.learn == "all"), (answer, True)])
+        return _example([(asked, self.learn == "all"), (answer, True)], group)
 
     def _rendered(self, chat: messages.Chat, out: Encoded) -> RenderedChat:
         turns = self._renderers.of(chat.variables)
@@ -250,12 +266,21 @@ class ExampleMaker:
         return rendered
 
     def tokenized(self, draft: Draft, out: Encoded) -> list[TokenizedExample]:
-        return _learnable(map(self._spans, draft.rows), out) if isinstance(draft, RenderedChat) else draft
+        if not isinstance(draft, RenderedChat):
+            return draft
+        return _learnable((self._spans(row, draft.group) for row in draft.rows), out)
 
-    def _spans(self, spans: list[Span]) -> TokenizedExample:
+    def _spans(self, spans: list[Span], group: int | None) -> TokenizedExample:
         spans = [span for span in spans if span.text]
         encoded = self.text.encode_in_turn([span.text for span in spans])
-        return _example([(ids, span.learned) for ids, span in zip(encoded, spans, strict=True)])
+        return _example([(ids, span.learned) for ids, span in zip(encoded, spans, strict=True)], group)
+
+
+def _texts_of(chat: Iterable[Message]) -> Iterator[str]:
+    for message in chat:
+        yield message["content"]
+        for function in map(function_of, message.get("tool_calls", ())):
+            yield str(function)
 
 
 def _document_text(values: Values) -> str:
@@ -303,7 +328,7 @@ def _learnable(examples: Iterable[TokenizedExample], out: Encoded) -> list[Token
     return kept
 
 
-def _example(parts: list[tuple[list[int], bool]]) -> TokenizedExample:
+def _example(parts: list[tuple[list[int], bool]], group: int | None) -> TokenizedExample:
     ids = np.fromiter(itertools.chain.from_iterable(tokens for tokens, _ in parts), np.int32)
     labels, start = ids.copy(), 0
     for tokens, learned in parts:
@@ -311,4 +336,4 @@ def _example(parts: list[tuple[list[int], bool]]) -> TokenizedExample:
             labels[start : start + len(tokens)] = IGNORE_INDEX
         start += len(tokens)
     labels[:1] = IGNORE_INDEX
-    return TokenizedExample(ids, labels)
+    return TokenizedExample(ids, labels, group=group)

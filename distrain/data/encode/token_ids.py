@@ -86,9 +86,11 @@ def _without_padding(ids: np.ndarray, labels: np.ndarray, special: SpecialIds) -
         run = _run_length(ids[:end])
         if ids[0] == special.bos:
             start = run - 1
+        elif ids[0] == special.eos:
+            start = run if run > 2 else 0  # EOS may open a text
         elif run > 1 or ids[1] == special.bos:
             start = run
-    return ids[start:end], labels[start:end]
+    return (ids[start:end], labels[start:end]) if end - start > 1 else (ids, labels)  # padding surrounds a text
 
 
 def _run_length(ids: np.ndarray) -> int:

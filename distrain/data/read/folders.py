@@ -23,6 +23,7 @@ _ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e|dataset_infos?)(\.\w+)?", re.I
 _MADE_BY_TOOLS = re.compile(
     r"\.git\w*|\.DS_Store|\.cache|\.ipynb_checkpoints|\.lock|\..*\.crc|__pycache__|_SUCCESS|lost\+found|~\$.*"
 )
+_TOKEN_SUFFIX = re.compile(r"\.(tokens?|tok|raw|dat|ds|npz|mmap|memmap|u?int(16|32)|u16|u32|\d+)")
 _NAMED_FILES = 5
 
 
@@ -64,6 +65,12 @@ class Listing:
         data = {path for path in paths if looks_like_data(path) and not _is_also_readable(path)}
         self._refuse(sorted(data), "may hold rows, but is of no known format", f"Save or rename it as {KNOWN_FORMATS}")
         self.leave_out([path for path in paths if path not in data], "as it is of no known format")
+
+    def leave_out_beside_token_files(self, paths: list[Path]) -> None:
+        """One that may be a token file under another suffix is refused."""
+        tokens = [path for path in paths if _TOKEN_SUFFIX.fullmatch(path.suffix)]
+        self._refuse(tokens, "may hold tokens, but is no .bin or .npy file", "Rename it")
+        self.leave_out([path for path in paths if path not in tokens], "as it is no .bin or .npy file")
 
     def _refuse(self, paths: list[Path], cause: str, fix: str) -> None:
         if paths and not self.rules.drops_bad_files:

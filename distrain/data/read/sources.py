@@ -11,6 +11,7 @@ from distrain.data.read import hub
 from distrain.data.read.folders import FolderRules, Listing, choose_split
 from distrain.data.read.formats import KNOWN_FORMATS, recognise
 from distrain.data.read.in_memory import stored_source
+from distrain.data.read.megatron import as_indexed, has_index
 from distrain.data.read.records import TABLE_FORMATS, DataFile
 from distrain.errors import UserError
 from distrain.recipe import Source
@@ -32,11 +33,18 @@ class FoundSource:
     key: str  # its place in the recipe, such as data.train.0
     warnings: tuple[str, ...] = ()  # of files that are left out
     has_pairs: bool = False  # whether it is read as preference rows
+    notes: tuple[str, ...] = ()  # of files that are plainly no data
+    split_in_column: str | None = None  # the source's `split`, where no library picks its files by that
 
     @property
     def title(self) -> str:
         """The label in reports, where one folder may be a source of both data.train and data.eval."""
         return f"{self.label} ({self.key})" if "eval" in self.key and self.key not in self.label else self.label
+
+    @property
+    def role(self) -> str:
+        """`train` or `eval`."""
+        return self.key.split(".")[1]
 
     @property
     def is_flat(self) -> bool:
@@ -59,24 +67,27 @@ def find_sources(
 
 
 def find_source(given: Source, role: str, index: int, cache: Cache, rules: FolderRules = _NO_RULES) -> FoundSource:
-    spec, key = stored_source(given, role, cache), f"data.{role}.{index}"
+    spec, key = as_indexed(stored_source(given, role, cache)), f"data.{role}.{index}"
     is_stored = Path(spec.path).parent == cache.root / "datasets"  # its label must not depend on the cache's place
     label = spec.name or (f"the Dataset of {key}" if is_stored else redact(spec.path))
     if spec.dtype or not is_hub_name(spec.path):
         _refuse_keys(spec, ["revision"], "data that is not on the hub")
     files = None if spec.dtype else _dataset_files(spec, role, cache)
     warnings: list[str] = []
+    notes, split_in_column = (), None
     if files is None:
         listing = Listing(spec.path, rules, cache.root)
         files = _flat_files(spec, listing) if spec.dtype else _readable_files(spec, listing)
         files = files if listing.root.is_file() else listing.of_split(files, role)
         warnings += listing.warnings
-    if role == "train" and any(file.path.resolve() in rules.evaluated for file in files if rules.evaluated):
-        warnings.append("data.eval has files of it too, so the evaluation is on rows that are trained on")
+        notes, split_in_column = listing.notes, spec.split
     if spec.limit and len(files) == 1 and files[0].format == "text":
-        warnings.append("limit counts a text file as one record, so all of this one is used")
+        cause = "limit counts a text file as one record, so all of this one is used"
+        if not rules.drops_bad_files:
+            raise UserError(f"{label}: {cause}. Remove limit, and bound the run with train.steps.")
+        warnings.append(cause)
     _check_keys_apply(spec, files)
-    return FoundSource(spec, tuple(files), label, key, tuple(warnings))
+    return FoundSource(spec, tuple(files), label, key, tuple(warnings), notes=notes, split_in_column=split_in_column)
 
 
 def rules_with_eval(rules: FolderRules, evaluation: list[FoundSource]) -> FolderRules:
@@ -105,9 +116,9 @@ def _flat_files(spec: Source, listing: Listing) -> list[DataFile]:
     _refuse_keys(spec, ["split", "subset", "columns", "limit", "encoding", "ignore"], "flat token files")
     paths = []
     for match in listing.matches:
-        files = listing.files_in(match)
+        files = [f for f in listing.files_in(match) if not (f.suffix == ".idx" and has_index(f.with_suffix(".bin")))]
         others = [file for file in files if match.is_dir() and file.suffix not in _TOKEN_SUFFIXES]
-        listing.leave_out(others, "as it is no .bin or .npy file")
+        listing.leave_out_beside_token_files(others)
         paths += sorted(set(files) - set(others))
     if not paths:
         raise UserError(f"{spec.path} has no .bin or .npy file. Name the token files by a glob.")
@@ -151,7 +162,7 @@ def _named_file(path: Path, spec: Source) -> DataFile:
 
 
 def _readable_files(spec: Source, listing: Listing) -> list[DataFile]:
-    _refuse_keys(spec, ["split", "subset"], "a file or glob")
+    _refuse_keys(spec, ["subset"], "a file or glob")
     found: dict[Path, DataFile | None] = {}  # `**` matches both a folder and what is in it
     for match in listing.matches:
         if _is_saved_dataset(match):
@@ -163,9 +174,9 @@ def _readable_files(spec: Source, listing: Listing) -> list[DataFile]:
     if not files and unknown:
         _named_file(unknown[0], spec)
     if not files:
-        left_out = "".join(f" ({warning})" for warning in listing.warnings)
+        left_out = "".join(f" ({remark})" for remark in listing.notes + listing.warnings)
         raise UserError(f"{spec.path} has no files to read{left_out}. It needs {KNOWN_FORMATS}.")
-    listing.leave_out(unknown, "as it is of no known format")
+    listing.leave_out_unknown(unknown)
     for file in files:
         if not file.path.is_file():
             raise UserError(f"{file.path} is a broken link, or not a plain file. Fix or remove it.")
@@ -176,7 +187,7 @@ def _check_keys_apply(spec: Source, files: list[DataFile]) -> None:
     if files and all(file.format in TABLE_FORMATS for file in files):
         _refuse_keys(spec, ["encoding"], "parquet or Arrow data")
     if files and all(file.format == "text" for file in files):
-        _refuse_keys(spec, ["columns", "ignore"], "plain text")
+        _refuse_keys(spec, ["columns", "ignore", *([] if Path(spec.path).is_dir() else ["split"])], "plain text")
     try:
         "".encode(codecs.lookup(spec.encoding or "utf-8").name)
     except LookupError:
