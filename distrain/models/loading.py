@@ -110,17 +110,22 @@ def _attach_base(lazy_model: LazyModel, source: ModelSource, spec: ModelSpec) ->
         ResultWeights(*_reopen(source, spec)) if source.base or source.checkpoint else _files_at(source, lazy_model)
     )
     base = lazy_model.base = ConvertedWeights(stored, lazy_model.model)
-    if (base.unused or lazy_model.missing()) and (
-        stock := spec.architecture_at(source)
-    ).keys != lazy_model.architecture.keys:
-        original = LazyModel(stock, 0)
-        never_loaded = set(ConvertedWeights(stored, original.model).unused)
-        base.unused = [name for name in base.unused if name in never_loaded]  # an override removed the others
-        for names in original.aliases.values():  # a head that an override unties starts as the embedding
-            twin = next((name for name in names if name in base.names), None)
-            lazy_model.starts_as |= {name: twin for name in names if twin and name not in base.names}
+    if base.unused or lazy_model.missing():
+        _account_for_overrides(lazy_model, base, spec.architecture_at(source))
     used = [name for conversion in base.conversions.values() for name in conversion.stored_names]
     lazy_model.stored_as = StoredWeights({name: stored.headers[name] for name in used})
+
+
+def _account_for_overrides(lazy_model: LazyModel, base: ConvertedWeights, as_stored: Architecture) -> None:
+    """Tensors that an override removes are not carried, and a head that one unties starts as the embedding."""
+    if as_stored.keys == lazy_model.architecture.keys:
+        return
+    original = LazyModel(as_stored, 0)
+    never_loaded = set(ConvertedWeights(base.stored, original.model).unused)
+    base.unused = [name for name in base.unused if name in never_loaded]
+    for names in original.aliases.values():
+        twin = next((name for name in names if name in base.names), None)
+        lazy_model.starts_as |= {name: twin for name in names if twin and name not in base.names}
 
 
 def _files_at(source: ModelSource, lazy_model: LazyModel) -> StoredWeights:
@@ -155,7 +160,7 @@ def notes_on_the_base(lazy_model: LazyModel) -> list[str]:
         groups = list(dict.fromkeys(_group_of(name) for name in base.unused))
         notes.append(
             f"{len(base.unused):,} stored tensors that text never passes through are not loaded; a full or merged "
-            f"result carries them: {', '.join(groups[:6])}" + ", ..." * (len(groups) > 6)
+            f"result carries them: {', '.join(groups[:6])}" + (", ..." if len(groups) > 6 else "")
         )
     if base and (added := lazy_model.missing()):
         notes.append(f"{len(added):,} tensors that the base does not have start from the seed: {', '.join(added[:5])}")

@@ -36,7 +36,8 @@ def objective_keys(theirs: Arguments) -> Keys:
     weights = dict(zip(losses, theirs.take("loss_weights", list[Amount], [1] * len(losses)), strict=False))
     sft_weight = weights.pop("sft", 0) or theirs.take("pref_ftx", Amount)
     if list(weights.values()) not in ([], [1]) or weights.keys() - _LOSSES.keys() or (losses and not weights):
-        _refuse(theirs, f"the loss {' + '.join(losses)}" + " with those weights" * bool(theirs.spelled("loss_weights")))
+        loss = f"the loss {' + '.join(losses)}"
+        _refuse(theirs, f"{loss} with those weights" if theirs.spelled("loss_weights") else loss)
     if name == "dpo" and weights:
         keys["name"] = name = _LOSSES[next(iter(weights))]
     if name == "simpo":

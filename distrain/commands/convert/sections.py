@@ -245,8 +245,11 @@ def _log(theirs: Arguments, every: int) -> Keys:
         theirs.leave("report_to", f"the trackers are wandb and tensorboard, not {', '.join(others)}")
     project = theirs.take("project", str)
     if theirs.trainer == "Axolotl":
-        asked = ["wandb"] * bool(theirs.take("use_wandb", bool) or project)
-        asked += ["tensorboard"] * bool(theirs.take("use_tensorboard", bool))
+        is_on = {
+            "wandb": theirs.take("use_wandb", bool) or project,
+            "tensorboard": theirs.take("use_tensorboard", bool),
+        }
+        asked = [name for name in ours if is_on[name]]
     return given(
         every=every,
         to=None if asked is None else [name for name in ours if name in asked or "all" in asked],
