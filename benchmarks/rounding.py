@@ -1,6 +1,6 @@
 """How much of a small update a result in bf16 keeps: recipes/dpo.py, as a merged adapter and in full.
 
-python -m benchmarks.rounding FOLDER [--pairs 200]
+python -m benchmarks.rounding FOLDER [--pairs 200] [--only adapter|full]
 
 Each run trains in bf16. Stock transformers then loads its master weights, its default result, and the master weights
 rounded to nearest, and scores new pairs of the recipe's kind. The arithmetic of the scoring is fp32, so that its own
@@ -21,7 +21,7 @@ from distrain import load_recipe
 from distrain.cli import main as distrain
 
 RECIPE = Path(__file__).parent.parent / "recipes" / "dpo.py"
-RUNS = {"adapter, merged": [], "full": ["model.lora=null", "optim.lr=5e-7"]}
+RUNS = {"adapter": [], "full": ["model.lora=null", "optim.lr=5e-7"]}
 BATCH_ROWS = 16
 Row = tuple[list[int], int]  # the ids, and where the answer starts
 
@@ -95,8 +95,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("folder", type=Path, help="for the runs and their exports, which a second call uses again")
     parser.add_argument("--pairs", type=int, default=200)
+    parser.add_argument("--only", choices=RUNS, help="one of the two runs")
     args, recipe = parser.parse_args(), load_recipe(RECIPE)
-    results = {name: train_and_export(args.folder / name.partition(",")[0], RUNS[name]) for name in RUNS}
+    results = {name: train_and_export(args.folder / name, RUNS[name]) for name in RUNS if args.only in (None, name)}
     tokenizer, base = AutoTokenizer.from_pretrained(recipe.model.path), load(str(recipe.model.path), torch.float32)
     rows = [as_row(tokenizer, prompt, answer) for prompt, *answers in new_pairs(args.pairs) for answer in answers]
     reference, beta = log_probabilities(base, rows), recipe.objective.resolved_beta
