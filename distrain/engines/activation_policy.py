@@ -1,6 +1,7 @@
 """Turns activation checkpointing, tiles and offload on or off before each micro-batch, by its largest row."""
 
 from collections.abc import Collection
+from dataclasses import replace
 from typing import Any
 
 from distrain.data.micro_batch import MicroBatch, document_lengths
@@ -23,6 +24,7 @@ class ActivationPolicy:
         recomputes = layout.recompute or any(rows.recompute for rows in layout.long_rows)
         self.checkpointing = checkpoint_layers(model) if recomputes else Checkpointing()
         self.tiled = tile_modules(model, tileable, None) if evaluation_tile else []
+        self._in_use: Layout | None = None
 
     def attach(self) -> None:
         self._use(self.layout)
@@ -32,8 +34,7 @@ class ActivationPolicy:
     def _before_forward(self, _: Objective, args: tuple[Any, ...]) -> None:
         """The choice holds until the next forward pass, and so for this one's backward."""
         if callable(args[0]):  # from `Engine.run`
-            self._use(self.layout)
-            self._set_tiles(self.evaluation_tile)
+            self._use(replace(self.layout, tile_tokens=self.evaluation_tile))
         else:
             self._use(self.layout.for_row(self._largest_row(args[0])))
 
@@ -47,10 +48,11 @@ class ActivationPolicy:
         return size
 
     def _use(self, keys: Layout) -> None:
+        if keys == self._in_use:
+            return
+        self._in_use = keys
         self.checkpointing.recompute, self.checkpointing.offloads = keys.recompute, keys.offload_activations
-        self._set_tiles(keys.tile_tokens)
-        self.model_forward.pause_working_weights(not keys.suits_working_weights)
-
-    def _set_tiles(self, tokens: int | None) -> None:
         for module in self.tiled:
-            vars(module)["tile_tokens"] = tokens
+            vars(module)["tile_tokens"] = keys.tile_tokens
+        self.model_forward.pause_working_weights(not keys.suits_working_weights)
+        self.model_forward.pause_compilation(not keys.compile)

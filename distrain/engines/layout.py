@@ -43,7 +43,11 @@ class Layout:
         """As it applies to a micro-batch whose largest row has this many tokens."""
         keys = next((rows for rows in reversed(self.long_rows) if size > rows.above), self)
         return replace(
-            self, recompute=keys.recompute, tile_tokens=keys.tile_tokens, offload_activations=keys.offload_activations
+            self,
+            recompute=keys.recompute,
+            tile_tokens=keys.tile_tokens,
+            offload_activations=keys.offload_activations,
+            compile=self.compile and keys.tile_tokens == self.tile_tokens,  # tiles would break the other rows' graphs
         )
 
     @property

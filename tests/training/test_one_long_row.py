@@ -110,6 +110,7 @@ def with_a_long_row(tmp_path, model_of, monkeypatch):
 @slow
 def test_a_run_checkpoints_its_long_row_alone_and_plan_says_so(with_a_long_row, capsys):
     trial = with_a_long_row(1500, 9)
+    capsys.readouterr()
     assert main(["plan", *trial.words(), "--json"]) == 0
     planned, used = json.loads(capsys.readouterr().out), trial.train().status()["setup"]
     stages = [{"above": 30, "recompute": "selective", "tile_tokens": None, "offload_activations": False}]
@@ -151,10 +152,8 @@ def test_nothing_is_sized_by_the_models_positions_or_by_one_long_row(tmp_path, m
     rope = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [2.0] * 4}
     tiny.save_model(tmp_path, "phi3", max_position_embeddings=1 << 17, rope_parameters=rope)  # it switches at 4,096
     for lengths in [(9, 20, 14), (9, 20, 14, 5000)]:
-        job, world = (
-            prepared(Trial(tmp_path / str(lengths), tmp_path, tiny.make_rows(lengths)).words(), join(1)),
-            join(1),
-        )
+        world = join(1)
+        job = prepared(Trial(tmp_path / str(lengths), tmp_path, tiny.make_rows(lengths)).words(), world)
         engine, loader = setup.build(job, setup.plan(job, world), world)
         *_, short = loader.micro_batches(loader.load(job.corpus.train, job.corpus.train.pick(0, len(lengths))))
         assert short.rows == 3 and engine.objective.language_model.model_forward.sequences(short).max_seqlen == 2048
