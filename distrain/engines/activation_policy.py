@@ -55,4 +55,4 @@ class ActivationPolicy:
         for module in self.tiled:
             vars(module)["tile_tokens"] = keys.tile_tokens
         self.model_forward.pause_working_weights(not keys.suits_working_weights)
-        self.model_forward.pause_compilation(not keys.compile)
+        self.model_forward.pause_compilation(keys.compile != self.layout.compile)

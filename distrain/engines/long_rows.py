@@ -16,6 +16,8 @@ def with_long_rows(
 
     None if some row fits with none of them.
     """
+    if fits(work, layout, machine):
+        return layout
     if not fits(work.up_to(ordinary), layout, machine):
         return None
     sizes = [ordinary, *work.sizes_above(ordinary)]
