@@ -20,8 +20,8 @@ _OPENING = f"""# Recipe keys
 A recipe is a Python file that defines `recipe`, or a JSON, YAML or TOML file (UTF-8, 1 MiB at most) with the same keys.
 `key=value` overrides a key by its dotted path, such as `data.train.0.weight=2`; the value is read as JSON, else as
 text. Paths start at the working directory. Only the model and `data.train` are required. In Python,
-`recipe.model_copy(update={{"optim.lr": 2e-4}})` takes the same paths. Settings nest 32 levels deep at most, and a YAML alias
-counts towards the file's size each time it is used.
+`recipe.model_copy(update={{"optim.lr": 2e-4}})` takes the same paths. Settings nest 32 levels deep at most,
+and a YAML alias counts towards the file's size each time it is used.
 
 A **pattern** names weights. It matches any run of whole dotted parts of a name, with the shell's `*`, `?` and `[0-9]`:
 `embed_tokens`, `layers.[0-3]`, `layers.1?.mlp`, `lora_B`. One that matches nothing is refused.

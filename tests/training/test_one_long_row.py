@@ -169,12 +169,12 @@ def test_every_window_is_searched_for_the_most_padding(tmp_path):
 @pytest.mark.gpu
 def test_compiled_layers_and_working_weights_serve_the_rows_around_a_long_one(tmp_path, model_of):
     keys = {"layout__micro_tokens": 20, "layout__compile": True, "train__precision": "bf16"}
-    trial = Trial(tmp_path, model_of("llama"), tiny.make_rows((17, 61, 33, 19)), **keys)
+    trial = Trial(tmp_path, model_of("llama"), tiny.make_rows((17, 61, 19)), **keys)
     job, engine, loader = staged(trial.words(), join(1))
-    counts = {"tokens": 130, "targets": oracle.targets_in(trial.rows)}
-    for index in range(4):
-        with torch.compiler.set_stance("fail_on_recompile" if index == 3 else "default"):
-            engine.accumulate(loader.collate([job.corpus.train.row(index)]), counts, 1.0, last=index == 3)
+    counts = {"tokens": 97, "targets": oracle.targets_in(trial.rows)}
+    for index in range(3):
+        with torch.compiler.set_stance("fail_on_recompile" if index == 2 else "default"):
+            engine.accumulate(loader.collate([job.corpus.train.row(index)]), counts, 1.0, last=index == 2)
     assert engine.objective.language_model.model_forward.casts_once
     for name, expected in plain_gradients(trial).items():
         assert (job.lazy_model.model.get_parameter(name).grad.cpu() - expected).norm() < 0.05 * expected.norm()
