@@ -103,4 +103,6 @@ def on_ranks(ranks: int, words: list[str]) -> None:
 
 def _rank_main(words: list[str], variables: dict[str, str]) -> None:
     os.environ.update(variables)
+    # torch renews its thread pool after a fork. Left to autograd's threads, one for each GPU, that is a race.
+    torch.set_num_threads(torch.get_num_threads())
     os._exit(main(words))

@@ -27,7 +27,8 @@ def measure(name: str, side: str, folder: Path) -> Result:
     on_gpu = torch.cuda.is_available()
     job = GPU_JOBS[name].shrunk() if is_rehearsal() else GPU_JOBS[name]
     steps = WARM_UP_STEPS + (1 if is_rehearsal() else min(8, math.ceil(_MOST_TIMED_ROWS / job.batch_size)))
-    task = {"side": side, "job": asdict(job), "steps": steps, "overrides": [], "waited": 0}
+    overrides = ["layout.compile=false"] if is_rehearsal() else []
+    task = {"side": side, "job": asdict(job), "steps": steps, "overrides": overrides, "waited": 0}
     task |= {"device": "cuda", "precision": "bf16"} if on_gpu else {"device": "cpu", "precision": "fp32"}
     task |= {key: str(folder / key) for key in ("out", "result")} | {"rows": str(folder / "rows.jsonl")}
     write_rows(job, steps, None, folder / "rows.jsonl")

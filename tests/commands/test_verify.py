@@ -73,6 +73,14 @@ def test_verify_knows_the_objectives_and_leaves_steering_out(tmp_path, capsys, n
 
 
 @slow
+def test_verify_turns_off_dropout_and_takes_leftover_keys_and_overrides(tmp_path, capsys):
+    trial = verify_trial(tmp_path, model__lora={"rank": 4}, model__config_overrides={"rms_norm_eps": 0.01})
+    file = trial.model / "config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"attention_dropout": 0.5, "hidden_dropout": 0.1}))
+    assert list(verdicts(printed(capsys, "verify", *trial.words())).values()) == ["holds"] * 8
+
+
+@slow
 def test_verify_takes_json_rows_that_span_lines(tmp_path, capsys):
     trial = verify_trial(tmp_path)
     trial.data.write_text("\n".join(json.dumps(row, indent=2) for row in trial.rows))

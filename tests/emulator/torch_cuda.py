@@ -149,7 +149,11 @@ def _use_gloo_for_nccl():
     """Collectives on device tensors reach gloo as host tensors, like any other operator's."""
 
     def init_process_group(backend=None, *args, stock=dist.init_process_group, device_id=None, **options):
-        return stock("gloo" if backend in (None, "nccl") else backend, *args, **options)
+        if backend in (None, "nccl"):
+            backend = "gloo"
+            # Told of gloo, DeepSpeed would copy to the host and back, which undoes a reduce-scatter in place.
+            dist.get_backend = lambda group=None: "nccl"
+        return stock(backend, *args, **options)
 
     dist.init_process_group = init_process_group
     dist.Logger.set_runtime_stats_and_log = _nothing  # DDP's timer for CUDA is not in this build

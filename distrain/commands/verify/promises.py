@@ -93,7 +93,7 @@ def resuming(trials: Trials) -> Finding:
     ending = "bit-equal to" if is_exact else f"with other weights than (and figures within {difference:.1e} of)"
     return Finding(
         each_once and (is_exact or may_round),
-        f"Stopped after step {trials.stopped.status['step']} and resumed, the run ends {ending} the unbroken one.",
+        f"Stopped and resumed after each step, the run ends {ending} the unbroken one.",
     )
 
 
@@ -105,8 +105,8 @@ def acting_together(trials: Trials) -> Finding:
     status, ranks = trials.stopped.status, trials.world.size
     alone = " Start verify under your launcher to try it on several." if ranks == 1 else ""
     return Finding(
-        status["status"] == "stopped" and status["step"] == 1,
-        f"After a signal to the last of {ranks} rank(s), the run's status was {status['status']} at step "
+        status["status"] == "stopped" and status["step"] == 2,
+        f"After a signal to the last of {ranks} rank(s) before step 2, the run's status was {status['status']} at step "
         f"{status['step']}.{alone}",
     )
 
@@ -181,7 +181,7 @@ def reading(trials: Trials) -> Finding:
     example = f", such as {changed[0][:60]!r}" if changed else ""
     return Finding(
         not unknown and not changed,
-        f"Every record was checked as it was tokenised. In {len(rows)} rows, {unknown} tokens are the unknown token. "
+        f"Every record was checked as it was tokenized. In {len(rows)} rows, {unknown} tokens are the unknown token. "
         f"Of {len(texts)} texts read straight from the first source, the tokenizer changes {len(changed)}{example}.",
     )
 

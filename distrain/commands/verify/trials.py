@@ -6,6 +6,7 @@ import math
 import re
 import signal
 import sys
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,8 @@ import torch
 
 from distrain.checkpoint.format import WEIGHTS, Checkpoint
 from distrain.engines.base import Engine
+from distrain.errors import UserError
+from distrain.models.config_keys import refuse_idle_keys
 from distrain.models.spec import ModelSpec
 from distrain.recipe import Recipe, load_recipe
 from distrain.runtime import console
@@ -54,6 +57,7 @@ class Trials:
         self._log(silent=True)
         self.whole = self._run("whole", "checkpoint.every=2")
         self.split = self._run("split", "layout.micro_tokens=1", "train.stop_at_step=2")
+        self._run("resumed", "train.stop_at_step=1")  # or the signal would stop a reference model's pass, before step 1
         with StopRequest(world.size) as stop:
             if world.rank == world.size - 1:
                 signal.raise_signal(signal.SIGUSR1)
@@ -109,13 +113,21 @@ def _nonzero_sums(engine: Engine) -> dict[tuple[str, int], float]:
     return {place: total for place, total in sums.items() if total != 0}
 
 
+def _dropout_keys(spec: ModelSpec) -> list[str]:
+    """Those that are on, and that the model reads. An override of a leftover in config.json would be refused."""
+    keys = []
+    for key, value in spec.config.get_text_config().to_dict().items():
+        if isinstance(value, float) and value and re.search("dropout|pdrop|jitter", key):
+            with suppress(UserError):
+                refuse_idle_keys({key: value}, "config", spec.config, spec.model_class)
+                keys.append(key)
+    return keys
+
+
 def _shortened(recipe: Recipe, ranks: int) -> Recipe:
     """A few small steps at the full learning rate. Dropout is off, since its masks rightly differ with the split."""
-    config = ModelSpec(recipe.model).config.get_text_config().to_dict()
-    fractions = [key for key, value in config.items() if isinstance(value, float) and value]
-    dropouts = [key for key in fractions if re.search("dropout|pdrop|jitter", key)]
     overrides = [
-        *(f"model.config_overrides.{key}=0.0" for key in dropouts),
+        *(f"model.config_overrides.{key}=0.0" for key in _dropout_keys(ModelSpec(recipe.model))),
         *(["model.lora.dropout=0"] if recipe.model.lora and not recipe.model.adapter else []),
         *("callbacks=[]", "train.best=null", "train.eval_at_start=false"),
         *("data.eval_rows=0", f"train.global_batch_size={min(recipe.train.global_batch_size, 2 * ranks + 1)}"),
