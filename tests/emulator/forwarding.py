@@ -23,8 +23,7 @@ class EmulatedTest(pytest.Item):
     def in_place_of(cls, test):
         item = cls.from_parent(test.parent, name=test.name)
         item.reportinfo = test.reportinfo
-        for marker in test.own_markers:
-            item.add_marker(getattr(pytest.mark, marker.name)(*marker.args, **marker.kwargs))
+        item.own_markers.extend(test.own_markers)
         return item
 
     def runtest(self):

@@ -17,11 +17,13 @@ from distrain.runtime.host_copy import HostCopy
 from distrain.training import reference
 from distrain.training.batch_loader import BatchLoader
 from tests import emulator
+from tests.emulator import library
 from tests.support import gpu, tiny
 from tests.support.ranks import Ranks
 from tests.support.runs import Trial
 
 on_a_gpu = pytest.mark.gpu
+with_the_emulator = pytest.mark.skipif(bool(emulator.why_unavailable()), reason=str(emulator.why_unavailable()))
 PAIRS = [{"prompt": "Two and two?", "chosen": "Four.", "rejected": f"{number}"} for number in range(5, 9)]
 # The function, a piece of its source, what replaces that, and what the run then prints.
 FAULTS = {
@@ -117,10 +119,48 @@ def test_half_precision_matmuls_add_up_in_fp32_and_refuse_mixed_dtypes():
 
 
 @pytest.mark.slow
+@with_the_emulator
 def test_a_command_gets_the_gpus_and_their_memory():
-    if reason := emulator.why_unavailable():
-        pytest.skip(reason)
     program = "import torch; print(torch.cuda.device_count(), flush=True); torch.empty(2**29, device='cuda:2')"
     command = [sys.executable, "-m", "tests.emulator", "--gpus", "3", "--gib", "1", "python", "-c", program]
     done = subprocess.run(command, cwd=gpu.ROOT, capture_output=True, text=True, timeout=300)
     assert done.stdout == "3\n" and "CUDA out of memory" in done.stderr
+
+
+THREE_TESTS = """
+import pytest, torch
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("device", ["cuda", "cpu"])
+def test_adding(device):
+    torch.ones(2, device="cuda") + torch.ones(2, device=device)
+
+@pytest.mark.gpu(real="it says so")
+def test_hardware():
+    pass
+"""
+
+
+def run_pytest(folder, compiler):
+    library.COMPILER = compiler
+    pytest.main([str(folder), "-q", "-ra", "--import-mode=importlib"])
+
+
+@pytest.mark.slow
+@with_the_emulator
+@pytest.mark.parametrize(
+    ("compiler", "ci", "expected"),
+    [
+        (library.COMPILER, "", ["two devices", "needs a real GPU: it says so", "1 failed, 1 passed, 1 skipped"]),
+        ("no-compiler", "", ["no-compiler is not installed", "3 skipped"]),
+        ("no-compiler", "true", ["no-compiler is not installed", "1 skipped", "2 errors"]),
+    ],
+    ids=["emulated", "no compiler", "no compiler in CI"],
+)
+def test_a_gpu_test_has_its_outcome_on_the_emulator_or_says_why_not(tmp_path, compiler, ci, expected):
+    (tmp_path / "pytest.ini").write_text("[pytest]\nmarkers =\n  gpu\n  slow\n")
+    (tmp_path / "conftest.py").write_text("from tests.conftest import *\n")
+    (tmp_path / "test_three.py").write_text(THREE_TESTS)
+    started = Ranks(1, run_pytest, tmp_path, compiler, env={"CI": ci})
+    started.results(300)
+    assert all(text in started.output for text in expected), started.output
