@@ -39,6 +39,8 @@ class RouterRecorder:
         block.router.recorder = self  # type: ignore[assignment]
         if block.experts is not None and is_fused(block.experts):
             block.experts.register_forward_pre_hook(self._note_choice, with_kwargs=True)
+        elif block.experts is not None:
+            block.experts.register_forward_pre_hook(_in_the_hidden_states_dtype)
 
     def _note_choice(self, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.chosen = args[1] if len(args) > 1 else kwargs.get("top_k_index")
@@ -59,6 +61,11 @@ class RouterRecorder:
             chosen = ranking_TE.topk(self.experts_chosen or 1).indices
         probabilities_TE = F.normalize(scores_TE, p=1, dim=1) if is_sigmoid else scores_TE
         return Routing(logits_TE, probabilities_TE, chosen.reshape(len(logits_TE), -1))
+
+
+def _in_the_hidden_states_dtype(_: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Experts with a loop of their own expect their routing weights in that dtype, and the router gives fp32."""
+    return tuple(arg.to(args[0].dtype) if torch.is_tensor(arg) and arg.is_floating_point() else arg for arg in args)
 
 
 @contextmanager

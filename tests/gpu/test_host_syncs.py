@@ -17,6 +17,10 @@ def test_hybrid_sparse_and_padded_models_add_none(kind):
     assert syncs_of(kind) == []
 
 
+def test_experts_with_a_loop_of_their_own_run_in_bf16_and_sync_in_their_own_code():
+    assert gpu.by_file(syncs_of("dbrx")).keys() == {"transformers/models/dbrx/modeling_dbrx.py"}
+
+
 def test_a_mask_is_tested_on_the_host_and_is_otherwise_plain():
     on_host = torch.tensor([[1, 1, 1], [1, 0, 0]])
     mask = with_host_values(on_host.cuda(), on_host)
