@@ -73,7 +73,7 @@ def test_the_compiler_is_checked_on_the_layer_that_trains(kernels_of, monkeypatc
         def run(layer, *args, **kwargs):
             seen.extend(parameter.dtype for parameter in layer.parameters())
             lora_B = layer.self_attn.v_proj.lora_B.default
-            lora_B._parameters["weight"] = with_gradient(lora_B.weight, lambda gradient: gradient * 1.2)
+            lora_B._parameters["weight"] = with_gradient(lora_B.weight, lambda gradient: gradient * 1.1)
             return forward(layer, *args, **kwargs)
 
         return run
