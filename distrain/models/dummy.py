@@ -49,6 +49,9 @@ def copy_with_one_layer(lazy_model: LazyModel, device: torch.device, dtype: torc
             quantize.install(value, lazy_model.quantization, copy.deepcopy(lazy_model.quantized[key], copies), dtype)
         else:
             set_value(copies[id(parameter)], value.to(lazy_model.dtype_of(key, dtype)))
+    for module in model.get_submodule(name).modules():
+        if hasattr(module, "lora_B"):  # at their own scale random adapters may saturate attention, which hides faults
+            module.scaling = dict.fromkeys(module.scaling, 0.5)
     for buffer in layer.buffers():
         value = torch.zeros(buffer.shape) if buffer.is_meta else buffer
         torch.utils.swap_tensors(copies[id(buffer)], value.to(device, copy=True))
