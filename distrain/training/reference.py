@@ -86,6 +86,7 @@ class ReferencePass:
         is_same = trained and trained.recipe["objective"]["reference"] == named
         self.fingerprint = trained.fingerprints[REFERENCE_MODEL] if trained and is_same else None
         self._trained, self._model, self._is_own = trained, job, bool(is_own and trained)
+        # A known reference is looked for only if scores are missing, as it may be gone. A branch checks a named one.
         is_known = self.fingerprint and (is_own or not (named and Path(named).expanduser().exists()))
         if not is_known:
             self._find_model()
@@ -93,7 +94,7 @@ class ReferencePass:
         if is_known and self._count:
             try:
                 self._find_model()
-            except UserError:
+            except UserError:  # the parent's scores in another precision are better than none
                 self._read_tables(any_precision=True)
                 if self._count:
                     raise

@@ -164,6 +164,7 @@ def test_the_unchanged_recipe_goes_on_as_the_same_run_also_after_a_save_in_forma
     assert "already finished" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_a_finished_stored_run_is_finished_and_evaluates_on_its_held_out_rows(enter, capsys):
     enter(SECOND_RELEASE)
     assert main(["parent.json"]) == 0
@@ -206,11 +207,16 @@ def test_a_stored_run_goes_on_with_the_tokenizer_of_its_checkpoint(enter):
     assert_as_unbroken("held_out")
 
 
+@pytest.mark.slow
 def test_a_stored_run_goes_on_with_corrected_rows_and_says_so(enter, capsys):
     enter(SECOND_RELEASE)
     assert main(["reread.json", "train.stop_at_step=3"]) == 0
     said = capsys.readouterr().out
     assert "has been corrected since this run started" in said
+    assert "mixed: 8 rows" in said  # of 12
+    assert "1 record(s) have an empty answer, which is left out" in said
+    assert "1 record(s) are left out, as a column puts them in another split" in said
+    assert any("left out" in line and "mixed/test.jsonl" in line for line in said.splitlines())
     assert main(["reread.json"]) == 0
     assert main(["export", "reread", "exported"]) == 0
     assert evaluation(capsys, "reread", "data.eval=sums.jsonl")["eval_loss"] > 0
