@@ -99,6 +99,7 @@ def test_ignore_may_change_unless_it_changes_the_rows(bench):
     without_system = bench.corpus({"path": "a.jsonl", "ignore": "system"}).fingerprints
     assert changed_content(before, without_system)[0].startswith("data.train.0.ignore: ")
     assert changed_content(without_system, before)[0].startswith("data.train.0.ignore: ")
+    assert changed_content(before | {"reading": "2"}, without_system) == []  # the field may not have been read then
 
 
 @pytest.mark.slow
