@@ -19,7 +19,7 @@ class LiveModel:
     Nothing is gathered until a callback calls the model, so one that only reads metrics costs no communication.
     """
 
-    def __init__(self, engine: Engine, announce: Callable[[str], None]) -> None:
+    def __init__(self, engine: Engine, announce: Callable[[str], object]) -> None:
         """Where running a module takes all ranks, `announce` first gets its name; that of the whole model is empty."""
         self._engine, self._language_model = engine, engine.objective.language_model
         is_sharded = engine.world.size > 1 and engine.context.layout.engine in ("fsdp", "zero3")
