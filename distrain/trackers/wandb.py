@@ -151,6 +151,7 @@ def _start(recipe: Recipe, run_id: str, offline: bool) -> Any:
     }
     with variables_set({name: os.environ.get(name, value) for name, value in defaults.items()}):
         import wandb
+        from wandb.env import disable_git
 
         return wandb.init(
             id=run_id,
@@ -172,6 +173,6 @@ def _start(recipe: Recipe, run_id: str, offline: bool) -> Any:
                 # The metadata holds the command line, and saved code the recipe file's git diff.
                 x_disable_meta=any(re.match(r"-*slurm[.=]", word) or redact(word) != word for word in sys.argv),
                 save_code=False if recipe.slurm.setup or recipe.slurm.args else None,
-                **({} if wandb.env.disable_git() else git.wandb_settings()),
+                **({} if disable_git() else git.wandb_settings()),
             ),
         )

@@ -40,7 +40,7 @@ class LiveModel:
             self._announce(name)
             return self._run(module, *args, **kwargs)
 
-        view = copy.copy(module)
+        view: Any = copy.copy(module)
         extend(view, _View)
         vars(view).update(forward=forward, viewed=module)
         if isinstance(module, GenerationMixin):  # under FSDP it would wait for ranks that may not be generating
