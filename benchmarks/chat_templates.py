@@ -86,7 +86,7 @@ SAME_TARGET = {"reasoning in a field": "reasoning inline", "tool call as JSON te
 class Outcome(NamedTuple):
     """What became of one chat under one template."""
 
-    verdict: str  # learned, warned, refused or fault
+    verdict: str  # learned, refused or fault
     detail: str
     is_renderable: bool  # whether the stock template takes the chat, and shows all that the assistant said last
     targets: list[str]
@@ -195,15 +195,16 @@ def judge(file: Path) -> dict[str, Outcome]:
             targets = [target for _, target in spans]
             found = list(faults(tokenizer, chat, spans, stops))
             lost = set(SAID.findall(json.dumps(chat))) - set(SAID.findall("".join(targets)))
-            if not all(re.search("reasoning|thinking" if "Thought" in word else "content'", warnings) for word in lost):
-                found.append(f"silent loss of {sorted(lost)}")
-            if "tools" in chat and "Manual1" not in spans[0][0] and "'tools'" not in warnings:
-                found.append("silent loss of the tools")
+            if lost:
+                found.append(f"loses {sorted(lost)}")
+            if "tools" in chat and "Manual1" not in spans[0][0]:
+                found.append("loses the tools")
+            if warnings:
+                found.append(f"warns: {warnings}")
             twin = outcomes.get(SAME_TARGET.get(kind, ""))
-            if twin and not lost and twin.targets != targets:
+            if twin and twin.targets != targets:
                 found.append(f"stored otherwise it gives {twin.targets}, not {targets}")
-            verdict = "fault" if found else "warned" if lost else "learned"
-            outcomes[kind] = Outcome(verdict, "; ".join(found) or warnings, renderable, targets)
+            outcomes[kind] = Outcome("fault" if found else "learned", "; ".join(found), renderable, targets)
     return outcomes
 
 
@@ -224,8 +225,8 @@ def main() -> int:
             results.append((kind, outcome))
             if args.show or outcome.verdict == "fault":
                 print(f"{file.stem}, {kind}: {outcome.verdict} {outcome.targets} {outcome.detail}", flush=True)
-    verdicts = ("learned", "warned", "refused", "fault")
-    print(f"\n| chat | {' | '.join(verdicts)} |\n{'| --- ' * 5}|")
+    verdicts = ("learned", "refused", "fault")
+    print(f"\n| chat | {' | '.join(verdicts)} |\n{'| --- ' * 4}|")
     for kind, group in itertools.groupby(sorted(results, key=lambda r: list(CHATS).index(r[0])), key=lambda r: r[0]):
         counts = Counter(outcome.verdict for _, outcome in group)
         print(f"| {kind} | {' | '.join(str(counts[verdict]) for verdict in verdicts)} |")

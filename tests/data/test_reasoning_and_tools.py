@@ -170,6 +170,12 @@ def test_text_that_the_template_drops_beside_a_call_is_refused_with_a_fix_that_w
     assert ('⟦look{"at": "é"}<|im_end|>⟧' in text, text.endswith("⟦A<|im_end|>⟧")) == (True, True)
 
 
+def test_reasoning_that_would_follow_its_call_is_refused(bench):
+    calls_first = template(bench, JOINS_TEXT.replace("{{ m.content }}", "") + "{{ m.content }}")
+    with pytest.raises(UserError, match="would put after its tool call"):
+        last_turn(bench, chat("", reasoning="R", tool_calls=[CALL]), calls_first)
+
+
 def test_a_call_in_the_context_that_the_template_ignores_is_refused_with_a_fix_that_works(bench):
     name = bench.write("a.jsonl", [{"prompt": TOOL_CHATS[0]["messages"][:-1], "completion": "A"}])
     with pytest.raises(UserError, match=r"field 'prompt\.tool_calls' is lost.*ignore"):

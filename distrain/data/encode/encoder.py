@@ -90,10 +90,8 @@ class RecordEncoder:
         """Adds to a checksum of the rows that `ignore` changes, by which a resume tells if it may change."""
         try:
             unchanged = self._draft(record, Findings(names), Encoded())
-        except RowError:
-            if not self._drops_bad_rows:  # then no run has had these rows without the `ignore`
-                return
-            unchanged = []
+        except RowError:  # an `ignore` that settles a refusal must be allowed at a resume
+            return
         if _signature(unchanged) != (signature := _signature(draft)):
             out.counts["changed by ignore"] += 1 + int(signature[:8], 16)
 

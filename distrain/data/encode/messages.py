@@ -1,6 +1,5 @@
 """Reads a conversation of any known form into one list of messages in OpenAI's."""
 
-import itertools
 import json
 import re
 from dataclasses import dataclass, field, replace
@@ -27,6 +26,7 @@ _ROLES = {
 SYSTEM_FLAG = "--system"  # stands for the field, where a command gives the system prompt
 _ROLE_KEYS = ("role", "from", "author", "speaker")
 _CONTENT_KEYS = ("content", "value", "parts", "text", "message")
+_SWITCH_VALUES = {"0": 0, "0.0": 0, "false": 0, "1": 1, "1.0": 1, "true": 1}
 _PLAIN_KEYS = ({"role", "content"}, {"from", "value"})
 _EXCHANGES = (("human", "assistant"), ("user", "assistant"), ("input", "output"))  # an item that is two messages
 _LIST_OF_MESSAGES = re.compile(r"""\s*\[\s*\{[^{}]*?["'](role|from)["']\s*:|\s*\[\s*\{\s*["']content["']\s*:""")
@@ -46,7 +46,7 @@ class Chat:
     variables: dict[str, Any] = field(default_factory=dict)  # the record's own `chat_template_kwargs`
     is_prompt: bool = False  # whether the answers that are being added are context
     unlearned: set[int] = field(default_factory=set)  # the messages of weight 0
-    open_calls: list[Message] = field(default_factory=list)  # those with an id that have no result yet
+    open_calls: list[Message] = field(default_factory=list)  # those of other formats that have no result yet
 
     def add(self, role: str, content: str, place: str, more: Message | None = None) -> None:
         self.messages.append({"role": role, "content": content, **(more or {})})
@@ -108,8 +108,8 @@ class Chat:
             if self.findings.names.skips(f"{name}.{key}"):
                 self._leave_out(item, key, f"{name}.{key}")
             elif key in MESSAGE_SWITCHES:
-                if (value := item.pop(key)) not in (0, 1):
-                    raise RowError(f"field '{place}.{key}' is {value!r}, but must be 0 (not learned) or 1. Correct it")
+                if (value := _SWITCH_VALUES.get(str(given := item.pop(key)).lower())) is None:
+                    raise RowError(f"field '{place}.{key}' is {given!r}, but must be 0 (not learned) or 1. Correct it")
                 speaker = _ROLES.get(fold(str(item.get("role", item.get("from", "assistant")))))
                 if value and key in ("train", "training") and speaker != "assistant":
                     self.findings.refuse(f"{name}.{key}", "asks to learn a prompt. Remove it and set data.learn=all")
@@ -132,7 +132,7 @@ class Chat:
             self._add_message(item, role_key, name, place)
         elif item.get("type") == "function_call":  # this and the next are items of OpenAI's Responses API
             call = {key: item.get(key) for key in ("call_id", "name", "arguments")}
-            self.add("assistant", "", place, {"tool_calls": self._with_ids(_tool_calls([tool_call(call)], place))})
+            self.add("assistant", "", place, {"tool_calls": self._opened(_tool_calls([tool_call(call)], place))})
         elif item.get("type") == "function_call_output":
             self._add_result(tool_result(item, name, place, self.findings), place)
         elif keys := next((keys for keys in _EXCHANGES if keys[0] in item), None):
@@ -161,12 +161,14 @@ class Chat:
         if speaker in ("function_call", "tool_call"):
             content, item["function_call"] = None, content
         calls = _stored_calls(item, place) if item else []
+        if any(call.get("id", "") is None for call in calls):
+            calls = self._opened(calls)
         if role == "tool" and key != "parts":
             self._add_result(item | {"content": result_text(content, name, f"{place}.{key}", self.findings)}, place)
             return
         if isinstance(content, list):
             parts = read_parts(content, f"{name}.{key}", f"{place}.{key}", self.findings)
-            content, calls = "".join(parts.texts), calls + _tool_calls(parts.calls, place)
+            content, calls = "".join(parts.texts), calls + self._opened(_tool_calls(parts.calls, place))
             if parts.reasoning:
                 item["reasoning_content"] = as_text(item.get("reasoning_content", ""), place) + parts.reasoning
             for result in parts.results:
@@ -174,17 +176,17 @@ class Chat:
             if parts.results and not (content or calls):
                 return
         if calls:
-            item["tool_calls"] = self._with_ids(calls)
+            item["tool_calls"] = calls
         self.add(role, "" if content is None and calls else as_text(content, f"{place}.{key}"), place, item)
 
-    def _with_ids(self, calls: list[Message]) -> list[Message]:
-        """An id of None is made up, as some templates need one: Mistral's, of nine letters and digits."""
-        if self.messages and self.messages[-1]["role"] != "assistant":
+    def _opened(self, calls: list[Message]) -> list[Message]:
+        """Notes calls for their results. A missing id is made up, of nine letters and digits as Mistral's must be."""
+        if calls and self.messages and self.messages[-1]["role"] != "assistant":
             self.open_calls.clear()
-        made_up = (f"call{len(self.messages):04}{number % 10}" for number in itertools.count(len(self.open_calls)))
-        calls = [call | {"id": next(made_up)} if call.get("id", "") is None else call for call in calls]
-        self.open_calls += [call for call in calls if "id" in call]
-        return calls
+        for call in calls:
+            made_up = f"c{len(self.messages):04}{len(self.open_calls):04}"
+            self.open_calls.append(call | {"id": call.get("id") or made_up})
+        return self.open_calls[len(self.open_calls) - len(calls) :]
 
     def _add_result(self, result: Message, place: str) -> None:
         """A result is for the call that its id names, else for the oldest that has none yet."""

@@ -18,9 +18,10 @@ _LIKE_A_PROMPT = re.compile(r"context|task|\w+_prompt|prompt_text")
 
 def prompt_field(values: Values) -> str | None:
     """None if the prompt is only the answers' common start."""
-    return next(
-        (n for n in (*values.names.columns, *_PROMPT_FIELDS) if n in _PROMPT_FIELDS and n in values.values), None
-    )
+    present = {name for name in _PROMPT_FIELDS if name in values.values}
+    if values.values.get("prompt") == "":
+        present.remove("prompt")
+    return next((name for name in (*values.names.columns, *_PROMPT_FIELDS) if name in present), None)
 
 
 def has_messages(values: Values) -> bool:

@@ -8,7 +8,7 @@ from distrain.data.encode.content import Message
 from distrain.data.read.fields import REASONING_FIELDS
 from distrain.data.read.records import RowError
 
-_USUAL_TAGS = ("<think>", "</think>")  # as most data sets store reasoning, whatever model they are for
+USUAL_TAGS = ("<think>", "</think>")  # as most data sets store reasoning, whatever model they are for
 _NAMED_TAG = re.compile(r"</?([\w:]*(?:think|thought|reasoning)\w*)>")
 _EMPTY_CHANNEL = re.compile(r"(<[^<>\s]+>(?:think|thought)\w*)(?:\\n|\s)*(<[^<>\s]+>)")  # named after its tag
 _LAST_TAG = re.compile(r"[<\[][^<\[]*\Z")
@@ -52,7 +52,7 @@ class ReasoningFormat:
     def split(self, content: str, place: str) -> tuple[str, str]:
         """The reasoning that a content spells out, and the answer after it."""
         own = (self.opening.strip(), self.closing.strip())
-        for opening, closing in (_USUAL_TAGS, own):
+        for opening, closing in (USUAL_TAGS, own):
             is_opened = bool(opening) and content.lstrip().startswith(opening)
             is_closed = closing.startswith(("</", "[/")) and closing in content  # a prompt may have opened the block
             if is_opened or (is_closed and (closing in own or opening not in content)):
@@ -100,13 +100,9 @@ class ReasoningFormat:
 
 def spelled_out(reasoning: str, answer: str) -> str:
     """An answer with its reasoning, for a model that has no format of its own for that."""
-    opening, closing = _USUAL_TAGS
+    opening, closing = USUAL_TAGS
     reasoning = reasoning.strip().removeprefix(opening).removesuffix(closing)
-    return (
-        answer
-        if not reasoning or reasoning in answer.rpartition(closing)[0]
-        else opening + reasoning + closing + answer
-    )
+    return answer if reasoning in answer.rpartition(closing)[0] else opening + reasoning + closing + answer
 
 
 def with_reasoning(message: Message, reasoning: str) -> Message:

@@ -82,7 +82,7 @@ class ExampleMaker:
         if values.shape == "ids":
             out.styles["ids"] += 1
             ids, labels = ids_and_labels(values, self._special)
-            out.counts["with context"] += bool((labels[1:] == IGNORE_INDEX).any())
+            out.counts["with context"] += bool(np.count_nonzero(labels[1:] == IGNORE_INDEX))
             draft = _learnable([TokenizedExample(ids, labels)], out)
         elif values.shape == "text":
             draft = self.document(Passage(_document_text(values)), out, split_at_eos=False)
@@ -148,19 +148,21 @@ class ExampleMaker:
 
     def _example_of_text(self, values: Values, out: Encoded) -> list[TokenizedExample]:
         field = "output" if values.shape == "instruction" or "completion" not in values.values else "completion"
-        prompt, answer = self._prompt(values, out), spelled_out(values.reasoning(), values.text(field))
+        prompt, said = self._prompt(values, out), values.text(field)
+        answer = spelled_out(reasoning, said) if (reasoning := values.reasoning()) else said
         if self._is_empty(answer, out):
             return []
         if not prompt.strip() and self.learn != "all":
             out.counts["empty prompt"] += 1
             return []
-        group = group_of_texts([*self._asked_texts(values), values.text(field)])
+        group = group_of_texts([*self._asked_texts(values), said])
         return [self._completion(prompt, answer, out, group)]
 
     def _asked_texts(self, values: Values) -> list[str]:
         """The texts of a prompt without any format's, so that a later run in another format finds the same group."""
-        names = {"completion": ["prompt"], "instruction": ["instruction", "input"]}.get(values.shape)
-        names = names or sorted({name for form in self.formats for name in form.fields} - {"system"})
+        names = {"completion": ["prompt"], "instruction": ["instruction", "input"]}.get(values.shape, [])
+        if self.formats:
+            names += sorted({name for form in self.formats for name in form.fields} - {"system", *names})
         return [str(values.values.get(name, "")) for name in ("system", *names)]
 
     def _is_empty(self, answer: str, out: Encoded) -> bool:
@@ -247,13 +249,12 @@ class ExampleMaker:
         return "chat" if self.style == "chat" else "completion"
 
     def _completion(self, prompt: str, completion: str, out: Encoded, group: int) -> TokenizedExample:
-        asked = self.text.opened(self.text.encode(prompt))
         # A stop token within an answer would teach the model to stop there.
         completion = as_plain_text(without_final(completion, self._stops), self._stops)
-        answer = self._ended(self.text.encode(completion, prompt))
+        asked, answer = self.text.encode_in_turn([prompt, completion])
         out.stops[self.eos_text] += 1
         out.counts["prompt ends in a space"] += prompt.endswith(" ")
-        return _example([(asked, self.learn == "all"), (answer, True)], group)
+        return _example([(self.text.opened(asked), self.learn == "all"), (self._ended(answer), True)], group)
 
     def _rendered(self, chat: messages.Chat, out: Encoded) -> RenderedChat:
         turns = self._renderers.of(chat.variables)
@@ -303,7 +304,7 @@ def _without_empty_answers(chat: messages.Chat, out: Encoded) -> messages.Chat:
 
 
 def _note_repeated_prompt(values: Values) -> None:
-    prompt, completion = values.text("prompt"), values.text("completion")
+    prompt, completion = str(values.values["prompt"]), str(values.values["completion"])
     if len(completion) > len(prompt) > 1 and completion.startswith(prompt):
         values.findings.add(DOUBT, "", _REPEATS_THE_PROMPT)
 
@@ -318,7 +319,7 @@ def _need_instruction(values: Values) -> None:
 
 
 def _has_target(example: TokenizedExample) -> bool:
-    return example.labels is not None and bool((example.labels != IGNORE_INDEX).any())
+    return example.labels is not None and bool(np.count_nonzero(example.labels != IGNORE_INDEX))
 
 
 def _learnable(examples: Iterable[TokenizedExample], out: Encoded) -> list[TokenizedExample]:

@@ -37,7 +37,7 @@ def ids_and_labels(values: Values, special: SpecialIds) -> tuple[np.ndarray, np.
     labels = given.get("labels", ids)
     for name in given.keys() & MASKS:
         labels = np.where(given[name], labels, IGNORE_INDEX)
-    is_token = given.get("attention_mask", np.ones_like(ids)) == 1
+    is_token = given["attention_mask"] == 1 if "attention_mask" in given else np.ones(len(ids), bool)
     _refuse_packed(values, is_token)
     if not given.keys() - {"attention_mask"}:
         for name, value in values.record.items():
@@ -45,9 +45,9 @@ def ids_and_labels(values: Values, special: SpecialIds) -> tuple[np.ndarray, np.
                 cause = "marks the answer, but every token would be learned. Save labels or a completion_mask"
                 values.findings.refuse(name, cause)
     ids, labels = ids[is_token], labels[is_token]
-    if (ids < 0).any():
+    if np.count_nonzero(ids < 0):
         raise RowError(f"field {values.theirs['input_ids']!r} has the id {ids.min()}, but ids start at 0. Correct it")
-    if len(wrong := labels[(labels < 0) & (labels != IGNORE_INDEX)]):
+    if "labels" in given and len(wrong := labels[(labels < 0) & (labels != IGNORE_INDEX)]):
         raise RowError(f"field {values.theirs['labels']!r} has {wrong[0]}. Use -100 for a token that is not learned")
     if "labels" in given and _are_shifted(ids, given["labels"][is_token]):
         if given.keys() & MASKS:

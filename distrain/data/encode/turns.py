@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from distrain.data.encode.content import Message
 from distrain.data.encode.findings import CONTEXT, LEARNED, UNUSED
 from distrain.data.encode.messages import Chat
-from distrain.data.encode.reasoning import spelled_out, without_gap
+from distrain.data.encode.reasoning import USUAL_TAGS, spelled_out, without_gap
 from distrain.data.encode.template import MARK, OTHER_TEMPLATE, ChatTemplate, shared_start
 from distrain.data.encode.text import as_plain_text, without_final
 from distrain.data.encode.tools import function_of
@@ -183,6 +183,7 @@ class TurnRenderer:
         turn = Turn(prompt, *template.split_at_stop(written, "tool_calls" in said.message))
         self.check_prompt(chat, at, prompt)
         self.check_answer(chat, at, said, turn.answer)
+        _check_reasoning_comes_first(chat, at, said, turn.answer)
         asked = chat.messages[at - 1]["content"].strip()
         if len(asked) > _MARKUP_LENGTH and asked in turn.answer and not _shows(" ".join(_leaves(said[:2])), asked):
             raise RowError(f"the chat template repeats {chat.places[at - 1]!r} in the answer. Set data.chat_template")
@@ -263,6 +264,17 @@ def _check_answers_in_a_row(chat: Chat, at: int, earlier: Answer) -> None:
         raise RowError(
             f"field {chat.places[at - 1]!r} has only reasoning, so the model would learn to stop before it answers. "
             f"Join it with {chat.places[at]!r}"
+        )
+
+
+def _check_reasoning_comes_first(chat: Chat, at: int, said: Answer, written: str) -> None:
+    """Reasoning that is part of the content would follow the call, under a template that writes calls first."""
+    if "tool_calls" not in said.message or not said.message["content"].startswith(USUAL_TAGS[0]):
+        return
+    if said.message["tool_calls"][0]["function"]["name"] in written.partition(USUAL_TAGS[0])[0]:
+        raise RowError(
+            f"field {chat.places[at]!r} has reasoning, which the chat template would put after its tool call. "
+            "Add the reasoning's field to the source's ignore, or set data.chat_template"
         )
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 HELD_OUT_SPLITS = ("validation", "valid", "val", "dev", "eval", "test")  # in the order in which data.eval takes one
 SPLIT_COLUMN = re.compile(r"(data_?|dataset_)?(split|partition)(_name)?|set|subset|fold")
-HELD_OUT_FLAG = re.compile(rf"is_({'|'.join(HELD_OUT_SPLITS)})|(is_)?(held|hold)_?out")
+HELD_OUT_FLAG = re.compile(r"is_(test|eval|validation)|(is_)?(held|hold)_?out")
 
 _SPLITS = {split: split for split in ("train", *HELD_OUT_SPLITS)}
 _SPLITS |= {"training": "train", "testing": "test", "evaluation": "eval", "holdout": "test", "heldout": "test"}
