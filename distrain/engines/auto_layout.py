@@ -1,4 +1,4 @@
-"""Resolves the `layout` keys that are on `auto`: it tries the layouts from the fastest on, until one fits."""
+"""Resolves the `layout` keys that are on `auto`: the fastest layout that fits, given the network."""
 
 import bisect
 import itertools
@@ -98,9 +98,8 @@ def _with_less_traffic(work: Workload, bound: Layout, layouts: list[Layout], mac
         return all(not getattr(layout, key) or getattr(layout, key) == getattr(bound, key) for key in keys)
 
     limit = seconds(bound) / _LEAST_SPEEDUP
-    return sorted(
-        (one for one in layouts if one.has_groups and adds_nothing(one) and seconds(one) < limit), key=seconds
-    )
+    faster = [layout for layout in layouts if layout.has_groups and adds_nothing(layout) and seconds(layout) < limit]
+    return sorted(faster, key=seconds)
 
 
 def choose_evaluation_layout(work: Workload, machine: Machine) -> Layout:
@@ -192,7 +191,8 @@ def _context_sizes(work: Workload, machine: Machine) -> list[int | None]:
 def _tile_sizes(work: Workload, machine: Machine, context_ranks: int) -> list[int | None]:
     row = math.ceil(work.largest_row / context_ranks)
     tile = max(min(_fast_tokens(work, machine), _MAX_MICRO_TOKENS[machine.device]), math.ceil(row / MOST_TILES))
-    return _open(work.recipe.layout.tile_tokens, [None, tile][: 1 + (tile < row)]) if work.kernels.tileable else [None]
+    choices = [None, tile] if tile < row else [None]
+    return _open(work.recipe.layout.tile_tokens, choices) if work.kernels.tileable else [None]
 
 
 def _fast_tokens(work: Workload, machine: Machine) -> int:

@@ -77,8 +77,12 @@ class Workload:
 
     def cut_to(self, size: int) -> "Workload":
         """If all rows were cut to this size."""
-        rows = {key: min(getattr(self, key), size) for key in ("mean_row", "largest_row", "largest_eval_row")}
-        return replace(self, **rows)
+        return replace(
+            self,
+            mean_row=min(self.mean_row, size),
+            largest_row=min(self.largest_row, size),
+            largest_eval_row=min(self.largest_eval_row, size),
+        )
 
     def sizes_above(self, size: int) -> list[int]:
         """Of the rows, ascending."""

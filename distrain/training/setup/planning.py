@@ -182,9 +182,9 @@ def _saves_before_the_end(job: Job) -> bool:
 
 
 def _refuse_what_cannot_work(job: Job, kernels: KernelConfig, layout: Layout) -> None:
-    machine, stats, is_new = job.machine, job.stats, not job.checkpoint
+    machine, stats = job.machine, job.stats
     if layout.deepspeed:
-        path, steps, ranks = Path(layout.deepspeed), job.length.steps, machine.ranks if is_new else None
+        path, steps, ranks = Path(layout.deepspeed), job.length.steps, None if job.checkpoint else machine.ranks
         deepspeed_config.check(path, job.recipe, ranks, machine.precision, steps, job.schedule.warmup)
     if stats.routed.quantized and stats.routed.trainable and stats.fused_experts and not kernels.has("experts"):
         raise UserError("This model's experts cannot be both quantized and adapted. Remove model.lora.experts.")
