@@ -34,7 +34,7 @@ def test_a_resume_does_without_the_groups_that_a_new_run_is_refused_for(tmp_path
     groups = {f"layout__{key}": 2 for key in KEYS}
     trial = Trial(tmp_path / "resumed", model_of("qwen3_moe"))
     assert "layout.expert_parallel=null" in trial.refusal(capsys, layout__expert_parallel=2)
-    trial.train(train__stop_at_step=1).train(**groups)
+    trial.train(2, train__stop_at_step=1, **groups).train(**groups)
     assert_same_run(trial, Trial(tmp_path / "unbroken", model_of("qwen3_moe")).train(), exactly=False)
     notes = " ".join(trial.status()["setup"]["notes"])
     assert all(f"layout.{key}=2 does not suit 1 rank" in notes for key in KEYS)
