@@ -30,6 +30,7 @@ def main() -> int:
     prepare_environment()
     # The last lets torch count GPUs without starting CUDA, which would not survive a fork.
     os.environ.update(HF_HUB_OFFLINE="1", WANDB_MODE="disabled", PYTORCH_NVML_BASED_CUDA_CHECK="1")
+    os.environ.setdefault("USE_HUB_KERNELS", "NO")  # or the peers' `from_pretrained` fails for want of a download
     from benchmarks.gpu_report import parts, runner, table
 
     everything = parts.all_parts()
