@@ -6,7 +6,7 @@ Other names for a field are in `read/fields.py`, and the forms of a message in `
 from typing import Any
 
 from distrain.data.encode import transcripts
-from distrain.data.encode.content import Message, bare_calls
+from distrain.data.encode.content import bare_calls
 from distrain.data.encode.findings import Findings
 from distrain.data.encode.messages import holds_messages
 from distrain.data.encode.values import Values, from_json_text
@@ -86,7 +86,7 @@ def _read_candidates(values: Values) -> None:
             _set_pair(values, "messages", labelled, "preferred", "non-preferred")
 
 
-def _set_pair(values: Values, holder: str, answers: list[tuple[Any, Message | None]], better: Any, worse: Any) -> None:
+def _set_pair(values: Values, holder: str, answers: list[tuple[Any, Any]], better: Any, worse: Any) -> None:
     field, marks = values.theirs[holder], [mark for mark, _ in answers]
     if marks not in ([better, worse], [worse, better]):
         raise RowError(f"field {field!r} must have one answer marked {better} and one marked {worse}. Correct it")

@@ -59,7 +59,7 @@ class Chat:
 
     def excerpt(self, head: int, start: int, end: int) -> Self:
         """The first `head` messages, and those from `start` to `end`."""
-        messages, places = (items[:head] + items[start:end] for items in (self.messages, self.places))
+        messages, places = self.messages[:head] + self.messages[start:end], self.places[:head] + self.places[start:end]
         return replace(self, messages=messages, places=places, unlearned=set())
 
     def extend(self, items: list[Any], name: str) -> None:
