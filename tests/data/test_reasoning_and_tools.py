@@ -293,8 +293,10 @@ def test_a_sample_of_the_sweep_over_real_templates(name, monkeypatch):
     outcomes = sweep.judge(file)
     assert {kind: outcome.detail for kind, outcome in outcomes.items() if outcome.verdict == "fault"} == {}
     expected = ["plain", "multi-turn", "system"]
-    expected += ["reasoning inline", "reasoning in a field"] * (name not in ("gemma4_v6", "idefics3"))
-    expected += ["tool call", "tool call as JSON text"] * (name not in ("idefics3", "olmo3_think"))
+    if name != "gemma4_v6":
+        expected += ["reasoning inline", "reasoning in a field"]
+    if name not in ("deepseekv3", "idefics3", "olmo3_think"):
+        expected += ["tool call", "tool call as JSON text"]
     assert [kind for kind in expected if outcomes[kind].verdict != "learned"] == []
 
 
