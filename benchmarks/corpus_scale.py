@@ -28,7 +28,7 @@ LINE = "word " * 200 + "\n"
 
 
 def save_tokenizer(folder: Path) -> None:
-    backend = Tokenizer(models.WordLevel({LINE.strip(): 0, "</s>": 1}, unk_token="</s>"))
+    backend = Tokenizer(models.WordLevel({LINE.strip(): 0, "</s>": 1, "0": 2, "1": 3}, unk_token="</s>"))
     backend.pre_tokenizer = pre_tokenizers.CharDelimiterSplit("\n")
     PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>").save_pretrained(folder / "tokenizer")
     AutoTokenizer.from_pretrained(folder / "tokenizer")  # so that no measurement pays for imports
@@ -67,10 +67,13 @@ def flat_tokens(folder: Path, tokens: int) -> None:
 
 
 def text_source(folder: Path, suffix: str, megabytes: int) -> None:
-    record = json.dumps({"text": LINE * 4}) + "\n" if suffix == "jsonl" else LINE
+    def record(number: int) -> str:
+        """Documents end in their number's bits, as copies of one could not be split for evaluation."""
+        return json.dumps({"text": LINE * 4 + "\n".join(f"{number:020b}")}) + "\n" if suffix == "jsonl" else LINE
+
     path = folder / f"a.{suffix}"
     with path.open("w") as file:
-        file.writelines(record for _ in range(megabytes * 10**6 // len(record)))
+        file.writelines(map(record, range(megabytes * 10**6 // len(record(0)))))
     time.sleep(2.5)  # the hash of a file that was written a moment ago is not remembered
     prepare(folder, path)
     again = milliseconds(lambda: prepare(folder, path))

@@ -26,8 +26,8 @@ def held_by_position(
         history = after_training(history, [s for s in train if s.source.spec.path in settings.get("paths", ())])
         runs.append(_by_content(settings, train))
     if data.hold_out == "position":
-        own = {"sources": [source.content for source in train], "max_length": data.max_length, "seed": seed}
-        own |= {"eval_rows": data.eval_rows, "eval_fraction": data.eval_fraction}
+        own = data.model_dump(include={"max_length", "eval_rows", "eval_fraction"})
+        own |= {"sources": [source.content for source in train], "seed": seed}
         runs = [*(settings for settings in runs if settings["sources"] != own["sources"]), own]
     held: dict[SourceRows, np.ndarray] = {}
     for settings in runs:

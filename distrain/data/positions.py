@@ -112,7 +112,10 @@ class FileIndex:
             for file, each in found
             if file.size > each.start
         ]
-        return (found[0][0].source, Ranges(*zip(*ranges, strict=True), size=segment.size)) if ranges else None
+        if not ranges:
+            return None
+        starts, lengths, places = zip(*ranges, strict=True)
+        return found[0][0].source, Ranges(starts, lengths, places, segment.size)
 
     def _source_of(self, each: FileRange) -> int | None:
         return self._files[each.file].source if each.file in self._files else None

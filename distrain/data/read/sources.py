@@ -74,7 +74,8 @@ def find_source(given: Source, role: str, index: int, cache: Cache, rules: Folde
         _refuse_keys(spec, ["revision"], "data that is not on the hub")
     files = None if spec.dtype else _dataset_files(spec, role, cache)
     warnings: list[str] = []
-    notes, split_in_column = (), None
+    notes: tuple[str, ...] = ()
+    split_in_column = None
     if files is None:
         listing = Listing(spec.path, rules, cache.root)
         files = _flat_files(spec, listing) if spec.dtype else _readable_files(spec, listing)
