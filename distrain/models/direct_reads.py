@@ -20,8 +20,8 @@ _NOT_ITS_VALUES = ("dtype", "device", "shape", "size", "is_cuda")
 
 def read_directly(model: nn.Module) -> set[str]:
     """The names of the modules whose `weight` the `forward` of a module above them uses."""
-    modules = model.named_modules()
-    return {f"{name}.{child}".removeprefix(".") for name, module in modules for child in _read_by(type(module))}
+    classes: dict[str, Any] = {name: type(module) for name, module in model.named_modules()}
+    return {f"{name}.{child}".removeprefix(".") for name, cls in classes.items() for child in _read_by(cls)}
 
 
 @functools.cache

@@ -149,7 +149,7 @@ class ModelMetadata:
 
 def _inherited(checkpoint: Checkpoint, is_branch: bool) -> dict[str, Any]:
     """A branch is a stage of its own, which begins at the step that its progress gives."""
-    notes = {key: checkpoint.model_notes[key] for key in ("origin", "start") if key in checkpoint.model_notes}
+    notes: dict[str, Any] = {key: value for key, value in checkpoint.model_notes.items() if key in {"origin", "start"}}
     if is_branch and (origin := checkpoint.progress.origin):
         parent = history.origin_after(locate(str(checkpoint.path)), saved_at=Path(origin["path"]))
         notes["origin"] = parent | {"first_step": checkpoint.progress.step}
