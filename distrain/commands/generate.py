@@ -63,9 +63,8 @@ def answer(
 
 def _tokenizer(spec: ModelSpec) -> Any:
     limits = spec.limits()
-    tokenizer = load_tokenizer(
-        Recipe.model_construct(model=spec.recipe, data=DataConfig.model_construct(train=())), limits
-    )
+    recipe = Recipe.model_construct(model=spec.recipe, data=DataConfig.model_construct(train=()))
+    tokenizer = load_tokenizer(recipe, limits)
     if tokenizer is None:
         raise UserError(
             f"{limits.tokenizer_source} has no tokenizer: it was trained on ready-made ids. Save one into that folder."

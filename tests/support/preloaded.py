@@ -16,7 +16,8 @@ MODULES = [
     *("distrain.models.lora", "accelerate", "torch._dynamo", "transformers.conversion_mapping", "pytest"),
     *(f"transformers.models.{name}.modeling_{name}" for name in ("llama", "qwen2_moe", "qwen3_moe", "deepseek_v3")),
 ]
-if not torch.backends.cuda.is_built():  # these would start a real GPU's CUDA, which does not survive a fork
+# These would start a real GPU's CUDA, which does not survive a fork.
+if not (torch.backends.cuda.is_built() and torch.cuda.device_count()):
     MODULES += ["bitsandbytes", "deepspeed", "deepspeed.runtime.zero.stage3", "setuptools"]
 for name in MODULES:
     importlib.import_module(name)

@@ -108,7 +108,7 @@ def length_bound(job: Job, length: int) -> int:
 
 def _longest_document(job: Job) -> int:
     corpus = job.corpus
-    return min(corpus.max_length, max(rows.longest for rows in [corpus.train, *corpus.eval]))
+    return min(corpus.max_length, max([corpus.train.longest, *(rows.longest for rows in corpus.eval)]))
 
 
 def plan_with(job: Job, kernels: KernelConfig) -> Plan:
