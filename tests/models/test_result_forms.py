@@ -168,7 +168,7 @@ def test_dora_says_how_to_serve_it(tmp_path, model_of, capsys):
         ("mamba", {"x_proj", "dt_proj", "out_proj"}),
         *((kind, set()) for kind in ("llama", "bloom", "lfm2")),
     ],
-    ids=str,
+    ids=lambda value: value if isinstance(value, str) else str(sorted(value)),
 )
 @slow
 def test_linear_layers_whose_weight_is_read_directly(kind, expected):
