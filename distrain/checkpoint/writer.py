@@ -79,9 +79,12 @@ class CheckpointWriter:
         self._saving = self._thread.submit(once_saved)
 
     def _amend(self, progress: Progress) -> None:
+        """The code that observed the step may have been corrected since an earlier start saved it."""
         manifest = self.folder.checkpoint(progress.step) / MANIFEST
         try:
-            write_atomically(manifest, json.dumps(with_progress(read_json(manifest), progress)))
+            saved = read_json(manifest) | {"inputs": self.identity.inputs}
+            saved["recipe"]["callbacks"] = self.identity.recipe["callbacks"]
+            write_atomically(manifest, json.dumps(with_progress(saved, progress)))
         except OSError as error:
             fix = "The checkpoint is whole; run the same command."
             raise RunError(f"Could not write {manifest}: {error}. {fix}") from error

@@ -1,10 +1,13 @@
 """A hash of a user's function or class that changes with its code, and not with the rest of its file."""
 
 import ast
+import dis
+import functools
 import inspect
 import sys
 import textwrap
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +21,10 @@ def code_digest(code: Any) -> str | None:
 
     `code` is a function or class, or its `place:name`. None for an installed library's, and where there is no source.
     """
+    while isinstance(code, functools.partial):
+        code = code.func
+    if callable(code) and not hasattr(code, "__qualname__"):  # an object with `__call__`
+        code = type(code)
     place, _, name = reference_to(code).rpartition(":")
     file = _file_of(place)
     try:
@@ -27,6 +34,31 @@ def code_digest(code: Any) -> str | None:
     except (OSError, SyntaxError, TypeError, ValueError):
         return None
     return xxhash.xxh3_64_hexdigest("\n".join(sorted(texts)).encode()) if texts else None
+
+
+def bound_values_digest(code: Any) -> str | None:
+    """Of the numbers and texts that a partial, a closure or default arguments hold. None if there are none.
+
+    What can be changed in place is passed over: it may be state, which differs at a second start in one process.
+    """
+    values = [f"{name}={value!r}" for name, value in _bound_values(code) if _is_constant(value)]
+    return xxhash.xxh3_64_hexdigest("\n".join(sorted(values)).encode()) if values else None
+
+
+def _bound_values(code: Any) -> Iterator[tuple[object, Any]]:
+    if isinstance(code, functools.partial):
+        yield from [*enumerate(code.args), *code.keywords.items(), *_bound_values(code.func)]
+    elif inspect.isfunction(code):
+        yield from [*enumerate(code.__defaults__ or ()), *(code.__kwdefaults__ or {}).items()]
+        assigned = {each.argval for each in dis.get_instructions(code) if each.opname == "STORE_DEREF"}
+        for name, cell in zip(code.__code__.co_freevars, code.__closure__ or (), strict=True):
+            with suppress(ValueError):  # it has no value yet
+                if name not in assigned:
+                    yield name, cell.cell_contents
+
+
+def _is_constant(value: Any) -> bool:
+    return all(map(_is_constant, value)) if isinstance(value, tuple) else isinstance(value, int | float | str)
 
 
 def _file_of(place: str) -> Path | None:
@@ -74,6 +106,8 @@ def _names_bound_by(node: ast.AST) -> set[str]:
         return {node.name}
     if isinstance(node, ast.Name):
         return {node.id} if isinstance(node.ctx, ast.Store) else set()
+    if isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store) and isinstance(node.value, ast.Name):
+        return {node.value.id}
     if isinstance(node, ast.If) and "__name__" in ast.unparse(node.test):  # the script that starts the run
         return set()
     return set().union(*map(_names_bound_by, ast.iter_child_nodes(node)))

@@ -9,7 +9,7 @@ from distrain.errors import UserError
 from distrain.models.source import has_weights, locate
 from distrain.recipe import Recipe
 from distrain.recipe.classes import reference_to
-from distrain.recipe.code_digest import code_digest
+from distrain.recipe.code_digest import bound_values_digest, code_digest
 from distrain.recipe.saved import MODEL_KEYS
 from distrain.runtime.files import is_vacant, sampled_digest
 from distrain.runtime.run_folder import RunFolder
@@ -31,6 +31,7 @@ def named_inputs(recipe: Recipe) -> dict[str, str]:
     code = {key: attrgetter(key)(recipe) for key in CODE_KEYS}
     code |= {callback_label(callback): callback for callback in recipe.callbacks}
     found = {label: code_digest(each) for label, each in code.items() if each}
+    found["objective.name (bound values)"] = bound_values_digest(recipe.objective.name)
     return digests | {label: digest for label, digest in found.items() if digest}
 
 

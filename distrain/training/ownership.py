@@ -3,6 +3,7 @@
 A name proves nothing. The proof is in the content: the run id, or the list of files that a folder carries.
 """
 
+import os
 import re
 import uuid
 from pathlib import Path
@@ -140,6 +141,8 @@ class Ownership:
         return unused_name(self.folder.resolved_recipe_file)
 
     def _wrote_recipe(self, path: Path) -> bool:
+        if not os.access(path, os.R_OK):  # another user started the run, and only its owner may read that file
+            return False
         if record := self.status.get("recipe"):
             is_same = record.get("digest") == sampled_digest([path]) or record.get("next") == file_digest(path)
             return record["file"] == path.name and is_same

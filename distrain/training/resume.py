@@ -22,6 +22,7 @@ from distrain.recipe.saved import (
     saved_form,
     shareable_form,
     unset_keys,
+    value_at,
 )
 from distrain.runtime.files import is_vacant, remove, set_aside, unused_name
 from distrain.runtime.run_folder import RunFolder
@@ -87,6 +88,7 @@ def _settled(keys: list[str], checkpoint: Checkpoint | None) -> list[str]:
 
 def _resumed(given: Recipe, checkpoint: Checkpoint, folder: RunFolder) -> ResumePoint:
     before = checkpoint.identity
+    _forget_the_best_of_another_direction(given, checkpoint)
     if kept := kept_defaults(given, before.recipe, _settled(before.unset, checkpoint)):
         log.info("The run keeps the defaults that it started with: %s", " ".join(kept).replace('"', ""))
     recipe = _going_on(given, before, checkpoint)
@@ -99,7 +101,28 @@ def _resumed(given: Recipe, checkpoint: Checkpoint, folder: RunFolder) -> Resume
         )
     if was_finished := _may_go_on(recipe, checkpoint, folder):
         checkpoint.progress.finished_by = None
+    else:
+        _refuse_a_stale_final(recipe, checkpoint, folder)
     return ResumePoint(recipe, sorted({*unset_keys(given), *before.unset}), checkpoint, was_finished=was_finished)
+
+
+def _forget_the_best_of_another_direction(given: Recipe, checkpoint: Checkpoint) -> None:
+    """The one default that a run does not keep, since it would make `final/` of the worst step."""
+    before, progress, best = checkpoint.identity, checkpoint.progress, given.train.best
+    if not (best and best.mode and progress.best and best.metric == value_at(before.recipe, "train.best.metric")):
+        return
+    if "train.best.mode" in before.unset and best.mode != value_at(before.recipe, "train.best.mode"):
+        log.info("train.best.mode is now %s, as suits %s. The best step is chosen anew.", best.mode, best.metric)
+        progress.best, progress.evaluations_since_best = None, 0
+
+
+def _refuse_a_stale_final(recipe: Recipe, last: Checkpoint, folder: RunFolder) -> None:
+    """For a finished run whose `final/` is to be written again. No step is left for corrected code to train."""
+    status = folder.status()
+    if status.get("status") == "finished" and status["step"] == last.progress.step:
+        changed = sorted(_changed_inputs(last.identity, named_inputs(recipe)))
+        lines = [f"{label}: its content has changed" for label in changed if label.startswith(CODE_KEYS)]
+        refuse_changes(lines, folder.path)
 
 
 def _may_go_on(recipe: Recipe, last: Checkpoint, folder: RunFolder) -> bool:

@@ -180,7 +180,8 @@ def _tuning_facts(job: Job, setup: dict[str, Any]) -> dict[str, str]:
     if model.upcycle:
         facts["upcycled"] = "each expert starts as a copy of its layer's MLP, and the routers from the seed"
     if job.trained_tokens and model.lora:
-        tokens = " ".join(job.corpus.tokenizer.convert_ids_to_tokens(list(job.trained_tokens[:10])))
+        tokenizer, ids = job.corpus.tokenizer, job.trained_tokens[:10]
+        tokens = " ".join((tokenizer and tokenizer.convert_ids_to_tokens(id_)) or str(id_) for id_ in ids)
         facts["tokens"] = (
             f"the rows of {tokens} are made trainable, as adapters alone could not teach them. {card.TOKEN_ROWS}"
             if model.lora.train_tokens

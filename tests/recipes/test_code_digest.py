@@ -1,8 +1,10 @@
 """The hash of a user's function follows its code, and nothing else in its file."""
 
+import functools
+
 import pytest
 
-from distrain.recipe.code_digest import code_digest
+from distrain.recipe.code_digest import bound_values_digest, code_digest
 
 CODE = '''
 import torch
@@ -10,9 +12,11 @@ from neighbour import shifted
 
 SCALE = 1
 STEPS = 4
+WEIGHTS = torch.ones(9)
+WEIGHTS[5] = 3
 
 def helper(x):
-    return SCALE * shifted(x)
+    return SCALE * shifted(x) * WEIGHTS
 
 def loss(tokens):
     """Words."""
@@ -29,6 +33,7 @@ NEIGHBOUR = "def shifted(x):\n    return x + 1\n\ndef unused():\n    return 5\n"
         ("helper(tokens", "-helper(tokens", True),
         ("SCALE * shifted", "SCALE + shifted", True),
         ("SCALE = 1", "SCALE = 2", True),
+        ("[5] = 3", "[5] = 4", True),
         ("def loss", "@torch.compile\ndef loss", True),
         ("x + 1", "x + 2", True),
         ("return 5", "return 6", False),
@@ -52,3 +57,38 @@ def test_an_edit_counts_if_the_function_uses_what_it_changes(tmp_path, old, new,
 @pytest.mark.parametrize("code", ["dpo", "gone.py:loss", "pydantic:BaseModel", pytest.approx])
 def test_what_is_not_the_users_has_none(code):
     assert code_digest(code) is None
+
+
+def scaled(tokens, by):
+    return by * tokens
+
+
+class Scaled:
+    def __call__(self, tokens):
+        return tokens
+
+
+def counting(by):
+    calls, seen = 0, []
+
+    def loss(tokens):
+        nonlocal calls
+        calls += 1
+        seen.append(tokens)
+        return by * tokens
+
+    return loss
+
+
+@pytest.mark.parametrize(
+    "bind", [counting, lambda by: functools.partial(scaled, by=by), lambda by: lambda tokens, by=by: by * tokens]
+)
+def test_a_bound_value_counts_and_state_does_not(bind):
+    used = bind(1.0)
+    used(3)
+    assert bound_values_digest(used) == bound_values_digest(bind(1.0)) != bound_values_digest(bind(2.0))
+
+
+def test_a_partial_or_an_object_has_the_hash_of_its_code():
+    assert code_digest(functools.partial(scaled, by=2)) == code_digest(scaled) is not None
+    assert code_digest(Scaled()) == code_digest(Scaled) is not None

@@ -1,10 +1,13 @@
 """A result is never passed off as finished or current when it is not."""
 
+import functools
 import json
 import shutil
 
 import pytest
 
+import distrain
+from distrain.checkpoint.format import Checkpoint, with_progress
 from distrain.cli import main
 from distrain.runtime.run_folder import RunFolder
 from tests.support import tiny
@@ -154,3 +157,36 @@ def test_a_run_that_a_callback_ended_goes_on_without_it(tmp_path, base, change):
     assert len(trial.train().steps()) == 2
     code.write_text(STOPS.replace("== 2", "== 9"))
     assert len(trial.train(**({"callbacks": []} if change == "removed" else {})).steps()) == 4
+
+
+def test_a_finished_run_is_refused_once_a_value_bound_to_its_loss_has_changed(tmp_path, base):
+    def train(by):
+        loss = functools.partial(lambda tokens, by: -by * tokens.logprobs, by=by)
+        return distrain.train(json.loads(trial.file.read_text()) | {"objective": {"name": loss}})
+
+    trial = Trial(tmp_path, base)
+    assert train(1) == train(1)
+    with pytest.raises(distrain.UserError, match="bound values"):
+        train(2)
+    shutil.rmtree(trial.out / "final")
+    with pytest.raises(distrain.UserError, match="bound values"):
+        train(2)
+    assert train(1)["status"] == "finished"
+
+
+def test_a_run_stays_finished_that_a_corrected_callback_ended_at_the_step_where_it_had_failed(tmp_path, base):
+    code = tmp_path / "stops.py"
+    trial = Trial(tmp_path, base, callbacks=written(code, STOPS.replace("step.stop()", "step.stpo()")))
+    assert main(trial.words()) == 1
+    code.write_text(STOPS)
+    assert len(trial.train().steps()) == len(trial.train().steps()) == 2
+
+
+def test_a_run_whose_default_direction_was_wrong_takes_the_right_one(tmp_path, base):
+    code = written(tmp_path / "score.py", WORSENS.replace("'score'", "'accuracy'"))
+    trial = Trial(tmp_path, base, train__steps=6, callbacks=code, train__best__metric="accuracy")
+    trial.train(train__best__mode="min", train__stop_at_step=2)
+    path, manifest = trial.out / "checkpoints" / "step-2", trial.manifest(2)
+    manifest["unset"].append("train.best.mode")
+    (path / "manifest.json").write_text(json.dumps(with_progress(manifest, Checkpoint(path).progress)))
+    assert trial.train().status()["best"] == trial.train().status()["best"] == {"step": 6, "value": 8}
