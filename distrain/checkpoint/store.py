@@ -11,7 +11,7 @@ from distrain.checkpoint.format import Checkpoint, DamagedCheckpoint, Progress
 from distrain.checkpoint.identity import recipe_in
 from distrain.errors import UserError
 from distrain.recipe import CheckpointConfig
-from distrain.runtime.files import UNFINISHED, files_in, remove, remove_atomically, set_aside
+from distrain.runtime.files import UNFINISHED, files_in, is_vacant, remove, remove_atomically, set_aside
 from distrain.runtime.run_folder import RunFolder
 from distrain.runtime.world import World
 
@@ -57,7 +57,7 @@ def current_checkpoint(run: RunFolder, key: str) -> Path:
         raise UserError(f"{key}: the run {run.path} has no checkpoint yet. Let it save one first.")
     state = "running" if run.is_in_use else status.get("status")
     step = checkpoint.name.replace("-", " ") + (f" of {status['steps']}" if "steps" in status else "")
-    if state == "failed" or (state == "running" and not run.is_in_use):
+    if _broke_off(run):
         fate = f"failed ({status.get('error', '').rstrip('.')})" if state == "failed" else "was killed"
         raise UserError(
             f"{key}: the run {run.path} {fate}, and last saved at {step}. Start it again to finish it, or name "
@@ -66,6 +66,17 @@ def current_checkpoint(run: RunFolder, key: str) -> Path:
     if state and status.get("status") != "finished":
         log.info("The run %s is %s; this is its %s.", run.path, state, step)
     return checkpoint
+
+
+def _broke_off(run: RunFolder) -> bool:
+    return run.status().get("status") in ("failed", "running") and not run.is_in_use
+
+
+def named_for_a_resume(path: str) -> str:
+    """The newest checkpoint if `path` is a run that broke off, else `path`. What has begun from it is not refused."""
+    run = RunFolder(path)
+    newest = run.newest_checkpoint() if _broke_off(run) and is_vacant(run.final) else None
+    return str(newest or path)
 
 
 def saved_recipe(path: Path) -> dict[str, Any] | None:

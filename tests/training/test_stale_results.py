@@ -190,3 +190,11 @@ def test_a_run_whose_default_direction_was_wrong_takes_the_right_one(tmp_path, b
     manifest["unset"].append("train.best.mode")
     (path / "manifest.json").write_text(json.dumps(with_progress(manifest, Checkpoint(path).progress)))
     assert trial.train().status()["best"] == trial.train().status()["best"] == {"step": 6, "value": 8}
+
+
+def test_a_run_goes_on_though_the_one_that_it_began_from_has_since_been_killed(tmp_path, base):
+    first = Trial(tmp_path / "first", base).train(train__stop_at_step=1)
+    second = Trial(tmp_path, first.out, objective={"name": "distill", "teacher": first.out})
+    second.train(train__stop_at_step=1)
+    (first.out / "status.json").write_text(json.dumps(first.status() | {"status": "running"}))
+    assert second.train().train().status()["status"] == "finished"

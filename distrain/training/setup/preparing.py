@@ -9,7 +9,7 @@ from typing import Any
 
 import transformers
 
-from distrain.checkpoint import MANIFEST, MODEL_FOLDER
+from distrain.checkpoint import MANIFEST, MODEL_FOLDER, store
 from distrain.checkpoint.format import Checkpoint, Progress
 from distrain.data import Corpus, ModelLimits, prepare_corpus, prepare_eval
 from distrain.data.encode.tokenizer import added_tokens
@@ -82,6 +82,9 @@ def prepare(
     if checkpoint and recipe.model.adapter:  # the adapter has gone on since, and the first one may be gone
         model = recipe.model.model_copy(update={"adapter": str(checkpoint.path)})
         to_read = to_read.model_copy(update={"model": model})
+    if checkpoint and recipe.model.path:
+        model = to_read.model.model_copy(update={"path": store.named_for_a_resume(recipe.model.path)})
+        to_read = to_read.model_copy(update={"model": model})
     spec, pinned = _model_spec(to_read, world, Hub.of(checkpoint, is_branch=is_branch))
     if not (checkpoint or frozen):  # a run that has begun is not refused
         spec.require_as_named()
@@ -142,7 +145,8 @@ def prepare_other_model(job: Job, world: World, role: str, *, with_weights: bool
     """The `teacher` or `reference` of a job, frozen, on its data. A reference is quantized as the job's model is."""
     recipe, objective, is_teacher = job.recipe, job.recipe.objective, role == "teacher"
     keys = {"quantize": objective.teacher_quantize} if is_teacher else _quantization_of(recipe.model)
-    model = ModelConfig(path=getattr(objective, role), trust_remote_code=recipe.model.trust_remote_code, **keys)
+    path = store.named_for_a_resume(getattr(objective, role)) if job.checkpoint else getattr(objective, role)
+    model = ModelConfig(path=path, trust_remote_code=recipe.model.trust_remote_code, **keys)
     key = f"objective.{role}"
     spec = job.spec.hub.in_turn(world, lambda: ModelSpec(model, hub=job.spec.hub, key=key))
     if job.checkpoint:
