@@ -152,6 +152,8 @@ def test_what_is_no_pair_is_refused(bench, record, message):
 
 def test_answers_that_repeat_the_prompt_have_it_once(bench):
     assert pairs(bench, [{"prompt": "Q?", "chosen": "Q?A", "rejected": "Q?B"}]) == ["Q?⟦A</s>⟧Q?⟦B</s>⟧"]
+    short = {"prompt": "The cat is", "chosen": "The cat is red", "rejected": "The cat is old"}
+    assert pairs(bench, [short]) == ["The cat is⟦ red</s>⟧The cat is⟦ old</s>⟧"]
     whole = [{"prompt": "The", "chosen": "The cat", "rejected": "The dog"}]
     with pytest.raises(UserError, match=r"both start with the prompt.*ignore"):
         pairs(bench, whole)

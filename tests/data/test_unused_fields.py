@@ -16,6 +16,7 @@ PARAGRAPH = "The oven in the old bakery loses heat whenever its door stays open.
     [
         (ALPACA | {"context": "Passage."}, "<s>Q?\n\nPassage.</s>⟦A.</s>⟧"),
         (ALPACA | {"input": "In.", "context": ["One.", "Two."]}, "<s>Q?\n\nIn.\n\nOne.\n\nTwo.</s>⟦A.</s>⟧"),
+        *((ALPACA | {"context": text}, f"<s>Q?\n\n{text}</s>⟦A.</s>⟧") for text in ("2x-3", "97", "cat")),
         (ALPACA | {"context": "doc_17"}, "<s>Q?</s>⟦A.</s>⟧"),
         (
             {"system": "Outer", "messages": [USER | {"role": "system"}, USER, ANSWER]},

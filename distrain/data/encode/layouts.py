@@ -11,7 +11,7 @@ from distrain.data.encode.findings import Findings
 from distrain.data.encode.messages import holds_messages
 from distrain.data.encode.values import Values, from_json_text
 from distrain.data.read.fields import CHAT_FIELDS, PAIR_FIELDS, fold
-from distrain.data.read.objections import is_content, strings_in
+from distrain.data.read.objections import is_input, strings_in
 from distrain.data.read.records import RowError
 
 
@@ -99,7 +99,7 @@ def _read_context(values: Values) -> None:
     context, messages = values.values["context"], from_json_text(values.values.get("messages"))
     if isinstance(messages, list) and messages and isinstance(messages[0], dict) and "author" in messages[0]:
         values.add_to("system", "context")
-    elif values.values.keys() & {"instruction", "input"} and any(map(is_content, strings_in(context))):
+    elif values.values.keys() & {"instruction", "input"} and any(map(is_input, strings_in(context))):
         if isinstance(context, list) and all(isinstance(passage, str) for passage in context):
             values.values["context"] = "\n\n".join(context)
         if isinstance(values.values["context"], str):

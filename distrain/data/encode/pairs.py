@@ -12,7 +12,7 @@ from distrain.data.read.fields import CHAT_FIELDS, PAIR_FIELDS, REASONING_FIELDS
 from distrain.data.read.records import RowError
 
 _PROMPT_FIELDS = (*CHAT_FIELDS, "prompt", "instruction", "input")
-_LONGEST_GREETING = 24  # characters
+_LONGEST_GREETING, _MOST_GREETING_WORDS = 24, 2  # the first counts characters
 _LIKE_A_PROMPT = re.compile(r"context|task|\w+_prompt|prompt_text")
 
 
@@ -37,7 +37,8 @@ def drop_repeated_prompt(values: Values, prompt: str) -> None:
     answers = [values.values[side] for side in PAIR_FIELDS]
     if not prompt.strip() or not all(isinstance(answer, str) and answer.startswith(prompt) for answer in answers):
         return
-    if len(prompt) > _LONGEST_GREETING or prompt.rstrip(" ").endswith(("?", "？", ":", "：", "\n")):
+    is_long = len(prompt) > _LONGEST_GREETING or len(prompt.split()) > _MOST_GREETING_WORDS
+    if is_long or prompt.rstrip(" ").endswith(("?", "？", ":", "：", "\n")):
         values.values.update(zip(PAIR_FIELDS, (answer.removeprefix(prompt) for answer in answers), strict=True))
     else:  # two answers to "Hello" may well start with it
         cause = "have answers that both start with the prompt. If they are whole texts, add that field to ignore"

@@ -10,6 +10,7 @@ _BAD = (*_FALSE, "bad", "rejected", "incorrect", "wrong", "undesirable")
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?")
 _LISTED_NUMBERS = re.compile(r"\[\s*([-\d.\[{]|true|false).*|[-\d.]+([ ,]+[-\d.]+)+", re.DOTALL)
 _IDENTIFIER = re.compile(r"[!-~]*\w[_/:.#-]+\w[!-~]*|[0-9a-f]{12,}|[a-z]{2,3}", re.ASCII)
+_POINTER = re.compile(r"([a-z]+_)+\d+|[0-9a-f-]{32,}|[a-z]+://\S+|none|null|nan|n/a", re.IGNORECASE)
 _SETTINGS = (*_TRUE, *_FALSE, "on", "off", "none", "null", "n/a", "auto", "low", "medium", "high")
 _PROSE_WORDS = 30
 
@@ -169,6 +170,11 @@ def is_content(text: str) -> bool:
     if len(text) > 200:
         return True
     return bool(text) and not (is_setting(text) or _NUMBER.fullmatch(text) or _IDENTIFIER.fullmatch(text))
+
+
+def is_input(text: str) -> bool:
+    """Whether an instruction's context is for the model, as even a number or a formula is. An id or address is not."""
+    return bool(text.strip()) and not _POINTER.fullmatch(text.strip())
 
 
 def is_prose(value: Any) -> bool:
