@@ -5,11 +5,14 @@ Two releases wrote format 1. The first recorded less: no run id in a checkpoint,
 
 import copy
 import fnmatch
+import os
 import re
 from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
+
+import xxhash
 
 from distrain.checkpoint import FORMAT_VERSION, MANIFEST, MODEL_FOLDER
 from distrain.recipe.saved import completed, value_at
@@ -173,9 +176,10 @@ def _start(stored: Keys) -> Keys:
 
 
 def _held_out_rows(stored: Keys) -> Keys:
-    """So that a later run holds out the same rows."""
+    """So that a later run holds out the same rows. The paths are hashed, as results are published with these notes."""
     recipe, data = stored["recipe"], stored["recipe"]["data"]
-    rule = {"sources": _sources(stored), "paths": [source["path"] for source in data["train"]], "seed": recipe["seed"]}
+    paths = [xxhash.xxh3_64_hexdigest(os.fsencode(source["path"])) for source in data["train"]]
+    rule = {"sources": _sources(stored), "paths": paths, "seed": recipe["seed"]}
     return {"data": {"by_position": [rule | {key: data[key] for key in ("eval_rows", "eval_fraction", "max_length")}]}}
 
 

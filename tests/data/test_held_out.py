@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import xxhash
 
 from distrain import UserError
 from distrain.data import prepare_eval, splits
@@ -198,7 +199,7 @@ def test_a_source_known_only_by_its_path_keeps_its_rows_and_a_changed_one_counts
     [settings] = first.notes["by_position"]
 
     def later(**changes):
-        notes = {"data": {"by_position": [settings | {"paths": [name]} | changes]}}
+        notes = {"data": {"by_position": [settings | {"paths": [xxhash.xxh3_64_hexdigest(name.encode())]} | changes]}}
         return bench.corpus(name, eval_rows=4, limits={"notes": notes})
 
     assert bench.sides(later(sources=[None])) == bench.sides(first)
@@ -206,6 +207,20 @@ def test_a_source_known_only_by_its_path_keeps_its_rows_and_a_changed_one_counts
     bench.write(name, numbered(range(10, 40)))
     with pytest.raises(UserError, match="nothing unseen"):
         later()
+
+
+def test_a_migrated_run_that_has_lost_a_row_is_told_and_passes_on_no_held_out_rows(bench, caplog):
+    name = bench.write("a.jsonl", [{"prompt": f"Q{at}", "completion": "A" if at else ""} for at in range(20)])
+    keys = {"eval_rows": 4, "hold_out": "position"}
+    [settings] = bench.corpus(name, **keys).notes["by_position"]
+    assert "may have been trained on" not in caplog.text
+    limits = {"notes": {"data": {"by_position": [settings | {"paths": [xxhash.xxh3_64_hexdigest(name.encode())]}]}}}
+    resumed = bench.after(bench.corpus(name, limits=limits, **keys), name, **keys)
+    assert (len(resumed.eval[0]), caplog.text.count("may have been trained on")) == (4, 2)
+    with pytest.raises(UserError, match="nothing unseen"):
+        bench.corpus(name, eval_rows=4, limits=limits)
+    with pytest.raises(UserError, match="nothing unseen"):
+        bench.after(resumed, name, eval_rows=4)
 
 
 def test_rows_of_data_eval_that_an_earlier_run_trained_on_are_counted(bench, caplog):

@@ -172,6 +172,8 @@ def test_a_finished_stored_run_is_finished_and_evaluates_on_its_held_out_rows(en
     expected = lines_of("parent/metrics.jsonl")[-1]["eval_loss"]
     assert evaluation(capsys, "parent")["eval_loss"] == pytest.approx(expected, rel=1e-4)
     assert main(["export", "parent/final", "exported"]) == 0
+    [rule] = json.loads(Path("exported/distrain.json").read_text())["data"]["by_position"]
+    assert all(path.isalnum() and not Path(path).exists() for path in rule["paths"])  # only hashes are published
     assert main(["parent.json", "--overwrite", "train.stop_at_step=1"]) == 0
     assert json.loads(Path("parent/recipe.json").read_text())["data"]["hold_out"] == "content"
 
