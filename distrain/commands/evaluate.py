@@ -10,8 +10,9 @@ from distrain.checkpoint import MANIFEST, store
 from distrain.checkpoint.format import Checkpoint
 from distrain.commands.saved_runs import check_moved_base, newest_weights, own_code
 from distrain.errors import UserError
+from distrain.models.export import round_as_exported
 from distrain.recipe import Recipe, load_recipe
-from distrain.runtime import console
+from distrain.runtime import console, hardware
 from distrain.runtime.run_folder import RunFolder
 from distrain.runtime.world import World, join
 from distrain.training.loop import evaluate
@@ -39,6 +40,8 @@ def evaluate_model(
     job = prepare_evaluation(recipe, world, base, is_same_run=of_run is not None)
     assert job.spec.source
     check_moved_base(job.spec.source)
+    if of_run:
+        round_as_exported(job.lazy_model, job.spec.source, hardware.DTYPES[job.machine.precision])
     planned = plan(job, world)
     for note in planned.kernels.notes:
         log.info(note)

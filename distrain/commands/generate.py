@@ -14,6 +14,7 @@ from distrain.data.encode.tokenizer import load_tokenizer
 from distrain.data.prompt_rows import PromptEncoder
 from distrain.errors import UserError
 from distrain.models import loading
+from distrain.models.export import round_as_exported
 from distrain.models.generation import check_prompts, generate
 from distrain.models.source import ModelSource
 from distrain.models.spec import ModelSpec
@@ -74,6 +75,7 @@ def _tokenizer(spec: ModelSpec) -> Any:
 
 def _model(source: ModelSource, spec: ModelSpec, device: torch.device, dtype: torch.dtype) -> Any:
     lazy_model = loading.reopen(source, spec)
+    round_as_exported(lazy_model, source, dtype)
     model = lazy_model.model.requires_grad_(False).eval()
     lazy_model.fill_buffers(device)
     lazy_model.fill(model.parameters(), device, dtype)

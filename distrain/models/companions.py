@@ -8,6 +8,7 @@ import json
 import re
 import tempfile
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from transformers.dynamic_module_utils import get_relative_imports
 
 from distrain.errors import UserError
 from distrain.models.source import ModelSource
+from distrain.recipe.model_keys import CREDENTIAL_KEYS
 from distrain.runtime.files import files_in, json_object_in
 
 Files = dict[str, bytes]
@@ -36,7 +38,8 @@ _OF_THE_TOKENIZER = re.compile(
 )
 _SETTINGS = re.compile(r"(generation|processor|(video_)?preprocessor|audio_tokenizer)_config\.json")
 _LICENSE = re.compile(
-    r"(?i)(?!.*key)((model|code)[ _-])?(licen[cs]e|copying|notice|use_policy)([_-][a-z\d_-]+(\.\d+)?)?(\.(md|txt|pdf))?"
+    r"(?i)(?!.*key)((model|code)[ _-])?(licen[cs]e|copying|notice|us(ag)?e_policy)"
+    r"([_-][a-z\d_-]+(\.\d+)?)?(\.(md|txt|pdf))?"
 )
 _FILE_NAME_IN_CODE = re.compile(r"""["']([\w.-]+\.(?:model|txt|json|jinja|vocab|bpe))["']""")
 
@@ -49,7 +52,18 @@ def companion_files(source: ModelSource) -> tuple[Files, list[str]]:
         own, others = _companions(Path(each.folder))
         files = (_without_tokenizer(files) if _CONFIG in own else files) | own
         left_out.update(others)
-    return files, sorted(left_out)
+    return _without_credentials(files), sorted(left_out)
+
+
+def _without_credentials(files: Files) -> Files:
+    """Some versions of transformers saved the token that `from_pretrained` was given among the settings."""
+    files = dict(files)
+    for name in [name for name in files if name.endswith("_config.json")]:
+        with suppress(ValueError, AttributeError):  # what is no JSON object is refused where it is read
+            keys = json.loads(files[name])
+            kept = {key: value for key, value in keys.items() if not (value and CREDENTIAL_KEYS.fullmatch(key))}
+            files[name] = as_json(kept) if kept != keys else files[name]
+    return files
 
 
 def _companions(folder: Path) -> tuple[Files, list[str]]:
@@ -125,7 +139,7 @@ def with_tokenizer(files: Files, tokenizer: Any, trust_remote_code: bool, keeps_
     }
     if not config or (len(classes) > 1 and not keeps_its_config):
         own = now | own | {_CONFIG: as_json(saved | config | {"tokenizer_class": saved["tokenizer_class"]})}
-    return _without_tokenizer(files) | own
+    return _without_tokenizer(files) | _without_credentials(own)
 
 
 def _saved(tokenizer: Any) -> Files:

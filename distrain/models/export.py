@@ -1,6 +1,7 @@
 """Writes a folder that stock transformers or PEFT loads, holding one shard of it in memory at a time."""
 
 import collections
+import copy
 import functools
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -13,16 +14,16 @@ from safetensors.torch import save_file
 from distrain.errors import RunError
 from distrain.models import card, history, loading
 from distrain.models.companions import BASE_FOLDER, CARD, Files, companion_files, write_files
-from distrain.models.conversion import Tensors
+from distrain.models.conversion import ConvertedWeights, Tensors
 from distrain.models.lazy_model import LazyModel
 from distrain.models.metadata import config_files
 from distrain.models.result import write_notes
 from distrain.models.result_form import Form, form_for
 from distrain.models.result_weights import ResultWeights
-from distrain.models.rounding import StartOf, TensorToSave, rounded
+from distrain.models.rounding import StartOf, TensorToSave, rounded, safe_to_cast
 from distrain.models.source import ModelSource
 from distrain.models.spec import ModelSpec
-from distrain.models.weights import FLOAT_DTYPES, FileWeights
+from distrain.models.weights import ALL_ROWS, FLOAT_DTYPES, FileWeights, StoredWeights, rows_of
 from distrain.runtime import hardware
 from distrain.runtime.files import building, write_json
 
@@ -48,7 +49,7 @@ def export(
     lazy_model, files = loading.reopen(source, spec), companion_files(source)[0]
     form, shortfall = Form.MODEL, None
     if source.is_adapter and source.base and not merge:
-        form, shortfall = form_for(lazy_model, source.base, files)
+        form, shortfall = form_for(lazy_model, source.base, files, source.notes)
         form = Form.ADAPTER if adapter_only else form
     notes = _notes(source, form, precision, run_id)
     files[CARD] = card.model_card(notes, source, lazy_model, files, form, shortfall).encode()
@@ -71,6 +72,33 @@ def export(
             + (smaller if shortfall and not adapter_only else "")
         ) from error
     return lazy_model
+
+
+def round_as_exported(lazy_model: LazyModel, source: ModelSource, dtype: torch.dtype) -> None:
+    """Lets `source`'s model load in `dtype` with the small update that its export keeps, and a plain cast loses.
+
+    An adapter's update is apart from its base, and quantized weights are rounded in their own way.
+    """
+    start = _start_of_the_model(source)
+    if dtype != torch.float32 and start and not (lazy_model.adapter or lazy_model.quantization):
+        masters = ResultWeights(copy.copy(lazy_model))
+        weights = _RoundedWeights(masters, dtype, _read_from(start, source), source.notes.get("seed", 0))
+        lazy_model.trained = ConvertedWeights(weights, lazy_model.model)
+
+
+class _RoundedWeights(StoredWeights):
+    """Master weights whose matrices are safe to cast. Vectors are held in fp32."""
+
+    def __init__(self, masters: ResultWeights, dtype: torch.dtype, start_of: StartOf, seed: int) -> None:
+        super().__init__(masters.headers)
+        self._masters, self._dtype, self._start_of, self._seed = masters, dtype, start_of, seed
+
+    def read(self, name: str, rows: slice = ALL_ROWS) -> torch.Tensor:
+        value = self._masters.read(name)
+        if value.ndim > 1 and name not in self._masters.buffers:
+            tensor = TensorToSave(name, value, self._dtype, self._masters.first_name(name))
+            value = safe_to_cast(tensor, self._start_of, self._seed)
+        return rows_of(value, rows)
 
 
 def _notes(source: ModelSource, form: Form, precision: str | None, run_id: str | None) -> dict[str, Any]:

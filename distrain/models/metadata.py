@@ -92,7 +92,7 @@ class ModelMetadata:
         adapter, notes = self.lazy_model.adapter, []
         if not (adapter and self.source):
             return []
-        form, shortfall = form_for(self.lazy_model, self.source, files)
+        form, shortfall = form_for(self.lazy_model, self.source, files, self.notes)
         if shortfall and self.adapter_only:
             notes.append(f"final/ will be {Form.ADAPTER.value}, and load as another model, since {shortfall}")
         elif shortfall:

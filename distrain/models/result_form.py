@@ -36,27 +36,32 @@ class Form(enum.Enum):
     ADAPTER_WITH_BASE = f"the adapter, with a copy of its base as it was trained in {BASE_FOLDER}/"
 
 
-def form_for(lazy_model: LazyModel, base: ModelSource, files: Files) -> tuple[Form, str | None]:
-    """The form for an adapted model whose result holds `files`, and why the adapter alone would not do.
+def form_for(lazy_model: LazyModel, base: ModelSource, files: Files, notes: dict[str, Any]) -> tuple[Form, str | None]:
+    """The form for an adapted model whose result holds `files` and `notes`, and why the adapter alone would not do.
 
     An adapter that is of no use on any stock model is merged. One that is of some use on its base stays an adapter.
     """
     assert lazy_model.adapter
     if base.checkpoint or base.base:
         return Form.MODEL, f"its base is {'an adapter' if base.is_adapter else 'a checkpoint'}"
-    if key := _changed_config_key(lazy_model, base):
+    if key := _changed_config_key(lazy_model, base, notes.get("config_overrides", {})):
         return Form.MODEL, f"the config's {key} differs from the base's"
     if reason := _other_weights(lazy_model, base) or _other_stop_tokens(lazy_model, base, files):
         return (Form.MODEL if lazy_model.adapter.adjusts_base else Form.ADAPTER_WITH_BASE), reason
     return Form.ADAPTER, None
 
 
-def _changed_config_key(lazy_model: LazyModel, base: ModelSource) -> str | None:
+def _changed_config_key(lazy_model: LazyModel, base: ModelSource, overrides: dict[str, Any]) -> str | None:
+    assert lazy_model.adapter
     before, after = dict(_leaves(read_config(base))), dict(_leaves(lazy_model.architecture.keys))
     keys = [key for key in after | before if not CREDENTIAL_KEYS.fullmatch(key)]
     changed = [key for key in keys if before.get(key) != after.get(key)]
-    untied = [key for key in changed if key.endswith("tie_word_embeddings") and not after.get(key)]  # as stock does
-    return next((key for key in changed if key not in untied and not _HARMLESS_KEYS.fullmatch(key)), None)
+    harmless = {key for key in changed if _HARMLESS_KEYS.fullmatch(key)}
+    if not lazy_model.adapter.config.trainable_token_indices:  # PEFT gives a tied head the embedding's rows
+        harmless |= {key for key in changed if key.endswith("tie_word_embeddings") and not after.get(key)}
+    if any(key.endswith("vocab_size") for key, _ in _leaves(overrides)):  # PEFT grows it only to the tokenizer's size
+        harmless -= {key for key in changed if key.endswith("vocab_size")}
+    return next((key for key in changed if key not in harmless), None)
 
 
 def _leaves(keys: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

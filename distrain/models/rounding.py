@@ -46,6 +46,11 @@ def rounded(tensors: Iterable[TensorToSave], start_of: StartOf, seed: int) -> It
         yield tensor.name, _stochastic(tensor, seed) if is_biased else tensor.value.to(tensor.dtype)
 
 
+def safe_to_cast(tensor: TensorToSave, start_of: StartOf, seed: int) -> torch.Tensor:
+    """Its value, already rounded if a cast to its dtype would lose its update."""
+    return _stochastic(tensor, seed) if _nearest_is_biased(tensor, start_of) else tensor.value
+
+
 def _nearest_is_biased(tensor: TensorToSave, start_of: StartOf) -> bool | None:
     """Whether the rounded update, projected on the exact one, falls short of it. None if there is no update."""
     value, dtype = tensor.value, tensor.dtype

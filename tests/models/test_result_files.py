@@ -21,11 +21,13 @@ def test_only_what_belongs_to_a_model_is_carried(tmp_path, capsys):
     base = tiny.save_text_model(tmp_path / "base")
     private = ["hf_token.txt", "customers.csv", "prod.env", "train.py", "credentials.json", "notes.md", "id_rsa"]
     private += ["tokenizer_corpus.txt", "vocab.csv", "churn.model", "license_key.txt", "deploy_config.json"]
-    own = {"LICENSE": "", "USE_POLICY.md": "", "NOTICE.txt": "", "processor_config.json": "{}", "pieces.txt": ""}
+    own = {"LICENSE": "", "USE_POLICY.md": "", "USAGE_POLICY": "", "NOTICE.txt": "", "pieces.txt": ""}
+    own |= {"processor_config.json": '{"use_auth_token": "SESAME"}'}
     own |= {"own.py": "from .helper import FILE\n", "helper.py": "FILE = 'pieces.txt'\n"}
     for name, text in (dict.fromkeys(private, "SESAME") | own).items():
         (base / name).write_text(text)
     edit_json(base / "config.json", auto_map={"AutoModel": "own.Own"})
+    edit_json(base / "tokenizer_config.json", token="SESAME")
     trial = Trial(tmp_path, base, train__steps=1).train()
     assert "churn.model, credentials.json" in capsys.readouterr().out
     assert set(own) <= set(files_in(trial.out / "final"))

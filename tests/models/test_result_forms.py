@@ -119,6 +119,17 @@ def test_an_adapter_with_new_tokens_loads(tmp_path):
 
 
 @slow
+@pytest.mark.parametrize("overrides", [{"tie_word_embeddings": False}, {"vocab_size": 320}], ids=str)
+def test_token_rows_that_peft_would_misplace_are_merged(tmp_path, overrides):
+    base = tiny.save_text_model(tmp_path / "base", tie_word_embeddings=True)
+    rows = [{"input_ids": [5, 259, 7, 259], "labels": [5, 259, 7, 259]}]
+    keys = {"model__lora": LORA, "model__new_tokens": ["<x>"], "model__config_overrides": overrides}
+    trial = Trial(tmp_path, base, rows, train__steps=2, **keys).train()
+    assert not is_adapter(trial.out / "final")
+    assert_is_the_runs_model(as_usual(trial.out / "final"), trial)
+
+
+@slow
 def test_an_adapter_for_a_multimodal_base_names_its_class(tmp_path):
     base = published.save_wrapper(tmp_path / "base", "qwen3_5")
     trial = Trial(tmp_path, base, tiny.make_rows([9]), model__lora=LORA, train__steps=1).train()

@@ -1,5 +1,6 @@
 """A result in half precision keeps a small update, and saves a large one by rounding to nearest."""
 
+import json
 import shutil
 
 import pytest
@@ -9,6 +10,8 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
 from distrain.cli import main
+from distrain.commands import generate
+from distrain.commands.saved_runs import open_result
 from distrain.models.rounding import TensorToSave, rounded
 from tests.support import oracle, tiny
 from tests.support.published import tensors_in
@@ -58,6 +61,21 @@ def test_the_default_result_keeps_a_small_update(tmp_path, precision, lora):
     assert kept(nearest(exact, dtype), exact, start) < 0.5
     assert kept(saved, exact, start) == pytest.approx(1, abs=0.07)
     torch.testing.assert_close(export(trial, "--merge"), saved, atol=0, rtol=0)
+
+
+@slow
+@pytest.mark.parametrize("kind", ["llama", "qwen3_moe"])
+def test_eval_and_generate_of_a_run_see_the_update_that_its_result_keeps(tmp_path, capsys, kind):
+    trial = Trial(tmp_path, save_base(tmp_path / "base", kind=kind), ROWS, train__precision="bf16", **SMALL).train()
+    losses, matrices = [], []
+    for path in map(str, (trial.out, trial.out / "final")):
+        capsys.readouterr()
+        assert main(["eval", path, "--json"]) == 0
+        losses.append(json.loads(capsys.readouterr().out)["eval_loss"])
+        model = generate._model(*open_result(path), torch.device("cpu"), torch.bfloat16)
+        matrices.append({name: each for name, each in model.state_dict().items() if each.dtype == torch.bfloat16})
+    torch.testing.assert_close(*matrices, atol=0, rtol=0)
+    assert abs(losses[0] - losses[1]) < 0.25 * (trial.evaluations()[-1]["eval_loss"] - losses[1])
 
 
 @slow
