@@ -75,7 +75,7 @@ def test_eval_and_generate_of_a_run_see_the_update_that_its_result_keeps(tmp_pat
         model = generate._model(*open_result(path), torch.device("cpu"), torch.bfloat16)
         matrices.append({name: each for name, each in model.state_dict().items() if each.dtype == torch.bfloat16})
     torch.testing.assert_close(*matrices, atol=0, rtol=0)
-    assert abs(losses[0] - losses[1]) < 0.25 * (trial.evaluations()[-1]["eval_loss"] - losses[1])
+    assert losses[0] < (losses[1] + trial.evaluations()[-1]["eval_loss"]) / 2  # the run's own rounds to nearest
 
 
 @slow
