@@ -38,5 +38,5 @@ def log_to(stream: TextIO, *, silent: bool = False) -> None:
 def write_utf8() -> None:
     """Makes a command's output UTF-8, as its files are. A batch job's locale may allow only ASCII."""
     for stream, errors in ((sys.stdout, "surrogateescape"), (sys.stderr, "backslashreplace")):
-        if isinstance(stream, io.TextIOWrapper):
+        if isinstance(stream, io.TextIOWrapper) and stream.encoding.lower() != "utf-8":
             stream.reconfigure(encoding="utf-8", errors=errors)
