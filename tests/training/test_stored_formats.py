@@ -136,6 +136,8 @@ def assert_as_unbroken(name):
     for line, expected in zip(lines, unbroken["lines"], strict=True):
         assert {key: line[key] for key in expected} == pytest.approx(expected, rel=1e-4)
     best = json.loads(Path(f"{name}/status.json").read_text()).get("best")
+    if name == "dpo":  # it was keeping the lowest accuracy, so the best is chosen anew after its stored step 2
+        unbroken["best"] = {"step": 3, "value": 1.0}
     assert best == (unbroken["best"] and pytest.approx(unbroken["best"], rel=1e-4))
 
 
