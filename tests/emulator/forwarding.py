@@ -59,6 +59,7 @@ def stop():
 
 
 def _serve(connection):
+    os.environ.pop("PYTEST_ADDOPTS", None)  # those options are for the process that reports
     with contextlib.suppress(EOFError):
         while True:
             connection.send(_run(connection.recv()))
