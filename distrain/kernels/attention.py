@@ -21,7 +21,6 @@ from distrain.kernels.context_parallel import attend_across
 from distrain.kernels.experts import compute_dtype
 from distrain.kernels.packed_sequences import PACKED, PackedSequences
 
-DENSE_BACKEND = SDPBackend.CUDNN_ATTENTION
 VARLEN_OPERATORS = torch.ops.torch_attn  # the forward and the backward behind `varlen_attn`
 # Before it had this option, torch handed grouped heads to the kernel as they came.
 _GQA_OPTION = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
@@ -146,7 +145,7 @@ def _fused(
         return _flash_attention_4(query, key, value, sequences, scale)
     if sequences.is_dense and not sequences.window:
         query, key, value = (t.unflatten(0, (len(cu_seqlens) - 1, -1)).transpose(1, 2) for t in (query, key, value))
-        with sdpa_kernel(DENSE_BACKEND):
+        with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
             output_BHLd = F.scaled_dot_product_attention(
                 query, key, value, is_causal=True, scale=scale, enable_gqa=bool(is_grouped)
             )
