@@ -90,7 +90,8 @@ def train(trial, ranks=1, *, before=None, dropped=(), deadline=DEADLINE, **keys)
     setup = trial.status()["setup"]
     assert setup["device"] != "CPU"
     notes = [note for note in setup["notes"] if "running without" in note]
-    assert not [note for note in notes if not any(word in note for word in dropped)]
+    unexpected = [note for note in notes if not any(word in note for word in dropped)]
+    assert not unexpected, f"the run dropped a kernel: {unexpected}"
     unlisted = [place for of_rank in syncs for place in of_rank if not place.startswith(listed_syncs())]
     assert not unlisted, f"docs/performance.md does not list these host syncs: {dict(Counter(unlisted))}"
     return by_file(syncs[0])
