@@ -26,10 +26,10 @@ from benchmarks.jobs import GPU_JOBS
 from distrain import load_recipe
 from distrain.checkpoint.format import Progress
 from distrain.data import micro_batch
-from distrain.engines.planner import Machine
 from distrain.kernels import compilation, linear_cross_entropy
 from distrain.models import quantize
 from distrain.models.lazy_model import LazyModel
+from distrain.planner.peak_memory import Machine
 from distrain.runtime.hardware import GIB
 from distrain.runtime.world import World
 from distrain.training.batch_loader import BatchLoader

@@ -10,12 +10,12 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from distrain.checkpoint.format import Checkpoint
 from distrain.cli import main
-from distrain.engines import auto_layout
 from distrain.engines.torch_optimizer import TorchOptimizerEngine
 from distrain.kernels import registry
 from distrain.models.lazy_model import LazyModel
 from distrain.models.metadata import ModelMetadata
 from distrain.objectives.causal_lm import CausalLM
+from distrain.planner import auto_layout
 from distrain.training import trainer
 from tests.support import tiny
 from tests.support.ranks import Ranks

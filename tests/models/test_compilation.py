@@ -7,8 +7,8 @@ import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 
 from distrain import load_recipe
-from distrain.engines.planner import Machine
 from distrain.kernels import compilation, packed_sequences
+from distrain.planner.peak_memory import Machine
 from distrain.runtime.world import World
 from distrain.training.setup import plan_with, prepare
 from tests.support import fake, oracle

@@ -5,7 +5,7 @@ import torch
 
 from distrain import load_recipe
 from distrain.cli import main
-from distrain.engines import activations
+from distrain.planner import activations
 from distrain.runtime.world import join
 from distrain.training.setup import build, plan, prepare
 from tests.models.test_tuning import LORA, with_adapter

@@ -15,11 +15,13 @@ from distrain.cli import main
 from distrain.commands.plan import machine_for
 from distrain.commands.plan.assumptions import assumed_job, expected_kernels
 from distrain.data.packing import balance_across_ranks, pack_sequences
-from distrain.engines import activations, memory, planner
-from distrain.engines.auto_layout import choose_layout
-from distrain.engines.host_memory import host_memory
+from distrain.engines import memory
 from distrain.engines.layout import Layout
 from distrain.modules.layers import decoder_layers
+from distrain.planner import activations
+from distrain.planner import peak_memory as planner
+from distrain.planner.auto_layout import choose_layout
+from distrain.planner.host_memory import host_memory
 from distrain.runtime import hardware
 from distrain.runtime.bundled import bundled
 from distrain.runtime.gpus import find_gpu, known_gpu

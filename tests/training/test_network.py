@@ -10,11 +10,11 @@ from distrain import load_recipe
 from distrain.cli import main
 from distrain.commands.plan import machine_for
 from distrain.commands.plan.assumptions import assumed_job, expected_kernels
-from distrain.engines import planner
-from distrain.engines.auto_layout import choose_layout
 from distrain.engines.layout import Layout
-from distrain.engines.step_time import step_time
-from distrain.engines.traffic import traffic
+from distrain.planner import peak_memory as planner
+from distrain.planner.auto_layout import choose_layout
+from distrain.planner.step_time import step_time
+from distrain.planner.traffic import traffic
 from distrain.runtime.gpus import known_gpu
 from distrain.training.setup.planning import workload_of
 from tests.support import fake

@@ -13,10 +13,10 @@ from distrain import load_recipe
 from distrain.cli import main
 from distrain.commands.plan import machine_for
 from distrain.commands.plan.assumptions import assumed_job, expected_kernels
-from distrain.engines import planner
-from distrain.engines.auto_layout import choose_layout
-from distrain.engines.host_memory import host_memory
 from distrain.engines.layout import LongRows
+from distrain.planner import peak_memory as planner
+from distrain.planner.auto_layout import choose_layout
+from distrain.planner.host_memory import host_memory
 from distrain.runtime.gpus import known_gpu
 from distrain.runtime.world import join
 from distrain.training import setup

@@ -9,10 +9,10 @@ import torch
 from distrain.commands.plan.advice import changes_that_fit
 from distrain.commands.plan.assumptions import AssumedRows, assumed_job, expected_kernels
 from distrain.data.limits import DEFAULT_MAX_LENGTH
-from distrain.engines.planner import BYTES_PER_GIGABIT, USABLE_MEMORY_FRACTION, Machine
-from distrain.engines.step_time import flops_per_token, step_time
-from distrain.engines.traffic import traffic
 from distrain.errors import UserError
+from distrain.planner.peak_memory import BYTES_PER_GIGABIT, USABLE_MEMORY_FRACTION, Machine
+from distrain.planner.step_time import flops_per_token, step_time
+from distrain.planner.traffic import traffic
 from distrain.recipe import Recipe
 from distrain.runtime import hardware
 from distrain.runtime.gpus import USUAL_GPU, USUAL_LINK_GBIT, Gpu, find_gpu, known_gpu

@@ -7,9 +7,9 @@ from dataclasses import replace
 import torch
 
 from distrain.commands.plan.assumptions import changed
-from distrain.engines.auto_layout import can_fit
-from distrain.engines.planner import Machine, Workload
 from distrain.errors import UserError
+from distrain.planner.auto_layout import can_fit
+from distrain.planner.peak_memory import Machine, Workload
 from distrain.recipe import LayoutConfig, LoraConfig, Recipe
 from distrain.runtime.world import World
 from distrain.training.setup import Job, Plan, prepare

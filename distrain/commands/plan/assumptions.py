@@ -13,12 +13,12 @@ from transformers import PreTrainedConfig
 
 from distrain.data import Corpus
 from distrain.data.encode.tokenizer import adapt_tokenizer, load_tokenizer
-from distrain.engines.planner import Machine
 from distrain.errors import UserError
 from distrain.kernels.base import KernelConfig
 from distrain.kernels.registry import GROUPED_QUERY_ATTENTION, VARLEN_ATTENTION, select_kernels
 from distrain.models.spec import VOCABULARY_MULTIPLE, model_limits
 from distrain.modules.distinct_layers import copy_with_distinct_layers
+from distrain.planner.peak_memory import Machine
 from distrain.recipe import Recipe, TrainedTokenizer
 from distrain.runtime.world import World
 from distrain.training.setup import Job, prepare

@@ -4,13 +4,13 @@ from dataclasses import replace
 
 from distrain.data.micro_batch import MicroBatch
 from distrain.engines.activation_policy import ActivationPolicy
-from distrain.engines.auto_layout import ordinary_row
 from distrain.engines.base import Engine, EngineContext
 from distrain.engines.create import create_engine
-from distrain.engines.planner import evaluation_tile
 from distrain.models.language_model import LanguageModel
 from distrain.objectives.create import create_objective
 from distrain.objectives.distillation import Teacher
+from distrain.planner.auto_layout import ordinary_row
+from distrain.planner.peak_memory import evaluation_tile
 from distrain.runtime import hardware
 from distrain.runtime.world import World
 from distrain.training.batch_loader import BatchLoader

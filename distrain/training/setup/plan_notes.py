@@ -1,7 +1,7 @@
 """What there is to say about a plan, at a run's start and in `distrain plan`."""
 
 from distrain.engines.layout import LongRows
-from distrain.engines.planner import USABLE_MEMORY_FRACTION
+from distrain.planner.peak_memory import USABLE_MEMORY_FRACTION
 from distrain.runtime.hardware import GIB
 from distrain.training.setup.planning import Plan
 from distrain.training.setup.preparing import Job

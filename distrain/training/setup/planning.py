@@ -9,18 +9,19 @@ import torch
 import transformers
 
 from distrain.data.limits import DEFAULT_MAX_LENGTH
-from distrain.engines import auto_layout, planner
-from distrain.engines.activations import ActivationMeter
 from distrain.engines.deepspeed import config as deepspeed_config
-from distrain.engines.host_memory import HostMemory, host_memory
 from distrain.engines.layout import Layout, fitted_to_ranks
-from distrain.engines.planner import Workload
 from distrain.errors import UserError
 from distrain.kernels import context_parallel
 from distrain.kernels.base import KernelConfig
 from distrain.kernels.registry import COMPILATION, add_kernels, select_kernels
 from distrain.kernels.trial import KernelTrial
 from distrain.models.dummy import build_dummy_model, copy_with_one_layer
+from distrain.planner import auto_layout
+from distrain.planner import peak_memory as planner
+from distrain.planner.activations import ActivationMeter
+from distrain.planner.host_memory import HostMemory, host_memory
+from distrain.planner.peak_memory import Workload
 from distrain.runtime import hardware
 from distrain.runtime.world import World
 from distrain.training.setup.model_checks import check_model

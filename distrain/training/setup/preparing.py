@@ -14,7 +14,6 @@ from distrain.checkpoint.format import Checkpoint, Progress
 from distrain.data import Corpus, ModelLimits, prepare_corpus, prepare_eval
 from distrain.data.encode.tokenizer import added_tokens
 from distrain.engines.layout import candidates, fitted_to_ranks
-from distrain.engines.planner import Machine
 from distrain.errors import UserError
 from distrain.models import loading
 from distrain.models.hub import Hub
@@ -25,6 +24,7 @@ from distrain.models.stats import ModelStats
 from distrain.objectives.moe_balance import Balancing, choose_balancing
 from distrain.optim.build import Group, assign_groups
 from distrain.optim.schedule import RunLength, Schedule, run_length
+from distrain.planner.peak_memory import Machine
 from distrain.recipe import DataConfig, ModelConfig, MoeConfig, ObjectiveConfig, OptimConfig, Recipe, TrainedTokenizer
 from distrain.runtime import hardware
 from distrain.runtime.world import World

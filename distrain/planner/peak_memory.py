@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from distrain.engines import memory
-from distrain.engines.activations import ActivationMeter, Activations
 from distrain.engines.layout import Layout
 from distrain.engines.memory import FP32_BYTES
 from distrain.kernels.base import KernelConfig
@@ -13,6 +12,7 @@ from distrain.kernels.context_parallel import exchanged_widths
 from distrain.kernels.linear_cross_entropy import BLOCKS_PER_CHUNK, CHUNK_LOGITS
 from distrain.models.stats import ModelStats
 from distrain.optim.build import STATE_BYTES
+from distrain.planner.activations import ActivationMeter, Activations
 from distrain.recipe import Recipe
 from distrain.runtime.gpus import USUAL_GPU, USUAL_LINK_GBIT
 from distrain.runtime.hardware import DTYPES, GIB

@@ -3,10 +3,11 @@
 from dataclasses import dataclass
 
 from distrain.checkpoint.writer import STREAMED_FILE_BYTES
-from distrain.engines import memory, planner
+from distrain.engines import memory
 from distrain.engines.layout import Layout
 from distrain.engines.memory import FP32_BYTES, HALF_BYTES
-from distrain.engines.planner import USABLE_MEMORY_FRACTION, Machine, Workload
+from distrain.planner import peak_memory as planner
+from distrain.planner.peak_memory import USABLE_MEMORY_FRACTION, Machine, Workload
 from distrain.runtime.hardware import GIB
 
 _PROCESS_BYTES = 4 * GIB  # a GPU rank's: Python, the CUDA libraries, NCCL's buffers and the batches

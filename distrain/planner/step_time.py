@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from distrain.engines.layout import Layout
-from distrain.engines.planner import Machine, Workload
-from distrain.engines.traffic import traffic
+from distrain.planner.peak_memory import Machine, Workload
+from distrain.planner.traffic import traffic
 
 # The MFU that is assumed, and the factors on it. Only the first has been measured on a GPU.
 _MFU = 0.4

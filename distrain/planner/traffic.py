@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from distrain.engines import memory
 from distrain.engines.layout import Layout
 from distrain.engines.memory import FP32_BYTES
-from distrain.engines.planner import Machine, Workload
 from distrain.kernels.context_parallel import exchanged_widths
+from distrain.planner.peak_memory import Machine, Workload
 
 _ALL_TO_ALLS_PER_PASS = 2  # with expert parallelism, in each MoE layer: to the experts and back
 _RINGS_PER_ALL_REDUCE = 2  # a reduce-scatter, then an all-gather

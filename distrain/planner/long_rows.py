@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from distrain.engines.layout import Layout, LongRows
-from distrain.engines.planner import Machine, Workload, fits
+from distrain.planner.peak_memory import Machine, Workload, fits
 
 
 def with_long_rows(

@@ -7,17 +7,17 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from distrain.engines.activations import MOST_TILES
-from distrain.engines.host_memory import host_memory, offloaded_activations
 from distrain.engines.layout import Layout, candidates, shard_choices
-from distrain.engines.long_rows import with_long_rows
 from distrain.engines.memory import FP32_BYTES
-from distrain.engines.planner import EVALUATION_TILE_TOKENS, Machine, Workload, estimate
-from distrain.engines.step_time import step_time
-from distrain.engines.traffic import traffic
 from distrain.errors import UserError
 from distrain.kernels import context_parallel
 from distrain.kernels.registry import COMPILATION
+from distrain.planner.activations import MOST_TILES
+from distrain.planner.host_memory import host_memory, offloaded_activations
+from distrain.planner.long_rows import with_long_rows
+from distrain.planner.peak_memory import EVALUATION_TILE_TOKENS, Machine, Workload, estimate
+from distrain.planner.step_time import step_time
+from distrain.planner.traffic import traffic
 from distrain.runtime.hardware import GIB
 
 # Micro-batch sizes, in tokens.
