@@ -35,7 +35,7 @@ def run(args: argparse.Namespace) -> None:
     if not is_vacant(args.out):
         raise UserError(f"{args.out} is not an empty folder, and export replaces nothing. Name a new folder.")
     from distrain.commands.saved_runs import open_result
-    from distrain.models.export import export
+    from distrain.results.export import export
 
     source, spec = open_result(args.source, args.base)
     if args.merge and not source.is_adapter:

@@ -10,8 +10,8 @@ from distrain.checkpoint import MANIFEST, store
 from distrain.checkpoint.format import Checkpoint
 from distrain.commands.saved_runs import check_moved_base, newest_weights, own_code
 from distrain.errors import UserError
-from distrain.models.export import round_as_exported
 from distrain.recipe import Recipe, load_recipe
+from distrain.results.export import round_as_exported
 from distrain.runtime import console, hardware
 from distrain.runtime.run_folder import RunFolder
 from distrain.runtime.world import World, join

@@ -9,12 +9,12 @@ import torch
 from distrain.checkpoint import store
 from distrain.checkpoint.format import DamagedCheckpoint, Progress
 from distrain.errors import UserError
-from distrain.models import result
-from distrain.models.export import export
 from distrain.models.lazy_model import LazyModel
 from distrain.models.source import locate
 from distrain.models.spec import ModelSpec
 from distrain.recipe import BestConfig
+from distrain.results import result
+from distrain.results.export import export
 from distrain.runtime.files import is_vacant, unused_name
 from distrain.runtime.run_folder import RunFolder
 from distrain.runtime.world import World

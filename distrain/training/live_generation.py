@@ -10,7 +10,7 @@ from distrain.data.prompt_rows import Prompt, PromptEncoder
 from distrain.engines.base import Engine
 from distrain.errors import UserError
 from distrain.models.generation import check_prompts, generate
-from distrain.models.metadata import ModelMetadata
+from distrain.results.metadata import ModelMetadata
 from distrain.training.setup import Job
 
 

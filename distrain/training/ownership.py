@@ -14,9 +14,9 @@ import xxhash
 from distrain.checkpoint import MANIFEST, migrate, store
 from distrain.checkpoint.format import Checkpoint, file_digest
 from distrain.errors import UserError
-from distrain.models import result
 from distrain.recipe import Recipe
 from distrain.recipe.saved import saved_form
+from distrain.results import result
 from distrain.runtime.files import (
     is_vacant,
     json_object_in,

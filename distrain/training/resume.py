@@ -10,7 +10,6 @@ from distrain.checkpoint.format import Checkpoint, Progress
 from distrain.checkpoint.identity import Identity
 from distrain.data.fingerprints import changed_files, is_read_differently
 from distrain.errors import UserError
-from distrain.models import result
 from distrain.recipe import Recipe
 from distrain.recipe.saved import (
     MODEL_KEYS,
@@ -24,6 +23,7 @@ from distrain.recipe.saved import (
     unset_keys,
     value_at,
 )
+from distrain.results import result
 from distrain.runtime.files import is_vacant, remove, set_aside, unused_name
 from distrain.runtime.run_folder import RunFolder
 from distrain.runtime.world import World

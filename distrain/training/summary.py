@@ -7,9 +7,10 @@ from typing import Any
 
 from distrain.engines.base import Engine
 from distrain.engines.layout import Layout
-from distrain.models import card, loading
+from distrain.models import loading
 from distrain.modules.moe import moe_blocks
 from distrain.recipe.classes import reference_to
+from distrain.results import card
 from distrain.runtime import hardware
 from distrain.training.intervals import evaluation_interval
 from distrain.training.setup import Job, Plan

@@ -17,9 +17,9 @@ from distrain.checkpoint.identity import Identity
 from distrain.checkpoint.writer import CheckpointWriter
 from distrain.data import store_datasets
 from distrain.errors import RunError, UserError
-from distrain.models.metadata import ModelMetadata
 from distrain.recipe import Recipe
 from distrain.recipe.classes import UserFunction
+from distrain.results.metadata import ModelMetadata
 from distrain.runtime import console, failures, hardware, restarts
 from distrain.runtime.files import unused_name
 from distrain.runtime.run_folder import RunFolder, rewind

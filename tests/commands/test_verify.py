@@ -13,9 +13,9 @@ from distrain.cli import main
 from distrain.engines.torch_optimizer import TorchOptimizerEngine
 from distrain.kernels import registry
 from distrain.models.lazy_model import LazyModel
-from distrain.models.metadata import ModelMetadata
 from distrain.objectives.causal_lm import CausalLM
 from distrain.planner import auto_layout
+from distrain.results.metadata import ModelMetadata
 from distrain.training import trainer
 from tests.support import tiny
 from tests.support.ranks import Ranks

@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 from distrain.cli import main
 from distrain.commands import generate
 from distrain.commands.saved_runs import open_result
-from distrain.models.rounding import TensorToSave, rounded
+from distrain.results.rounding import TensorToSave, rounded
 from tests.support import oracle, tiny
 from tests.support.published import tensors_in
 from tests.support.runs import Trial

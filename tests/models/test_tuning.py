@@ -275,7 +275,7 @@ def test_remote_code_runs_only_if_trusted(tmp_path, model_of, capsys):
 
 
 def test_export_in_shards_and_in_another_dtype(tmp_path, model_of, monkeypatch):
-    monkeypatch.setattr("distrain.models.export.SHARD_BYTES", 10_000)
+    monkeypatch.setattr("distrain.results.export.SHARD_BYTES", 10_000)
     trial = Trial(tmp_path, model_of("deepseek_v3")).train()
     assert len(list((trial.out / "final").glob("model-*.safetensors"))) > 1
     assert_has_the_runs_loss(oracle.load(trial.out / "final"), trial)

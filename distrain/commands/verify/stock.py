@@ -9,9 +9,9 @@ import torch
 from torch.nn import functional as F
 
 from distrain.data.row import Row
-from distrain.models.export import export
 from distrain.models.source import locate
 from distrain.models.spec import ModelSpec, read_config
+from distrain.results.export import export
 
 
 @torch.no_grad()

@@ -14,9 +14,15 @@ from distrain.checkpoint import FORMAT_VERSION
 from distrain.checkpoint.format import Checkpoint
 from distrain.data import Corpus
 from distrain.errors import UserError
-from distrain.models import card, history
 from distrain.models.architecture import Architecture
-from distrain.models.companions import (
+from distrain.models.direct_reads import read_directly
+from distrain.models.lazy_model import LazyModel
+from distrain.models.result_weights import ResultWeights
+from distrain.models.source import NOTES, locate
+from distrain.models.spec import ModelSpec
+from distrain.modules.layers import linear_layers
+from distrain.results import card, history
+from distrain.results.companions import (
     GENERATION_CONFIG,
     Files,
     as_json,
@@ -25,13 +31,7 @@ from distrain.models.companions import (
     with_tokenizer,
     write_files,
 )
-from distrain.models.direct_reads import read_directly
-from distrain.models.lazy_model import LazyModel
-from distrain.models.result_form import Form, form_for, stop_tokens
-from distrain.models.result_weights import ResultWeights
-from distrain.models.source import NOTES, locate
-from distrain.models.spec import ModelSpec
-from distrain.modules.layers import linear_layers
+from distrain.results.result_form import Form, form_for, stop_tokens
 
 
 class ModelMetadata:

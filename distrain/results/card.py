@@ -7,12 +7,12 @@ from typing import Any
 
 import yaml
 
-from distrain.models.companions import BASE_FOLDER
-from distrain.models.history import Facts, name_of
 from distrain.models.lazy_model import LazyModel
 from distrain.models.meta import is_multimodal
-from distrain.models.result_form import Form
 from distrain.models.source import ModelSource
+from distrain.results.companions import BASE_FOLDER
+from distrain.results.history import Facts, name_of
+from distrain.results.result_form import Form
 from distrain.runtime.secrets import redact
 
 TOKEN_ROWS = (

@@ -13,12 +13,12 @@ from typing import Any
 from transformers import GenerationConfig
 
 from distrain.models.architecture import build_config
-from distrain.models.companions import BASE_FOLDER, GENERATION_CONFIG, Files
 from distrain.models.lazy_model import LazyModel
 from distrain.models.source import ModelSource
 from distrain.models.spec import read_config
 from distrain.models.stored_formats import DequantizedWeights
 from distrain.recipe.model_keys import CREDENTIAL_KEYS
+from distrain.results.companions import BASE_FOLDER, GENERATION_CONFIG, Files
 from distrain.runtime.files import json_object_in
 
 # Config keys that PEFT or transformers puts right as it loads, or that make no difference to a model's output.

@@ -12,18 +12,19 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 
 from distrain.errors import RunError
-from distrain.models import card, history, loading
-from distrain.models.companions import BASE_FOLDER, CARD, Files, companion_files, write_files
+from distrain.models import loading
 from distrain.models.conversion import ConvertedWeights, Tensors
 from distrain.models.lazy_model import LazyModel
-from distrain.models.metadata import config_files
-from distrain.models.result import write_notes
-from distrain.models.result_form import Form, form_for
 from distrain.models.result_weights import ResultWeights
-from distrain.models.rounding import StartOf, TensorToSave, rounded, safe_to_cast
 from distrain.models.source import ModelSource
 from distrain.models.spec import ModelSpec
 from distrain.models.weights import ALL_ROWS, FLOAT_DTYPES, FileWeights, StoredWeights, rows_of
+from distrain.results import card, history
+from distrain.results.companions import BASE_FOLDER, CARD, Files, companion_files, write_files
+from distrain.results.metadata import config_files
+from distrain.results.result import write_notes
+from distrain.results.result_form import Form, form_for
+from distrain.results.rounding import StartOf, TensorToSave, rounded, safe_to_cast
 from distrain.runtime import hardware
 from distrain.runtime.files import building, write_json
 

@@ -14,9 +14,9 @@ import yaml
 from distrain.checkpoint.format import Checkpoint
 from distrain.checkpoint.store import saved_recipe
 from distrain.errors import UserError
-from distrain.models.companions import CARD
 from distrain.models.source import ModelSource, locate
 from distrain.models.weights import FileWeights
+from distrain.results.companions import CARD
 from distrain.runtime.run_folder import RunFolder
 
 Facts = dict[str, Any]
