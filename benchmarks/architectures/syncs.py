@@ -17,7 +17,7 @@ from benchmarks.architectures import shrink
 from distrain.data.micro_batch import collate
 from distrain.kernels import registry
 from distrain.kernels.base import KernelConfig
-from distrain.kernels.trial import KernelTrial
+from distrain.kernels.checks.trial import KernelTrial
 from distrain.models.language_model import LanguageModel
 from tests.support.gpu import host_syncs
 

@@ -6,11 +6,12 @@ from importlib.util import find_spec
 
 import torch
 
-from distrain.kernels import allocator, attention, device_checks, model_checks, packing_checks, recurrent_checks
+from distrain.kernels import allocator, attention
 from distrain.kernels.base import Kernel, KernelConfig, Packing, Unsupported, reason_of
+from distrain.kernels.checks import device_checks, model_checks, packing_checks, recurrent_checks
+from distrain.kernels.checks.trial import KernelTrial
 from distrain.kernels.experts import GROUPED, LOOPED
 from distrain.kernels.tiling import tokenwise_classes
-from distrain.kernels.trial import KernelTrial
 from distrain.modules.moe import is_fused, moe_blocks
 
 _HOPPER, _BLACKWELL = 9, 10  # major compute capabilities

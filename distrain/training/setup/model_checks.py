@@ -6,7 +6,7 @@ import torch
 from distrain.data.row import Row
 from distrain.errors import UserError
 from distrain.kernels.base import KernelConfig
-from distrain.kernels.trial import KernelTrial
+from distrain.kernels.checks.trial import KernelTrial
 from distrain.objectives.causal_lm import has_loss_of_its_own
 from distrain.training.setup.preparing import Job
 

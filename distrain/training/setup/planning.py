@@ -14,8 +14,8 @@ from distrain.engines.layout import Layout, fitted_to_ranks
 from distrain.errors import UserError
 from distrain.kernels import context_parallel
 from distrain.kernels.base import KernelConfig
+from distrain.kernels.checks.trial import KernelTrial
 from distrain.kernels.registry import COMPILATION, add_kernels, select_kernels
-from distrain.kernels.trial import KernelTrial
 from distrain.models.dummy import build_dummy_model, copy_with_one_layer
 from distrain.planner import auto_layout
 from distrain.planner import peak_memory as planner

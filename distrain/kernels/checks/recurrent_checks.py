@@ -13,8 +13,8 @@ from torch.utils._pytree import tree_leaves
 from distrain.data.micro_batch import collate
 from distrain.errors import UserError
 from distrain.kernels.base import KernelConfig, Unsupported
-from distrain.kernels.device_checks import check_layers
-from distrain.kernels.trial import KernelTrial
+from distrain.kernels.checks.device_checks import check_layers
+from distrain.kernels.checks.trial import KernelTrial
 from distrain.runtime.recurrent_packages import RECURRENT_PACKAGES, package_failure
 
 _ROUNDING_LEAK = 1e-3  # Mamba's kernels reset their state by terms that cancel

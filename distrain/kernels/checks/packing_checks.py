@@ -16,8 +16,8 @@ from torch.utils._pytree import tree_leaves
 from distrain.data.micro_batch import collate
 from distrain.data.row import Row
 from distrain.kernels.base import KernelConfig, Packing, PerDocumentReason, Unsupported
+from distrain.kernels.checks.trial import KernelTrial, require_same_logits
 from distrain.kernels.forward import ModelForward
-from distrain.kernels.trial import KernelTrial, require_same_logits
 from distrain.modules.layers import decoder_layers
 from distrain.modules.moe import moe_blocks
 

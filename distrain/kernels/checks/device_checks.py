@@ -15,11 +15,11 @@ from distrain.data.micro_batch import collate
 from distrain.data.row import Row
 from distrain.kernels import attention, experts, linear_cross_entropy
 from distrain.kernels.base import KernelConfig, Unsupported, reason_of
-from distrain.kernels.comparison import Comparison, noise
+from distrain.kernels.checks.comparison import Comparison, noise
+from distrain.kernels.checks.trial import KernelTrial
 from distrain.kernels.compilation import compiled
 from distrain.kernels.forward import ModelForward, cast_residual_stream
 from distrain.kernels.packed_sequences import PackedSequences
-from distrain.kernels.trial import KernelTrial
 from distrain.modules.layers import decoder_layers
 from distrain.modules.moe import expert_matrices, experts_chosen, is_fused, moe_blocks
 from distrain.modules.router import RouterRecorder

@@ -9,8 +9,8 @@ import torch
 from torch import nn
 
 from distrain.kernels.base import KernelConfig, Unsupported
+from distrain.kernels.checks.trial import KernelTrial
 from distrain.kernels.linear_cross_entropy import LogitTransform, intercepted
-from distrain.kernels.trial import KernelTrial
 
 
 def check_logits(trial: KernelTrial, kernels: KernelConfig) -> None:

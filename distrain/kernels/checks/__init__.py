@@ -1,0 +1,1 @@
+"""Checks each kernel on a dummy model, against the stock model or portable code."""
