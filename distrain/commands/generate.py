@@ -14,11 +14,11 @@ from distrain.data.encode.tokenizer import load_tokenizer
 from distrain.data.prompt_rows import PromptEncoder
 from distrain.errors import UserError
 from distrain.models import loading
-from distrain.models.generation import check_prompts, generate
 from distrain.models.source import ModelSource
 from distrain.models.spec import ModelSpec
 from distrain.recipe import DataConfig, Recipe
 from distrain.results.export import round_as_exported
+from distrain.rollouts.generation import check_prompts, generate
 from distrain.runtime import hardware
 from distrain.runtime.world import World
 

@@ -9,8 +9,8 @@ from transformers import GenerationConfig
 from distrain.data.prompt_rows import Prompt, PromptEncoder
 from distrain.engines.base import Engine
 from distrain.errors import UserError
-from distrain.models.generation import check_prompts, generate
 from distrain.results.metadata import ModelMetadata
+from distrain.rollouts.generation import check_prompts, generate
 from distrain.training.setup import Job
 
 

@@ -1,0 +1,1 @@
+"""Text that the model writes, and what scores it."""
