@@ -24,7 +24,7 @@ from transformers import AutoTokenizer
 from distrain import DataConfig
 from distrain.data.cache import Cache
 from distrain.data.read.sources import find_sources
-from distrain.data.tokenise import Tokenising
+from distrain.data.tokenizing import Tokenising
 from distrain.data.workers import usable_cores
 
 BATCH = 1000

@@ -25,7 +25,7 @@ from distrain.data.read.sources import FoundSource, find_sources, rules_with_eva
 from distrain.data.selections import EvalSet
 from distrain.data.source_rows import RowRules, SourceRows, check_vocabulary
 from distrain.data.splits import Split, split_rows, unsplit
-from distrain.data.tokenise import Tokenising
+from distrain.data.tokenizing import Tokenising
 from distrain.data.train_rows import TrainRows
 from distrain.errors import UserError
 from distrain.recipe import DataConfig, Recipe, TrainedTokenizer

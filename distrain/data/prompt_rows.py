@@ -21,9 +21,9 @@ from distrain.data.encode.unused import account_for_fields
 from distrain.data.encode.values import Values, as_list
 from distrain.data.read.fields import CHAT_FIELDS, FieldNames, fold, pandas_layout
 from distrain.data.read.formats import read_records
-from distrain.data.read.objections import MEDIA_CAUSE
 from distrain.data.read.records import DataFile, Passage, RowError
 from distrain.data.read.sources import find_source
+from distrain.data.read.suspect_fields import MEDIA_CAUSE
 from distrain.data.row import IGNORE_INDEX
 from distrain.errors import UserError
 from distrain.recipe import DataConfig, Source

@@ -10,9 +10,9 @@ from distrain.data.encode.prompts import PromptFormat
 from distrain.data.encode.shapes import Draft, Encoded, ExampleMaker
 from distrain.data.encode.values import as_text
 from distrain.data.read.fields import FieldNames, fold, is_split_column, pandas_layout
-from distrain.data.read.objections import strings_in
 from distrain.data.read.records import DataFile, Passage, Record, RowError
 from distrain.data.read.split_names import split_in_cell, split_named
+from distrain.data.read.suspect_fields import strings_in
 from distrain.recipe import DataConfig
 
 Located = tuple[int, DataFile, Record]  # the first is the file's place in its part

@@ -3,8 +3,8 @@
 from typing import Any, NamedTuple
 
 from distrain.data.read.fields import MEDIA, FieldNames, fold, is_blank
-from distrain.data.read.objections import CONTEXT_FIELD, is_content, last_word, strings_in
 from distrain.data.read.records import RowError
+from distrain.data.read.suspect_fields import CONTEXT_FIELD, is_content, last_word, strings_in
 
 LEARNED, CONTEXT, SELECTS, UNUSED = "learned", "context", "says what is learned", "unused"
 NOTE, WARNING = "note", "warning"

@@ -11,8 +11,8 @@ from distrain.data.encode.findings import Findings
 from distrain.data.encode.messages import holds_messages
 from distrain.data.encode.values import Values, from_json_text
 from distrain.data.read.fields import CHAT_FIELDS, PAIR_FIELDS, fold
-from distrain.data.read.objections import is_input, strings_in
 from distrain.data.read.records import RowError
+from distrain.data.read.suspect_fields import is_input, strings_in
 
 
 def read_row(record: dict[str, Any], findings: Findings) -> Values:

@@ -11,8 +11,8 @@ from distrain.data.encode.tools import function_of, standard_tools
 from distrain.data.encode.transcripts import dialogue_messages
 from distrain.data.encode.values import Values, as_list, as_text, from_json_text, wrong_type
 from distrain.data.read.fields import CHAT_FIELDS, MESSAGE_SWITCHES, REASONING_FIELDS, fold, is_blank, is_missing
-from distrain.data.read.objections import ANSWER_TO_CHAT
 from distrain.data.read.records import RowError
+from distrain.data.read.suspect_fields import ANSWER_TO_CHAT
 
 _ROLES = {
     **{role: role for role in ("system", "developer", "user", "assistant", "tool")},

@@ -6,8 +6,8 @@ import numpy as np
 
 from distrain.data.encode.values import Values, from_json_text
 from distrain.data.read.fields import MASKS, fold, is_blank
-from distrain.data.read.objections import ANSWER_POSITIONS, PACKED_ROW
 from distrain.data.read.records import RowError
+from distrain.data.read.suspect_fields import ANSWER_POSITIONS, PACKED_ROW
 from distrain.data.row import IGNORE_INDEX
 
 

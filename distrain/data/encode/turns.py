@@ -14,8 +14,8 @@ from distrain.data.encode.text import as_plain_text, without_final
 from distrain.data.encode.tools import function_of
 from distrain.data.encode.values import as_text, from_json_text, wrong_type
 from distrain.data.read.fields import REASONING_FIELDS, is_blank
-from distrain.data.read.objections import SAID_IN_MESSAGE
 from distrain.data.read.records import RowError
+from distrain.data.read.suspect_fields import SAID_IN_MESSAGE
 
 _LINKS = ("role", "content", "tool_calls", "tool_call_id", *REASONING_FIELDS)
 _ARGUMENTS = ("arguments", "parameters", "args", "input")

@@ -5,7 +5,7 @@ from typing import Any
 
 from distrain.data.encode.findings import DOUBT, UNUSED
 from distrain.data.encode.values import Values, from_json_text
-from distrain.data.read import objections
+from distrain.data.read import suspect_fields as objections
 from distrain.data.read.fields import fold, is_blank
 
 _NOT_LETTERS = re.compile(r"\\[nrt]|[\W_]")

@@ -16,8 +16,8 @@ from distrain.data.read.fields import (
     REASONING_FIELDS,
     is_missing,
 )
-from distrain.data.read.objections import is_setting
 from distrain.data.read.records import TOO_DEEP, RowError, is_too_deep
+from distrain.data.read.suspect_fields import is_setting
 
 _LIST_FIELDS = frozenset((*CHAT_FIELDS, *MASKS, "input_ids", "labels", "attention_mask", "tools", "functions"))
 _LIST_FIELDS |= {"history", "chat_template_kwargs"}

@@ -6,9 +6,9 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any, Self
 
-from distrain.data.read.objections import PAIRS, may_be_refused, objection_to
 from distrain.data.read.records import RowError
 from distrain.data.read.split_names import HELD_OUT_FLAG, SPLIT_COLUMN
+from distrain.data.read.suspect_fields import PAIRS, may_be_refused, objection_to
 from distrain.errors import UserError
 
 CHAT_FIELDS = ("messages", "conversations", "conversation")
