@@ -3,7 +3,7 @@
     python benchmarks/corpus_scale.py
 
 Each line is measured in a process of its own. The token files are sparse; the text files need 1 GB of free disk and
-are tokenised by a tokenizer that is cheap on purpose, as memory is what is measured.
+are tokenized by a tokenizer that is cheap on purpose, as memory is what is measured.
 """
 
 import json

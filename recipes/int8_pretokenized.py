@@ -5,7 +5,7 @@
 That tunes a small model on a model-written sample. It is meant for Qwen/Qwen3-0.6B. Token ids belong to one
 tokenizer, so make the rows for that model first:
 
-    python recipes/samples/int8_pretokenized/tokenise.py Qwen/Qwen3-0.6B qwen3_rows
+    python recipes/samples/int8_pretokenized/tokenize.py Qwen/Qwen3-0.6B qwen3_rows
     accelerate launch -m distrain recipes/int8_pretokenized.py model.path=Qwen/Qwen3-0.6B data.train=qwen3_rows
 """
 

@@ -16,7 +16,7 @@ from distrain.runtime import console
 COMMANDS = {
     "train": "train on local ranks, on GPUs or CPUs",
     "submit": "train as a Slurm job",
-    "data": "tokenise, and show what will be learned",
+    "data": "tokenize, and show what will be learned",
     "plan": "say whether a run fits, and on which layout",
     "inspect": "show parameters by dtype, what trains and what gets a gradient",
     "verify": "prove the promises on this model and machine",

@@ -1,4 +1,4 @@
-"""`distrain data`: tokenise, and show what will be learned."""
+"""`distrain data`: tokenize, and show what will be learned."""
 
 import argparse
 import contextlib
@@ -28,20 +28,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--rows", type=_count, metavar="N", help=f"rows to show ({_SHOWN_ROWS}; with --json, all)")
     parser.add_argument("--json", action="store_true", help="print input_ids and labels, a row a line, in file order")
     parser.add_argument("--eval", action="store_true", help="show the evaluation rows in place of the training rows")
-    parser.add_argument("--shard", type=_shard, metavar="I/N", help="only tokenise share I (from 0) of N of the files")
+    parser.add_argument("--shard", type=_shard, metavar="I/N", help="only tokenize share I (from 0) of N of the files")
 
 
 def run(args: argparse.Namespace) -> None:
     recipe = load_recipe(args.recipe, args.overrides)
     if args.shard and (args.json or args.eval or args.rows is not None):
-        raise UserError("--shard only tokenises. Leave out --json, --rows and --eval until all shards are done.")
+        raise UserError("--shard only tokenizes. Leave out --json, --rows and --eval until all shards are done.")
     with contextlib.redirect_stdout(sys.stderr):  # libraries print, and standard output is for the rows
-        from distrain.data import prepare_corpus, tokenise_shard
+        from distrain.data import prepare_corpus, tokenize_shard
         from distrain.training.preview import as_it_would_start
 
         recipe, limits = as_it_would_start(recipe)
         if args.shard:
-            tokenise_shard(recipe, limits, *args.shard)
+            tokenize_shard(recipe, limits, *args.shard)
             return
         corpus = prepare_corpus(recipe, limits)
     if args.eval and not corpus.eval:

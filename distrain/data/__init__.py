@@ -2,7 +2,7 @@
 
 read/              sources -> files -> records
 encode/            records -> examples -> token ids
-tokenise, store    fill the cache, together with the other ranks
+tokenize, store    fill the cache, together with the other ranks
 examples, windows  cached tokens -> a source's rows (source_rows)
 groups, history    what stays on one side of a split, and what earlier runs held out and trained on
 held_out, choosing the groups that this run holds out; by_position is the other rule
@@ -14,7 +14,7 @@ corpus             puts these together
 prompt_rows        the same rows as prompts to generate from
 """
 
-from distrain.data.corpus import Corpus, prepare_corpus, prepare_eval, tokenise_shard
+from distrain.data.corpus import Corpus, prepare_corpus, prepare_eval, tokenize_shard
 from distrain.data.fingerprints import changed_content, changed_files
 from distrain.data.limits import ModelLimits
 from distrain.data.positions import positions_of_a_branch
@@ -33,5 +33,5 @@ __all__ = [
     "prepare_corpus",
     "prepare_eval",
     "store_datasets",
-    "tokenise_shard",
+    "tokenize_shard",
 ]

@@ -25,7 +25,7 @@ from distrain.data.read.sources import FoundSource, find_sources, rules_with_eva
 from distrain.data.selections import EvalSet
 from distrain.data.source_rows import RowRules, SourceRows, check_vocabulary
 from distrain.data.splits import Split, split_rows, unsplit
-from distrain.data.tokenizing import Tokenising
+from distrain.data.tokenizing import Tokenizing
 from distrain.data.train_rows import TrainRows
 from distrain.errors import UserError
 from distrain.recipe import DataConfig, Recipe, TrainedTokenizer
@@ -106,17 +106,17 @@ def prepare_eval(recipe: Recipe, limits: ModelLimits, *, rank: int = 0, ranks: i
     return _corpus(recipe, setup, split, fingerprints, {})
 
 
-def tokenise_shard(recipe: Recipe, limits: ModelLimits, index: int, count: int) -> None:
+def tokenize_shard(recipe: Recipe, limits: ModelLimits, index: int, count: int) -> None:
     """Cache every `count`-th file, from number `index` (the first is 0)."""
     setup = _Setup(recipe, limits, ["train", "eval"])
-    parts = setup.tokenising.run_shard(index, count)
+    parts = setup.tokenizing.run_shard(index, count)
     check_vocabulary(parts, setup.rules.vocabulary)
     files, tokens = sum(len(part.part.files) for part in parts), sum(part.summary.tokens for part in parts)
     log.info(f"Shard {index}/{count} is done: {files:,} file(s), {tokens:,} tokens")
 
 
 class _Setup:
-    """The sources, tokenizer and cache of a recipe. The checks that need no tokenising come first."""
+    """The sources, tokenizer and cache of a recipe. The checks that need no tokenizing come first."""
 
     def __init__(self, recipe: Recipe, limits: ModelLimits, roles: list[str]) -> None:
         notes = limits.notes.get("data") or {}
@@ -144,10 +144,10 @@ class _Setup:
         eos = self.tokenizer.eos_token_id if self.tokenizer is not None else _configured_eos(limits)
         vocabulary = limits.vocabulary(self.tokenizer)
         self.rules = RowRules(data.max_length, window, limit, data.overlong, data.pack, vocabulary, eos, drops_bad_rows)
-        self.tokenising = Tokenising(self.sources, data, self.tokenizer, self.cache, limit.tokens)
+        self.tokenizing = Tokenizing(self.sources, data, self.tokenizer, self.cache, limit.tokens)
 
     def load(self, rank: int, ranks: int) -> tuple[list[SourceRows], dict[str, str]]:
-        stored = self.tokenising.run(rank, ranks)
+        stored = self.tokenizing.run(rank, ranks)
         loaded = [SourceRows(*pair, self.rules, self.cache) for pair in zip(self.sources, stored, strict=True)]
         self.loaded = loaded
         self._settle_template(used=any(source.styles["chat"] for source in loaded))
@@ -157,7 +157,7 @@ class _Setup:
                 files[f"{rows.source.key}.ignore"] = str(checksum)
         if self.sources[0].has_pairs:
             files["rows"] = "pairs"
-        return loaded, self.tokenising.fingerprints | files
+        return loaded, self.tokenizing.fingerprints | files
 
     def _settle_template(self, used: bool) -> None:
         if not self.given_template or self.given_template == self.tokenizer.chat_template:

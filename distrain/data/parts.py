@@ -1,4 +1,4 @@
-"""A part is what is tokenised and cached as one: a file, or a bundle of small ones."""
+"""A part is what is tokenized and cached as one: a file, or a bundle of small ones."""
 
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -14,14 +14,14 @@ from distrain.data.read.records import DataFile, Passage
 from distrain.data.read.sources import FoundSource
 from distrain.recipe import DataConfig
 
-# Among many files, caching each small one by itself would take longer than tokenising it.
+# Among many files, caching each small one by itself would take longer than tokenizing it.
 _MANY_FILES, _SMALL_BYTES, _MEAN_BUNDLE = 100, 1 << 18, 256
 _BATCH_CHARACTERS = 1 << 17
 
 
 @dataclass(frozen=True)
 class Part:
-    """Files that are tokenised and cached together, and how their fields are read."""
+    """Files that are tokenized and cached together, and how their fields are read."""
 
     files: tuple[DataFile, ...]
     names: FieldNames

@@ -1,4 +1,4 @@
-"""Tells the other ranks of a failure in tokenising, through a file, as a collective would wait for the slowest."""
+"""Tells the other ranks of a failure in tokenizing, through a file, as a collective would wait for the slowest."""
 
 import contextlib
 import uuid
@@ -11,7 +11,7 @@ from distrain.runtime.files import write_json
 
 
 class Peers:
-    """The other ranks that tokenise the same data.
+    """The other ranks that tokenize the same data.
 
     Without this, each rank in turn would take over a broken file and read it up to the same mistake.
     """
@@ -32,7 +32,7 @@ class Peers:
         except Exception as error:
             if self._note and self._read() in (None, self._of_an_earlier_start):
                 by_user = isinstance(error, UserError)
-                message = str(error) if by_user else f"Tokenising failed on rank {self.rank}: {error!r}"
+                message = str(error) if by_user else f"Tokenizing failed on rank {self.rank}: {error!r}"
                 with contextlib.suppress(OSError):  # the others then find out by trying
                     write_json(self._note, {"id": uuid.uuid4().hex, "by_user": by_user, "message": message})
             raise

@@ -51,9 +51,9 @@ class _PromptNames(FieldNames):
         mapped_first = sorted([*names, "text", "chosen"], key=lambda name: name not in self.columns or name in _ANSWERS)
         return [(name, (name,)) for name in mapped_first if name != "system"]
 
-    def objection(self, field: str, value: Any) -> str | None:
+    def refusal_cause(self, field: str, value: Any) -> str | None:
         """Nothing is learned, so labels and weights do not matter."""
-        return cause if (cause := super().objection(field, value)) == MEDIA_CAUSE else None
+        return cause if (cause := super().refusal_cause(field, value)) == MEDIA_CAUSE else None
 
     def no_shape(self, record: Any) -> RowError:
         return RowError(f"the fields ({', '.join(record)}) hold no prompt. {_HELP}")

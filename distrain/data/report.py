@@ -15,7 +15,7 @@ _COUNTED = {
     "dropped": "{n} example(s) are longer than {limit} and were dropped",
     "no target left": "{n} example(s) were dropped, as truncating to {limit} leaves them no target",
     "same answers": "{n} pair(s) were dropped, as both answers are the same within {limit}",
-    "cut messages": "{n} more message(s) of long chats lie past {limit}, and were not tokenised",
+    "cut messages": "{n} more message(s) of long chats lie past {limit}, and were not tokenized",
     "nothing to learn": "{n} record(s) were dropped, as they have no answer or label to learn",
     "empty answer": "{n} record(s) have an empty answer, which is left out",
     "empty prompt": "{n} record(s) were dropped, as their prompt is empty (a document belongs in the field text)",

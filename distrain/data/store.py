@@ -36,7 +36,7 @@ EXAMPLE = np.dtype([("start", "<i8"), ("length", "<i4"), ("first_learned", "<i4"
 
 @dataclass
 class Summary:
-    """What a part holds, and what was noticed while it was tokenised."""
+    """What a part holds, and what was noticed while it was tokenized."""
 
     kind: str | None = None  # "text" or "examples"; None for a part without rows
     dtype: str = "uint32"

@@ -30,7 +30,7 @@ _LOG_SECONDS = 60
 
 
 class _Job:
-    """Parts that are tokenised in order: one, or all of a source with a limit, where each needs the count so far."""
+    """Parts that are tokenized in order: one, or all of a source with a limit, where each needs the count so far."""
 
     def __init__(self, source_index: int, parts: list[Part], limit: int | None) -> None:
         self.source_index, self.parts, self.limit = source_index, parts, limit
@@ -45,8 +45,8 @@ class _Job:
         return self.parts[len(self.stored)] if len(self.stored) < len(self.parts) and self.left != 0 else None
 
 
-class Tokenising:
-    """The work of tokenising all of a recipe's sources into the cache, shared among the ranks."""
+class Tokenizing:
+    """The work of tokenizing all of a recipe's sources into the cache, shared among the ranks."""
 
     def __init__(
         self, sources: list[FoundSource], data: DataConfig, tokenizer: Any, cache: Cache, max_length: int
@@ -62,7 +62,7 @@ class Tokenising:
             _CACHE_FORMAT, self.fingerprints, data.prompt_format, data.learn, data.prompt_style, data.bad_rows
         )
         self.jobs = [job for index, source in enumerate(sources) for job in _jobs(index, source, data)]
-        self.files_tokenised = self.tokens_made = 0
+        self.files_tokenized = self.tokens_made = 0
 
     def run(self, rank: int = 0, ranks: int = 1) -> list[list[StoredPart]]:
         """Each source's parts, once all are in the cache."""
@@ -85,10 +85,10 @@ class Tokenising:
             self.peers = Peers(self.cache, work, rank, ranks)
             with self._working(waiting, rank, ranks):
                 self._share(waiting)
-        if self.files_tokenised:
+        if self.files_tokenized:
             where = " on this rank" if ranks > 1 else ""
             log.info(
-                f"Tokenised {self.files_tokenised:,} file(s) into {self.tokens_made:,} tokens "
+                f"Tokenized {self.files_tokenized:,} file(s) into {self.tokens_made:,} tokens "
                 f"in {time.monotonic() - began:.1f} s{where}; the cache is {self.cache.root}"
             )
 
@@ -98,7 +98,7 @@ class Tokenising:
         self.workers = Workers(self.encoder, self.data.workers or usable_cores(busy_here))
         size = sum(part.size for job in jobs for part in job.parts)
         silent = None if rank == 0 else True  # None: a bar on a terminal only
-        self.bar = tqdm(desc="tokenising", total=size, unit="B", unit_scale=True, disable=silent, leave=False)
+        self.bar = tqdm(desc="tokenizing", total=size, unit="B", unit_scale=True, disable=silent, leave=False)
         self.logged_at = time.monotonic()
         try:
             with self.bar, tokenizer_threads(1):
@@ -133,7 +133,7 @@ class Tokenising:
             try:
                 with self.cache.lock(name).acquire(blocking=False), self.peers.told_of_failure():
                     self.peers.check()
-                    job.stored.append(self._tokenised(part, job.left, name))
+                    job.stored.append(self._tokenized(part, job.left, name))
             except Timeout:
                 return False
         return True
@@ -145,7 +145,7 @@ class Tokenising:
     def _cached(self, part: Part, digests: list[str], limit: int | None) -> Path | None:
         return next(filter(is_whole, (self._folder(part, digests, limit, cut) for cut in (False, True))), None)
 
-    def _tokenised(self, part: Part, limit: int | None, lock_name: str) -> StoredPart:
+    def _tokenized(self, part: Part, limit: int | None, lock_name: str) -> StoredPart:
         identity = identity_of(part.paths)
         digests = self.cache.digests(part.paths)
         if not (folder := self._cached(part, digests, limit)):
@@ -160,7 +160,7 @@ class Tokenising:
                     raise UserError(f"{part.paths[0]} changed while it was read. Start again once it is written.")
                 folder = self._folder(part, digests, limit, "cut messages" in writer.summary.counts)
                 self.cache.publish(partial, folder)
-            self.files_tokenised += len(part.files)
+            self.files_tokenized += len(part.files)
             self.tokens_made += writer.summary.tokens
         return StoredPart(part, folder, digests)
 
@@ -168,7 +168,7 @@ class Tokenising:
         self.peers.check()
         if self.bar.disable and time.monotonic() - self.logged_at > _LOG_SECONDS:
             self.logged_at = time.monotonic()
-            log.info(f"Tokenising {part.paths[0]}: {self.tokens_made + tokens:,} tokens so far")
+            log.info(f"Tokenizing {part.paths[0]}: {self.tokens_made + tokens:,} tokens so far")
 
 
 def _jobs(source_index: int, source: FoundSource, data: DataConfig) -> list[_Job]:

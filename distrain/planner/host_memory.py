@@ -6,7 +6,7 @@ from distrain.checkpoint.writer import STREAMED_FILE_BYTES
 from distrain.engines import memory
 from distrain.engines.layout import Layout
 from distrain.engines.memory import FP32_BYTES, HALF_BYTES
-from distrain.planner import peak_memory as planner
+from distrain.planner import peak_memory
 from distrain.planner.peak_memory import USABLE_MEMORY_FRACTION, Machine, Workload
 from distrain.runtime.hardware import GIB
 
@@ -48,7 +48,9 @@ def host_memory(work: Workload, layout: Layout, machine: Machine) -> HostMemory:
     savers = machine.ranks if layout.engine == "ddp" else dims.shard  # with HSDP, the first group saves for all
     copy = work.checkpoint_bytes() * min(1, ranks / savers)
     if machine.device == "cpu":  # the state is written from where it is, and loads before there are activations
-        return HostMemory(ranks * sum(planner.estimate(work, layout, machine).values()), 0, copy, machine.host_memory)
+        return HostMemory(
+            ranks * sum(peak_memory.estimate(work, layout, machine).values()), 0, copy, machine.host_memory
+        )
     largest = (HALF_BYTES + FP32_BYTES) * work.stats.largest_tensor  # as it is stored, and widened
     streaming = ranks * (largest + STREAMED_FILE_BYTES)
     inputs = offloaded_activations(work, layout, machine)
@@ -59,8 +61,8 @@ def host_memory(work: Workload, layout: Layout, machine: Machine) -> HostMemory:
 def offloaded_activations(work: Workload, layout: Layout, machine: Machine) -> float:
     """By one rank, in the largest micro-batch that offloads any."""
     inputs = [
-        planner.layer_input_bytes(each, layout, machine)
-        for each in planner.by_long_rows(work, layout)
+        peak_memory.layer_input_bytes(each, layout, machine)
+        for each in peak_memory.by_long_rows(work, layout)
         if layout.for_row(each.largest_row).offload_activations
     ]
     return work.stats.layers * max(inputs, default=0)

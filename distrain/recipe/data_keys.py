@@ -110,7 +110,7 @@ class DataConfig(Section):
     cache_dir: Annotated[PathText, AfterValidator(local_path)] | None = None
     """The token cache; all nodes must see it. Null: `distrain/` under `$XDG_CACHE_HOME` or `~/.cache`."""
     workers: PositiveCount | None = None
-    """Tokenising processes. Null: one per CPU core."""
+    """Tokenizing processes. Null: one per CPU core."""
 
     @field_validator("train")
     @classmethod

@@ -95,7 +95,7 @@ def test_generate_refuses_a_prompt_of_no_tokens(tmp_path, capsys):
     assert "The prompt is empty" in capsys.readouterr().err
 
 
-def slowly_tokenised(words):
+def slowly_tokenized(words):
     """Rank 0 takes longer over the data than the ranks will wait in a collective."""
     import os
     import time
@@ -111,9 +111,9 @@ def slowly_tokenised(words):
 
 
 @slow
-def test_slow_tokenising_outlasts_the_collective_timeout(tmp_path, model_of):
+def test_slow_tokenizing_outlasts_the_collective_timeout(tmp_path, model_of):
     trial = Trial(tmp_path, model_of("llama"))
-    Ranks(2, slowly_tokenised, trial.words(layout__timeout_minutes=0.08)).results()
+    Ranks(2, slowly_tokenized, trial.words(layout__timeout_minutes=0.08)).results()
     assert trial.status()["status"] == "finished"
 
 

@@ -1,4 +1,4 @@
-"""What tokenises again, and what does not."""
+"""What tokenizes again, and what does not."""
 
 import errno
 import os
@@ -10,7 +10,7 @@ import pytest
 from transformers import AutoConfig, AutoTokenizer
 
 from distrain import UserError
-from distrain.data import cache, changed_content, tokenise_shard
+from distrain.data import cache, changed_content, tokenize_shard
 from distrain.data.cache import Cache
 from distrain.errors import RunError
 
@@ -45,7 +45,7 @@ def test_editing_data_template_or_tokenizer_under_the_same_name_rebuilds(bench):
     assert bench.rows_of(fourth)[0][0] == bench.stock("base").encode("!Q</s>B</s>") != bench.rows_of(third)[0][0]
 
 
-def test_length_weights_times_and_more_sources_tokenise_nothing_again(bench):
+def test_length_weights_times_and_more_sources_tokenize_nothing_again(bench):
     a, b = bench.write("a.txt", PROSE), bench.write("b.txt", "Other text")
     first, before = bench.corpus(a, max_length=64), bench.cached()
     Path(a).touch()
@@ -72,7 +72,7 @@ def test_shards_share_out_the_files_and_leave_nothing_to_do(bench):
         bench.write(f"d/{number}.txt", f"File {number}")
     counts = []
     for index in (2, 0, 0, 1):
-        tokenise_shard(bench.recipe("d"), bench.limits(), index, 3)
+        tokenize_shard(bench.recipe("d"), bench.limits(), index, 3)
         counts.append(len(bench.cached()))
     before = bench.cached()
     assert counts == [1, 3, 3, 5]
@@ -135,7 +135,7 @@ def test_a_trained_tokenizer_is_deterministic_lossless_and_cached(bench, caplog)
     caplog.clear()
     bench.corpus([{"path": path, "weight": at + 1} for at, path in enumerate(sources)], max_length=50, **keys)
     assert "Training a tokenizer" not in caplog.text
-    assert "Tokenised" not in caplog.text
+    assert "Tokenized" not in caplog.text
     tokenizer = first.tokenizer
     assert len(tokenizer) == 280
     assert len(tokenizer.encode(PROSE)) < 0.8 * len(PROSE)

@@ -53,7 +53,7 @@ def test_rows_are_shown_with_the_learned_part_marked(command, monkeypatch):
     assert "\x1b[32m [red]four</s>" in command()[1]
 
 
-def test_a_shard_only_tokenises(bench, command):
+def test_a_shard_only_tokenizes(bench, command):
     assert (command("--shard", "1/2")[:2], len(bench.cached())) == ((0, ""), 0)
     assert (command("--shard", "0/2")[:2], len(bench.cached())) == ((0, ""), 1)
     with pytest.raises(SystemExit, match="2"):

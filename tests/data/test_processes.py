@@ -66,7 +66,7 @@ def test_workers_give_the_same_rows_and_the_first_mistake(bench):
         bench.corpus(name, workers=2)
 
 
-def test_slow_ranks_share_the_files_and_tokenise_each_once(bench, start_rank):
+def test_slow_ranks_share_the_files_and_tokenize_each_once(bench, start_rank):
     for name in "ab":
         bench.write(f"d/{name}.txt", f"File {name}")
 

@@ -277,7 +277,7 @@ def test_no_work_is_done_on_turns_that_max_length_cuts(bench, monkeypatch, caplo
     uncut = [(ids[:400], labels[:400]) for ids, labels in rows_and_work(100, 10**4)[0] if max(labels[:400]) > 0]
     (short, work), (long, more_work) = rows_and_work(200), rows_and_work(2000)
     assert (short, long, more_work) == (uncut, uncut, work)
-    assert "were not tokenised" in caplog.text
+    assert "were not tokenized" in caplog.text
     if learn != "last_answer":
         assert sum(len(ids) for ids, _ in rows_and_work(200, 500)[0]) > sum(len(ids) for ids, _ in short)
 

@@ -33,7 +33,7 @@ def test_documents_are_joined_cut_into_windows_and_kept_apart(bench, kind):
 
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("pieces", [["the", " cat", "  ", "\n", "\n\n", ".", "'s", " 42"], ["猫", "坐", "。", "\n"]])
-def test_a_long_text_file_has_the_ids_of_tokenising_it_whole(bench, kind, pieces):
+def test_a_long_text_file_has_the_ids_of_tokenizing_it_whole(bench, kind, pieces):
     text = "".join(random.Random(0).choices(pieces, k=50_000))
     [(ids, labels)] = bench.rows(bench.write("a.txt", text), kind=kind, max_length=10**6, bad_rows="drop")
     assert ids == [*bench.stock(kind).encode(text), EOS]

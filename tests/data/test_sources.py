@@ -179,7 +179,7 @@ def test_ids_need_no_tokenizer(bench):
         bench.corpus(bench.write("a.txt", "text"), kind="model")
 
 
-def test_a_padded_pre_tokenised_folder(bench):
+def test_a_padded_pre_tokenized_folder(bench):
     columns = {
         "input_ids": [[5, 6, 2, 2], [0, 1, 2, 3]] * 100,
         "attention_mask": [[1, 1, 1, 0], [0, 0, 1, 1]] * 100,

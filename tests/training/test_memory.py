@@ -18,8 +18,7 @@ from distrain.data.packing import balance_across_ranks, pack_sequences
 from distrain.engines import memory
 from distrain.engines.layout import Layout
 from distrain.modules.layers import decoder_layers
-from distrain.planner import activations
-from distrain.planner import peak_memory as planner
+from distrain.planner import activations, peak_memory
 from distrain.planner.auto_layout import choose_layout
 from distrain.planner.host_memory import host_memory
 from distrain.runtime import hardware
@@ -164,7 +163,7 @@ def test_auto_adds_what_a_longer_row_needs_the_cheapest_first(recipe_file):
     def chosen(row, **machine):
         longer, on = replace(work, largest_row=row, row_counts={row: 1}), replace(job.machine, **machine)
         layout = choose_layout(longer, on)
-        assert planner.fits(longer, layout, on)
+        assert peak_memory.fits(longer, layout, on)
         return layout, host_memory(longer, layout, on)
 
     for row in (4096, 65536, 163840, 262144, 1 << 20):

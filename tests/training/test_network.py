@@ -11,7 +11,7 @@ from distrain.cli import main
 from distrain.commands.plan import machine_for
 from distrain.commands.plan.assumptions import assumed_job, expected_kernels
 from distrain.engines.layout import Layout
-from distrain.planner import peak_memory as planner
+from distrain.planner import peak_memory
 from distrain.planner.auto_layout import choose_layout
 from distrain.planner.step_time import step_time
 from distrain.planner.traffic import traffic
@@ -47,7 +47,7 @@ def test_auto_spreads_the_experts_over_nodes_only_where_the_network_bounds_a_ste
     bound = step_time(work, choose_layout(within_nodes, machine), machine)
     assert bound.is_network_bound and (bound.seconds, bound.compute) == pytest.approx((52, 20), rel=0.05)
     chosen = choose_layout(work, machine)
-    assert chosen.expert_parallel > 8 and planner.fits(work, chosen, machine)
+    assert chosen.expert_parallel > 8 and peak_memory.fits(work, chosen, machine)
     assert step_time(work, chosen, machine).seconds <= bound.compute
     assert choose_layout(work, replace(machine, link=10 * machine.link)).expert_parallel == 8
 

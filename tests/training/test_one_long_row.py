@@ -14,7 +14,7 @@ from distrain.cli import main
 from distrain.commands.plan import machine_for
 from distrain.commands.plan.assumptions import assumed_job, expected_kernels
 from distrain.engines.layout import LongRows
-from distrain.planner import peak_memory as planner
+from distrain.planner import peak_memory
 from distrain.planner.auto_layout import choose_layout
 from distrain.planner.host_memory import host_memory
 from distrain.runtime.gpus import known_gpu
@@ -189,7 +189,7 @@ def test_large_models_keep_their_layout_when_long_rows_join_the_data(tmp_path):
     longer = {6000: 1, 30_000: 1, 200_000: 1}
     mixed = replace(short, row_counts=short.row_counts | longer, largest_row=200_000)
     layout = choose_layout(mixed, machine)
-    assert replace(layout, long_rows=()) == choose_layout(short, machine) and planner.fits(mixed, layout, machine)
+    assert replace(layout, long_rows=()) == choose_layout(short, machine) and peak_memory.fits(mixed, layout, machine)
     keys = [(one.recompute, one.offload_activations) for one in map(layout.for_row, longer)]
     assert keys == [(False, False), ("selective", False), (True, True)]
     offloaded = host_memory(mixed, layout, machine).training - host_memory(short, layout, machine).training

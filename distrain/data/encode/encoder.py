@@ -1,4 +1,4 @@
-"""Turns a batch of records into arrays of ids and labels. This is the work that tokenising processes do."""
+"""Turns a batch of records into arrays of ids and labels. This is the work that tokenizing processes do."""
 
 from typing import Any
 
@@ -68,7 +68,7 @@ class RecordEncoder:
                 findings.found = {(DROPPED, "", cause): None}
             for finding in findings.found:
                 out.tally.add(finding, 1, file_index, record.number)
-        # Chats are tokenised once all are rendered: taking turns, Jinja and the tokenizer evict each other's caches.
+        # Chats are tokenized once all are rendered: taking turns, Jinja and the tokenizer evict each other's caches.
         for (file_index, _, record), draft in zip(batch, drafts, strict=True):
             out.pieces += [(file_index, record.number, piece) for piece in self._maker.tokenized(draft, out)]
         if self._unknown is not None and not out.styles["ids"]:

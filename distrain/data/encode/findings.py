@@ -44,7 +44,7 @@ class Findings:
         self.add(UNUSED, field)
 
     def check(self, field: str, value: Any) -> None:
-        if cause := self.names.objection("image" if value is MEDIA else field, value):
+        if cause := self.names.refusal_cause("image" if value is MEDIA else field, value):
             self.refuse(field, cause)
 
     def refuse(self, field: str, cause: str) -> None:

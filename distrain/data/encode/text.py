@@ -68,7 +68,7 @@ class TextEncoder:
         return list(map(self.encode, texts, ends))
 
     def joins_cleanly(self, before: str, text: str) -> bool:
-        """Whether the ids of `before` stay the same when it is tokenised together with `text`."""
+        """Whether the ids of `before` stay the same when it is tokenized together with `text`."""
         return self._after(before[-CONTEXT_CHARACTERS:], text[:CONTEXT_CHARACTERS]) is not None
 
     def _continuation(self, text: str, before: str) -> list[int]:

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from distrain.data.read.records import RowError
 from distrain.data.read.split_names import HELD_OUT_FLAG, SPLIT_COLUMN
-from distrain.data.read.suspect_fields import PAIRS, may_be_refused, objection_to
+from distrain.data.read.suspect_fields import PAIRS, may_be_refused, suspect_field_named
 from distrain.errors import UserError
 
 CHAT_FIELDS = ("messages", "conversations", "conversation")
@@ -144,9 +144,9 @@ class FieldNames:
         """Whether the field is ignored, and could otherwise be read or refused."""
         return fold(field) in self.skipped or fold(field).rpartition(".")[2] in self.skipped
 
-    def objection(self, field: str, value: Any) -> str | None:
+    def refusal_cause(self, field: str, value: Any) -> str | None:
         """Why a record cannot be learned with this field left unused; None for plain metadata."""
-        found = objection_to(fold(field))
+        found = suspect_field_named(fold(field))
         if not found or is_blank(value) or (found.cause == PAIRS and self.takes_pairs):
             return None
         return found.cause if found.applies(value) else None
@@ -212,7 +212,7 @@ class FieldNames:
     def no_shape(self, record: Mapping[str, Any]) -> RowError:
         renaming = self.renaming(list(record))
         for name in record:
-            if self.objection(name, "?") == PAIRS and not (self.uses(name) or self.ignores(name)):
+            if self.refusal_cause(name, "?") == PAIRS and not (self.uses(name) or self.ignores(name)):
                 columns = '{"messages": "chosen"}' if "prompt" not in renaming else '{"completion": "chosen"}'
                 return RowError(f"field {name!r} {PAIRS}, or give the source columns {columns} and ignore rejected")
         for ours, theirs in self.columns.items():

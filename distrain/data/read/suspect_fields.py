@@ -55,7 +55,7 @@ def _is_a_bad_label(value: Any) -> bool:
     return text in _BAD or (bool(_NUMBER.fullmatch(text)) and float(text) < 1)
 
 
-class Objection(NamedTuple):
+class SuspectField(NamedTuple):
     """Why a record cannot be learned without a field, and for which of its values."""
 
     names: str  # a regular expression
@@ -66,39 +66,39 @@ class Objection(NamedTuple):
 _ANSWER = r"(response|answer|output|completion|text|messages?|conversations?)"
 _SWITCH = r"(should|do|use|used|compute|calc|calculate|include|included|keep|apply|enable|count|allow|can|to)(_\w+)?"
 # The first whose names match decides.
-_OBJECTIONS = (
-    Objection(
+_SUSPECT_FIELDS = (
+    SuspectField(
         rf"({_ANSWER}_)?(chosen|rejected)(_{_ANSWER})?|(non_)?preferred_output",
         PAIRS,
         lambda value: not _NUMBER.fullmatch(_spelled(value)),
     ),
-    Objection(r"label|kto_tag", _LABEL, _is_a_bad_label),
+    SuspectField(r"label|kto_tag", _LABEL, _is_a_bad_label),
     # These may also hold a class, or the letter of the right choice.
-    Objection(r"\w+_label", _VERDICT, lambda value: _spelled(value) in ("false", "no")),
-    Objection(r"(is_)?(correct(ness)?|valid|desirable|good|preferred|accepted|passed)", _VERDICT, _is_false),
-    Objection(
+    SuspectField(r"\w+_label", _VERDICT, lambda value: _spelled(value) in ("false", "no")),
+    SuspectField(r"(is_)?(correct(ness)?|valid|desirable|good|preferred|accepted|passed)", _VERDICT, _is_false),
+    SuspectField(
         r"(is_)?(bad|wrong|incorrect|undesirable)|ignored?|skip|excluded?(_from_\w+)?"
         r"|(no|skip|ignore|exclude|disable|mask)_(loss|train(ing)?)",
         _EXCLUDED,
         _is_true,
     ),
-    Objection(r"(\w+_)?masked(_\w+)?", _MASK, lambda value: _is_numeric(value) and not _is_false(value)),
-    Objection(r"mask", _MASK, _is_numeric),  # true means "learn" to some trainers, and "leave out" to others
-    Objection(
+    SuspectField(r"(\w+_)?masked(_\w+)?", _MASK, lambda value: _is_numeric(value) and not _is_false(value)),
+    SuspectField(r"mask", _MASK, _is_numeric),  # true means "learn" to some trainers, and "leave out" to others
+    SuspectField(
         r"(\w+_)?train(ing)?_(details?|on_\w+)|roles_to_train|loss_scale", _MASK, lambda value: not _is_true(value)
     ),
-    Objection(
+    SuspectField(
         r"((sample|example|row|token|loss)_?)?weights?|loss(_\w+)?|rewards?|advantages?|labels|train(ing|able)?|learn"
         r"|(?!special_tokens_)(\w+_)?masks?(_\w+)?",
         _MASK,
         _is_a_weight,
     ),
-    Objection(
+    SuspectField(
         rf"({_SWITCH}|is|in|for|has|with)_(loss|train(ing|able)?|learn(ed)?)|(is_)?supervised?|is_target",
         _EXCLUDED,
         _is_false,
     ),
-    Objection(
+    SuspectField(
         r"(image|img|audio|video)s?(_(url|path|file|bytes|base64)s?)?|pixel_values\w*|input_features",
         MEDIA_CAUSE,
         lambda value: _spelled(value) not in (*_TRUE, *_FALSE),
@@ -136,9 +136,9 @@ _DEPEND_ON_THE_RECORD = (
 
 
 @lru_cache(maxsize=1024)
-def objection_to(name: str) -> Objection | None:
+def suspect_field_named(name: str) -> SuspectField | None:
     """`name` is in lower case. That of a message's field is such as `messages.weight`."""
-    return next((objection for objection in _OBJECTIONS if re.fullmatch(objection.names, last_word(name))), None)
+    return next((field for field in _SUSPECT_FIELDS if re.fullmatch(field.names, last_word(name))), None)
 
 
 @lru_cache(maxsize=1024)
@@ -149,7 +149,9 @@ def last_word(name: str) -> str:
 
 @lru_cache(maxsize=1024)
 def may_be_refused(name: str) -> bool:
-    return bool(objection_to(name)) or any(pattern.fullmatch(last_word(name)) for pattern in _DEPEND_ON_THE_RECORD)
+    return bool(suspect_field_named(name)) or any(
+        pattern.fullmatch(last_word(name)) for pattern in _DEPEND_ON_THE_RECORD
+    )
 
 
 def strings_in(value: Any) -> Iterator[str]:

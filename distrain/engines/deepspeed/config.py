@@ -109,13 +109,13 @@ def _check_batch_factors(path: Path, config: dict[str, Any], rows: int, ranks: i
 def set_aside(path: Path, stage: int) -> list[str]:
     """A note on each setting of a file that changes nothing that is learned, and that distrain cannot follow."""
     config = _read(path)
-    notes = [f"{path}: {key} is turned off; it does not work here" for key in _switched_on_in_vain(config, stage)]
+    notes = [f"{path}: {key} is turned off; it does not work here" for key in _unsupported_options(config, stage)]
     if _given_batch_factors(config):
         notes.append(f"{path}: its batch sizes have no effect: layout.micro_tokens sets the micro-batch size")
     return notes
 
 
-def _switched_on_in_vain(config: dict[str, Any], stage: int) -> list[str]:
+def _unsupported_options(config: dict[str, Any], stage: int) -> list[str]:
     # With the first, DeepSpeed's map from parameters to their shards is wrong. It refuses the second when the number
     # of micro-batches in a step is not its own to choose.
     keys = ["round_robin_gradients", *(["overlap_comm"] if stage == 1 else [])]
@@ -136,7 +136,7 @@ def resolve(path: Path, stage: int, recipe: Recipe, weights: str, stats: ModelSt
         key: sizes.get(key, value) if value == _AUTO else value for key, value in given["zero_optimization"].items()
     }
     zero["memory_efficient_linear"] = False  # it would replace torch's linear function for the whole process
-    zero |= dict.fromkeys(_switched_on_in_vain(given, stage), False)
+    zero |= dict.fromkeys(_unsupported_options(given, stage), False)
     ours = ("optimizer", "scheduler", "train_batch_size", "bfloat16")
     config = _without_auto(
         {key: value for key, value in given.items() if key not in ours} | {"zero_optimization": zero}

@@ -17,8 +17,7 @@ from distrain.kernels.base import KernelConfig
 from distrain.kernels.checks.trial import KernelTrial
 from distrain.kernels.registry import COMPILATION, add_kernels, select_kernels
 from distrain.models.dummy import build_dummy_model, copy_with_one_layer
-from distrain.planner import auto_layout
-from distrain.planner import peak_memory as planner
+from distrain.planner import auto_layout, peak_memory
 from distrain.planner.activations import ActivationMeter
 from distrain.planner.host_memory import HostMemory, host_memory
 from distrain.planner.peak_memory import Workload
@@ -117,11 +116,11 @@ def plan_with(job: Job, kernels: KernelConfig) -> Plan:
     work, machine = workload_of(job, kernels), job.machine
     layout = (auto_layout.choose_layout if job.trains else auto_layout.choose_evaluation_layout)(work, machine)
     _refuse_what_cannot_work(job, kernels, layout)
-    memory, host = planner.estimate(work, layout, machine), host_memory(work, layout, machine)
+    memory, host = peak_memory.estimate(work, layout, machine), host_memory(work, layout, machine)
     host = host if _saves_before_the_end(job) else replace(host, checkpoint_copy=0)
     if machine.device == "cpu" and host.checkpoint_copy and host.has_room_for_copy:
         memory["checkpoint copy"] = host.checkpoint_copy / machine.ranks_per_node
-    return Plan(kernels, layout, work, memory, planner.fits(work, layout, machine), host)
+    return Plan(kernels, layout, work, memory, peak_memory.fits(work, layout, machine), host)
 
 
 def workload_of(job: Job, kernels: KernelConfig) -> Workload:

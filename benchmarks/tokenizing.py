@@ -1,6 +1,6 @@
-"""Times tokenising into the cache beside the tokenizer's own batch call, on the same text and cores.
+"""Times tokenizing into the cache beside the tokenizer's own batch call, on the same text and cores.
 
-    python benchmarks/tokenising.py [--tokenizer NAME] [--megabytes 8] [--repeats 3]
+    python benchmarks/tokenizing.py [--tokenizer NAME] [--megabytes 8] [--repeats 3]
 
 The text is Python's library source. distrain's time runs from the file to a finished cache; the tokenizer's is for
 strings that are already in memory, and for chats already rendered. Loading the tokenizer is in neither.
@@ -24,7 +24,7 @@ from transformers import AutoTokenizer
 from distrain import DataConfig
 from distrain.data.cache import Cache
 from distrain.data.read.sources import find_sources
-from distrain.data.tokenizing import Tokenising
+from distrain.data.tokenizing import Tokenizing
 from distrain.data.workers import usable_cores
 
 BATCH = 1000
@@ -78,8 +78,8 @@ def time_distrain(tokenizer: Any, name: str, content: str, **timing: Any) -> tup
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, name).write_text(content, encoding="utf-8")
         data, cache = DataConfig(train=Path(folder, name)), Cache(f"{folder}/cache")
-        tokenising = Tokenising(find_sources(data.train, "train", cache), data, tokenizer, cache, MAX_LENGTH)
-        return seconds(tokenising.run, **timing), tokenising.tokens_made
+        tokenizing = Tokenizing(find_sources(data.train, "train", cache), data, tokenizer, cache, MAX_LENGTH)
+        return seconds(tokenizing.run, **timing), tokenizing.tokens_made
 
 
 def long_chats(tokenizer: Any, repeats: int) -> None:

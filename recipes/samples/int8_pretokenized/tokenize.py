@@ -1,4 +1,4 @@
-"""Turns questions.jsonl into padded rows of ids: python tokenise.py MODEL FOLDER"""
+"""Turns questions.jsonl into padded rows of ids: python tokenize.py MODEL FOLDER"""
 
 import json
 import sys
