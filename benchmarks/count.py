@@ -35,6 +35,7 @@ from distrain.runtime.world import World
 from distrain.training.batch_loader import BatchLoader
 from distrain.training.loop import training_steps
 from distrain.training.setup import build, plan_with, prepare
+from distrain.training.sources import CorpusSource
 from tests import emulator
 from tests.support import fake
 
@@ -119,8 +120,8 @@ def fake_run(config: dict[str, Any], overrides: list[str], row: int = ROW) -> It
         if kind := recipe.model.quantize:  # bitsandbytes makes its code book at first use, from real values
             quantize.pack(torch.ones(1, 64), kind, False, torch.bfloat16)
         with mode:
-            engine, loader = build(job, plan, world)
-        yield job, engine, training_steps(job, engine, loader, Progress())
+            module = build(job, plan, world)
+        yield job, module.engine, training_steps(module, CorpusSource(job), job.schedule, Progress())
 
 
 def _recipe(folder: Path, config: dict[str, Any], row: int) -> dict[str, Any]:

@@ -22,6 +22,7 @@ from distrain.checkpoint.format import Progress
 from distrain.runtime.world import join
 from distrain.training import setup
 from distrain.training.loop import training_steps
+from distrain.training.sources import CorpusSource
 from tests.support import tiny
 
 STEPS, ROWS_A_STEP, SHORTEST, LONGEST = 3, 16, 16, 1024
@@ -40,7 +41,7 @@ def steps_of(kind: str, rows: Path, overrides: list[str]) -> Iterator[Any]:
         "train": {"steps": STEPS + 1, "global_batch_size": ROWS_A_STEP},
     }
     job = setup.prepare(load_recipe(recipe, overrides), world := join(1))
-    return training_steps(job, *setup.build(job, setup.plan(job, world), world), Progress())
+    return training_steps(setup.build(job, setup.plan(job, world), world), CorpusSource(job), job.schedule, Progress())
 
 
 def timed(steps: Iterator[Any]) -> tuple[float, float]:

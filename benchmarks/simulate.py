@@ -147,7 +147,8 @@ def bytes_of_a_step(job: Job, plan: Plan) -> tuple[int, int]:
         model.base = fake.ValuelessWeights({name: model.shapes[name] for name in model.stock_names})
     dist.init_process_group("fake", rank=0, world_size=ranks, store=FakeStore())
     with _without_values(), FakeTensorMode(allow_non_fake_inputs=True), LiveBytes() as live, live.seeing_resizes():
-        engine, loader = build(job, plan, World(torch.device("cuda", 0), 0, ranks, min(ranks, 8)))
+        built = build(job, plan, World(torch.device("cuda", 0), 0, ranks, min(ranks, 8)))
+        engine, loader = built.engine, built.loader
         _update(engine)
         for parameter in job.lazy_model.model.parameters():
             parameter.grad = torch.zeros_like(parameter) if parameter.requires_grad else None

@@ -15,7 +15,6 @@ from distrain.results.export import round_as_exported
 from distrain.runtime import console, hardware
 from distrain.runtime.run_folder import RunFolder
 from distrain.runtime.world import World, join
-from distrain.training.loop import evaluate
 from distrain.training.reference import ReferencePass
 from distrain.training.setup import Job, build, plan
 from distrain.training.setup.preparing import prepare_evaluation
@@ -48,10 +47,10 @@ def evaluate_model(
     reference = _reference_pass(job, world, of_run or _run_of(recipe)) if recipe.objective.has_reference else None
     if reference:
         reference.before_building()
-    engine, loader = build(job, planned, world)
+    module = build(job, planned, world)
     if reference:
-        reference.give_to(engine, loader)
-    line = evaluate(engine, loader, job.corpus.eval)
+        reference.give_to(module)
+    line = module.evaluate(job.corpus.eval)
     return line if world.rank == 0 else None
 
 

@@ -23,7 +23,8 @@ def inspect_recipe(recipe: Recipe, graph: Path | None) -> list[str]:
     world = World(hardware.default_device())
     job = prepare(for_one_process(recipe), world)
     planned = plan(job, world)
-    engine, loader = build(job, planned, world)
+    built = build(job, planned, world)
+    engine, loader = built.engine, built.loader
     lazy_model, rows = job.lazy_model, job.corpus.train
     batch = loader.load(rows, rows.pick(0, min(_TRIAL_ROWS, recipe.train.global_batch_size)))
     for index, micro_batch in enumerate(loader.micro_batches(batch)):

@@ -64,6 +64,19 @@ class MicroBatch:
         """The hidden states or logits of the positions whose next token is learned."""
         return values_BLX.flatten(0, -2).index_select(0, self.predictor_N)
 
+    def has_field(self, name: str) -> bool:
+        return any(name in row.fields for row in self.host_rows)
+
+    def token_field(self, name: str, default: float = 0.0) -> torch.Tensor:
+        """A field of the rows at each learned token, `_N` in fp32. `default` is for a row without it."""
+        values = np.concatenate([row.learned_values(name, default) for row in self.host_rows], dtype=np.float32)
+        before, after = self.learned_elsewhere
+        return self.to_device(values[before : len(values) - after])
+
+    def row_field(self, name: str, default: float = 0.0) -> torch.Tensor:
+        """A field that has one number for each row, `_R` in fp64."""
+        return self.to_device(np.array([row.fields.get(name, default) for row in self.host_rows], dtype=np.float64))
+
     def to_device(self, values: ArrayLike) -> torch.Tensor:
         """More values from the host, on the micro-batch's device."""
         return send(np.asarray(values), self.target_N.device)

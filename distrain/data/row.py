@@ -1,5 +1,6 @@
 """A row: what the data layer hands to training."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -16,6 +17,8 @@ class Row:
     labels: np.ndarray
     # Where each document in the row begins; the first is 0. Documents do not see each other.
     starts: np.ndarray = field(default_factory=lambda: np.zeros(1, dtype=np.int64))
+    # Numbers by name, for the loss: one for the whole row, or an array that is aligned as `labels` are.
+    fields: Mapping[str, float | np.ndarray] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.input_ids)
@@ -23,3 +26,7 @@ class Row:
     @property
     def learned(self) -> int:
         return int(np.count_nonzero(self.labels != IGNORE_INDEX))
+
+    def learned_values(self, name: str, default: float) -> np.ndarray:
+        """A field's value at each learned token."""
+        return np.broadcast_to(self.fields.get(name, default), len(self))[self.labels != IGNORE_INDEX]

@@ -35,7 +35,7 @@ class Schedule:
     """The learning rate schedule: a linear warm-up, then the decay that the recipe names."""
 
     def __init__(self, optim: OptimConfig, steps: int) -> None:
-        self.optim = optim
+        self.optim, self.steps = optim, steps
         self.warmup = optim.warmup_steps or math.ceil(round((optim.warmup_ratio or 0) * steps, 6))
         if self.warmup > steps:
             log.warning(

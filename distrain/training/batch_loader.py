@@ -25,6 +25,23 @@ class RowSource(Protocol):
 
 
 @dataclass(frozen=True)
+class RowList:
+    """Rows in memory, as a row source or an evaluation set."""
+
+    rows: Sequence[Row]
+    name: str | None = None
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def lengths(self, ids: np.ndarray, /) -> np.ndarray:
+        return np.array([len(self.rows[id]) for id in ids], dtype=np.int64)
+
+    def row(self, id: int, /) -> Row:
+        return self.rows[id]
+
+
+@dataclass(frozen=True)
 class LocalBatch:
     """One rank's part of a global batch as it has read it, before the ranks exchange their counts."""
 

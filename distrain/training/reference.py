@@ -18,7 +18,6 @@ from tqdm import tqdm
 
 from distrain.checkpoint import MANIFEST
 from distrain.checkpoint.format import Checkpoint
-from distrain.engines.base import Engine
 from distrain.errors import UserError
 from distrain.objectives.reference_table import ReferenceTable, digests_of
 from distrain.recipe import Recipe
@@ -28,9 +27,10 @@ from distrain.runtime.run_folder import RunFolder
 from distrain.runtime.signals import StopRequest
 from distrain.runtime.world import World
 from distrain.training import setup
-from distrain.training.batch_loader import BatchLoader, RowSource
+from distrain.training.batch_loader import RowSource
 from distrain.training.resume import ResumePoint
 from distrain.training.setup.preparing import REFERENCE_MODEL, Job, prepare_other_model
+from distrain.training.train_module import TrainModule
 
 log = logging.getLogger(__name__)
 
@@ -157,15 +157,15 @@ class ReferencePass:
     def before_building(self) -> None:
         model, self._model = self._model, self.job
         if model is not self.job and self._count:
-            self._compute(*setup.build(model, setup.plan(model, self.world), self.world))
+            self._compute(setup.build(model, setup.plan(model, self.world), self.world))
             del model
             gc.collect()  # an engine's hooks form cycles
             torch.cuda.empty_cache()
 
-    def give_to(self, engine: Engine, loader: BatchLoader) -> None:
+    def give_to(self, module: TrainModule) -> None:
         if self._count and not self.stopped_by:
-            self._compute(engine, loader)
-        engine.objective.reference = self.table  # type: ignore[assignment]
+            self._compute(module)
+        module.objective.reference = self.table  # type: ignore[assignment]
 
     def save(self, file: Path, run_id: str) -> None:
         """Writes the table as the run's own, in place of the unfinished one."""
@@ -174,13 +174,13 @@ class ReferencePass:
         if self._saving:
             remove(self._saving.file)
 
-    def _compute(self, engine: Engine, loader: BatchLoader) -> None:
+    def _compute(self, module: TrainModule) -> None:
         log.info(f"computing the reference model's log-probabilities of {self._count:,} pairs")
         scored: list[_Scores] = []
         save_at = 0.0
         with tqdm(total=self._count, unit="pair", file=sys.stderr, disable=self.world.rank > 0 or None) as bar:
-            for rows, ids in self._chunks(_ROWS_PER_RANK * loader.dims.row_groups):
-                scored += _scores(engine, loader, rows, ids)
+            for rows, ids in self._chunks(_ROWS_PER_RANK * module.loader.dims.row_groups):
+                scored += _scores(module, rows, ids)
                 bar.update(len(ids))
                 if self._saving and self._agrees_to_save(self._saving.stop, is_due=time.monotonic() >= save_at):
                     began = time.monotonic()
@@ -214,10 +214,10 @@ class ReferencePass:
             self.table.write(self._saving.file, "", self._identity)
 
 
-def _scores(engine: Engine, loader: BatchLoader, rows: RowSource, ids: np.ndarray) -> Iterator[_Scores]:
-    objective: Any = engine.objective
-    for batch in loader.micro_batches(loader.load(rows, ids)):
-        sums_R2 = engine.run(lambda batch=batch: objective.answer_log_probs(batch))  # type: ignore[misc]
+def _scores(module: TrainModule, rows: RowSource, ids: np.ndarray) -> Iterator[_Scores]:
+    objective: Any = module.objective
+    for batch in module.loader.micro_batches(module.loader.load(rows, ids)):
+        sums_R2 = module.engine.run(lambda batch=batch: objective.answer_log_probs(batch))  # type: ignore[misc]
         pairs = batch.rows * batch.weight
         yield digests_of(batch.host_rows[:pairs]), sums_R2[:pairs].cpu().numpy()
 

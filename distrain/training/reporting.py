@@ -14,7 +14,7 @@ from distrain.recipe import Recipe
 from distrain.runtime import hardware
 from distrain.runtime.run_folder import RunFolder, append, rewind
 from distrain.trackers import open_trackers
-from distrain.training.loop import StepReport
+from distrain.training.train_module import StepReport
 
 log = logging.getLogger(__name__)
 

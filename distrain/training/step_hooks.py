@@ -5,15 +5,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from distrain.checkpoint.format import Progress
-from distrain.engines.base import Engine
 from distrain.training import best
-from distrain.training.batch_loader import BatchLoader
 from distrain.training.callback_runner import CallbackRunner
 from distrain.training.intervals import evaluation_is_due
 from distrain.training.live_generation import LiveGenerator
-from distrain.training.loop import evaluate
 from distrain.training.reporting import Reporter
 from distrain.training.setup import Job
+from distrain.training.train_module import TrainModule
 
 
 @dataclass(frozen=True)
@@ -21,8 +19,7 @@ class StepHooks:
     """Observes the run between steps, and records in `progress` whether it is to finish. It changes no weight."""
 
     job: Job
-    engine: Engine
-    loader: BatchLoader
+    module: TrainModule
     callbacks: CallbackRunner
     generator: LiveGenerator
     progress: Progress
@@ -53,10 +50,10 @@ class StepHooks:
         step, sets, samples = self.progress.step, self.job.corpus.eval, self.generator.samples
         if sets:
             self._report(lines)
-            lines.append({"step": step, **evaluate(self.engine, self.loader, sets, self.check_for_signal)})
+            lines.append({"step": step, **self.module.evaluate(sets, self.check_for_signal)})
         if samples:
-            with self.engine.objective.language_model.as_stock():
-                answers = self.generator.answer(self.engine, samples, self.job.recipe.log.sample_tokens)
+            with self.module.objective.language_model.as_stock():
+                answers = self.generator.answer(self.module.engine, samples, self.job.recipe.log.sample_tokens)
             if self.reporter:
                 self.reporter.samples(step, [prompt.text for prompt in samples], answers)
         return lines[-1] if sets else {}

@@ -32,14 +32,16 @@ from distrain.training.callback_runner import CallbackRunner
 from distrain.training.final import best_step, write_final
 from distrain.training.intervals import checkpoint_is_due
 from distrain.training.live_generation import LiveGenerator
-from distrain.training.loop import StepReport, training_steps
+from distrain.training.loop import training_steps
 from distrain.training.ownership import Ownership, names_run, remove_partial_files
 from distrain.training.reference import ReferencePass, reference_pass_of
 from distrain.training.reporting import Reporter, restored_line, step_line, stored_line
 from distrain.training.rescue import Rescue
 from distrain.training.resume import ResumePoint, find_resume_point
 from distrain.training.setup.preparing import REFERENCE_MODEL
+from distrain.training.sources import CorpusSource
 from distrain.training.step_hooks import StepHooks
+from distrain.training.train_module import StepReport
 
 log = logging.getLogger(__name__)
 
@@ -150,11 +152,11 @@ class Trainer:
             plan = setup.plan(job, world)
             if reference:
                 reference.before_building()
-            self.engine, self.loader = setup.build(job, plan, world)
-            best.check_metric(job, self.engine.objective)
+            self.module = setup.build(job, plan, world)
+            best.check_metric(job, self.module.objective)
             facts = self._announce(plan, start, notes)
             if reference:
-                reference.give_to(self.engine, self.loader)
+                reference.give_to(self.module)
         except Exception as error:
             if not isinstance(error, UserError):
                 folder.mark_failed(_reason(error))
@@ -163,14 +165,14 @@ class Trainer:
         self.reporter: Reporter | None = None
         self._stopped_early_by = reference.stopped_by if reference else None  # a signal during the reference pass
         world.on_rank0(lambda: self._open_folder(start, identity, facts, overwrite, reference))
-        callbacks = CallbackRunner(functions, self.engine, generator)
+        callbacks = CallbackRunner(functions, self.module.engine, generator)
         self.hooks = StepHooks(
-            job, self.engine, self.loader, callbacks, generator, self.progress, self.reporter, self._check_for_signal
+            job, self.module, callbacks, generator, self.progress, self.reporter, self._check_for_signal
         )
         self.rescue = Rescue(world, lambda progress: self._save(progress, background=False))
 
     def _announce(self, plan: setup.Plan, start: ResumePoint, notes: list[str]) -> dict[str, Any]:
-        facts = summary.setup_of(self.job, plan, self.engine, notes)
+        facts = summary.setup_of(self.job, plan, self.module.engine, notes)
         for line in summary.opening_lines(self.job, plan, facts):
             log.info(line)
         for warning in summary.warnings(self.job):
@@ -288,7 +290,7 @@ class Trainer:
         return self.progress.step < self.job.length.steps and not self.progress.finished_by
 
     def _reports(self) -> Iterator[StepReport]:
-        steps = training_steps(self.job, self.engine, self.loader, self.progress)
+        steps = training_steps(self.module, CorpusSource(self.job), self.job.schedule, self.progress)
         while self._has_steps_left:
             with self._profiled(self.progress.step + 1):
                 report = next(steps)
@@ -334,7 +336,7 @@ class Trainer:
 
     def _save(self, progress: Progress, *, background: bool) -> None:
         if self.saved_step != progress.step:
-            self.writer.save(self.engine.state_to_save(), progress, background=background)
+            self.writer.save(self.module.engine.state_to_save(), progress, background=background)
             self.saved_step, self._saved_at = progress.step, time.perf_counter()
         if not background:
             self.writer.wait()

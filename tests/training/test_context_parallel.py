@@ -55,7 +55,8 @@ def peaks_of_a_pass(trial):
     for size in (1, 2):
         words = trial.words(layout__context_parallel=size)
         job = prepare(load_recipe(words[0], words[1:]), world)
-        engine, loader = build(job, plan(job, world), world)
+        built = build(job, plan(job, world), world)
+        engine, loader = built.engine, built.loader
         job.lazy_model.model.get_input_embeddings().sparse = False  # a sparse gradient has no storage to count
         batch = loader.collate([job.corpus.train.row(0)])
         with activations._LiveBytes() as live:  # the profiler would miss what gloo's threads free

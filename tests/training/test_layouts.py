@@ -39,7 +39,8 @@ def holdings(words):
     """What this rank holds at rest, and how many gathered layers are still in memory when a forward pass ends."""
     world = join(1)
     job = prepare(load_recipe(words[0], words[1:]), world)
-    engine, loader = build(job, plan(job, world), world)
+    built = build(job, plan(job, world), world)
+    engine, loader = built.engine, built.loader
     model, gathered = job.lazy_model.model, []
     for layer in decoder_layers(model).values():
         projection = layer.self_attn.q_proj
@@ -119,7 +120,8 @@ def test_recomputation_leaves_no_activation_behind(tmp_path, model_of):
     words = Trial(tmp_path, model_of("qwen3_moe")).words(layout__recompute=True)
     world, inputs = join(1), []
     job = prepare(load_recipe(words[0], words[1:]), world)
-    engine, loader = build(job, plan(job, world), world)
+    built = build(job, plan(job, world), world)
+    engine, loader = built.engine, built.loader
     for layer in decoder_layers(job.lazy_model.model).values():
         layer.mlp.register_forward_pre_hook(lambda _, args: inputs.append(weakref.ref(args[0].untyped_storage())))
     (batch,) = loader.micro_batches(loader.load(job.corpus.train, job.corpus.train.pick(0, 4)))
@@ -130,7 +132,8 @@ def test_recomputation_leaves_no_activation_behind(tmp_path, model_of):
 def reductions_by_pass(words):
     world, reductions = join(1), []
     job = prepare(load_recipe(words[0], words[1:]), world)
-    engine, loader = build(job, plan(job, world), world)
+    built = build(job, plan(job, world), world)
+    engine, loader = built.engine, built.loader
 
     def count(_, bucket):
         reductions[-1] += 1

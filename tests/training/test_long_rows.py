@@ -52,7 +52,8 @@ def test_all_together_on_ranks_with_unequal_numbers_of_tiles(tmp_path, model_of,
 def built(tmp_path, model, **keys):
     words, world = Trial(tmp_path, model).words(**keys), join(1)
     job = prepare(load_recipe(words[0], words[1:]), world)
-    engine, loader = build(job, plan(job, world), world)
+    built = build(job, plan(job, world), world)
+    engine, loader = built.engine, built.loader
     return engine, loader.collate([job.corpus.train.row(index) for index in range(7)])
 
 

@@ -86,7 +86,8 @@ def test_the_measure_is_what_real_tensors_take(tmp_path, model_of, always_measur
     job = setup.prepare(load_recipe(words[0], words[1:]), world)
     planned = setup.plan(job, world)
     measured = planned.workload.activations.at(512, torch.float32)
-    engine, loader = setup.build(job, planned, world)
+    built = setup.build(job, planned, world)
+    engine, loader = built.engine, built.loader
     batch = loader.collate([job.corpus.train.row(index) for index in range(4)])
 
     for layer in decoder_layers(job.lazy_model.model).values():
@@ -181,7 +182,7 @@ def test_the_padding_between_a_windows_documents_is_budgeted(tmp_path):
     words, world = trial.words(layout__micro_tokens=200, layout__kernels={"batches": False}), join(1)
     job = setup.prepare(load_recipe(words[0], words[1:]), world)
     planned = setup.plan(job, world)
-    padded = setup.build(job, planned, world)[1].collate([job.corpus.train.row(0)]).input_ids_BL.numel()
+    padded = setup.build(job, planned, world).loader.collate([job.corpus.train.row(0)]).input_ids_BL.numel()
     assert planned.workload.largest_micro_batch(planned.layout) == padded > 3000
 
 

@@ -24,7 +24,8 @@ slow = pytest.mark.slow
 def started(trial, **keys):
     world, words = World(default_device()), trial.words(**keys)
     job = setup.prepare(load_recipe(words[0], words[1:]), world)
-    engine, loader = setup.build(job, setup.plan(job, world), world)
+    built = setup.build(job, setup.plan(job, world), world)
+    engine, loader = built.engine, built.loader
     return job, engine, next(loader.micro_batches(loader.load(job.corpus.train, job.corpus.train.pick(0, 4))))
 
 

@@ -36,7 +36,8 @@ def staged(words, world):
     """An engine whose rows of over 20 and over 40 tokens are long ones."""
     job = prepared(words, world)
     plan = setup.plan(job, world)
-    return job, *setup.build(job, replace(plan, layout=replace(plan.layout, long_rows=STAGES)), world)
+    module = setup.build(job, replace(plan, layout=replace(plan.layout, long_rows=STAGES)), world)
+    return job, module.engine, module.loader
 
 
 def accumulate(job, engine, loader):
@@ -140,7 +141,7 @@ def test_an_evaluation_row_gets_tiles_of_its_own_or_is_refused(with_a_long_row, 
     keys = {"data__eval": tiny.write_jsonl(trial.folder / "eval.jsonl", tiny.make_rows([20_000]))}
     job = prepared(trial.words(**keys), world)
     plan = setup.plan(job, world)
-    engine, _ = setup.build(job, plan, world)
+    engine = setup.build(job, plan, world).engine
     mlp, seen = job.lazy_model.model.model.layers[0].mlp, []
     mlp.up_proj.register_forward_pre_hook(lambda _, args: seen.append(args[0].shape[1]))
     engine.run(lambda: mlp(torch.zeros(1, 20_000, 32)))
@@ -154,7 +155,8 @@ def test_nothing_is_sized_by_the_models_positions_or_by_one_long_row(tmp_path, m
     for lengths in [(9, 20, 14), (9, 20, 14, 5000)]:
         world = join(1)
         job = prepared(Trial(tmp_path / str(lengths), tmp_path, tiny.make_rows(lengths)).words(), world)
-        engine, loader = setup.build(job, setup.plan(job, world), world)
+        built = setup.build(job, setup.plan(job, world), world)
+        engine, loader = built.engine, built.loader
         *_, short = loader.micro_batches(loader.load(job.corpus.train, job.corpus.train.pick(0, len(lengths))))
         assert short.rows == 3 and engine.objective.language_model.model_forward.sequences(short).max_seqlen == 2048
 

@@ -75,7 +75,8 @@ def test_fused_adamw_unscales_and_clips_by_itself(tmp_path, model_of, monkeypatc
 def test_fused_adamw_skips_by_itself(tmp_path, model_of):
     file, *overrides = Trial(tmp_path, model_of("llama"), train__precision="bf16").words()
     job = prepare(load_recipe(file, overrides), world := join(1))
-    engine, loader = build(job, plan(job, world), world)
+    built = build(job, plan(job, world), world)
+    engine, loader = built.engine, built.loader
 
     def state_after_a_step(loss_scale):
         engine.accumulate(loader.collate([job.corpus.train.row(1)]), None, loss_scale, last=True)

@@ -7,13 +7,13 @@ import re
 import signal
 import sys
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from distrain.checkpoint.format import WEIGHTS, Checkpoint
+from distrain.checkpoint.format import WEIGHTS, Checkpoint, Progress
 from distrain.engines.base import Engine
 from distrain.errors import UserError
 from distrain.models.config_keys import refuse_idle_keys
@@ -24,8 +24,9 @@ from distrain.runtime.run_folder import RunFolder
 from distrain.runtime.signals import StopRequest
 from distrain.runtime.world import World
 from distrain.training import trainer
-from distrain.training.batch_loader import BatchLoader
 from distrain.training.setup import build, plan, prepare
+from distrain.training.sources import CorpusSource
+from distrain.training.train_module import TrainModule
 
 STEPS = 3
 
@@ -78,27 +79,27 @@ class Trials:
 
     def _probe_the_update(self) -> None:
         """Takes a step whose gradient is NaN on the last rank alone and, with SGD, a sound one."""
-        engine, loader = build(self.job, self.plan, self.world)
+        module = build(self.job, self.plan, self.world)
+        engine = module.engine
         is_last = self.world.rank == self.world.size - 1
         before = _nonzero_sums(engine)
-        grad_norm = self._step_at_lr_1(engine, loader, math.nan if is_last else 1)
+        grad_norm = self._step_at_lr_1(module, math.nan if is_last else 1)
         self.nan_step_was_applied = any(self.world.gather(math.isfinite(grad_norm) or _nonzero_sums(engine) != before))
         shows_gradient = self.recipe.optim.name == "sgd" and all(group.lr_scale for group in self.job.groups)
-        self.sgd_step_ratio = self._sgd_step_ratio(engine, loader) if shows_gradient else None
+        self.sgd_step_ratio = self._sgd_step_ratio(module) if shows_gradient else None
 
-    def _step_at_lr_1(self, engine: Engine, loader: BatchLoader, divisor: float = 1) -> float:
-        rows = self.job.corpus.train
-        batch = loader.load(rows, rows.pick(0, self.recipe.train.global_batch_size))
-        counts = {name: count * divisor for name, count in batch.counts.items()}
-        for index, micro_batch in enumerate(loader.micro_batches(batch)):
-            engine.accumulate(micro_batch, counts, 1.0, last=index == len(batch.groups) - 1)
-        return engine.update(1.0, 1.0)
+    def _step_at_lr_1(self, module: TrainModule, divisor: float = 1) -> float:
+        whole = CorpusSource(self.job).batch(1, 0)
+        batch = module.loader.load(whole.rows, whole.ids)
+        counts: dict[str, Any] = {name: count * divisor for name, count in batch.counts.items()}
+        return module.step(replace(batch, counts=counts), 1.0, Progress(loss_scale=1.0)).grad_norm
 
-    def _sgd_step_ratio(self, engine: Engine, loader: BatchLoader) -> float:
+    def _sgd_step_ratio(self, module: TrainModule) -> float:
         """SGD keeps no state that shows a gradient, but at lr=1 the weights move by the clipped gradient's norm."""
+        engine = module.engine
         optim, groups = self.recipe.optim, {WEIGHTS + name: each for each in self.job.groups for name in each.names}
         before = {shard.key: shard.values.to("cpu", copy=True) for shard in engine.trained_shards(saving=True)}
-        expected, squares = min(self._step_at_lr_1(engine, loader), optim.max_grad_norm or math.inf), 0.0
+        expected, squares = min(self._step_at_lr_1(module), optim.max_grad_norm or math.inf), 0.0
         for shard in engine.trained_shards(saving=True):
             group = groups[shard.key]
             decayed = before[shard.key].double() * (1 - group.lr_scale * group.weight_decay)

@@ -1,10 +1,10 @@
-"""From a job and its plan to an engine with the weights loaded, and a batch loader."""
+"""From a job and its plan to a train module with the weights loaded."""
 
 from dataclasses import replace
 
 from distrain.data.micro_batch import MicroBatch
 from distrain.engines.activation_policy import ActivationPolicy
-from distrain.engines.base import Engine, EngineContext
+from distrain.engines.base import EngineContext
 from distrain.engines.create import create_engine
 from distrain.models.language_model import LanguageModel
 from distrain.objectives.create import create_objective
@@ -16,9 +16,10 @@ from distrain.runtime.world import World
 from distrain.training.batch_loader import BatchLoader
 from distrain.training.setup.planning import Plan, length_bound
 from distrain.training.setup.preparing import Job
+from distrain.training.train_module import TrainModule
 
 
-def build(job: Job, plan: Plan, world: World) -> tuple[Engine, BatchLoader]:
+def build(job: Job, plan: Plan, world: World) -> TrainModule:
     """Loads the weights and any optimizer state, and gets the engine ready for its next step."""
     lazy_model, layout, precision = job.lazy_model, plan.layout, job.machine.precision
     hardware.forget_peak(world.device)
@@ -37,15 +38,15 @@ def build(job: Job, plan: Plan, world: World) -> tuple[Engine, BatchLoader]:
     loader = BatchLoader(world, dims, plan.kernels, micro_tokens, job.stats, objective.count, context)
     if job.trains:
         engine.start(job.checkpoint, _dummy_step_batch(job, plan, loader))
-    return engine, loader
+    return TrainModule(engine, loader)
 
 
 def _build_teacher(teacher: Job, plan: Plan, world: World) -> Teacher:
     """It has an engine of its own, and collates the rows again, since it may pack them where the student cannot."""
     plan = replace(plan, kernels=plan.teacher_kernels, layout=plan.layout.for_a_teacher())
-    engine, loader = build(teacher, plan, world)
-    predict = engine.objective.language_model.predict
-    return lambda batch: engine.run(lambda: predict(loader.collate(batch.host_rows)))
+    module = build(teacher, plan, world)
+    predict = module.objective.language_model.predict
+    return lambda batch: module.engine.run(lambda: predict(module.loader.collate(batch.host_rows)))
 
 
 def _dummy_step_batch(job: Job, plan: Plan, loader: BatchLoader) -> MicroBatch:

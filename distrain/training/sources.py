@@ -1,0 +1,50 @@
+"""Batch sources, which give the rows of each step."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import numpy as np
+
+from distrain.training.batch_loader import RowSource
+from distrain.training.setup import Job
+
+
+@dataclass(frozen=True)
+class GlobalBatch:
+    """The rows of one step, the same on every rank. Each rank reads only those that it is assigned."""
+
+    rows: RowSource
+    ids: np.ndarray
+    taken: int  # how far the step moves the run's cursor
+    counts: Mapping[str, int] = field(default_factory=dict)  # divisors that the rows alone do not tell
+    metrics: Mapping[str, Any] = field(default_factory=dict)  # for the step's line
+
+
+class BatchSource(Protocol):
+    """Where a run's steps come from. It keeps no state: a batch follows from the step and the cursor."""
+
+    @property
+    def may_read_ahead(self) -> bool:
+        """Whether `batch` may be called before the previous step's update. It must then run no collective."""
+
+    def batch(self, step: int, cursor: int) -> GlobalBatch: ...
+
+    def position(self, cursor: int) -> dict[str, Any]:
+        """What a checkpoint keeps of the source, as JSON values."""
+
+
+@dataclass(frozen=True)
+class CorpusSource:
+    """The rows of `data.train`, in the run's order."""
+
+    job: Job
+    may_read_ahead: bool = True
+
+    def batch(self, step: int, cursor: int) -> GlobalBatch:
+        rows = self.job.corpus.train
+        count = min(self.job.recipe.train.global_batch_size, self.job.length.rows - cursor)
+        return GlobalBatch(rows, rows.pick(cursor, count), count)
+
+    def position(self, cursor: int) -> dict[str, Any]:
+        return self.job.corpus.train.positions(cursor)
