@@ -28,7 +28,7 @@ class LazyModel:
     """A model on the meta device, and a source for the value of each of its tensors.
 
     Tensors go by their names in stock transformers, and an adapter's by their names in PEFT's files.
-    A value comes from `trained` if that has it, else from `base`, else from the seed.
+    A value comes from `trained` if that has it, else from `base`, else from the seed. `weight_sources.build` sets them.
     """
 
     def __init__(self, architecture: Architecture, seed: int) -> None:
@@ -198,7 +198,9 @@ class LazyModel:
         return self.value(self.name_of(tensor))
 
     def _found(self, weights: Weights, name: str) -> str | None:
-        names = [*self.aliases[name], *([self.starts_as[name]] if name in self.starts_as else [])]
+        # A twin that has trained is no longer what the tensor started as. An adapter stores only untrained ones.
+        has_twin = name in self.starts_as and (weights is self.base or self.adapter)
+        names = [*self.aliases[name], *([self.starts_as[name]] if has_twin else [])]
         return next((alias for alias in names if alias in weights.names), None)
 
     def _stored(self, name: str) -> torch.Tensor:

@@ -7,7 +7,7 @@ from typing import Any
 
 from distrain.engines.base import Engine
 from distrain.engines.layout import Layout
-from distrain.models import loading
+from distrain.models.loading_notes import loading_notes
 from distrain.modules.moe import moe_blocks
 from distrain.recipe.classes import reference_to
 from distrain.results import card
@@ -48,8 +48,7 @@ def setup_of(job: Job, plan: Plan, engine: Engine, notes: Sequence[str] = ()) ->
         "host_memory_gib": plan.host.needed / hardware.GIB,
         "notes": [
             *job.spec.notes,
-            *loading.notes_on_the_base(job.lazy_model),
-            *loading.notes_on_the_start(job.spec),
+            *loading_notes(job.lazy_model, job.spec),
             *notes,
             *plan.kernels.notes,
             *engine.notes,

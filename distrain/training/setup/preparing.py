@@ -18,6 +18,7 @@ from distrain.errors import UserError
 from distrain.models import loading
 from distrain.models.hub import Hub
 from distrain.models.lazy_model import LazyModel
+from distrain.models.new_adapter import attach_lora
 from distrain.models.same_tokens import require_same_tokens
 from distrain.models.spec import ModelSpec, is_native
 from distrain.models.stats import ModelStats
@@ -93,7 +94,7 @@ def prepare(
     corpus = corpus or prepare_corpus(pinned, limits, rank=world.rank, ranks=world.size, positions=positions)
     spec.fit_to(corpus.tokenizer)
     lazy_model = loading.starting_model(spec, recipe.seed, world if with_weights else None, checkpoint)
-    trained_tokens = loading.attach_lora(lazy_model, spec, corpus, added_tokens(recipe))
+    trained_tokens = attach_lora(lazy_model, spec, corpus, added_tokens(recipe))
     lazy_model.freeze(recipe.model.freeze)
     if frozen:
         return _frozen_job(fitted, machine, spec, corpus, lazy_model, checkpoint)
