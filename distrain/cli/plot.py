@@ -3,6 +3,8 @@
 import argparse
 from pathlib import Path
 
+from distrain.commands.plot.axes import AXES
+from distrain.commands.plot.comparison import comparison
 from distrain.commands.plot.curves import read_runs
 from distrain.commands.plot.table import table
 from distrain.errors import UserError
@@ -21,6 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="a .png, .svg, .pdf or .jpg picture, or a .csv table (default: plot.png)",
     )
+    parser.add_argument("--x", choices=AXES, type=str.lower, help="the horizontal axis (default: step)")
 
 
 def run(args: argparse.Namespace) -> None:
@@ -30,14 +33,16 @@ def run(args: argparse.Namespace) -> None:
         raise UserError(f"Cannot tell what to write into {args.output}. End its name in .{', .'.join(FORMATS)}.")
     runs = read_runs(args.runs)
     if file_format == "csv":
-        content = table(runs)
+        content = table(runs, args.x)
     else:
         from distrain.commands.plot.picture import picture
 
-        content = picture(runs, file_format)
+        content = picture(runs, file_format, args.x or "step")
     try:
         args.output.parent.mkdir(parents=True, exist_ok=True)
         args.output.write_bytes(content)
     except OSError as error:
         raise UserError(f"Cannot write {args.output}: {error.strerror}. Name another file with -o.") from error
     print(f"Wrote {args.output}")
+    if len(runs) > 1:
+        print(f"\n{comparison(runs)}")

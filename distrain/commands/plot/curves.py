@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from distrain.errors import UserError
+from distrain.runtime.files import json_object_in
 from distrain.runtime.run_folder import RunFolder
 from distrain.trackers.history import read_lines, scalars_of
 
@@ -31,12 +32,21 @@ class Curves:
     name: str
     by_step: dict[int, dict[str, float]]
     expert_load: ExpertLoad | None
-    best: dict[str, Any] | None = None  # its `step` and `value`, under `train.best`
+    status: dict[str, Any]  # this and the recipe are empty for a metrics file outside a run's folder
+    recipe: dict[str, Any]
+
+    @property
+    def best(self) -> dict[str, Any] | None:
+        """Its `step` and `value`, under `train.best`."""
+        return self.status.get("best")
 
     @property
     def best_metric(self) -> str | None:
         at_best = self.by_step.get(self.best["step"], {}) if self.best else {}
         return next((key for key in reversed(at_best) if self.best and at_best[key] == self.best["value"]), None)
+
+    def keys_under(self, prefix: str) -> list[str]:
+        return list(dict.fromkeys(key for at in self.by_step.values() for key in at if key.startswith(prefix)))
 
     def series(self, key: str) -> tuple[list[int], list[float]]:
         steps = [step for step, scalars in self.by_step.items() if math.isfinite(scalars.get(key, math.nan))]
@@ -70,8 +80,9 @@ def _read(file: Path, name: str) -> Curves:
     if not by_step:
         raise UserError(f"{file} holds no step yet. Try again when the run has made one.")
     run = RunFolder(file.parent)
-    best = run.status().get("best") if file == run.metrics_file else None
-    return Curves(name, dict(sorted(by_step.items())), _mean_load(file, loaded) if loaded else None, best)
+    status = run.status() if file == run.metrics_file else {}
+    recipe = json_object_in(run.recipe_file) if status else {}
+    return Curves(name, dict(sorted(by_step.items())), _mean_load(file, loaded) if loaded else None, status, recipe)
 
 
 def _mean_load(file: Path, lines: Sequence[dict[str, Any]]) -> ExpertLoad:

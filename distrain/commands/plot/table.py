@@ -4,18 +4,22 @@ import csv
 import io
 from collections.abc import Sequence
 
+from distrain.commands.plot.axes import positions
 from distrain.commands.plot.curves import Curves
 
 
-def table(runs: Sequence[Curves]) -> bytes:
+def table(runs: Sequence[Curves], axis: str | None = None) -> bytes:
+    """With an `axis`, the column `x` has each step's place on it."""
     found = {key for run in runs for scalars in run.by_step.values() for key in scalars}
     keys = sorted(found, key=lambda key: (key != "loss", key))
     text = io.StringIO()
     writer = csv.writer(text)
-    writer.writerow(["run", "step", *map(_as_text, keys)])
+    writer.writerow(["run", "step", *(["x"] if axis else []), *map(_as_text, keys)])
     for run in runs:
         name = _as_text(run.name)
-        writer.writerows([name, step, *map(scalars.get, keys)] for step, scalars in run.by_step.items())
+        places = positions(run, axis, runs) if axis else None
+        for step, scalars in run.by_step.items():
+            writer.writerow([name, step, *([places[step]] if places else []), *map(scalars.get, keys)])
     return text.getvalue().encode()
 
 
