@@ -2,6 +2,7 @@
 
 import errno
 import re
+from collections.abc import Callable
 
 from distrain.errors import RunError, UserError
 from distrain.runtime.recurrent_packages import package_failure
@@ -10,6 +11,13 @@ _OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|not enough mem
 _TIMED_OUT = re.compile(r"timed out|timeout", re.IGNORECASE)
 _PEER_GONE = re.compile(r"Connection (closed|reset)|Broken pipe|remote process exited|Read error", re.IGNORECASE)
 _COLLECTIVE = re.compile(r"gloo|nccl|c10d|TCPStore|clients joined", re.IGNORECASE)
+
+stall_finders: list[Callable[[], str]] = []  # a run adds one, which says which ranks have stalled it, if any
+
+
+def who_stalled() -> str:
+    """Sentences to add to an error, with a space before them; or nothing."""
+    return "".join(f" {verdict}" for find in stall_finders if (verdict := find()))
 
 
 def explained(error: BaseException) -> BaseException:
@@ -35,10 +43,10 @@ def explained(error: BaseException) -> BaseException:
                 "The ranks cannot reach each other over gloo. "
                 "Set GLOO_SOCKET_IFNAME to the nodes' shared network interface."
             )
-        if _TIMED_OUT.search(text):
+        if (stalled := who_stalled()) or _TIMED_OUT.search(text):
             return RunError(
-                "Timed out waiting for another rank, which has stalled. The same command resumes from the newest "
-                "checkpoint. If a step can really take this long, raise layout.timeout_minutes."
+                f"Timed out waiting for another rank, which has stalled.{stalled} The same command resumes from the "
+                "newest checkpoint. If a step can really take this long, raise layout.timeout_minutes."
             )
         if _PEER_GONE.search(text):
             return RunError(

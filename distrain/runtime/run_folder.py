@@ -34,7 +34,7 @@ class RunFolder:
         self.resolved_recipe_file = self.path / "recipe.resolved.json"  # if recipe.json is the user's own
         self.metrics_file, self.lock_file = self.path / "metrics.jsonl", self.path / ".lock"
         self.samples_file, self.reference_file = self.path / "samples.jsonl", self.path / "reference.safetensors"
-        self.identity_file = self.path / ".identity.json"
+        self.identity_file, self.stacks_file = self.path / ".identity.json", self.path / "stacks.txt"
         self.unfinished_reference_file = self.path / ".unfinished-reference.safetensors"
         self.origin = self.checkpoints / ".origin"  # what a branch began at, until its own first checkpoint
         self.wandb, self.tensorboard, self.slurm = (self.path / name for name in ("wandb", "tensorboard", "slurm"))

@@ -8,7 +8,7 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -21,6 +21,7 @@ from distrain.runtime import hardware
 from distrain.runtime.rendezvous import rank_environment
 from distrain.runtime.roll_call import wait_for_ranks
 from distrain.runtime.signals import has_launcher
+from distrain.runtime.waits import Waits
 
 T = TypeVar("T")
 
@@ -40,13 +41,15 @@ class World:
     host_group: Any = None
     patient_group: Any = None
     saving_group: Any = None
+    waits: Waits = field(default_factory=Waits, compare=False)
 
     def exchange(self, numbers: Sequence[int]) -> np.ndarray:
         """Every rank's numbers, one row per rank."""
         table = torch.zeros(self.size, len(numbers), dtype=torch.int64)
         table[self.rank] = torch.tensor(numbers)
         if self.size > 1:
-            dist.all_reduce(table, group=self.host_group)
+            with self.waits.timed():
+                dist.all_reduce(table, group=self.host_group)
         return table.numpy()
 
     def sum(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -58,7 +61,8 @@ class World:
     def gather(self, value: T, group: Any = None) -> list[T]:
         values = [value] * self.size
         if self.size > 1:
-            dist.all_gather_object(values, value, group=group or self.patient_group)
+            with self.waits.timed(None if group else _LONG_TIMEOUT.total_seconds()):
+                dist.all_gather_object(values, value, group=group or self.patient_group)
         return values
 
     def gather_within(self, seconds: float, value: T) -> list[T]:
@@ -67,7 +71,8 @@ class World:
             return [value]
         self.patient_group.set_timeout(timedelta(seconds=seconds))
         try:
-            return self.gather(value)
+            with self.waits.timed(seconds):
+                return self.gather(value, self.patient_group)
         finally:
             self.patient_group.set_timeout(_LONG_TIMEOUT)
 
@@ -80,7 +85,8 @@ class World:
             except (UserError, RunError) as error:
                 outcome = [error]
         if self.size > 1:
-            dist.broadcast_object_list(outcome, src=0, group=group or self.patient_group)
+            with self.waits.timed(_LONG_TIMEOUT.total_seconds()):
+                dist.broadcast_object_list(outcome, src=0, group=group or self.patient_group)
         if isinstance(outcome[0], UserError | RunError):
             raise outcome[0]
         return outcome[0]

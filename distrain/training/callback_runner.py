@@ -8,6 +8,7 @@ from typing import Any
 from distrain.engines.base import Engine
 from distrain.errors import RunError
 from distrain.recipe.classes import UserFunction
+from distrain.runtime import failures
 from distrain.training.callbacks import Step
 from distrain.training.live_generation import LiveGenerator
 from distrain.training.live_model import LiveModel
@@ -66,9 +67,9 @@ class CallbackRunner:
             if time.monotonic() - arrived < 0.99 * seconds:  # a rank has gone
                 raise
             raise RunError(
-                f"Timed out waiting for another rank, which has stalled in the callback {self._running}. The same "
-                "command resumes from the newest checkpoint. If the callback can really take this much longer on one "
-                "rank than on another, raise layout.timeout_minutes."
+                f"Timed out waiting for another rank, which has stalled in the callback {self._running}."
+                f"{failures.who_stalled()} The same command resumes from the newest checkpoint. If the callback can "
+                "really take this much longer on one rank than on another, raise layout.timeout_minutes."
             ) from error
         self._met_at = time.monotonic()
         return values
