@@ -46,6 +46,7 @@ class Progress:
     data: dict[str, Any] = field(default_factory=dict)  # each source's position and the held-out rows, as JSON values
     updates: int = 0  # steps that were not skipped: the optimizer's own count
     skipped_in_a_row: int = 0
+    recent_steps: list[list[float]] = field(default_factory=list)  # their losses and gradient norms, to tell a spike
     loss_scale: float | None = None
     steps_at_scale: int = 0
     lr: float | None = None  # of the latest step

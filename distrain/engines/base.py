@@ -11,6 +11,7 @@ from torch import nn
 
 from distrain.checkpoint.format import WEIGHTS, Checkpoint, TensorShard
 from distrain.data.micro_batch import MicroBatch
+from distrain.engines.layer_norms import LayerNorms
 from distrain.engines.layout import Layout
 from distrain.errors import RunError, UserError
 from distrain.models.lazy_model import LazyModel
@@ -66,8 +67,13 @@ class Engine(ABC):
         """Forward and backward of one micro-batch, accumulating gradients. All ranks call it equally often."""
 
     @abstractmethod
-    def update(self, lr: float, loss_scale: float) -> float:
-        """Clips, steps, clears the gradients, and returns their norm. If that is not finite, nothing has changed."""
+    def update(
+        self, lr: float, loss_scale: float, norm_limit: torch.Tensor | None = None, layers: LayerNorms | None = None
+    ) -> float:
+        """Clips, steps, clears the gradients, and returns their norm. `layers` is shown the optimizer's step.
+
+        If the norm is not finite, or is above `norm_limit`, nothing has changed.
+        """
 
     @abstractmethod
     def trained_shards(self, *, saving: bool) -> Iterator[TensorShard]:

@@ -2,13 +2,15 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 
 from distrain.checkpoint.format import WEIGHTS, TensorShard, optimizer_key
 from distrain.engines.base import Engine
+from distrain.engines.layer_norms import LayerNorms, MasterPart
 from distrain.modules.layers import parameters_outside_layers
 from distrain.modules.moe import moe_blocks
 from distrain.optim.build import build_optimizer, is_decayed, parameter_groups, set_lr, state_tensors
@@ -64,19 +66,31 @@ class TorchOptimizerEngine(Engine):
     def saves(self, name: str) -> bool: ...
 
     @torch.no_grad()
-    def update(self, lr: float, loss_scale: float) -> float:
+    def update(
+        self, lr: float, loss_scale: float, norm_limit: torch.Tensor | None = None, layers: LayerNorms | None = None
+    ) -> float:
         norm = self.gradient_norm() / loss_scale
-        on_host = HostCopy(norm)
+        norms_2 = torch.stack([norm, norm if norm_limit is None else norm.masked_fill(norm > norm_limit, math.nan)])
+        on_host = HostCopy(norms_2)
         set_lr(self.optimizer, lr)
+        with layers.measuring(self._own_parts()) if layers else nullcontext():
+            self._step_if_finite(norms_2[1], lambda: on_host.read()[1], loss_scale)
+        self.after_step()
+        return on_host.read()[0].item()
+
+    def _step_if_finite(self, norm: torch.Tensor, on_host: Callable[[], torch.Tensor], loss_scale: float) -> None:
         if self.optimizer.defaults.get("fused"):
             is_offloaded = next(iter(self.masters.values())).device != norm.device
-            self._fused_step(on_host.read() if is_offloaded else norm, loss_scale)
-        elif math.isfinite(on_host.read().item()):
-            if (factor := self._gradient_factor(on_host.read(), loss_scale).item()) != 1:
+            self._fused_step(on_host() if is_offloaded else norm, loss_scale)
+        elif math.isfinite(on_host().item()):
+            if (factor := self._gradient_factor(on_host(), loss_scale).item()) != 1:
                 torch._foreach_mul_([master.grad for master in self.masters.values()], factor)  # type: ignore[misc]
             self.optimizer.step()
-        self.after_step()
-        return on_host.read().item()
+
+    def _own_parts(self) -> Iterator[MasterPart]:
+        for name, master in self.masters.items():
+            if self.saves(name) and master.grad is not None:
+                yield MasterPart(name, master, master.grad)
 
     def after_step(self) -> None:
         """The rest of an update's work on the device, which is queued before the host waits for the norm."""

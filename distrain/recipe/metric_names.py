@@ -4,6 +4,7 @@ import re
 from typing import Literal
 
 Mode = Literal["min", "max"]
+LAYER_METRICS = ("grad_norm", "weight_norm", "update_norm")  # `log.layers` logs each as METRIC/LAYER
 
 _LAST_WORDS: dict[Mode, str] = {
     "min": r"loss|perplexity|ppl|cross_entropy|nll|kl|bpb|error(_rate)?|wer|cer|mae|r?mse",
@@ -11,6 +12,10 @@ _LAST_WORDS: dict[Mode, str] = {
     r"|pass(@|_at_)\d+|(pass|win|success)_rate",
 }
 _NEGATIONS = {"neg", "negative", "minus", "inv", "inverse", "no", "non", "not"}
+
+
+def is_of_a_layer(metric: str) -> bool:
+    return "/" in metric and metric.partition("/")[0] in LAYER_METRICS
 
 
 def mode_by_name(metric: str) -> Mode | None:

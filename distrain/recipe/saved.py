@@ -21,6 +21,7 @@ FREE_TO_CHANGE = (
     "log",
     "slurm",
     "train.stop_at_step",
+    "train.skip_steps",  # those that are still to come; `past_skips_changed` compares the rest
     "train.eval_every",
     "train.eval_at_start",
     "train.best.patience",
@@ -120,6 +121,14 @@ def code_in(keys: dict[str, Any]) -> list[tuple[str, str]]:
 def changes(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
     """A line for each key that differs between two saved forms and that changes what is learned."""
     return [_line(*difference) for difference in _all_differences(before, now) if not _is_a_move(*difference)]
+
+
+def past_skips_changed(before: dict[str, Any], now: Recipe, step: int) -> list[str]:
+    """A line if `train.skip_steps` differs in the steps that a run has already taken."""
+    changed = set(value_at(before, "train.skip_steps") or ()) ^ set(now.train.skip_steps)
+    first = min(changed, default=step + 1)
+    line = f"train.skip_steps: step {first} is already taken, so a branch must start from a checkpoint before it"
+    return [line] if first <= step else []
 
 
 def moves(before: dict[str, Any], now: dict[str, Any]) -> dict[str, str]:

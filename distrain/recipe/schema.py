@@ -24,6 +24,7 @@ from distrain.recipe.section import (
     Texts,
 )
 from distrain.recipe.slurm_keys import SlurmConfig
+from distrain.recipe.step_lists import Steps
 from distrain.runtime.local_paths import local_path
 
 AutoFlag = Literal["auto"] | bool
@@ -57,6 +58,8 @@ class TrainConfig(Section):
     """The run's length in tokens, turned into steps by the mean row length."""
     stop_at_step: PositiveCount | None = None
     """Save and stop after this step, leaving the schedule as it is."""
+    skip_steps: Steps = ()
+    """Steps whose rows are passed over with no update, such as `[7, "20-25"]`. Later ones may be added at a resume."""
     precision: Literal["auto", "bf16", "fp16", "fp32"] = "auto"
     """The compute dtype, for mixed precision. Trained weights always have fp32 master copies."""
     eval_every: PositiveCount | Literal["epoch"] | None = None
@@ -99,6 +102,9 @@ class OptimConfig(Section):
     """Decoupled weight decay. Norms and biases get none."""
     max_grad_norm: PositiveAmount | None = 1.0
     """Clip the whole gradient to this norm. Null turns clipping off."""
+    skip_spikes: PositiveAmount | None = None
+    """Skip a step whose loss or gradient norm is this many standard deviations above the mean of the last 128 finite
+    steps, once there are 32. 6 is usual."""
     schedule: Literal["cosine", "linear", "constant", "wsd"] = "cosine"
     """How the learning rate decays after warm-up. `wsd` (warmup-stable-decay) holds it, then decays linearly."""
     warmup_steps: Count | None = None
@@ -257,6 +263,8 @@ class LogConfig(Section):
     """The tracker's project. Null: `$WANDB_PROJECT`, else `distrain`."""
     name: str | None = None
     """The tracker's run name. Null: the name of `output_dir`."""
+    layers: PositiveCount | None = None
+    """Steps between logging each layer's gradient, weight and update norms."""
     profile: PositiveCount | None = None
     """Write a PyTorch profiler trace of this step."""
     samples: tuple[str, ...] | PathText = ()

@@ -11,7 +11,7 @@ from distrain.checkpoint.format import Checkpoint, Progress
 from distrain.data import positions_of_a_branch
 from distrain.errors import UserError
 from distrain.recipe import Recipe
-from distrain.recipe.saved import changes, saved_form
+from distrain.recipe.saved import changes, saved_form, value_at
 from distrain.runtime.files import building, json_object_in, remove, write_json
 from distrain.runtime.run_folder import RunFolder
 from distrain.runtime.world import World
@@ -73,6 +73,8 @@ def _progress_of_a_branch(origin: Checkpoint, path: Path, recipe: Recipe) -> Pro
     progress.origin = {"path": str(path), "run_id": origin.run_id, "step": progress.step}
     if REFERENCE_MODEL not in origin.fingerprints:
         progress.reference_checkpoint = str(path)
+    if origin.recipe["objective"]["name"] != saved_form(recipe)["objective"]["name"]:
+        progress.recent_steps = []
     if recipe.checkpoint.restart_schedule:
         progress.step = progress.cursor = 0
     progress.data = positions_of_a_branch(progress.data, progress.cursor)
@@ -100,6 +102,14 @@ def check_branch(job: Job, progress: Progress) -> None:
         raise UserError(
             f"checkpoint.resume_from is at step {progress.step}, where this run would already be over. Make it longer, "
             "or set checkpoint.restart_schedule=true to count its length from there."
+        )
+    passed = set(job.recipe.train.skip_steps) - set(
+        value_at(job.checkpoint and job.checkpoint.recipe, "train.skip_steps") or ()
+    )
+    if passed and min(passed) <= progress.step:
+        raise UserError(
+            f"train.skip_steps names step {min(passed)}, which checkpoint.resume_from has already taken: it is at step "
+            f"{progress.step}. Name an earlier checkpoint, as RUN/checkpoints/step-N."
         )
     if not progress.lr:
         return

@@ -17,6 +17,7 @@ from distrain.recipe.saved import (
     changes,
     kept_defaults,
     moves,
+    past_skips_changed,
     refuse_changes,
     saved_form,
     shareable_form,
@@ -93,6 +94,7 @@ def _resumed(given: Recipe, checkpoint: Checkpoint, folder: RunFolder) -> Resume
         log.info("The run keeps the defaults that it started with: %s", " ".join(kept).replace('"', ""))
     recipe = _going_on(given, before, checkpoint)
     refuse_changes(_settled(changes(before.recipe, saved_form(recipe)), checkpoint), folder.path)
+    refuse_changes(past_skips_changed(before.recipe, recipe, checkpoint.progress.step), folder.path)
     _refuse_another_start(recipe, checkpoint, folder)
     if is_read_differently(before.fingerprints):
         log.info(
@@ -145,6 +147,7 @@ def _finished(given: Recipe, folder: RunFolder) -> tuple[Identity, Checkpoint | 
     before = last.identity if last else Identity.of_run(folder) or Identity("", saved_form(given), [])
     recipe = _going_on(given, before, last)
     lines, moved = changes(before.recipe, saved_form(recipe)), moves(before.recipe, saved_form(recipe))
+    lines += past_skips_changed(before.recipe, recipe, folder.status()["step"])
     refuse_changes(lines if last else [*lines, *moved.values()], folder.path)
     if last:
         _refuse_another_start(recipe, last, folder)

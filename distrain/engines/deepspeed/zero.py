@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,8 @@ from distrain.data.micro_batch import MicroBatch
 from distrain.engines.base import Engine, EngineContext
 from distrain.engines.deepspeed import config as deepspeed_config
 from distrain.engines.deepspeed.library import cpu_adam, import_deepspeed
+from distrain.engines.deepspeed.step_hooks import around_each_step, gradients_hidden
+from distrain.engines.layer_norms import LayerNorms, MasterPart
 from distrain.engines.memory import working_precision
 from distrain.engines.sharded_reading import gather_parts, read_elements, read_own_part
 from distrain.engines.unused_parameters import anchor_if_needed
@@ -99,10 +102,38 @@ class ZeroEngine(Engine):
         loss = self.engine(batch, counts, loss_scale * self.dims.data_ranks)
         self.engine.backward(loss * self.dims.data_ranks, scale_wrt_gas=False)  # it takes the mean over the ranks
 
-    def update(self, lr: float, loss_scale: float) -> float:
+    def update(
+        self, lr: float, loss_scale: float, norm_limit: torch.Tensor | None = None, layers: LayerNorms | None = None
+    ) -> float:
+        @contextmanager
+        def around_a_step(masters: list[torch.Tensor]) -> Iterator[None]:
+            is_spike = norm_limit is not None and float(self.zero._global_grad_norm) > norm_limit.item()
+            with (
+                layers.measuring(part for flat in masters for part in self._parts_of(flat))
+                if layers
+                else nullcontext(),
+                gradients_hidden(masters if is_spike else []),
+            ):
+                yield
+
         set_lr(self.optimizer, lr)
-        self.engine.step()
+        with around_each_step([self.optimizer, getattr(self.zero, "backup_optimizer", None)], around_a_step):
+            self.engine.step()
         return float(self.engine.get_global_grad_norm()) if self.engine.was_step_applied() else math.nan
+
+    def _parts_of(self, flat: Any) -> Iterator[MasterPart]:
+        """The trained tensors in one of DeepSpeed's flat partitions of master weights."""
+        for name, parameter in self.trainable.items():
+            if (place := self._place_of(parameter)) and place[0] is flat:
+                yield MasterPart(name, flat[place[1]], flat.grad[place[1]])
+
+    def _place_of(self, parameter: Any) -> tuple[torch.Tensor, slice] | None:
+        """The flat partition that holds this rank's part of a parameter's master weights, and where in it."""
+        if (fragment := parameter._hp_mapping) is None:
+            return None
+        place = fragment.hp_fragment_address
+        flat = self.zero.single_partition_of_fp32_groups[fragment.param_group_index]
+        return flat, slice(place.start, place.start + place.numel)
 
     def keys_of(self, name: str) -> Iterator[tuple[str, str | None]]:
         """A parameter's keys in a checkpoint, each with DeepSpeed's name for that state."""
@@ -113,17 +144,14 @@ class ZeroEngine(Engine):
 
     def trained_shards(self, *, saving: bool) -> Iterator[TensorShard]:
         for name, parameter in self.trainable.items():
-            fragment: Any = parameter._hp_mapping  # type: ignore[attr-defined]
-            if fragment is not None:
-                shape, start = tuple(self.lazy_model.shapes[name]), fragment.lp_fragment_address.start
+            if found := self._place_of(parameter):
+                masters, place = found
+                shape = tuple(self.lazy_model.shapes[name])
+                start = parameter._hp_mapping.lp_fragment_address.start  # type: ignore[attr-defined]
                 # Not through the fragment's own view of the moments, which only the first group of parameters gets.
-                masters, place = (
-                    self.zero.single_partition_of_fp32_groups[fragment.param_group_index],
-                    fragment.hp_fragment_address,
-                )
                 for key, state in self.keys_of(name):
                     flat = self.optimizer.state[masters][state] if state else masters
-                    yield TensorShard(key, shape, start, flat.detach().narrow(0, place.start, place.numel))
+                    yield TensorShard(key, shape, start, flat.detach()[place])
 
     def describe(self) -> dict[str, str]:
         kind = type(self.optimizer).__name__

@@ -59,6 +59,10 @@ class Zero3Engine(ZeroEngine):
         with torch.autograd.graph.saved_tensors_hooks(_forget_gathered, _find_gathered):
             super().accumulate(batch, counts, loss_scale, last=last)
 
+    def _place_of(self, parameter: Any) -> tuple[torch.Tensor, slice]:
+        group, start, size = self.zero.grad_position[self.zero.get_param_id(parameter)]
+        return self.zero.fp32_partitioned_groups_flat[group], slice(start, start + size)
+
     def trained_shards(self, *, saving: bool) -> Iterator[TensorShard]:
         utils = self.deepspeed.utils
         for name, parameter in self.trainable.items():
