@@ -30,5 +30,5 @@ def checkpoint_is_due(job: Job, progress: Progress) -> bool:
 
 def _has_passed(interval: int | str | None, job: Job, progress: Progress) -> bool:
     if interval == "epoch":
-        return progress.cursor % job.corpus.train.rows_per_epoch < job.recipe.train.global_batch_size
+        return progress.cursor % job.corpus.train.rows_per_epoch < progress.taken
     return isinstance(interval, int) and progress.step % interval == 0

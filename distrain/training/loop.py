@@ -1,7 +1,7 @@
 """The training loop: takes each step's rows from a batch source to the train module, and yields a report."""
 
 import gc
-from collections.abc import Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
@@ -16,18 +16,32 @@ from distrain.training.train_module import StepReport, TrainModule
 
 def training_steps(
     module: TrainModule, source: BatchSource, schedule: Schedule, progress: Progress
-) -> Iterator[StepReport]:
+) -> Generator[StepReport, None, None]:
     """Advances `progress`. Between two reports, it and the engine's tensors are the run's whole state."""
     reader = _Reader(source, module.loader, schedule.steps)
     with _frozen_heap(), hardware.reusing_freed_memory(module.world.device):
         while progress.step < schedule.steps:
             step = progress.step + 1
             whole, own = reader.read(step, progress.cursor)
-            batch, cursor = module.loader.exchange(own), progress.cursor + whole.taken
-            batch = replace(batch, counts={**batch.counts, **whole.counts})
-            report = module.step(batch, schedule.lr(step), progress, partial(reader.prefetch, step + 1, cursor))
-            progress.cursor, progress.data = cursor, source.position(cursor)
-            yield replace(report, metrics={**report.metrics, **whole.metrics})
+            prefetch = partial(reader.prefetch, step + 1, progress.cursor + whole.taken)
+            report = take_step(module, whole, own, schedule.lr(step), progress, prefetch)
+            progress.data = source.position(progress.cursor)
+            yield report
+
+
+def take_step(
+    module: TrainModule,
+    whole: GlobalBatch,
+    own: LocalBatch,
+    lr: float,
+    progress: Progress,
+    meanwhile: Callable[[], None] = lambda: None,
+) -> StepReport:
+    """One step of any loop, on a global batch of which this rank has read its `own` rows."""
+    batch = module.loader.exchange(own)
+    report = module.step(replace(batch, counts={**batch.counts, **whole.counts}), lr, progress, meanwhile)
+    progress.cursor, progress.taken = progress.cursor + whole.taken, whole.taken
+    return replace(report, metrics={**report.metrics, **whole.metrics})
 
 
 class _Reader:

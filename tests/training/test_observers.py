@@ -10,7 +10,7 @@ import torch
 
 import distrain
 from distrain.cli import main
-from distrain.training import trainer
+from distrain.training import run
 from tests.support import oracle, tiny
 from tests.support.runs import Trial, assert_same_run
 
@@ -152,7 +152,7 @@ def test_a_signal_stops_a_long_evaluation_and_the_resume_does_it(tmp_path, obser
     whole, trial = (observed(tmp_path / name, data__eval=rows) for name in ("whole", "stopped"))
     with monkeypatch.context() as patched:
         patched.setenv("FAULT", "signal:evaluation:all")
-        patched.setattr(trainer, "SECONDS_TO_END_AN_EVALUATION", 0)
+        patched.setattr(run, "SECONDS_TO_END_AN_EVALUATION", 0)
         trial.train()
     assert (trial.status()["stopped_by"], trial.checkpoints(), trial.evaluations()) == ("SIGTERM", [1, 2], [])
     assert_goes_on_like(trial, whole.train())

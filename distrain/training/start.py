@@ -1,0 +1,62 @@
+"""What comes before any weight is loaded: locking the run folder, finding where to go on, and checking the inputs."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from distrain.checkpoint.identity import Identity
+from distrain.data import store_datasets
+from distrain.recipe import Recipe
+from distrain.runtime import restarts
+from distrain.runtime.run_folder import RunFolder
+from distrain.runtime.world import World
+from distrain.training import inputs, resume, setup
+from distrain.training.branching import check_branch
+from distrain.training.ownership import Ownership, remove_partial_files
+from distrain.training.resume import ResumePoint, find_resume_point
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Start:
+    """One start of a run: its folder, the point that it goes on from, and its job."""
+
+    folder: RunFolder
+    point: ResumePoint
+    job: setup.Job
+    identity: Identity  # what each checkpoint's manifest says of the run
+
+
+@contextmanager
+def locked_folder(recipe: Recipe, world: World) -> Iterator[RunFolder]:
+    folder = RunFolder(recipe.output_dir)
+    try:
+        world.on_rank0(folder.lock)
+        yield folder
+    finally:
+        folder.unlock()
+
+
+def find_start(recipe: Recipe, folder: RunFolder, world: World, *, overwrite: bool) -> Start | None:
+    """None if the run is finished."""
+    recipe = store_datasets(recipe)
+    world.on_rank0(lambda: remove_partial_files(folder))
+    if overwrite and world.on_rank0(lambda: restarts.is_restart_of(folder.status().get("jobs", {}))):
+        log.info("This job has been restarted, so it resumes its own run; --overwrite was for its first start.")
+        overwrite = False
+    if overwrite:
+        inputs.refuse_overwriting_inputs(recipe, folder)
+    run_id = world.on_rank0(lambda: Ownership(folder, recipe).claim(overwrite=overwrite))
+    point = find_resume_point(recipe, folder, world, overwrite=overwrite)
+    if point.is_finished and not point.moves(point.recipe):
+        return None
+    job = setup.prepare(point.recipe, world, checkpoint=point.checkpoint, is_branch=point.is_branch)
+    identity = resume.identity_of(job, point, run_id, folder, world)  # it compares the content of moved inputs
+    if point.is_finished:
+        return None
+    inputs.check_base_model(job, folder, overwrite=overwrite, is_resume=bool(point.checkpoint and not point.is_branch))
+    if point.is_branch:
+        check_branch(job, point.progress)
+    return Start(folder, point, job, identity)
