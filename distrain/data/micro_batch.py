@@ -51,6 +51,11 @@ class MicroBatch:
         return self.context.sum(F.pad(values_NX, (0, 0) * (values_NX.ndim - 1) + self.learned_elsewhere))
 
     @property
+    def row_N(self) -> torch.Tensor:
+        """Which row a learned token is in."""
+        return self.row_BL.flatten()[self.predictor_N]
+
+    @property
     def mask_BL(self) -> torch.Tensor:
         return self.row_BL < self.rows
 
@@ -67,10 +72,10 @@ class MicroBatch:
     def has_field(self, name: str) -> bool:
         return any(name in row.fields for row in self.host_rows)
 
-    def token_field(self, name: str, default: float = 0.0) -> torch.Tensor:
+    def token_field(self, name: str, default: float = 0.0, *, of_whole_rows: bool = False) -> torch.Tensor:
         """A field of the rows at each learned token, `_N` in fp32. `default` is for a row without it."""
         values = np.concatenate([row.learned_values(name, default) for row in self.host_rows], dtype=np.float32)
-        before, after = self.learned_elsewhere
+        before, after = (0, 0) if of_whole_rows else self.learned_elsewhere
         return self.to_device(values[before : len(values) - after])
 
     def row_field(self, name: str, default: float = 0.0) -> torch.Tensor:

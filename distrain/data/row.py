@@ -6,6 +6,9 @@ from dataclasses import dataclass, field
 import numpy as np
 
 IGNORE_INDEX = -100
+LOSS_WEIGHT = "loss_weight"  # the field that multiplies a row's loss; 1 where it is absent
+
+Fields = Mapping[str, float | np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -18,7 +21,8 @@ class Row:
     # Where each document in the row begins; the first is 0. Documents do not see each other.
     starts: np.ndarray = field(default_factory=lambda: np.zeros(1, dtype=np.int64))
     # Numbers by name, for the loss: one for the whole row, or an array that is aligned as `labels` are.
-    fields: Mapping[str, float | np.ndarray] = field(default_factory=dict)
+    fields: Fields = field(default_factory=dict)
+    source: str | None = None  # the name of its source in `data.train`, if that has one
 
     def __len__(self) -> int:
         return len(self.input_ids)

@@ -13,7 +13,7 @@ CHUNK_LOGITS = {"cpu": 3 << 23, "cuda": 1 << 28}
 BLOCKS_PER_CHUNK = 8  # in half precision, a chunk's fp32 values exist for one of so many blocks at a time
 _ALIGNMENT = 64  # elements
 
-# A summed loss, of some tokens' fp32 logits and their place.
+# Each token's loss, given some tokens' fp32 logits and their place among the learned tokens.
 LossOfLogits = Callable[[torch.Tensor, slice], torch.Tensor]
 
 
@@ -108,11 +108,20 @@ class LinearCrossEntropy:
     working_weights: Mapping[torch.Tensor, torch.Tensor] = field(default_factory=dict)  # copies in `dtype`, by master
 
     def loss(
-        self, hidden_ND: torch.Tensor, head: Any, target_N: torch.Tensor | LossOfLogits, expected_gradient: float
+        self,
+        hidden_ND: torch.Tensor,
+        head: Any,
+        target_N: torch.Tensor | LossOfLogits,
+        expected_gradient: float,
+        weights_N: torch.Tensor | None = None,
+        losses_N: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        """The summed cross-entropy of the targets, or another loss. `expected_gradient` is what backward will bring."""
+        """The summed cross-entropy of the targets, or another loss. `expected_gradient` is what backward will bring.
+
+        `weights_N` multiply each token's loss. `losses_N` is filled with those losses before their weights.
+        """
         with torch.autocast(hidden_ND.device.type, enabled=False):
-            rest = (target_N, self, expected_gradient, torch.is_grad_enabled())
+            rest = (target_N, weights_N, losses_N, self, expected_gradient, torch.is_grad_enabled())
             return _HeadLoss.apply(hidden_ND, head.weight, _bias_of(head), *rest)
 
     def log_probs(self, hidden_ND: torch.Tensor, head: Any, target_N: torch.Tensor) -> torch.Tensor:
@@ -135,7 +144,7 @@ class _HeadLoss(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> torch.Tensor:
-        hidden_ND, weight_VD, bias_V, target_N, head, expected, training = inputs
+        hidden_ND, weight_VD, bias_V, target_N, weights_N, losses_N, head, expected, training = inputs
         ctx.gain = expected if head.dtype == torch.float16 and expected else 1.0  # keeps fp16's gradients in range
         needed = [training and wanted for wanted in ctx.needs_input_grad[:3]]
         in_place = needed[1] and head.adds_in_place and weight_VD.grad is not None
@@ -154,6 +163,11 @@ class _HeadLoss(torch.autograd.Function):
                 loss, gradient_CV = _by_autograd(target_N, logits_CV[:, : len(weight_VD)], chunk, head.transform, gain)
             else:
                 loss, gradient_CV = head.kernel(logits_CV, target_N[chunk], head.transform, gain)
+            if losses_N is not None:
+                losses_N[chunk] = loss
+            if weights_N is not None:
+                loss = loss * weights_N[chunk]
+                gradient_CV = None if gradient_CV is None else gradient_CV.mul_(weights_N[chunk, None])
             total += loss.sum()
             if gradient_CV is not None:
                 sums.add(gradient_CV[:, : len(weight_VD)], hidden_ND[chunk], weight_VD, chunk)
@@ -166,7 +180,7 @@ class _HeadLoss(torch.autograd.Function):
         if ctx.assumed is not None:  # asynchronous, so that it costs no host sync; a NaN passes, to skip the step
             is_off = (upstream - ctx.assumed).abs() > 1e-3 * abs(ctx.assumed)
             torch._assert_async(~is_off, "the cross-entropy was scaled after the head had added its weight's gradient")
-        return *(None if g is None else g.mul_(upstream / ctx.gain) for g in gradients), None, None, None, None
+        return *(None if g is None else g.mul_(upstream / ctx.gain) for g in gradients), *[None] * 6
 
 
 def _by_autograd(
@@ -180,8 +194,8 @@ def _by_autograd(
             loss = loss_of(transform.apply(leaf), slice(start, start := start + len(logits)))
         losses.append(loss.detach())
         if gain is not None:
-            logits.copy_(torch.autograd.grad(loss, leaf, gain)[0])
-    return torch.stack(losses), None if gain is None else logits_CV
+            logits.copy_(torch.autograd.grad(loss, leaf, gain.expand_as(loss))[0])
+    return torch.cat(losses), None if gain is None else logits_CV
 
 
 class _LogProbs(torch.autograd.Function):

@@ -72,21 +72,31 @@ class LanguageModel(nn.Module):
         values_NX = self.hidden_states(batch) if self.chunked_head else batch.learned(self.output(batch).logits)
         return Predictions(values_NX, batch.target_N, self.chunked_head, self.model.get_output_embeddings())
 
-    def summed_loss(self, batch: MicroBatch, divisor: float, loss_of: LossOfLogits | None = None) -> torch.Tensor:
-        """The cross-entropy, or another loss of each token's logits, summed. Faster than `predict`.
+    def summed_loss(
+        self,
+        batch: MicroBatch,
+        divisor: float,
+        loss_of: LossOfLogits | None = None,
+        weights_N: torch.Tensor | None = None,
+        losses_N: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        """The sum of each token's cross-entropy, or other loss of its logits, times its weight. Faster than `predict`.
 
         The loss must take it divided by exactly `divisor`: the head may add its weight's gradient to `.grad` during
-        forward.
+        forward. `losses_N` is filled with each token's loss before its weight, without a gradient.
         """
         if self.chunked_head:
             head, hidden_ND = self.model.get_output_embeddings(), self.hidden_states(batch)
-            return self.chunked_head.loss(hidden_ND, head, loss_of or batch.target_N, self.gradient_scale / divisor)
-        logits_BLV = self.output(batch).logits
-        return (
-            loss_of(batch.learned(logits_BLV).float(), slice(None))
-            if loss_of
-            else summed_cross_entropy(logits_BLV, batch)
-        )
+            expected = self.gradient_scale / divisor
+            return self.chunked_head.loss(hidden_ND, head, loss_of or batch.target_N, expected, weights_N, losses_N)
+        logits_NV = batch.learned(self.output(batch).logits).float()
+        if loss_of:
+            each_N = loss_of(logits_NV, slice(None))
+        else:
+            each_N = F.cross_entropy(logits_NV, batch.target_N, reduction="none")
+        if losses_N is not None:
+            losses_N.copy_(each_N.detach())
+        return (each_N if weights_N is None else each_N * weights_N).sum()
 
     def take_routings(self, batch: MicroBatch) -> list[Routing]:
         """What each MoE layer's router decided for each of the batch's tokens, in the latest forward pass."""
@@ -107,7 +117,3 @@ class LanguageModel(nn.Module):
 
     def autocast(self, device: torch.device) -> AbstractContextManager[Any]:
         return torch.autocast(device.type, self.dtype, enabled=self.dtype != torch.float32)
-
-
-def summed_cross_entropy(logits_BLV: torch.Tensor, batch: MicroBatch) -> torch.Tensor:
-    return F.cross_entropy(batch.learned(logits_BLV).float(), batch.target_N, reduction="sum")

@@ -6,19 +6,21 @@ from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import nn
 
 from distrain.data.micro_batch import MicroBatch
-from distrain.data.row import Row
-from distrain.models.language_model import LanguageModel
+from distrain.data.row import LOSS_WEIGHT, Row
+from distrain.models.language_model import LanguageModel, Predictions
 from distrain.objectives.moe_balance import Balancing
+from distrain.recipe import ObjectiveConfig
 from distrain.runtime.host_copy import HostCopy
 from distrain.runtime.world import World
 
 Counts = Mapping[str, float]  # of a whole step, over all ranks: `tokens`, and what `Objective.count` returns
+Teacher = Callable[[MicroBatch], Predictions]  # a function, so that no engine takes its weights for the student's
 STEP_FIELDS = (
     "step",
     "loss",
@@ -60,12 +62,25 @@ class Objective(nn.Module, ABC):
     """A training loss on a language model, plus the MoE balancing terms. This is the module that engines wrap.
 
     A subclass says what it counts in rows, and returns a micro-batch's sum divided by the whole step's count. The
-    gradients of all micro-batches then add up to that of the step's mean, however the step is split.
+    gradients of all micro-batches then add up to that of the step's mean, however the step is split. What it needs
+    from the rest of distrain is its `ObjectiveTraits`, in recipe/objective_keys.py.
     """
 
-    def __init__(self, language_model: LanguageModel, balancing: Balancing) -> None:
+    knows_its_metrics: ClassVar[bool] = True  # whether `step_metrics` gives all names before any loss has run
+    reference_fields: ClassVar[tuple[str, ...]] = ()  # the names under which rows carry `reference_scores`
+
+    def __init__(
+        self,
+        language_model: LanguageModel,
+        balancing: Balancing,
+        settings: ObjectiveConfig,
+        teacher: Teacher | None = None,
+    ) -> None:
+        """`teacher` runs the frozen model that the traits name as `live_model`."""
         super().__init__()
-        self.language_model, self.balancing = language_model, balancing
+        self.language_model, self.balancing, self.settings, self.teacher = language_model, balancing, settings, teacher
+        self.source_names: Sequence[str] = ()  # those that get a `loss/NAME`
+        self._by_source_2S: torch.Tensor | None = None
         self._sums: torch.Tensor | None = None  # one tensor, for one all-reduce and one copy to the host a step
         self._names: list[str] = []
         self._experts_by_layer: list[int] = []
@@ -83,6 +98,35 @@ class Objective(nn.Module, ABC):
     @abstractmethod
     def step_metrics(self, sums: Mapping[str, float], counts: Counts) -> dict[str, Any]:
         """The fields of a step's line in metrics.jsonl, `loss` among them."""
+
+    def reference_scores(self, batch: MicroBatch) -> torch.Tensor:
+        """For the trait `has_reference`: what the reference model makes of each row, a column for each field."""
+        raise NotImplementedError
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        if not self.settings.traits.has_dropout:
+            self.language_model.eval()
+        return self
+
+    def is_weighted(self, batch: MicroBatch) -> bool:
+        """Whether `loss_weight` applies to this micro-batch. It never does in an evaluation."""
+        return self.training and batch.has_field(LOSS_WEIGHT)
+
+    def loss_weights(self, batch: MicroBatch) -> torch.Tensor | None:
+        """The `loss_weight` of each learned token, or None where it does not apply."""
+        return batch.token_field(LOSS_WEIGHT, 1.0) if self.is_weighted(batch) else None
+
+    @torch.no_grad()
+    def add_by_source(self, batch: MicroBatch, losses: torch.Tensor, row: torch.Tensor | None = None) -> None:
+        """Takes the losses whose means are the `loss/NAME`: one for each row, or else `row` says whose each is."""
+        if not (self.source_names and self.training):
+            return
+        places = {name: place for place, name in enumerate(self.source_names)}
+        source_R = batch.to_device([places.get(each.source or "", len(places)) for each in batch.host_rows])
+        terms = torch.stack([losses, torch.ones_like(losses)]).double()
+        sums = terms.new_zeros(2, len(places) + 1).index_add_(1, source_R if row is None else source_R[row], terms)
+        self._by_source_2S = sums[:, :-1]  # the last is of the rows from no named source
 
     def eval_metrics(self, sums: Mapping[str, float], counts: Counts) -> dict[str, Any]:
         """The fields of an evaluation's line: a step's, with `eval_` in front."""
@@ -113,7 +157,12 @@ class Objective(nn.Module, ABC):
     @torch.no_grad()
     def _add_to_sums(self, named: dict[str, torch.Tensor], expert_counts: list[torch.Tensor], weight: int) -> None:
         self._names, self._experts_by_layer = list(named), [len(counts_E) for counts_E in expert_counts]
-        sums = torch.cat([torch.stack([value.double() for value in named.values()]), *expert_counts])
+        parts = [torch.stack([value.double() for value in named.values()])]
+        if self._by_source_2S is not None:
+            self._names += [f"{part} of source {name}" for part in ("sum", "count") for name in self.source_names]
+            parts.append(self._by_source_2S.flatten())
+            self._by_source_2S = None
+        sums = torch.cat([*parts, *expert_counts])
         sums = sums if weight else torch.zeros_like(sums)
         self._sums = sums if self._sums is None else self._sums + sums
 
@@ -124,8 +173,11 @@ class Objective(nn.Module, ABC):
         return Sums(self._names, self._experts_by_layer, HostCopy(sums))
 
     def metrics(self, sums: Sums, counts: Counts) -> dict[str, Any]:
-        """`step_metrics`, and those of the routers."""
+        """`step_metrics`, and those of the sources and the routers."""
         metrics = self.step_metrics(sums.values, counts)
+        for name in self.source_names:
+            if count := sums.values.get(f"count of source {name}"):
+                metrics[f"loss/{name}"] = sums.values[f"sum of source {name}"] / count
         if sums.expert_counts:
             load = [counts_E * len(counts_E) / counts_E.double().sum() for counts_E in sums.expert_counts]
             metrics["balance_loss"] = sums.values["balance"] / counts["tokens"]

@@ -10,7 +10,7 @@ from torch.nn import functional as F
 from distrain.data.micro_batch import MicroBatch
 from distrain.data.row import Row
 from distrain.errors import UserError
-from distrain.models.language_model import summed_cross_entropy
+from distrain.kernels.linear_cross_entropy import LossOfLogits
 from distrain.objectives.base import Counts, Objective
 
 
@@ -24,14 +24,28 @@ class CausalLM(Objective):
         targets = max(counts["targets"], 1)
         if self.balancing.method == "model" and self.training:
             loss, cross_entropy = self._models_own_loss(batch, targets)
-        else:
-            cross_entropy = self.language_model.summed_loss(batch, targets)
-            loss = cross_entropy / targets
-        return loss, {"cross_entropy": cross_entropy}
+            return loss, {"loss": cross_entropy, "cross_entropy": cross_entropy}
+        total, cross_entropy = self.summed_loss(batch, targets)
+        return total / targets, {"loss": total, "cross_entropy": cross_entropy}
+
+    def summed_loss(
+        self, batch: MicroBatch, divisor: float, loss_of: LossOfLogits | None = None
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """`LanguageModel.summed_loss` under `loss_weight`, and the same sum without the weights, for the metrics."""
+        weights_N = self.loss_weights(batch)
+        if weights_N is None and not self.source_names:
+            total = self.language_model.summed_loss(batch, divisor, loss_of)
+            return total, total
+        losses_N = torch.empty_like(batch.target_N, dtype=torch.float32)
+        total = self.language_model.summed_loss(batch, divisor, loss_of, weights_N, losses_N)
+        self.add_by_source(batch, losses_N if weights_N is None else losses_N * weights_N, batch.row_N)
+        return total, losses_N.sum()
 
     def _models_own_loss(self, batch: MicroBatch, targets: float) -> tuple[torch.Tensor, torch.Tensor]:
         output = self.language_model.output(batch, labels=batch.labels_BL)
-        cross_entropy = summed_cross_entropy(output.logits, batch)
+        losses_N = F.cross_entropy(batch.learned(output.logits).float(), batch.target_N, reduction="none")
+        self.add_by_source(batch, losses_N, batch.row_N)
+        cross_entropy = losses_N.sum()
         if getattr(output, "loss", None) is not None:
             return output.loss * len(batch.target_N) / targets, cross_entropy
         if getattr(output, "aux_loss", None) is None:
@@ -40,7 +54,7 @@ class CausalLM(Objective):
         return (cross_entropy + aux_loss) / targets, cross_entropy
 
     def step_metrics(self, sums: Mapping[str, float], counts: Counts) -> dict[str, Any]:
-        return {"loss": sums["cross_entropy"] / max(counts["targets"], 1)}
+        return {"loss": sums["loss"] / max(counts["targets"], 1)}
 
 
 @torch.no_grad()

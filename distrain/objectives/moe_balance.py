@@ -53,7 +53,7 @@ class Balancing:
 def choose_balancing(recipe: Recipe, stats: ModelStats, lazy_model: LazyModel) -> Balancing:
     moe = recipe.moe
     method = _automatic_method(recipe, stats) if moe.balance == "auto" else moe.balance
-    if method == "model" and recipe.objective.kind != "lm":
+    if method == "model" and not recipe.objective.is_default:
         raise UserError("moe.balance=model trains on the model's own loss, in place of objective.name. Remove one.")
     if not stats.moe_layers and (method in ("loss", "bias") or moe.z_loss_weight):
         raise UserError("moe.balance or moe.z_loss_weight is set, but this model has no routers. Remove them.")

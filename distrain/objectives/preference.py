@@ -1,17 +1,14 @@
 """Preference tuning: DPO, IPO, SimPO and ORPO. A row is a pair: the chosen answer's document, then the rejected."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch.nn import functional as F
 
 from distrain.data.micro_batch import MicroBatch
-from distrain.data.row import IGNORE_INDEX, Row
-from distrain.models.language_model import LanguageModel
+from distrain.data.row import IGNORE_INDEX, LOSS_WEIGHT, Row
 from distrain.objectives.base import Counts, Objective
-from distrain.objectives.moe_balance import Balancing
-from distrain.objectives.reference_table import ReferenceTable
 from distrain.recipe import ObjectiveConfig
 
 _METRICS = ("loss", "reward_chosen", "reward_rejected", "reward_margin", "reward_accuracy")
@@ -20,17 +17,9 @@ _TIE = 1e-5  # a smaller margin is rounding, which must not count as a right cho
 
 
 class Preference(Objective):
-    """The mean over a step's pairs of a loss of their answers' summed log-probabilities. Dropout is off."""
+    """The mean over a step's pairs of a loss of their answers' summed log-probabilities."""
 
-    def __init__(self, language_model: LanguageModel, balancing: Balancing, config: ObjectiveConfig) -> None:
-        super().__init__(language_model, balancing)
-        self.settings = config
-        self.reference: ReferenceTable | None = None  # until it is given, the model is its own reference
-
-    def train(self, mode: bool = True) -> Self:
-        self.training = mode
-        self.language_model.eval()
-        return self
+    reference_fields = ("reference chosen", "reference rejected")
 
     def count(self, rows: Sequence[Row]) -> dict[str, int]:
         return {"pairs": len(rows), "targets": sum(row.learned for row in rows)}
@@ -41,17 +30,23 @@ class Preference(Objective):
         sums_R2 = log_probs_N.new_zeros(2 * batch.rows).index_add(0, batch.document_N, log_probs_N).view(-1, 2)
         return batch.context.sum(sums_R2) if batch.context else sums_R2
 
+    def reference_scores(self, batch: MicroBatch) -> torch.Tensor:
+        return self.answer_log_probs(batch)
+
     def loss(self, batch: MicroBatch, counts: Counts) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
         settings, sums_R2 = self.settings, self.answer_log_probs(batch)
         tokens_R2 = batch.to_device([answer_tokens(row) for row in batch.host_rows]).clamp(min=1)
         means_R2 = sums_R2 / tokens_R2
         if not settings.has_reference:
             scores_R2 = means_R2
-        elif self.reference and batch.weight:
-            scores_R2 = sums_R2 - batch.to_device(self.reference.of(batch.host_rows))
-        else:
+        elif batch.has_field(self.reference_fields[0]):
+            scores_R2 = sums_R2 - torch.stack([batch.row_field(name) for name in self.reference_fields], 1)
+        else:  # a dummy batch, or a trial step before the reference pass
             scores_R2 = sums_R2 - sums_R2.detach()
         losses_R = _pair_losses(settings, scores_R2, tokens_R2) - settings.sft_weight * means_R2[:, 0]
+        if self.is_weighted(batch):
+            losses_R = losses_R * batch.row_field(LOSS_WEIGHT, 1.0)
+        self.add_by_source(batch, losses_R)
         chosen_R, rejected_R = (settings.resolved_beta * scores_R2.detach()).unbind(1)
         rewards = (chosen_R, rejected_R, chosen_R - rejected_R, (chosen_R - rejected_R > _TIE).double())
         sums = {name: each.sum() * batch.share for name, each in zip(_METRICS, (losses_R, *rewards), strict=True)}

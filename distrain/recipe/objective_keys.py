@@ -1,45 +1,67 @@
-"""The recipe's `objective` keys. The docstrings are the text of docs/reference.md."""
+"""The recipe's `objective` keys, and the table of objectives. The docstrings of keys are docs/reference.md's text."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, model_validator
 
+from distrain.recipe.classes import reference_to
 from distrain.recipe.metric_names import Mode
 from distrain.recipe.section import AS_REFERENCE, Amount, Fraction, PathText, PositiveAmount, Section, is_function
 
 
 @dataclass(frozen=True)
 class ObjectiveTraits:
-    """What the rest of distrain has to know of an objective."""
+    """What an objective needs. The rest of distrain reads these, and knows no objective by name."""
 
+    implementation: str  # `module:Class`, a subclass of `Objective` in a module of distrain/objectives/
     keys: tuple[str, ...] = ()  # the `objective` keys that it reads
-    takes_pairs: bool = False
-    has_reference: bool = False
-    beta: float = 0.1
+    rows: Literal["examples", "pairs"] = "examples"  # the shape of its rows; running text counts as examples
+    fields: tuple[str, ...] = ()  # the numbers that every row must have, by their names in the data
+    reads_data_fields: bool = False  # whether it also reads those that `data.fields` names
+    live_model: Literal["teacher"] | None = None  # the key that names a frozen model, which runs beside it at each step
+    has_reference: bool = False  # whether a frozen model scores each row before step 1: `Objective.reference_scores`
+    has_dropout: bool = True
+    beta: float = 0.1  # the default of `objective.beta`
     lr: float = 1e-4  # the default for full weights
     adapter_lr: float = 1e-4
     ruinous_lr_factor: float | None = None  # more than this many times the default gets a warning
     modes: Mapping[str, Mode] = field(default_factory=dict)  # of the metrics whose names do not tell
+    describe: Callable[["ObjectiveConfig"], str] = lambda config: reference_to(config.name)  # for the opening lines
+    refine: Callable[[Self, "ObjectiveConfig"], Self] = lambda traits, _: traits  # for needs that follow from its keys
+
+
+def _describe_preference(config: "ObjectiveConfig") -> str:
+    reference = f", reference: {config.reference or 'the starting model'}" if config.has_reference else ""
+    return f"{config.kind}, beta {config.resolved_beta:g}{reference}"
 
 
 _PREFERENCE = ObjectiveTraits(
+    "preference:Preference",
     keys=("beta", "sft_weight"),
-    takes_pairs=True,
+    rows="pairs",
+    has_dropout=False,
     lr=1e-6,
     adapter_lr=1e-5,
     ruinous_lr_factor=20,
     modes={"reward_accuracy": "max", "reward_margin": "max", "reward_chosen": "max", "reward_rejected": "min"},
+    describe=_describe_preference,
 )
 _TRAITS = {
-    "lm": ObjectiveTraits(),
+    "lm": ObjectiveTraits("causal_lm:CausalLM"),
     "dpo": replace(_PREFERENCE, keys=(*_PREFERENCE.keys, "reference", "length_normalized"), has_reference=True),
     "ipo": replace(_PREFERENCE, keys=(*_PREFERENCE.keys, "reference"), has_reference=True),
     "simpo": replace(_PREFERENCE, keys=(*_PREFERENCE.keys, "gamma"), beta=2.0),
     "orpo": _PREFERENCE,
-    "distill": ObjectiveTraits(keys=("teacher", "teacher_quantize", "kl_weight", "temperature")),
+    "distill": ObjectiveTraits(
+        "distillation:Distillation",
+        keys=("teacher", "teacher_quantize", "kl_weight", "temperature"),
+        live_model="teacher",
+        describe=lambda config: f"distillation from {config.teacher}",
+    ),
 }
+_OF_A_FUNCTION = ObjectiveTraits("user_loss:UserLoss", reads_data_fields=True)
 
 
 def _name_or_function(value: Any) -> Any:
@@ -82,11 +104,17 @@ class ObjectiveConfig(Section):
 
     @property
     def traits(self) -> ObjectiveTraits:
-        return _TRAITS.get(self.kind, _TRAITS["lm"])
+        traits = _TRAITS.get(self.kind, _OF_A_FUNCTION)
+        return traits.refine(traits, self)
+
+    @property
+    def is_default(self) -> bool:
+        """Whether the recipe leaves the loss to be the next token's cross-entropy."""
+        return self.name == type(self).model_fields["name"].default
 
     @property
     def takes_pairs(self) -> bool:
-        return self.traits.takes_pairs
+        return self.traits.rows == "pairs"
 
     @property
     def has_reference(self) -> bool:
@@ -102,6 +130,6 @@ class ObjectiveConfig(Section):
             users = [name for name, traits in _TRAITS.items() if key in traits.keys]
             if users and self.kind not in users and getattr(self, key) != info.default:
                 raise ValueError(f"{key} has no effect unless objective.name is {' or '.join(users)}; remove it")
-        if self.kind == "distill" and not self.teacher:
-            raise ValueError("distill needs objective.teacher: a hub name, a folder or a run")
+        if self.traits.live_model == "teacher" and not self.teacher:
+            raise ValueError(f"{self.kind} needs objective.teacher: a hub name, a folder or a run")
         return self

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 import numpy as np
@@ -72,6 +72,8 @@ class BatchLoader:
     stats: ModelStats
     count: Callable[[Sequence[Row]], dict[str, int]]  # the objective's
     context: ContextGroup | None = None
+    # Each puts numbers on the rows that no source has, such as a reference model's scores.
+    annotators: list[Callable[[Sequence[Row]], list[Row]]] = field(default_factory=list)
 
     def load(self, source: RowSource, ids: np.ndarray) -> RankBatch:
         return self.exchange(self.read(source, ids))
@@ -81,6 +83,8 @@ class BatchLoader:
         lengths = source.lengths(ids)
         assignment = balance_across_ranks(lengths, self.dims.row_groups, self.stats.relative_attention_cost)
         rows = [source.row(int(ids[position])) for position in assignment[self.dims.row_group]]
+        for annotate in self.annotators:
+            rows = annotate(rows)
         documents = [document_lengths(row) for row in rows]
         busiest = max(lengths[assigned].clip(max=self._limit).sum() for assigned in assignment)
         groups = [[rows[position] for position in group] for group in self._group(documents, busiest)]

@@ -36,7 +36,7 @@ def check_metric(job: Job, objective: Objective) -> None:
     settings, sets = job.recipe.train.best, job.corpus.eval
     if not settings:
         return
-    if not job.recipe.callbacks and not (sets and job.recipe.objective.kind == "own"):
+    if not job.recipe.callbacks and (objective.knows_its_metrics or not sets):
         ones: dict[str, float] = defaultdict(lambda: 1)
         names = [*objective.eval_metrics(ones, ones), *(f"eval_loss/{rows.name}" for rows in sets if rows.name)]
         if not sets or settings.metric not in names:

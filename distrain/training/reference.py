@@ -1,4 +1,4 @@
-"""The reference pass of DPO and IPO: the reference model's log-probabilities, computed once before step 1."""
+"""The reference pass: a frozen model's scores of each row, as DPO needs them, computed once before step 1."""
 
 import gc
 import json
@@ -6,8 +6,9 @@ import logging
 import signal
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from tqdm import tqdm
 
 from distrain.checkpoint import MANIFEST
 from distrain.checkpoint.format import Checkpoint
+from distrain.data.row import Row
 from distrain.errors import UserError
 from distrain.objectives.reference_table import ReferenceTable, digests_of
 from distrain.recipe import Recipe
@@ -27,7 +29,7 @@ from distrain.runtime.run_folder import RunFolder
 from distrain.runtime.signals import StopRequest
 from distrain.runtime.world import World
 from distrain.training import setup
-from distrain.training.batch_loader import RowSource
+from distrain.training.batch_loader import RowList, RowSource
 from distrain.training.resume import ResumePoint
 from distrain.training.setup.preparing import REFERENCE_MODEL, Job, prepare_other_model
 from distrain.training.train_module import TrainModule
@@ -82,6 +84,7 @@ class ReferencePass:
         """`recipe` and `file` are the run's. `trained` is a checkpoint with a reference; `is_own`: of this run."""
         self.job, self.world, self.recipe, self.file, self._saving = job, world, recipe, file, saving
         self.stopped_by: str | None = None  # the signal that ended it early
+        self._loaded: TrainModule | None = None  # the reference model, once `score` has needed it
         named = recipe.objective.reference
         is_same = trained and trained.recipe["objective"]["reference"] == named
         self.fingerprint = trained.fingerprints[REFERENCE_MODEL] if trained and is_same else None
@@ -163,9 +166,24 @@ class ReferencePass:
             torch.cuda.empty_cache()
 
     def give_to(self, module: TrainModule) -> None:
+        """From now on, the module's loader puts each row's scores on it."""
         if self._count and not self.stopped_by:
             self._compute(module)
-        module.objective.reference = self.table  # type: ignore[assignment]
+        module.loader.annotators.append(partial(self.table.with_scores, names=module.objective.reference_fields))
+
+    def score(self, rows: Sequence[Row]) -> None:
+        """A collective that scores rows from outside the job. From the first new one on, the reference stays loaded."""
+        missing = np.flatnonzero(~np.isin(digests_of(rows), self.table.digests))
+        if not len(missing):
+            return
+        if self._loaded is None:
+            self._find_model()
+            model, self._model = self._model, self.job
+            if model is self.job:  # its own weights have trained since
+                start = self.job.checkpoint
+                model = setup.prepare(self.recipe, self.world, checkpoint=start, corpus=model.corpus, frozen=True)
+            self._loaded = setup.build(model, setup.plan(model, self.world), self.world)
+        self._collect(list(_scores(self._loaded, RowList(rows), missing)), saves=False)
 
     def save(self, file: Path, run_id: str) -> None:
         """Writes the table as the run's own, in place of the unfinished one."""
@@ -202,7 +220,7 @@ class ReferencePass:
             self.stopped_by = signal.Signals(signal_number).name
         return bool(signal_number or is_due)
 
-    def _collect(self, scored: list[_Scores]) -> None:
+    def _collect(self, scored: list[_Scores], *, saves: bool = True) -> None:
         """Moves every rank's scores into the table, and saves it for the next start."""
         shares = [each for share in self.world.gather(scored) for each in share]
         scored.clear()
@@ -210,16 +228,15 @@ class ReferencePass:
             self.table.add(*map(np.concatenate, zip(*shares, strict=True)))
         if not np.isfinite(self.table.values).all():
             raise UserError("The reference model gives non-finite log-probabilities. Set train.precision=bf16 or fp32.")
-        if shares and self._saving and self.world.rank == 0:
+        if saves and shares and self._saving and self.world.rank == 0:
             self.table.write(self._saving.file, "", self._identity)
 
 
 def _scores(module: TrainModule, rows: RowSource, ids: np.ndarray) -> Iterator[_Scores]:
-    objective: Any = module.objective
     for batch in module.loader.micro_batches(module.loader.load(rows, ids)):
-        sums_R2 = module.engine.run(lambda batch=batch: objective.answer_log_probs(batch))  # type: ignore[misc]
-        pairs = batch.rows * batch.weight
-        yield digests_of(batch.host_rows[:pairs]), sums_R2[:pairs].cpu().numpy()
+        scores_RX = module.engine.run(partial(module.objective.reference_scores, batch))
+        count = batch.rows * batch.weight
+        yield digests_of(batch.host_rows[:count]), scores_RX[:count].double().cpu().numpy()
 
 
 def _rows_needed(job: Job) -> list[tuple[RowSource, np.ndarray]]:

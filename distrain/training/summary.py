@@ -113,16 +113,14 @@ def _layout_words(layout: Layout) -> list[str]:
 
 def _objective_fact(job: Job, plan: Plan) -> str | None:
     objective = job.recipe.objective
-    if objective.takes_pairs:
-        reference = f", reference: {objective.reference or 'the starting model'}" if objective.has_reference else ""
-        return f"{objective.kind}, beta {objective.resolved_beta:g}{reference}; dropout is off"
+    if objective.is_default:
+        return None
+    fact = objective.traits.describe(objective)
     if job.teacher:
         held = "sharded" if plan.layout.for_a_teacher().engine == "fsdp" else "whole on each rank"
-        return (
-            f"distillation from {objective.teacher} ({job.teacher.stats.all.count:,} parameters, "
-            f"{objective.teacher_quantize or job.machine.precision}, {held})"
-        )
-    return reference_to(objective.name) if objective.kind == "own" else None
+        precision = job.teacher.recipe.model.quantize or job.machine.precision
+        fact += f" ({job.teacher.stats.all.count:,} parameters, {precision}, {held})"
+    return fact if objective.traits.has_dropout else f"{fact}; dropout is off"
 
 
 def _best_fact(job: Job) -> str | None:
@@ -227,8 +225,9 @@ def _keys_without_effect(job: Job, plan: Plan) -> list[str]:
 def _notes(job: Job, plan: Plan) -> list[str]:
     notes = _keys_without_effect(job, plan) + plan_notes(job, plan)
     notes += [f"the teacher is {note}" for note in plan.teacher_kernels.notes]
-    if job.recipe.objective.takes_pairs and job.recipe.model.lora and job.recipe.model.lora.dropout:
-        notes.append("model.lora.dropout has no effect: dropout is off in preference tuning")
+    objective, lora = job.recipe.objective, job.recipe.model.lora
+    if lora and lora.dropout and not objective.traits.has_dropout:
+        notes.append(f"model.lora.dropout has no effect: dropout is off under {objective.kind}")
     if not plan.fits:
         notes.append("no layout is expected to fit; this one needs least. See `distrain plan`")
     if (flag := os.environ.get("ACCELERATE_MIXED_PRECISION", "no")) not in ("no", job.machine.precision):

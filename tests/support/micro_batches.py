@@ -11,7 +11,7 @@ from distrain.models.lora import Adapter
 from distrain.models.lora_targets import peft_settings
 from distrain.objectives.causal_lm import CausalLM
 from distrain.objectives.moe_balance import Balancing
-from distrain.recipe import LoraConfig
+from distrain.recipe import LoraConfig, ObjectiveConfig
 from tests.support import fake, tiny
 
 
@@ -25,4 +25,5 @@ def objective_of(kind, device="cpu", lora=None):
     if lora is not None:
         Adapter(model, peft_settings(model, LoraConfig(**lora), []))
     kernels = fake.gpu_kernels("moe" in kind or kind in ("deepseek_v3", "gpt_oss"))
-    return CausalLM(LanguageModel(model, kernels, torch.bfloat16, 256), Balancing("loss", 0.01, 0.0, 0.001)).train()
+    language_model = LanguageModel(model, kernels, torch.bfloat16, 256)
+    return CausalLM(language_model, Balancing("loss", 0.01, 0.0, 0.001), ObjectiveConfig()).train()

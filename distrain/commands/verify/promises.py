@@ -13,7 +13,7 @@ import torch
 from distrain.checkpoint.format import WEIGHTS, Checkpoint, optimizer_key
 from distrain.commands.verify.stock import stock_losses
 from distrain.commands.verify.trials import STEPS, Outcome, Trials
-from distrain.data.row import IGNORE_INDEX, Row
+from distrain.data.row import IGNORE_INDEX, LOSS_WEIGHT, Row
 from distrain.kernels.registry import KERNELS
 from distrain.objectives.preference import answer_tokens
 from distrain.objectives.reference_table import ReferenceTable
@@ -51,7 +51,7 @@ def _rows(trials: Trials, cursor: int, count: int) -> list[Row]:
 def _has_dropout(trials: Trials) -> bool:
     """The trials turn it off, but a `model.adapter` keeps its own."""
     recipe = trials.job.recipe
-    return bool(recipe.model.lora and recipe.model.lora.dropout and not recipe.objective.takes_pairs)
+    return bool(recipe.model.lora and recipe.model.lora.dropout and recipe.objective.traits.has_dropout)
 
 
 def splitting(trials: Trials) -> Finding:
@@ -152,15 +152,18 @@ def saving(trials: Trials) -> Finding:
     )
 
 
-def _of_all_tokens(trials: Trials, rows: list[Row], losses: np.ndarray) -> tuple[float, float]:
-    """The mean cross-entropy in stock libraries, and in training."""
-    line = trials.whole.steps[2]
-    return losses.sum() / sum(row.learned for row in rows), line.get("cross_entropy", line["loss"]) or np.inf
+def _of_all_tokens(trials: Trials, rows: list[Row], losses: list[np.ndarray]) -> tuple[float, float]:
+    """The mean cross-entropy in stock libraries, and in training. Where that is the loss, it has the rows' weights."""
+    line, losses_N = trials.whole.steps[2], np.concatenate(losses)
+    if "cross_entropy" not in line:
+        losses_N = losses_N * np.concatenate([row.learned_values(LOSS_WEIGHT, 1.0) for row in rows])
+    trained = line.get("cross_entropy", line["loss"])
+    return losses_N.mean(), np.inf if trained is None else trained
 
 
-def _of_chosen_answers(trials: Trials, rows: list[Row], losses: np.ndarray) -> tuple[float, float]:
+def _of_chosen_answers(trials: Trials, rows: list[Row], losses: list[np.ndarray]) -> tuple[float, float]:
     """The same for pairs. Training's follows from its reward."""
-    objective, chosen = trials.recipe.objective, losses[::2]
+    objective, chosen = trials.recipe.objective, np.array([each.sum() for each in losses[::2]])
     score = (trials.whole.steps[2]["reward_chosen"] or 0) / objective.resolved_beta
     if not objective.has_reference:
         return float(np.mean(chosen / [answer_tokens(row)[0] for row in rows])), -score

@@ -8,22 +8,23 @@ import numpy as np
 import torch
 from torch.nn import functional as F
 
-from distrain.data.row import Row
+from distrain.data.row import IGNORE_INDEX, Row
 from distrain.models.source import locate
 from distrain.models.spec import ModelSpec, read_config
 from distrain.results.export import export
 
 
 @torch.no_grad()
-def stock_losses(checkpoint: Path, spec: ModelSpec, rows: Sequence[Row], device: torch.device) -> np.ndarray:
-    """The summed cross-entropy of each document in `rows`."""
+def stock_losses(checkpoint: Path, spec: ModelSpec, rows: Sequence[Row], device: torch.device) -> list[np.ndarray]:
+    """For each document in `rows`, the cross-entropy of each learned token."""
     model, losses = _stock_model(checkpoint, spec).to(device).eval(), []
     for row in rows:
         cuts = row.starts[1:]
         for ids, labels in zip(np.split(row.input_ids, cuts), np.split(row.labels, cuts), strict=True):
             logits = model(input_ids=torch.tensor(ids, device=device)[None], use_cache=False).logits[0]
-            losses.append(F.cross_entropy(logits[:-1], torch.tensor(labels[1:], device=device), reduction="sum").item())
-    return np.array(losses)
+            each = F.cross_entropy(logits[:-1], torch.tensor(labels[1:], device=device), reduction="none")
+            losses.append(each.double().cpu().numpy()[labels[1:] != IGNORE_INDEX])
+    return losses
 
 
 def _stock_model(checkpoint: Path, spec: ModelSpec) -> Any:

@@ -7,8 +7,8 @@ from distrain.engines.activation_policy import ActivationPolicy
 from distrain.engines.base import EngineContext
 from distrain.engines.create import create_engine
 from distrain.models.language_model import LanguageModel
+from distrain.objectives.base import Teacher
 from distrain.objectives.create import create_objective
-from distrain.objectives.distillation import Teacher
 from distrain.planner.auto_layout import ordinary_row
 from distrain.planner.peak_memory import evaluation_tile
 from distrain.runtime import hardware

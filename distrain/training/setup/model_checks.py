@@ -19,7 +19,7 @@ def check_model(job: Job, trial: KernelTrial) -> None:
     if job.checkpoint:
         return
     _require_causal_logits(job, trial)
-    is_loss_chosen = job.recipe.moe.balance != "auto" or job.recipe.objective.kind != "lm"
+    is_loss_chosen = job.recipe.moe.balance != "auto" or not job.recipe.objective.is_default
     if job.runs_own_code and not is_loss_chosen and has_loss_of_its_own(trial.model, trial.device):
         other = job.balancing.method
         raise UserError(

@@ -190,9 +190,8 @@ def _as_trained(spec: ModelSpec, world: World) -> LazyModel:
 
 
 def _with_teacher(job: Job, world: World, with_weights: bool) -> Job:
-    if not job.recipe.objective.teacher:
-        return job
-    return replace(job, teacher=prepare_other_model(job, world, "teacher", with_weights=with_weights))
+    role = job.recipe.objective.traits.live_model
+    return replace(job, teacher=prepare_other_model(job, world, role, with_weights=with_weights)) if role else job
 
 
 def data_fingerprints(fingerprints: dict[str, str]) -> dict[str, str]:
