@@ -32,7 +32,9 @@ STEP_FIELDS = (
     "tokens_per_s",
     "peak_memory_gib",
     "mfu",
+    "flops",
 )
+_STEP_LOSS = "sum of the micro-batches' losses"
 _LARGEST_EXPONENT = 700  # past it, `math.exp` overflows
 
 
@@ -43,6 +45,7 @@ class Sums:
     names: list[str]
     experts_by_layer: list[int]
     on_host: HostCopy
+    loss_on_device: torch.Tensor  # without the balancing terms
 
     @functools.cached_property
     def values(self) -> dict[str, float]:
@@ -52,6 +55,10 @@ class Sums:
     def expert_counts(self) -> list[torch.Tensor]:
         """How often each expert was chosen; a tensor for each MoE layer."""
         return list(self.on_host.read().long().split([len(self.names), *self.experts_by_layer])[1:])
+
+    @property
+    def loss(self) -> float:
+        return self.values[_STEP_LOSS]
 
     @property
     def are_finite(self) -> bool:
@@ -147,6 +154,7 @@ class Objective(nn.Module, ABC):
         counts = counts or defaultdict(lambda: 1)
         self.language_model.gradient_scale = batch.weight * gradient_scale
         loss, sums = self.loss(batch, counts)
+        sums = {_STEP_LOSS: loss, **sums}
         expert_counts: list[torch.Tensor] = []
         if (routings := self.language_model.take_routings(batch)) and self.training:
             loss, sums["balance"], expert_counts = self.balancing.add_losses(loss, routings, batch, counts["tokens"])
@@ -170,7 +178,7 @@ class Objective(nn.Module, ABC):
         """All that was summed since the last call, on all ranks."""
         assert self._sums is not None
         sums, self._sums = world.sum(self._sums), None
-        return Sums(self._names, self._experts_by_layer, HostCopy(sums))
+        return Sums(self._names, self._experts_by_layer, HostCopy(sums), sums[0])
 
     def metrics(self, sums: Sums, counts: Counts) -> dict[str, Any]:
         """`step_metrics`, and those of the sources and the routers."""
