@@ -22,9 +22,14 @@ def training_steps(
     with _frozen_heap(), hardware.reusing_freed_memory(module.world.device):
         while progress.step < schedule.steps:
             step = progress.step + 1
-            whole, own = reader.read(step, progress.cursor)
-            prefetch = partial(reader.prefetch, step + 1, progress.cursor + whole.taken)
-            report = take_step(module, whole, own, schedule.lr(step), progress, prefetch)
+            if module.passes_over(step):
+                progress.taken = source.size(step, progress.cursor)
+                progress.cursor += progress.taken
+                report = module.pass_over(schedule.lr(step), progress)
+            else:
+                whole, own = reader.read(step, progress.cursor)
+                prefetch = partial(reader.prefetch, step + 1, progress.cursor + whole.taken)
+                report = take_step(module, whole, own, schedule.lr(step), progress, prefetch)
             progress.data = source.position(progress.cursor)
             yield report
 

@@ -11,6 +11,7 @@ from tqdm import tqdm
 
 from distrain.objectives.base import STEP_FIELDS
 from distrain.recipe import Recipe
+from distrain.recipe.metric_names import is_of_a_layer
 from distrain.runtime import hardware
 from distrain.runtime.run_folder import RunFolder, append, rewind
 from distrain.trackers import open_trackers
@@ -31,12 +32,15 @@ def step_line(report: StepReport, seconds: float, peak_memory: int, peak_flops: 
         "lr": report.lr,
         "skipped": report.skipped,
         "tokens": report.tokens,
+        "flops": report.flops,
         "step_time": seconds,
         "tokens_per_s": report.tokens / seconds,
         "peak_memory_gib": peak_memory / hardware.GIB,
     }
     if peak_flops:
         line["mfu"] = report.flops / seconds / peak_flops
+    if report.skipped_because:
+        line["skipped_because"] = report.skipped_because
     return line | report.metrics
 
 
@@ -86,7 +90,7 @@ class Reporter:
         self.bar.set_postfix_str(f"loss {line['loss']:.4f}", refresh=False)
         self.bar.update()
         if line["skipped"]:
-            log.warning("Step %d is skipped: its loss or gradient is non-finite. Its rows are not learned.", step)
+            _announce_skip(line)
         elif is_periodic or step == self.first_step:
             log.info(self._words(line))
         if time.monotonic() > self._status_written + _SECONDS_BETWEEN_STATUS_WRITES:
@@ -145,6 +149,15 @@ class Reporter:
         return f"{words}  ETA {tqdm.format_interval(left)}"
 
 
+def _announce_skip(line: dict[str, Any]) -> None:
+    cause, level = "its loss or gradient is non-finite", logging.WARNING
+    if line.get("skipped_because") == "spike":
+        cause = f"its loss of {line['loss']:.4g} or its gradient norm of {line['grad_norm']:.3g} is a spike"
+    elif line.get("skipped_because") == "train.skip_steps":
+        cause, level = "train.skip_steps names it", logging.INFO
+    log.log(level, "Step %d is skipped: %s. Its rows are not learned.", line["step"], cause)
+
+
 def _for_the_console(text: str) -> str:
     """On one line, and without control characters."""
     return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)
@@ -152,7 +165,7 @@ def _for_the_console(text: str) -> str:
 
 def _is_extra_metric(key: str, value: Any) -> bool:
     """One of the objective's single numbers, other than `loss`."""
-    return key not in STEP_FIELDS and not isinstance(value, list)
+    return key not in STEP_FIELDS and not isinstance(value, list | str) and not is_of_a_layer(key)
 
 
 def evaluation_words(line: dict[str, Any]) -> str:

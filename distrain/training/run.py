@@ -129,6 +129,7 @@ class Run:
         kept = step - (self.saver.saved_step is None)  # a first start does its evaluation of that step again
         status = {"status": "running", "step": step, "steps": self.job.length.steps, "run_id": run_id}
         status |= {"setup": self._facts} | ({"jobs": jobs} if (jobs := restarts.job_attempts()) else {})
+        status |= {"origin": self.progress.origin} if self.progress.origin else {}
         status["recipe"] = ownership.write_recipe(status)
         if folder.samples_file in ownership.own_side_files():
             rewind(folder.samples_file, kept)
@@ -184,6 +185,8 @@ class Run:
         if progress.skipped_in_a_row >= MOST_SKIPS_IN_A_ROW or all_were_skipped:
             if self.reporter:
                 self.reporter.step(line)
+            if not progress.skipped_in_a_row:
+                raise RunError("Every step was skipped, so nothing was learned. Take some out of train.skip_steps.")
             raise RunError(
                 f"{progress.skipped_in_a_row} steps in a row were skipped because their loss or gradient was "
                 "non-finite. Lower optim.lr, or set train.precision to bf16 or fp32. To branch off an earlier step "

@@ -30,6 +30,9 @@ class BatchSource(Protocol):
 
     def batch(self, step: int, cursor: int) -> GlobalBatch: ...
 
+    def size(self, step: int, cursor: int) -> int:
+        """That batch's `taken`, for a step that is passed over."""
+
     def position(self, cursor: int) -> dict[str, Any]:
         """What a checkpoint keeps of the source, as JSON values."""
 
@@ -42,9 +45,11 @@ class CorpusSource:
     may_read_ahead: bool = True
 
     def batch(self, step: int, cursor: int) -> GlobalBatch:
-        rows = self.job.corpus.train
-        count = min(self.job.recipe.train.global_batch_size, self.job.length.rows - cursor)
+        rows, count = self.job.corpus.train, self.size(step, cursor)
         return GlobalBatch(rows, rows.pick(cursor, count), count)
+
+    def size(self, step: int, cursor: int) -> int:
+        return min(self.job.recipe.train.global_batch_size, self.job.length.rows - cursor)
 
     def position(self, cursor: int) -> dict[str, Any]:
         return self.job.corpus.train.positions(cursor)

@@ -10,6 +10,7 @@ from distrain.data import store_datasets
 from distrain.recipe import Recipe
 from distrain.runtime import restarts
 from distrain.runtime.run_folder import RunFolder
+from distrain.runtime.stalls import StallWatch
 from distrain.runtime.world import World
 from distrain.training import inputs, resume, setup
 from distrain.training.branching import check_branch
@@ -34,7 +35,8 @@ def locked_folder(recipe: Recipe, world: World) -> Iterator[RunFolder]:
     folder = RunFolder(recipe.output_dir)
     try:
         world.on_rank0(folder.lock)
-        yield folder
+        with StallWatch(world, folder, recipe.layout.timeout_minutes):
+            yield folder
     finally:
         folder.unlock()
 

@@ -1,5 +1,6 @@
 """The train module: one optimizer step, an evaluation, or log-probabilities, on the rows that it is given."""
 
+import functools
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
@@ -11,11 +12,13 @@ import numpy as np
 from distrain.checkpoint.format import Progress
 from distrain.data import EvalSet
 from distrain.engines.base import Engine
+from distrain.engines.layer_norms import LayerNorms
 from distrain.objectives.base import Objective, Sums
-from distrain.optim import loss_scale
+from distrain.optim import loss_scale, spikes
 from distrain.runtime.seeds import derive, seed_device
 from distrain.runtime.world import World
 from distrain.training.batch_loader import BatchLoader, RankBatch
+from distrain.training.slow_ranks import SlowRankWatch
 
 _EVAL_ROWS_PER_RANK = 256  # loaded at a time
 
@@ -30,10 +33,11 @@ class StepReport:
     tokens: int
     flops: float
     metrics: dict[str, Any]  # the objective's and the batch source's
+    skipped_because: str | None = None
 
     @property
     def skipped(self) -> bool:
-        return not math.isfinite(self.grad_norm)
+        return self.skipped_because is not None
 
 
 @dataclass(frozen=True)
@@ -58,33 +62,68 @@ class TrainModule:
         self, batch: RankBatch, lr: float, progress: Progress, meanwhile: Callable[[], None] = lambda: None
     ) -> StepReport:
         """Takes one optimizer step, and counts it in `progress`. `meanwhile` runs while a GPU is busy with backward."""
-        grad_norm, sums = self._accumulate_and_update(batch, lr, progress, meanwhile)
-        metrics = self.objective.metrics(sums, batch.counts)
-        report = StepReport(progress.step + 1, lr, grad_norm, batch.counts["tokens"], batch.flops, metrics)
-        if not report.skipped:
+        recipe, step = self.engine.context.recipe, progress.step + 1
+        if self.passes_over(step):
+            return self.pass_over(lr, progress)
+        limits = spikes.SpikeLimits.after(progress, recipe.optim.skip_spikes)
+        grad_norm, sums, layers = self._accumulate_and_update(batch, lr, progress, limits, meanwhile)
+        is_finite = math.isfinite(grad_norm)
+        is_spike = limits and limits.are_exceeded_by(sums.loss, grad_norm)
+        cause = "non-finite" if not is_finite else "spike" if is_spike else None
+        metrics = self.objective.metrics(sums, batch.counts) | (layers.metrics(self.world, grad_norm) if layers else {})
+        if not cause:
             self.objective.after_update(sums)
-        progress.step, progress.lr = report.step, lr
-        progress.updates += not report.skipped
-        progress.skipped_in_a_row = progress.skipped_in_a_row + 1 if report.skipped else 0
-        return report
+        spikes.note_step(progress, sums.loss, grad_norm)
+        progress.step, progress.lr = step, lr
+        progress.updates += not cause
+        progress.skipped_in_a_row = 0 if is_finite else progress.skipped_in_a_row + 1
+        self._slow_ranks.end_step()
+        return StepReport(step, lr, grad_norm, batch.counts["tokens"], batch.flops, metrics, cause)
+
+    def passes_over(self, step: int) -> bool:
+        return step in self.engine.context.recipe.train.skip_steps
+
+    def pass_over(self, lr: float, progress: Progress) -> StepReport:
+        """Counts a step of `train.skip_steps`. Its rows need not even be readable."""
+        progress.step, progress.lr = progress.step + 1, lr
+        return StepReport(progress.step, lr, math.nan, 0, 0.0, {"loss": math.nan}, "train.skip_steps")
+
+    @functools.cached_property
+    def _slow_ranks(self) -> SlowRankWatch:
+        return SlowRankWatch(self.engine)
 
     def _accumulate_and_update(
-        self, batch: RankBatch, lr: float, progress: Progress, meanwhile: Callable[[], None]
-    ) -> tuple[float, Sums]:
+        self,
+        batch: RankBatch,
+        lr: float,
+        progress: Progress,
+        limits: spikes.SpikeLimits | None,
+        meanwhile: Callable[[], None],
+    ) -> tuple[float, Sums, LayerNorms | None]:
         """After an fp16 overflow both run again, on the same rows, at a lower loss scale."""
-        engine, world, context = self.engine, self.world, self.engine.context
+        engine, context, step = self.engine, self.engine.context, progress.step + 1
+        logs_layers = context.recipe.log.layers and step % context.recipe.log.layers == 0
         for scale in loss_scale.scales_to_try(progress, context.precision):
-            for index, micro_batch in enumerate(self.loader.micro_batches(batch)):
-                seed_device(world.device, derive(context.recipe.seed, "dropout", progress.step + 1, world.rank, index))
-                engine.accumulate(micro_batch, batch.counts, scale, last=index == len(batch.groups) - 1)
-            sums = self.objective.take_sums(world)
-            meanwhile()
-            grad_norm = engine.update(lr, scale)  # the step's one host sync, which the sums arrive before
+            sums = self._accumulate(batch, step, scale)
+            with self._slow_ranks.reading():
+                meanwhile()
+            layers = LayerNorms(engine.lazy_model.trainable) if logs_layers else None
+            norm_limit = limits.norm_limit(sums.loss_on_device) if limits else None
+            grad_norm = engine.update(lr, scale, norm_limit, layers)  # the step's one host sync
             if math.isfinite(grad_norm):
                 loss_scale.note_success(progress, context.precision, scale)
             if math.isfinite(grad_norm) or not sums.are_finite:  # no lower scale fixes a forward pass
                 break
-        return grad_norm, sums
+        return grad_norm, sums, layers
+
+    def _accumulate(self, batch: RankBatch, step: int, scale: float) -> Sums:
+        seed, world = self.engine.context.recipe.seed, self.world
+        for index, micro_batch in enumerate(self.loader.micro_batches(batch)):
+            seed_device(world.device, derive(seed, "dropout", step, world.rank, index))
+            if index == 0:
+                self._slow_ranks.time_forward_of(micro_batch)
+            self.engine.accumulate(micro_batch, batch.counts, scale, last=index == len(batch.groups) - 1)
+        return self.objective.take_sums(world)
 
     def evaluate(self, sets: Sequence[EvalSet], between: Callable[[], None] = lambda: None) -> dict[str, Any]:
         """The fields of an evaluation's line in metrics.jsonl.

@@ -19,7 +19,7 @@ AXES = ("step", *_SUMS)
 def positions(
     run: Curves, axis: str, others: Sequence[Curves] = (), seen: frozenset[str] = frozenset()
 ) -> dict[int, float]:
-    """By step, from the one before the run's first. `others` may hold its origin; `seen` has the branches that led here."""
+    """By step, from the one before the run's first. `others` may hold its origin; `seen` ends a cycle."""
     trained = [step for step, scalars in run.by_step.items() if "lr" in scalars or "loss" in scalars]
     before = min(trained, default=min(run.by_step) + 1) - 1
     start = _start_of(run, axis, others, seen, before)
