@@ -30,6 +30,9 @@ class ModelLimits:
     model_type: str | None = None  # of the result's config, which AutoTokenizer goes by
     notes: Mapping[str, Any] = field(default_factory=dict)  # the distrain.json of the run that this one starts from
     is_same_run: bool = False  # whether those notes are this run's own: at a resume, and when it is evaluated
+    processor_source: str | None = None  # the folder that has the image processor; None if the model takes no images
+    image_token_id: int | None = None  # the id that the model replaces with an image's features
+    trust_remote_code: bool = False
 
     def row_length(self, asked: int | None) -> int:
         """The tokens in a window of running text."""

@@ -11,6 +11,7 @@ import xxhash
 from transformers import PreTrainedConfig
 
 from distrain.data import ModelLimits
+from distrain.data.images.loading import has_processor
 from distrain.errors import UserError
 from distrain.models.architecture import Architecture, in_both_spellings
 from distrain.models.classes import ClassFinder, is_native
@@ -105,7 +106,14 @@ class ModelSpec:
             growable=pretrained,
             model_type=self.config.model_type,
             notes=(self.adapter or self.source).notes if self.source and pretrained else {},
+            processor_source=self._processor_folder(),
+            image_token_id=getattr(self.config, "image_token_id", getattr(self.config, "image_token_index", None)),
+            trust_remote_code=self.recipe.trust_remote_code,
         )
+
+    def _processor_folder(self) -> str | None:
+        sources = (self.adapter or self.source).lineage() if self.source else ()
+        return next((source.folder for source in sources if has_processor(source.folder)), None)
 
     def fit_to(self, tokenizer: Any) -> None:
         """Gives the config the tokenizer's vocabulary and special tokens."""

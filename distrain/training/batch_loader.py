@@ -1,12 +1,14 @@
 """Turns the ids of a step's rows into this rank's micro-batches."""
 
+import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
 import numpy as np
 
+from distrain.data.images.decoding import Decoded, ImageDecoder
 from distrain.data.micro_batch import MicroBatch, collate, collate_share, document_lengths
 from distrain.data.packing import balance_across_ranks, group_padded, pack_sequences
 from distrain.data.row import Row
@@ -50,6 +52,7 @@ class LocalBatch:
     targets: int
     squared_lengths: int
     counts: dict[str, int]  # the objective's
+    images: Iterable[Decoded] = ()  # of each group; they are being decoded
 
 
 @dataclass(frozen=True)
@@ -59,6 +62,7 @@ class RankBatch:
     groups: list[list[Row]]  # one for each micro-batch, as many on every rank; an empty one runs as a dummy batch
     counts: dict[str, int]  # `tokens`, and the objective's
     flops: float
+    images: Iterable[Decoded] = ()
 
 
 @dataclass(frozen=True)
@@ -74,6 +78,7 @@ class BatchLoader:
     context: ContextGroup | None = None
     # Each puts numbers on the rows that no source has, such as a reference model's scores.
     annotators: list[Callable[[Sequence[Row]], list[Row]]] = field(default_factory=list)
+    images: ImageDecoder | None = None  # None in a run without images
 
     def load(self, source: RowSource, ids: np.ndarray) -> RankBatch:
         return self.exchange(self.read(source, ids))
@@ -89,7 +94,8 @@ class BatchLoader:
         busiest = max(lengths[assigned].clip(max=self._limit).sum() for assigned in assignment)
         groups = [[rows[position] for position in group] for group in self._group(documents, busiest)]
         targets, squares = sum(row.learned for row in rows), sum(length**2 for row in documents for length in row)
-        return LocalBatch(groups, int(lengths.sum()), targets, squares, self.count(rows))
+        images = self.images.ahead(groups) if self.images else ()
+        return LocalBatch(groups, int(lengths.sum()), targets, squares, self.count(rows), images)
 
     def exchange(self, own: LocalBatch) -> RankBatch:
         """A collective, which adds the other ranks' counts."""
@@ -99,6 +105,7 @@ class BatchLoader:
             groups=own.groups + [[] for _ in range(table[:, 0].max() - len(own.groups))],
             counts={"tokens": own.tokens, **dict(zip(own.counts, totals, strict=True))},
             flops=self.stats.flops(own.tokens, targets, squared_lengths),
+            images=own.images,
         )
 
     @property
@@ -116,9 +123,11 @@ class BatchLoader:
 
     def micro_batches(self, batch: RankBatch) -> Iterator[MicroBatch]:
         """One at a time, so that the host collates the next while a GPU works on this one."""
-        return map(self.collate, batch.groups)
+        return map(self.collate, batch.groups, itertools.chain(batch.images, itertools.repeat(None)))
 
-    def collate(self, rows: Sequence[Row]) -> MicroBatch:
+    def collate(self, rows: Sequence[Row], decoded: Decoded | None = None) -> MicroBatch:
+        if self.images:
+            rows = self.images.decoded(rows, decoded or {})
         if self.context:
             return collate_share(rows, self.context, self.world.device)
         shares_prefixes = self.kernels.has("prefixes")
