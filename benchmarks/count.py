@@ -14,11 +14,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
-from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -26,13 +23,10 @@ from benchmarks.jobs import GPU_JOBS
 from distrain import load_recipe
 from distrain.checkpoint.format import Progress
 from distrain.data import micro_batch
-from distrain.kernels import compilation, linear_cross_entropy
-from distrain.models import quantize
-from distrain.models.lazy_model import LazyModel
+from distrain.kernels import compilation
 from distrain.planner.peak_memory import Machine
 from distrain.runtime.hardware import GIB
 from distrain.runtime.world import World
-from distrain.training.batch_loader import BatchLoader
 from distrain.training.loop import training_steps
 from distrain.training.setup import build, plan_with, prepare
 from distrain.training.sources import CorpusSource
@@ -91,37 +85,18 @@ def _is_weight(tensor: torch.Tensor, shapes: set[Any]) -> bool:
     return tuple(sorted(tensor.shape)) in shapes or (tensor.ndim == 1 and len(tensor) in shapes)
 
 
-class _ReadingOnes(TorchFunctionMode):
-    """What the host reads from a fake tensor is all ones."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        is_read = isinstance(result, FakeTensor) and func in (torch.Tensor.to, torch.Tensor.cpu) and result.is_cpu
-        return torch.ones(result.shape, dtype=result.dtype) if is_read else result
-
-
 @contextmanager
-def fake_run(config: dict[str, Any], overrides: list[str], row: int = ROW) -> Iterator[tuple[Any, Any, Iterator[Any]]]:
-    """The job, the engine and the steps of a run whose weights, and so its activations, are fake tensors."""
-    world, mode = World(torch.device("cuda", 0)), FakeTensorMode(allow_non_fake_inputs=True)
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        mock.patch.object(BatchLoader, "collate", fake.on_the_host(BatchLoader.collate)),
-        mock.patch.object(LazyModel, "fill_buffers", fake.fill_buffers),
-        mock.patch("torch.utils.weakref", getweakrefs=lambda _: []),  # a fake tensor's own would forbid `set_value`
-        mock.patch.object(linear_cross_entropy, "_gap", lambda *_: 0),
-    ):
+def fake_run(config: dict[str, Any], overrides: list[str], row: int = ROW) -> Iterator[tuple[Any, Any, Any]]:
+    """The job and the train module of a run whose weights are fake tensors, and the mode in which it takes steps."""
+    world, gpu = World(torch.device("cuda", 0)), fake.ValuelessGpu()
+    with tempfile.TemporaryDirectory() as folder:
         recipe = load_recipe(_recipe(Path(folder), config, row), overrides)
         job = prepare(recipe, world, machine=Machine("cuda", 1, 1, 80 * GIB, "bf16"), with_weights=False)
-        job.lazy_model.base = fake.ValuelessWeights(
-            {name: job.lazy_model.shapes[name] for name in job.lazy_model.stock_names}
-        )
+        gpu.give_weights(job.lazy_model)
         plan = plan_with(job, fake.gpu_kernels(has_experts=job.stats.moe_layers > 0))
-        if kind := recipe.model.quantize:  # bitsandbytes makes its code book at first use, from real values
-            quantize.pack(torch.ones(1, 64), kind, False, torch.bfloat16)
-        with mode:
+        with gpu:
             module = build(job, plan, world)
-        yield job, module.engine, training_steps(module, CorpusSource(job), job.schedule, Progress())
+        yield job, module, gpu
 
 
 def _recipe(folder: Path, config: dict[str, Any], row: int) -> dict[str, Any]:
@@ -135,13 +110,14 @@ def _recipe(folder: Path, config: dict[str, Any], row: int) -> dict[str, Any]:
     }
 
 
-def count_step(job: Any, steps: Iterator[Any]) -> BytesMoved:
+def count_step(job: Any, module: Any, gpu: fake.ValuelessGpu) -> BytesMoved:
     """Of the second step, as the first creates the optimizer's state."""
     shapes = [shape for shape in job.lazy_model.shapes.values() if len(shape) > 1]
-    with _ReadingOnes():
+    steps = training_steps(module, CorpusSource(job), job.schedule, Progress())
+    with gpu:
         next(steps)
     in_any_view = {tuple(sorted(shape)) for shape in shapes} | {shape.numel() for shape in shapes}
-    with _ReadingOnes(), BytesMoved(in_any_view) as moved:
+    with gpu, BytesMoved(in_any_view) as moved:
         next(steps)
     return moved
 
@@ -172,8 +148,8 @@ def main() -> None:
     print("| --- " * 5 + "|")
     for case in [word for word in args.words if "=" not in word] or CASES:
         config, keys = CASES[case]
-        with fake_run(config, [*keys, *overrides]) as (job, engine, steps):
-            moved, (graphs, breaks) = count_step(job, steps), count_graphs(job, engine)
+        with fake_run(config, [*keys, *overrides]) as (job, module, gpu):
+            moved, (graphs, breaks) = count_step(job, module, gpu), count_graphs(job, module.engine)
         sizes = " | ".join(f"{moved.total(kind) / 1e9:.1f}" for kind in ("weights", "activations"))
         print(f"| `{case}` | {sizes} | {graphs} | {breaks} |", flush=True)
         for (kind, name), size in moved.bytes.most_common() if args.operations else ():

@@ -13,17 +13,17 @@ import json
 import sys
 import tempfile
 import weakref
-from contextlib import ExitStack
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import numpy as np
 import torch
 import torch.distributed as dist
-from bitsandbytes import functional as bnb
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -31,22 +31,20 @@ from torch.utils._pytree import tree_leaves
 
 from benchmarks.shapes import SHAPES
 from distrain import load_recipe
+from distrain.checkpoint.format import Progress
 from distrain.commands.plan import machine_for
 from distrain.commands.plan.assumptions import assumed_job, expected_kernels
 from distrain.data.row import Row
-from distrain.engines import ddp, expert_parallel
-from distrain.engines.base import Engine
 from distrain.engines.layout import Layout
-from distrain.kernels import linear_cross_entropy, registry, tiling
+from distrain.kernels import registry
 from distrain.kernels.base import KernelConfig
-from distrain.kernels.experts import TokenPermutation
-from distrain.models.lazy_model import LazyModel
 from distrain.runtime.gpus import known_gpu
 from distrain.runtime.hardware import GIB
 from distrain.runtime.parallel import ParallelDims
 from distrain.runtime.world import World
-from distrain.training.batch_loader import BatchLoader
+from distrain.training.batch_loader import RankBatch
 from distrain.training.setup import Job, Plan, build, plan_with
+from distrain.training.train_module import TrainModule
 from tests import emulator
 from tests.support import fake
 
@@ -78,6 +76,8 @@ class LiveBytes(TorchDispatchMode):
         super().__init__()
         self.sizes: dict[int, int] = {}  # by a storage's id
         self.now = self.peak = 0
+        # FSDP frees and refills the storage of a gathered weight in place, which is no operation.
+        self._resizable: weakref.WeakValueDictionary[int, torch.UntypedStorage] = weakref.WeakValueDictionary()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if any(issubclass(kind, DTensor) for kind in types):
@@ -85,30 +85,48 @@ class LiveBytes(TorchDispatchMode):
         if func is torch.ops.prim.device.default and isinstance(args[0], FakeTensor):  # most calls only ask for that
             return args[0].fake_device
         result = func(*args, **(kwargs or {}))
-        for tensor in tree_leaves(result):
-            if isinstance(tensor, FakeTensor) and tensor.is_cuda:
-                self._count(tensor.untyped_storage())
+        for tensor in tree_leaves((result, (kwargs or {}).get("out"))):
+            if isinstance(tensor, torch.Tensor) and tensor.is_cuda:
+                self._count(storage := tensor.untyped_storage())
+                if func is torch.ops.aten.empty.memory_format:
+                    self._resizable[id(storage)] = storage
+        if self.now > self.peak:
+            self.peak = max(self.peak, self.recount())
         return result
 
-    def seeing_resizes(self) -> Any:
-        """FSDP frees and refills a layer's storage in place, which is no operation."""
-        resize = torch.UntypedStorage.resize_
-
-        def resize_and_count(storage: torch.UntypedStorage, size: int) -> None:
-            resize(storage, size)
+    def recount(self) -> int:
+        for storage in list(self._resizable.values()):
             self._count(storage)
-
-        return mock.patch.object(torch.UntypedStorage, "resize_", resize_and_count)
+        return self.now
 
     def _count(self, storage: torch.UntypedStorage) -> None:
         if (key := id(storage)) not in self.sizes:
             weakref.finalize(storage, self._forget, key)
         change, self.sizes[key] = storage.nbytes() - self.sizes.get(key, 0), storage.nbytes()
         self.now += change
-        self.peak = max(self.peak, self.now)
 
     def _forget(self, key: int) -> None:
         self.now -= self.sizes.pop(key)
+
+
+class _OneOfMany(World):
+    """A rank whose peers all do as it does."""
+
+    def exchange(self, numbers: Sequence[int]) -> np.ndarray:
+        return np.tile(numbers, (self.size, 1))
+
+    def gather(self, value: Any, group: Any = None) -> list[Any]:
+        return [value] * self.size
+
+
+class _FakeDims(ParallelDims):
+    def _set_timeout(self, mesh: DeviceMesh, timeout: timedelta) -> None:
+        """A fake process group has none."""
+
+
+class _FakeLayout(Layout):
+    def parallel_dims(self, ranks: int, rank: int = 0) -> ParallelDims:
+        return _FakeDims(**vars(super().parallel_dims(ranks, rank)))
 
 
 def simulate(config: dict[str, Any], ranks: int, overrides: list[str]) -> Comparison:
@@ -140,64 +158,29 @@ def _kernels_on_a_gpu(job: Job) -> KernelConfig:
 def bytes_of_a_step(job: Job, plan: Plan) -> tuple[int, int]:
     """At the peak and before it, in a step that has already accumulated gradients and has an optimizer state."""
     ranks, split = job.machine.ranks, plan.layout.context_parallel or 1
-    length = job.corpus.max_length
-    row = Row(np.ones(length, dtype=int), np.ones(length, dtype=int))
-    rows = [row] * max(1, split * plan.layout.micro_tokens // length)
-    for model in (each.lazy_model for each in (job, job.teacher) if each):
-        model.base = fake.ValuelessWeights({name: model.shapes[name] for name in model.stock_names})
+    world = _OneOfMany(torch.device("cuda", 0), 0, ranks, min(ranks, 8))
+    length, gpu = job.corpus.max_length, fake.ValuelessGpu()
+    for each in filter(None, (job, job.teacher)):
+        gpu.give_weights(each.lazy_model)
     dist.init_process_group("fake", rank=0, world_size=ranks, store=FakeStore())
-    with _without_values(), FakeTensorMode(allow_non_fake_inputs=True), LiveBytes() as live, live.seeing_resizes():
-        built = build(job, plan, World(torch.device("cuda", 0), 0, ranks, min(ranks, 8)))
-        engine, loader = built.engine, built.loader
-        _update(engine)
+    with gpu, LiveBytes() as live:
+        module = build(job, replace(plan, layout=_FakeLayout(**vars(plan.layout))), world)
+        if not module.engine.optimizer.state:  # a single process starts without a dummy step
+            _step(module, 1, 2)
         for parameter in job.lazy_model.model.parameters():
-            parameter.grad = torch.zeros_like(parameter) if parameter.requires_grad else None
-        at_rest, batch = live.now, loader.collate(rows)
-        live.peak = at_rest
-        engine.accumulate(batch, None, 1.0, last=True)
-        _update(engine)
+            if parameter.requires_grad and parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
+        live.peak = at_rest = live.recount()
+        _step(module, max(1, split * plan.layout.micro_tokens // length), length)
     dist.destroy_process_group()
     return live.peak, at_rest
 
 
-def _update(engine: Any) -> None:
-    """Without reading the gradient norm."""
-    engine.gradient_norm()
-    engine.optimizer.step()
-    engine.clear_gradients()
-
-
-def _without_values() -> ExitStack:
-    """Keeps from the fake tensors and the fake process group what needs values."""
-    stack = ExitStack()
-    for patch in (
-        mock.patch.object(linear_cross_entropy, "_gap", lambda *_: 0),
-        mock.patch.object(LazyModel, "fill_buffers", fake.fill_buffers),
-        mock.patch.object(ParallelDims, "mesh", fake.on_the_host(ParallelDims.mesh)),
-        mock.patch.object(BatchLoader, "collate", fake.on_the_host(BatchLoader.collate)),
-        mock.patch.object(tiling, "most_among", lambda _, count, __: count),
-        mock.patch.object(Engine, "start"),  # its dummy step reads the gradient norm
-        mock.patch.object(ddp, "DistributedDataParallel", lambda *_, **__: None),  # its buckets are the gradients
-        _even_routing(),
-        mock.patch.object(dist.ProcessGroup, "set_timeout"),
-        mock.patch("torch.utils.weakref", getweakrefs=lambda _: []),  # a fake tensor's own would forbid `set_value`
-        mock.patch.dict(bnb.name2qmap, dynamic=bnb.create_dynamic_map()),  # making it reads values
-    ):
-        stack.enter_context(patch)  # type: ignore[arg-type]
-    return stack
-
-
-def _even_routing() -> Any:
-    choices = []
-
-    def permutation(chosen_TK: torch.Tensor) -> TokenPermutation:
-        choices.append(chosen_TK.numel())
-        return TokenPermutation(chosen_TK)
-
-    def sizes(_: Any, __: Any, ranks: int) -> list[list[int]]:
-        return [[(choices[-1] + rank) // ranks for rank in range(ranks)]] * 2
-
-    return mock.patch.multiple(expert_parallel, TokenPermutation=permutation, message_sizes=sizes)
+def _step(module: TrainModule, count: int, length: int) -> None:
+    """With one micro-batch of `count` rows."""
+    rows = [Row(np.ones(length, dtype=int), np.ones(length, dtype=int))] * count
+    counts = {"tokens": count * length, **module.objective.count(rows)}
+    module.step(RankBatch([rows], counts, flops=0), 1e-3, Progress())
 
 
 def layout_words(layout: Layout) -> str:

@@ -55,9 +55,13 @@ class ParallelDims:
         expert = self.expert if for_experts else 1
         shape = (self.replicate, self.shard // expert, expert)
         mesh = init_device_mesh(device_type, shape, mesh_dim_names=("replicate", "shard", "expert"))
-        for group in mesh.get_all_groups():
-            group.set_timeout(timeout)  # new groups would get torch's default
+        self._set_timeout(mesh, timeout)
         return mesh
+
+    def _set_timeout(self, mesh: DeviceMesh, timeout: timedelta) -> None:
+        """New process groups would keep torch's default."""
+        for group in mesh.get_all_groups():
+            group.set_timeout(timeout)
 
     def context_group(self, timeout: timedelta) -> "ContextGroup | None":
         """A collective, as it creates the process groups."""

@@ -30,8 +30,8 @@ def test_stopped_and_resumed_they_equal_autocast_bit_for_bit(tmp_path, model_of,
 def test_a_further_micro_batch_casts_no_weight():
     def bytes_cast(rows):
         keys = [f"train.global_batch_size={rows}", "layout.micro_tokens=21"]
-        with count.fake_run(tiny.config_keys("llama"), keys, row=21) as (job, _, steps):
-            moved = count.count_step(job, steps)
+        with count.fake_run(tiny.config_keys("llama"), keys, row=21) as run:
+            moved = count.count_step(*run)
         return moved.bytes["weights", "_to_copy"] + moved.bytes["weights", "_foreach_copy_"]
 
     assert bytes_cast(1) == bytes_cast(3) > 0
