@@ -15,11 +15,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    is_run = Path(args.recipe).is_dir()
-    recipe = None if is_run else load_recipe(args.recipe, args.overrides)
-    from distrain.commands.evaluate import evaluate_model, evaluate_run
+    recipe = None if Path(args.recipe).is_dir() else load_recipe(args.recipe, args.overrides)
+    import torch.distributed as dist
+
+    from distrain.commands.evaluate import evaluate_model, recipe_of_run
     from distrain.training.reporting import evaluation_words
 
-    line = evaluate_model(recipe, args.base) if recipe else evaluate_run(Path(args.recipe), args.overrides, args.base)
-    if line:
+    of_run = None
+    if recipe is None:
+        recipe, of_run = recipe_of_run(Path(args.recipe))
+        recipe = load_recipe(recipe, args.overrides)
+    line = evaluate_model(recipe, args.base, of_run)
+    if not dist.is_initialized() or dist.get_rank() == 0:
         print(json.dumps(line) if args.json else evaluation_words(line))

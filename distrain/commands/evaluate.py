@@ -1,14 +1,14 @@
-"""Evaluates a model outside a run, on one rank or on those of a launcher. Only rank 0 gets the figures."""
+"""Evaluates a model outside a run, on one rank or on those of a launcher. Every rank gets the figures."""
 
 import logging
 import sys
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from distrain.checkpoint import MANIFEST, store
 from distrain.checkpoint.format import Checkpoint
 from distrain.commands.saved_runs import check_moved_base, newest_weights, own_code
+from distrain.data import store_datasets
 from distrain.errors import UserError
 from distrain.recipe import Recipe, load_recipe
 from distrain.results.export import round_as_exported
@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 
 def evaluate_model(
     recipe: Recipe, base: str | None = None, of_run: tuple[Recipe, Path] | None = None
-) -> dict[str, Any] | None:
+) -> dict[str, Any]:
     """`model.path` as a run of this recipe would start from it, so quantized if the recipe says so.
 
     `of_run` is the recipe that trained it and its path, which tell its reference model.
@@ -36,7 +36,7 @@ def evaluate_model(
         )
     world = join(recipe.layout.timeout_minutes)
     console.log_to(sys.stderr, silent=world.rank > 0)
-    job = prepare_evaluation(recipe, world, base, is_same_run=of_run is not None)
+    job = prepare_evaluation(store_datasets(recipe), world, base, is_same_run=of_run is not None)
     assert job.spec.source
     check_moved_base(job.spec.source)
     if of_run:
@@ -51,7 +51,8 @@ def evaluate_model(
     if reference:
         reference.give_to(module)
     line = module.evaluate(job.corpus.eval)
-    return line if world.rank == 0 else None
+    module.engine.close()
+    return line
 
 
 def _run_of(recipe: Recipe) -> tuple[Recipe, Path] | None:
@@ -77,8 +78,8 @@ def _reference_pass(job: Job, world: World, of_run: tuple[Recipe, Path] | None) 
     )
 
 
-def evaluate_run(path: Path, overrides: Sequence[str], base: str | None = None) -> dict[str, Any] | None:
-    """A run's newest or best checkpoint, on its own evaluation rows unless the overrides name others."""
+def recipe_of_run(path: Path) -> tuple[Recipe, tuple[Recipe, Path]]:
+    """The recipe that evaluates a run's newest or best checkpoint, and the `of_run` to go with it."""
     keys = store.saved_recipe(path)
     if keys is None:
         raise UserError(
@@ -86,4 +87,4 @@ def evaluate_run(path: Path, overrides: Sequence[str], base: str | None = None) 
         )
     # The saved tokenizer and config already hold all that the other keys asked for.
     model = own_code(keys) | {"path": newest_weights(str(path)), "special_tokens": keys["model"]["special_tokens"]}
-    return evaluate_model(load_recipe(keys | {"model": model}, overrides), base, (load_recipe(keys), path))
+    return load_recipe(keys | {"model": model}), (load_recipe(keys), path)

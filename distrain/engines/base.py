@@ -134,6 +134,9 @@ class Engine(ABC):
             if not shard.key.startswith(WEIGHTS):  # the engine was built from those
                 shard.values.copy_(checkpoint.read_range(shard.key, shard.start, shard.stop))
 
+    def close(self) -> None:  # noqa: B027
+        """Removes whatever would keep the engine's tensors alive once nothing else refers to it."""
+
     def describe(self) -> dict[str, str]:
         """For the start-up summary."""
         return {

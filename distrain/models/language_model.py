@@ -109,11 +109,13 @@ class LanguageModel(nn.Module):
     def as_stock(self) -> Iterator[Any]:
         """The transformers model for inference: with its own attention and masks, no dropout and no gradient."""
         was_training = self.training
-        with self.model_forward.stock_attention(), torch.no_grad():
-            yield self.eval().model
-        self.train(was_training)
-        for recorder in self.recorders:
-            recorder.forget()
+        try:
+            with self.model_forward.stock_attention(), torch.no_grad():
+                yield self.eval().model
+        finally:
+            self.train(was_training)
+            for recorder in self.recorders:
+                recorder.forget()
 
     def autocast(self, device: torch.device) -> AbstractContextManager[Any]:
         return torch.autocast(device.type, self.dtype, enabled=self.dtype != torch.float32)

@@ -3,6 +3,8 @@
 import io
 import logging
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TextIO
 
 from distrain.runtime.secrets import redact
@@ -33,6 +35,20 @@ def log_to(stream: TextIO, *, silent: bool = False) -> None:
     logger.addHandler(_Lines(stream))
     logger.setLevel(logging.CRITICAL if silent else logging.INFO)
     logger.propagate = False
+
+
+@contextmanager
+def restored() -> Iterator[None]:
+    """Undoes each `log_to` of the block."""
+    logger = logging.getLogger("distrain")
+    handlers, level, propagate = list(logger.handlers), logger.level, logger.propagate
+    try:
+        yield
+    finally:
+        others = [each for each in logger.handlers if not isinstance(each, _Lines)]
+        logger.handlers = others + [each for each in handlers if isinstance(each, _Lines)]
+        logger.setLevel(level)
+        logger.propagate = propagate
 
 
 def write_utf8() -> None:

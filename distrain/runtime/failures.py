@@ -2,7 +2,8 @@
 
 import errno
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from distrain.errors import RunError, UserError
 from distrain.runtime.recurrent_packages import package_failure
@@ -54,6 +55,17 @@ def explained(error: BaseException) -> BaseException:
                 "The same command resumes from the newest checkpoint."
             )
     return error
+
+
+@contextmanager
+def explaining() -> Iterator[None]:
+    """Raises an error of the block as it is `explained`."""
+    try:
+        yield
+    except Exception as error:
+        if (known := explained(error)) is error:
+            raise
+        raise known from error
 
 
 def one_line(error: BaseException) -> str:

@@ -1,6 +1,5 @@
 """Starts the process group, and offers the few collectives that the ranks use outside an engine."""
 
-import functools
 import os
 import resource
 import socket
@@ -18,6 +17,7 @@ import torch.distributed as dist
 
 from distrain.errors import RunError, UserError
 from distrain.runtime import hardware
+from distrain.runtime.process_groups import made_once, start_lone_process_group
 from distrain.runtime.rendezvous import rank_environment
 from distrain.runtime.roll_call import wait_for_ranks
 from distrain.runtime.signals import has_launcher
@@ -114,8 +114,7 @@ def join(timeout_minutes: float) -> World:
 def ensure_process_group(world: World) -> None:
     """DeepSpeed and FSDP want a process group, also of one rank."""
     if not dist.is_initialized():
-        backend = "nccl" if world.device.type == "cuda" else "gloo"
-        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+        start_lone_process_group(world.device)
 
 
 def _start_process_group(timeout: timedelta) -> None:
@@ -153,9 +152,11 @@ def _refuse_shared_gpus() -> None:
         )
 
 
-@functools.cache
-def _side_groups(timeout: timedelta) -> tuple[Any, ...]:
-    return tuple(dist.new_group(backend="gloo", timeout=wait) for wait in (timeout, _LONG_TIMEOUT, _LONG_TIMEOUT))
+def _side_groups(timeout: timedelta) -> list[Any]:
+    waits = (timeout, _LONG_TIMEOUT, _LONG_TIMEOUT)
+    groups: list[Any] = made_once("host", lambda: [dist.new_group(backend="gloo", timeout=wait) for wait in waits])
+    groups[0].set_timeout(timeout)  # an earlier run may have had another
+    return groups
 
 
 def _set_cpu_threads(world: World) -> None:

@@ -1,6 +1,5 @@
 """Runs the recipe's callbacks on every rank, and keeps the ranks together while they do."""
 
-import time
 from collections.abc import Mapping, Sequence
 from types import MappingProxyType
 from typing import Any
@@ -8,10 +7,10 @@ from typing import Any
 from distrain.engines.base import Engine
 from distrain.errors import RunError
 from distrain.recipe.classes import UserFunction
-from distrain.runtime import failures
 from distrain.training.callbacks import Step
 from distrain.training.live_generation import LiveGenerator
 from distrain.training.live_model import LiveModel
+from distrain.training.meetings import Arrival, Meetings, are_alike
 
 _RUN_THE_MODEL = "step.model"
 
@@ -22,7 +21,7 @@ class CallbackRunner:
     def __init__(self, functions: Sequence[UserFunction], engine: Engine, generator: LiveGenerator) -> None:
         self.functions, self._engine, self._generator = functions, engine, generator
         self._model = LiveModel(engine, lambda name: self._meet(_RUN_THE_MODEL + name))
-        self._running, self._met_at = "", 0.0
+        self._meetings, self._running = Meetings(engine, self._model, _RUN_THE_MODEL), ""
 
     def run(self, metrics: dict[str, Any]) -> tuple[dict[str, float], set[str]]:
         """Returns rank 0's numbers, and what any rank has asked for."""
@@ -33,7 +32,8 @@ class CallbackRunner:
         metrics = {key: value for key, value in metrics.items() if key != "expert_load"}
         with self._engine.objective.language_model.as_stock():
             for function in self.functions:
-                self._running, self._met_at = function.name, time.monotonic()
+                self._running = function.name
+                self._meetings.begin(f"the callback {function.name}")
                 seen, rank = MappingProxyType(metrics | numbers), self._engine.world.rank
                 returned = function(Step(metrics["step"], seen, rank, self._model.view, self._generate, requests))
                 by_rank = self._meet(None, value=(_numbers(returned, function.name, seen), requests))
@@ -47,32 +47,12 @@ class CallbackRunner:
 
     def _meet(self, call: str | None, arguments: str = "", value: Any = None) -> Sequence[Any]:
         """Every rank's value. `call` is what this rank is about to do; None when its callback has returned."""
-        while True:
-            calls, all_arguments, values = zip(*self._gather((call, arguments, value)), strict=True)
-            if call == _RUN_THE_MODEL or len(set(zip(calls, all_arguments, strict=True))) == 1:
-                return values
-            if _RUN_THE_MODEL not in calls:
-                called = next(filter(None, calls))
-                alike = ", with the same prompts" if called == "step.generate" else ", as the model is sharded"
-                raise RunError(f"callbacks: {self._running} must call {called} on every rank{alike}.")
-            self._model.run_idle()
-
-    def _gather(self, value: Any) -> list[Any]:
-        """The timeout comes on top of the time that this rank took, since the others may have as much to do."""
-        arrived = time.monotonic()
-        seconds = self._engine.timeout.total_seconds() + arrived - self._met_at
-        try:
-            values = self._engine.world.gather_within(seconds, value)
-        except RuntimeError as error:
-            if time.monotonic() - arrived < 0.99 * seconds:  # a rank has gone
-                raise
-            raise RunError(
-                f"Timed out waiting for another rank, which has stalled in the callback {self._running}."
-                f"{failures.who_stalled()} The same command resumes from the newest checkpoint. If the callback can "
-                "really take this much longer on one rank than on another, raise layout.timeout_minutes."
-            ) from error
-        self._met_at = time.monotonic()
-        return values
+        arrivals = self._meetings.meet(Arrival(call, arguments, value))
+        if not are_alike(arrivals):
+            called = next(each.call for each in arrivals if each.call)
+            alike = ", with the same prompts" if called == "step.generate" else ", as the model is sharded"
+            raise RunError(f"callbacks: {self._running} must call {called} on every rank{alike}.")
+        return [each.value for each in arrivals]
 
 
 def _numbers(returned: Any, name: str, taken: Mapping[str, Any]) -> dict[str, float]:

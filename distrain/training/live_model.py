@@ -1,4 +1,4 @@
-"""`step.model`: the model in training, in a form that a callback can call on every engine and in every precision."""
+"""`step.model` and `trainer.model`: the model in training, in a form that can be called on every engine."""
 
 import copy
 import functools
@@ -14,9 +14,9 @@ from distrain.modules.in_place import extend
 
 
 class LiveModel:
-    """Runs the transformers model under autocast, with its weights gathered. Use it within `LanguageModel.as_stock`.
+    """Runs the transformers model as for inference: under autocast, with its own attention and its weights gathered.
 
-    Nothing is gathered until a callback calls the model, so one that only reads metrics costs no communication.
+    Nothing is gathered until the model is called, so a callback that only reads metrics costs no communication.
     """
 
     def __init__(self, engine: Engine, announce: Callable[[str], object]) -> None:
@@ -44,7 +44,8 @@ class LiveModel:
         extend(view, _View)
         vars(view).update(forward=forward, viewed=module)
         if isinstance(module, GenerationMixin):  # under FSDP it would wait for ranks that may not be generating
-            vars(view)["generate"] = functools.partial(view.generate, synced_gpus=False)
+            generate = functools.partial(view.generate, synced_gpus=False)
+            vars(view)["generate"] = self._language_model.as_stock()(generate)
         if isinstance(module, PreTrainedModel):  # so that its body, embedding and head can be called too
             view._modules = {
                 key: child if isinstance(child, nn.ModuleList | None) else self._view_of(child, f"{name}.{key}")
@@ -58,7 +59,7 @@ class LiveModel:
         def placed(value: Any) -> Any:
             return value.to(device) if isinstance(value, torch.Tensor) else value
 
-        with self._language_model.autocast(device):
+        with self._language_model.as_stock(), self._language_model.autocast(device):
             return self._engine.run(lambda: module(*map(placed, args), **{key: placed(kwargs[key]) for key in kwargs}))
 
 

@@ -4,23 +4,27 @@ import functools
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+import torch
 
 from distrain.checkpoint.format import Progress
 from distrain.data import EvalSet
+from distrain.data.micro_batch import MicroBatch
+from distrain.data.row import Row
 from distrain.engines.base import Engine
 from distrain.engines.layer_norms import LayerNorms
 from distrain.objectives.base import Objective, Sums
 from distrain.optim import loss_scale, spikes
 from distrain.runtime.seeds import derive, seed_device
 from distrain.runtime.world import World
-from distrain.training.batch_loader import BatchLoader, RankBatch
+from distrain.training.batch_loader import BatchLoader, RankBatch, RowList
 from distrain.training.slow_ranks import SlowRankWatch
 
 _EVAL_ROWS_PER_RANK = 256  # loaded at a time
+_PLACE = "place in the call"  # a field that finds a row again after balancing and packing
 
 
 @dataclass(frozen=True)
@@ -148,3 +152,25 @@ class TrainModule:
         objective.train()
         metrics = {name: objective.eval_metrics(sums[name], counts[name]) for name in sums}
         return metrics.pop(None) | {f"eval_loss/{name}": of_source["eval_loss"] for name, of_source in metrics.items()}
+
+    def logprobs(self, rows: Sequence[Row]) -> list[torch.Tensor]:
+        """For each row, the log-probabilities of its learned tokens, on the CPU of every rank. Dropout is off."""
+        numbered = RowList([replace(row, fields={_PLACE: place}) for place, row in enumerate(rows)])
+        loader = replace(self.loader, count=lambda _: {}, annotators=[])  # the rows need not suit the objective
+        was_training = self.objective.training
+        self.objective.eval()
+        found: dict[Any, np.ndarray] = {}
+        for batch in loader.micro_batches(loader.load(numbered, np.arange(len(rows)))):
+            values_N = self.engine.run(functools.partial(self._learned_logprobs, batch)).cpu().numpy()
+            if batch.weight:
+                by_row = np.split(values_N, np.cumsum([row.learned for row in batch.host_rows])[:-1])
+                found |= {row.fields[_PLACE]: values for row, values in zip(batch.host_rows, by_row, strict=True)}
+        self.objective.train(was_training)
+        found = {place: values for share in self.world.gather(found) for place, values in share.items()}
+        return [torch.tensor(found[place]) for place in range(len(rows))]
+
+    def _learned_logprobs(self, batch: MicroBatch) -> torch.Tensor:
+        language_model = self.objective.language_model
+        log_probs_N = language_model.predict(batch).log_probs
+        language_model.take_routings(batch)  # so that no later pass takes them for its own
+        return batch.of_whole_rows(log_probs_N.float())

@@ -153,6 +153,9 @@ class ZeroEngine(Engine):
                     flat = self.optimizer.state[masters][state] if state else masters
                     yield TensorShard(key, shape, start, flat.detach()[place])
 
+    def close(self) -> None:
+        self.engine.destroy()
+
     def describe(self) -> dict[str, str]:
         kind = type(self.optimizer).__name__
         return super().describe() | {
