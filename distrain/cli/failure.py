@@ -5,6 +5,7 @@ import sys
 import threading
 import time
 import traceback
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from distrain.errors import RunError, UserError
@@ -43,9 +44,12 @@ def _is_first_to_fail(store: Any, status: int) -> bool:
     if store is None:  # all ranks meet the same mistake, such as a typo, before they join
         is_first_on_node = os.environ.get("LOCAL_RANK", os.environ.get("SLURM_PROCID", "0")) == "0"
         return is_first_on_node or status != 2
+    own = f"{status} {os.environ.get('RANK')}"
     try:
-        own = f"{status} {os.environ.get('RANK')}"
-        return store.compare_set(_KEY, "", own).decode() == own
+        first = ThreadPoolExecutor(1).submit(store.compare_set, _KEY, "", own)
+        return first.result(_GRACE_SECONDS).decode() == own
+    except TimeoutError:  # the store is frozen with rank 0, so no rank can tell whether another has spoken
+        return True
     except RuntimeError:  # the store has gone with rank 0, which has said why if it could
         return False
 

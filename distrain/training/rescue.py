@@ -34,6 +34,7 @@ class Rescue:
         self.progress: Progress | None = None
         self._updated: Any = None  # a CUDA event that follows the step's update
         self._has_failed, self._is_over = False, threading.Event()
+        self._is_saving = False
         self._thread = threading.Thread(target=self._watch, name="distrain-rescue", daemon=True)
 
     def __enter__(self) -> Self:
@@ -44,7 +45,9 @@ class Rescue:
     def __exit__(self, *_: object) -> None:
         self._is_over.set()
         if self.world.size > 1:
-            self._thread.join()
+            self._thread.join(_SECONDS_FOR_RANKS_TO_JOIN + 2 * _POLL_SECONDS)  # a frozen store would hold it for good
+            if self._is_saving:
+                self._thread.join()
         elif self._has_failed:
             self._try_to_save()
 
@@ -89,6 +92,7 @@ class Rescue:
 
     def _try_to_save(self) -> None:
         assert self.progress
+        self._is_saving = True
         try:
             if self._updated:
                 self._updated.synchronize()

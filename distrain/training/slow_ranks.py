@@ -73,7 +73,7 @@ class SlowRankWatch:
     def _now(self) -> Any:
         if self.world.device.type != "cuda":
             return time.perf_counter()
-        event = torch.cuda.Event(enable_timing=True)
+        event = torch.Event(self.world.device, enable_timing=True)
         event.record()
         return event
 
