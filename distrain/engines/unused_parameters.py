@@ -10,6 +10,7 @@ from torch import nn
 from distrain.engines.base import EngineContext
 from distrain.models.spec import is_native
 from distrain.modules.layers import decoder_layers
+from distrain.modules.vision import part_of
 
 
 class _Anchor(torch.autograd.Function):
@@ -51,6 +52,27 @@ def anchor_if_needed(context: EngineContext) -> None:
         return _anchored(hidden, [p for name, p in model.named_parameters() if not name.startswith(inside)])
 
     hook_end_of_backward(model, anchor_the_rest)
+
+
+def anchor_vision(context: EngineContext) -> None:
+    """For a tower or projector that trains, so that a micro-batch without an image is like any other in backward.
+
+    Its graph reaches the embeddings too. The anchor is made before the tower runs, and so is reached after it: all
+    those gradients are then ready together, however often the tower ran.
+    """
+    model, zeros = context.lazy_model.model, context.layout.engine != "ddp"
+    names = [name for name, p in model.named_parameters() if p.requires_grad and part_of(model, name)]
+    anchors: list[torch.Tensor] = []
+
+    def make_anchor(*_: Any) -> None:
+        parameters = map(model.get_parameter, names)  # FSDP has put others in their place
+        anchors[:] = [_Anchor.apply(torch.zeros((), device=context.world.device), zeros, *parameters)]
+
+    if names:
+        model.register_forward_pre_hook(make_anchor)
+        model.get_input_embeddings().register_forward_hook(
+            lambda _, __, embedded: embedded + anchors.pop() if anchors else None
+        )
 
 
 def hook_end_of_backward(model: Any, hook: Callable[[torch.Tensor], torch.Tensor]) -> None:

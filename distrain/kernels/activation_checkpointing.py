@@ -1,4 +1,4 @@
-"""Activation checkpointing: a decoder layer keeps only its input, and runs again in backward."""
+"""Activation checkpointing: a layer keeps only its input, and runs again in backward."""
 
 import functools
 from collections import deque
@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 from distrain.kernels.activation_offload import ActivationOffload
 from distrain.modules.in_place import extend
-from distrain.modules.layers import decoder_layers
+from distrain.modules.layers import decoder_layers, tower_layers
 from distrain.modules.router import discarding_routing
 
 
@@ -31,7 +31,8 @@ class Checkpointing:
 def checkpoint_layers(model: nn.Module) -> Checkpointing:
     """It goes inside a layer's `forward`, so that the hooks that gather sharded weights stay outside it."""
     shared = Checkpointing(recompute=True)
-    for layer in decoder_layers(model).values():
+    trained = [layer for layer in tower_layers(model).values() if any(p.requires_grad for p in layer.parameters())]
+    for layer in [*decoder_layers(model).values(), *trained]:
         extend(layer, _Checkpointed)
         vars(layer)["checkpointing"] = shared
     return shared

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Self
 
-Part = Literal["batches", "prefixes", "attention", "recurrent", "experts", "head", "weights", "allocator", "compile"]
+Part = Literal["images", "batches", "prefixes", "attention", "recurrent", "experts", "head", "weights", "allocator", "compile"]
 # A convolution's or a recurrence's state; positions that the module counts itself; attention that needs a real mask.
 PerDocumentReason = Literal["state", "positions", "own attention"]
 
@@ -62,6 +62,7 @@ class KernelConfig:
     enabled: Mapping[Kernel, Any] = field(default_factory=dict)  # with their settings; a part's last one wins
     refused: Mapping[str, str] = field(default_factory=dict)  # reasons, by name
     one_row_per_micro_batch: bool = False
+    has_images: bool = False  # whether the run has any
     several_rows_up_to: int = 1  # tokens: so small a micro-batch may hold several rows all the same
     tileable: frozenset[str] = frozenset()  # the classes of the modules that `layout.tile_tokens` applies to
 

@@ -53,6 +53,8 @@ def obstacle(kernels: KernelConfig, ranks: int) -> str | None:
     """Why so many ranks cannot split this model's micro-batches."""
     if not kernels.packed:
         return "it needs sequence packing, and this run is on the padded path"
+    if kernels.has_images and not kernels.has("images"):
+        return "this model's image features cannot be split among ranks"
     if kernels.needs_whole_documents or not kernels.packing.attention_calls:
         return f"{', '.join(kernels.packing.per_document) or 'this model'} must see whole documents"
     if kernels.one_row_per_micro_batch:

@@ -1,6 +1,6 @@
 """Runs a transformers model on a micro-batch, with kernels applied to it."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
@@ -15,10 +15,12 @@ from distrain.kernels import attention, per_document
 from distrain.kernels.base import KernelConfig, Packing
 from distrain.kernels.compilation import compile_layers, compiled
 from distrain.kernels.host_values import with_host_values
+from distrain.kernels.images import ImageForward
 from distrain.kernels.linear_cross_entropy import LinearCrossEntropy, LogitTransform
 from distrain.kernels.packed_sequences import PACKED, PackedSequences, attending_within
 from distrain.kernels.working_weights import WorkingWeights
 from distrain.modules.layers import decoder_layers
+from distrain.modules.vision import has_vision, vision_modules
 
 
 class ModelForward:
@@ -36,11 +38,14 @@ class ModelForward:
         self._patterns: dict[int, list[dict[str, int]]] = {}  # of the model's masks, by `max_seqlen`
         self.head: LinearCrossEntropy | None = None
         self.attention_calls: set[attention.AttentionCall] | None = None  # set it to record them
-        self._configs = list(
-            {id(m.config): m.config for m in model.modules() if isinstance(m, PreTrainedModel)}.values()
-        )
+        self.images = ImageForward(model) if has_vision(model) else None
+        in_towers = vision_modules(model)
+        self._configs = _configs_of(module for module in model.modules() if module not in in_towers)
+        own = set(map(id, self._configs))
+        self._of_towers = [(c, c._attn_implementation) for c in _configs_of(in_towers) if id(c) not in own]
         for config in self._configs:
             config._attn_implementation, config.use_cache = _stock_attention(config), False
+        self._keep_towers_stock()
         self.use_experts("eager")
         for kernel, setting in kernels.enabled.items():
             kernel.apply(self, setting)
@@ -51,6 +56,12 @@ class ModelForward:
         self._position_embeddings = per_document.position_embeddings(self.model)
         for config in self._configs:
             config._attn_implementation = PACKED
+        self._keep_towers_stock()
+
+    def _keep_towers_stock(self) -> None:
+        """A config hands its attention on to the configs within it."""
+        for config, implementation in self._of_towers:
+            config._attn_implementation = implementation
 
     @contextmanager
     def stock_attention(self) -> Iterator[None]:
@@ -58,11 +69,13 @@ class ModelForward:
         before = [config._attn_implementation for config in self._configs]
         for config in self._configs:
             config._attn_implementation = _stock_attention(config)
+        self._keep_towers_stock()
         try:
             yield
         finally:
             for config, implementation in zip(self._configs, before, strict=True):
                 config._attn_implementation = implementation
+            self._keep_towers_stock()
 
     def use_varlen_attention(self, too_wide: Collection[int]) -> None:
         """For all layers but those with these head widths."""
@@ -146,10 +159,14 @@ class ModelForward:
         return per_document.Documents(sequences, self.packing, self.recurrent_kernels, self.stock_attention)
 
     def __call__(self, batch: MicroBatch, **extras: Any) -> Any:
+        with self.images.inputs(batch, packed=self.packed) if self.images else nullcontext({}) as of_images:
+            return self._run(batch, of_images | extras)
+
+    def _run(self, batch: MicroBatch, extras: dict[str, Any]) -> Any:
         if not self.packed:
             is_token_BL = torch.arange(batch.input_ids_BL.shape[1]) < torch.tensor(batch.document_lengths)[:, None]
             mask_BL = with_host_values(batch.mask_BL.long(), is_token_BL.long())
-            return self.model(input_ids=batch.input_ids_BL, attention_mask=mask_BL, **extras)
+            return self.model(**{"input_ids": batch.input_ids_BL, "attention_mask": mask_BL} | extras)
         ids_BL, positions_BL, shared = batch.input_ids_BL, batch.position_ids_BL, batch.shared_prefixes
         if shared:
             ids_BL, positions_BL = shared.once(ids_BL, dim=1), shared.once(positions_BL, dim=1)
@@ -164,7 +181,11 @@ class ModelForward:
             per_document.at_positions(self._position_embeddings, positions_BL),
             _repeating_for_the_head(self.model, shared) if shared else nullcontext(),
         ):
-            return self.model(input_ids=ids_BL, position_ids=positions_BL, attention_mask=mask_BL, **extras)
+            return self.model(**{"input_ids": ids_BL, "position_ids": positions_BL, "attention_mask": mask_BL} | extras)
+
+
+def _configs_of(modules: Iterable[nn.Module]) -> list[Any]:
+    return list({id(m.config): m.config for m in modules if isinstance(m, PreTrainedModel)}.values())
 
 
 def _repeating_for_the_head(model: Any, shared: SharedPrefixes) -> RemovableHandle:

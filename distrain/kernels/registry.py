@@ -25,6 +25,14 @@ SORTED_EXPERTS = Kernel(
     check=model_checks.check_logits,
     apply=lambda forward, _: forward.use_experts(LOOPED),
 )
+TOWER_APART = Kernel(
+    name="running the tower on a few images at a time (it gets a micro-batch's, padded to one size)",
+    part="images",
+    label="each image once, unpadded",
+    is_available=lambda trial, _: trial.images and not trial.is_own_code,
+    check=lambda trial, kernels: trial.images.check_one_row(kernels),
+    apply=lambda forward, _: forward.images.run_tower_apart(),
+)
 PACKING = Kernel(
     name="sequence packing (rows are kept apart on the slower, padded path)",
     part="batches",
@@ -170,7 +178,7 @@ COMPILATION = Kernel(
 
 # Checked and applied in this order, so a kernel may build on those before it.
 KERNELS = (
-    *(SORTED_EXPERTS, PACKING, CHUNKED_HEAD, SHARED_PREFIXES),
+    *(SORTED_EXPERTS, TOWER_APART, PACKING, CHUNKED_HEAD, SHARED_PREFIXES),
     *(VARLEN_ATTENTION, GROUPED_QUERY_ATTENTION, FLASH_ATTENTION_3, FLASH_ATTENTION_4, CUDNN_ATTENTION),
     *(SOFTCAP_ATTENTION, RECURRENT_KERNELS, GROUPED_MM, EXPANDABLE_SEGMENTS, WORKING_WEIGHTS, COMPILATION),
 )
@@ -194,7 +202,7 @@ def _has_stock_flash(chosen: KernelConfig) -> bool:
 
 def select_kernels(trial: KernelTrial) -> KernelConfig:
     """Every kernel that is available here, is not turned off, and passes its check."""
-    chosen = KernelConfig()
+    chosen = KernelConfig(has_images=bool(trial.images))
     recurrent_checks.refuse_failing_packages(trial)
     if failure := _failure(lambda: trial.stock_logits):
         return chosen.without(_ANY_KERNEL, failure)

@@ -9,8 +9,9 @@ import transformers
 from transformers import PreTrainedConfig
 
 from distrain.errors import UserError
-from distrain.models.meta import is_multimodal, towers_of
+from distrain.models.meta import build_meta_model, is_multimodal, towers_of
 from distrain.models.overrides import Keys, overridden
+from distrain.modules.vision import has_vision
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,7 @@ class Architecture:
     config: PreTrainedConfig
     keys: Keys  # the config as it was stored or typed, with the run's changes
     has_towers: bool = False  # whether a multimodal model is built whole
+    has_vision: bool = False  # whether it is built with the parts for images, at least
 
     def changed(self, changes: Keys) -> "Architecture":
         if not changes:
@@ -28,7 +30,21 @@ class Architecture:
         keys = overridden(self.keys, changes, self.config)
         return replace(self, keys=keys, config=build_config(type(self.config), keys, self.config.name_or_path))
 
-    def holding(self, names: Collection[str], *, with_towers: bool) -> "Architecture":
+    def for_images(self, name: str) -> "Architecture":
+        """With its tower. `name` is the model's, for the refusal of one that has none."""
+        if not (is_multimodal(self.model_class) and has_vision(self.meta_model(with_vision=True))):
+            raise UserError(
+                f"There are rows with images, but {name} is a {self.model_class.__name__}, which takes none. "
+                "Choose a vision-language model of transformers, or leave those rows out."
+            )
+        return replace(self, has_vision=True)
+
+    def meta_model(self, *, with_vision: bool = False) -> Any:
+        return build_meta_model(
+            self.model_class, self.config, with_towers=self.has_towers, with_vision=with_vision or self.has_vision
+        )
+
+    def holding(self, names: Collection[str]) -> "Architecture":
         """The form of a multimodal model that has a place for these trained tensors.
 
         They may be named for its text class, which `AutoModelForCausalLM` loads, or lie partly in its towers.
@@ -36,8 +52,10 @@ class Architecture:
         if not is_multimodal(self.model_class):
             return self
         parts = {part for name in names for part in name.split(".")}
-        if with_towers and parts & set(towers_of(self.model_class, self.config)):
+        if parts & set(towers_of(self.model_class, self.config)):
             return replace(self, has_towers=True)
+        if self.has_vision:
+            return self
         text_class = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(self.config), self.model_class)
         return self if parts & {"language_model", "text_model"} else replace(self, model_class=text_class)
 

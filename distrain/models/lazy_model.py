@@ -12,12 +12,12 @@ from distrain.models import quantize
 from distrain.models.architecture import Architecture
 from distrain.models.conversion import ConvertedWeights
 from distrain.models.initial_weights import InitialWeights
-from distrain.models.meta import build_meta_model
 from distrain.models.stored_formats import DequantizedWeights
 from distrain.models.weights import QUANTIZED, StoredWeights, Weights, rows_of
 from distrain.modules import patterns
 from distrain.modules.in_place import set_value
 from distrain.modules.moe import moe_blocks
+from distrain.modules.vision import TRAINED_PARTS, part_of
 from distrain.runtime import hardware
 
 if TYPE_CHECKING:
@@ -34,7 +34,7 @@ class LazyModel:
     def __init__(self, architecture: Architecture, seed: int) -> None:
         self.architecture, self.seed = architecture, seed
         self.model_class, self.config = architecture.model_class, architecture.config
-        self.model = build_meta_model(self.model_class, self.config, with_towers=architecture.has_towers)
+        self.model = architecture.meta_model()
         self.config_changes: dict[str, Any] = {}  # what the run has changed in the config, besides the overrides
         self.base: ConvertedWeights | None = None
         self.stored_as = StoredWeights({})  # the base's names and dtypes, which a checkpoint may know without the base
@@ -49,6 +49,7 @@ class LazyModel:
         self.stock_names = list(self.tensors)
         self.parameter_names = [name for name, tensor in self.tensors.items() if isinstance(tensor, nn.Parameter)]
         self.frozen_by_recipe: set[str] = set()
+        self._frozen_vision: set[str] = set()
         self.quantization: str | None = None
         self.quantized: dict[str, quantize.Quantizable] = {}
         self._stored_in_4_bits: dict[str, Callable[[], Any]] = {}
@@ -92,6 +93,13 @@ class LazyModel:
         self.frozen_by_recipe = patterns.select_tensors(wanted, weights, "model.freeze") & self.trainable.keys()
         for name in self.frozen_by_recipe:
             self.tensors[name].requires_grad_(False)
+
+    def freeze_vision(self, train_vision: bool | str) -> None:
+        """Of what text passes by, only the parts that `model.train_vision` names stay trainable."""
+        for name, tensor in self.trainable.items():
+            if part_of(self.model, name) not in (None, *TRAINED_PARTS[train_vision]):
+                self._frozen_vision.add(name)
+                tensor.requires_grad_(False)
 
     def name_of(self, tensor: torch.Tensor) -> str:
         return self._name_of[id(tensor)]
@@ -188,7 +196,7 @@ class LazyModel:
 
     @property
     def _frozen(self) -> list[str]:
-        names = dict.fromkeys([*self.parameter_names, *sorted(self.frozen_by_recipe)])
+        names = dict.fromkeys([*self.parameter_names, *sorted(self.frozen_by_recipe | self._frozen_vision)])
         return [name for name in names if not self.tensors[name].requires_grad]
 
     def _comes_from_base(self, name: str) -> bool:

@@ -33,12 +33,12 @@ def starting_model(spec: ModelSpec, seed: int, world: World | None, checkpoint: 
     return _pretrained(sources, spec, world) if model.path else build(sources)
 
 
-def reopen(source: ModelSource, spec: ModelSpec) -> LazyModel:
+def reopen(source: ModelSource, spec: ModelSpec, *, with_vision: bool = False) -> LazyModel:
     """The model that `source` holds, on top of its base if it holds only the trained weights.
 
     Of a run's result or checkpoint, a parameter is initialised from the seed only if it was in training too.
     """
-    lazy_model, unrecorded = _built(sources_of(source, spec))
+    lazy_model, unrecorded = _built(sources_of(source, spec, with_vision=with_vision))
     lost = [name for name in unrecorded if name in lazy_model.parameter_names]
     if lost and source.notes:
         raise UserError(
@@ -50,9 +50,11 @@ def reopen(source: ModelSource, spec: ModelSpec) -> LazyModel:
     return lazy_model
 
 
-def sources_of(source: ModelSource, spec: ModelSpec) -> WeightSources:
+def sources_of(source: ModelSource, spec: ModelSpec, *, with_vision: bool = False) -> WeightSources:
     """Of a stored model: a model's files, a checkpoint or an adapter."""
     notes, base, architecture = source.notes, source.base, spec.architecture_at(source)
+    if with_vision:
+        architecture = architecture.for_images(source.path)
     if base is None and source.checkpoint is None:
         return WeightSources(architecture, base=_as_base(source, spec, decides_tying=True))
     if base and notes.get("base", {}).get("fingerprint") not in (None, base.fingerprint):
@@ -76,7 +78,7 @@ def _resumed(sources: WeightSources, spec: ModelSpec, checkpoint: Checkpoint, wo
     sources = replace(sources, trained=trained, stored_as=notes.get("stored_as", {}))
     if not (spec.recipe.path and spec.source):
         return build(sources)
-    architecture = sources.architecture.holding(trained.names, with_towers=False)
+    architecture = sources.architecture.holding(trained.names)
     sources = replace(sources, architecture=architecture).changed(notes.get("config_changes", {}))
     if world is None:
         return build(sources)
@@ -125,7 +127,7 @@ def _with_trained_weights(sources: WeightSources, source: ModelSource, spec: Mod
     notes, trained = source.notes, _trained_weights(source)
     return replace(
         sources,
-        architecture=sources.architecture.holding(trained.names, with_towers=True),
+        architecture=sources.architecture.holding(trained.names),
         seed=notes.get("seed", 0),
         base=_as_base(source.base, spec, decides_tying=not notes) if source.base else None,
         trained=trained,

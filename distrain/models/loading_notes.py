@@ -23,7 +23,7 @@ def _notes_on_the_base(lazy_model: LazyModel) -> list[str]:
     if base and base.unused:
         groups = list(dict.fromkeys(_group_of(name) for name in base.unused))
         notes.append(
-            f"{len(base.unused):,} stored tensors that text never passes through are not loaded; a full or merged "
+            f"{len(base.unused):,} stored tensors that no row passes through are not loaded; a full or merged "
             f"result carries them: {', '.join(groups[:6])}" + (", ..." if len(groups) > 6 else "")
         )
     if base and (added := lazy_model.missing()):

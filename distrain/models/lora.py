@@ -84,7 +84,7 @@ class Adapter:
             for base, own in _pairs(module):
                 self._wrapper_of[id(base)] = self._wrapper_of[id(own)] = module
                 self._base_of[id(own)] = base
-            if isinstance(module, lora.ParamWrapper):
+            if isinstance(module, lora.ParamWrapper) and module.get_param().ndim == 3:
                 extend(module, _LowRankExperts)
             elif type(module) is lora.Linear and not module.lora_variant and not config.lora_bias:
                 extend(module, _FusedLinear)

@@ -14,19 +14,28 @@ from distrain.models.direct_reads import read_directly
 from distrain.modules import patterns
 from distrain.modules.layers import linear_layers
 from distrain.modules.moe import expert_matrices, is_fused, moe_blocks
+from distrain.modules.vision import Part, part_of
 from distrain.recipe import LoraConfig
 
 
 def peft_settings(
-    model: Any, lora: LoraConfig, token_ids: Sequence[int], saved: Collection[str] = ()
+    model: Any, lora: LoraConfig, token_ids: Sequence[int], saved: Collection[str] = (), vision: Sequence[Part] = ()
 ) -> dict[str, Any]:
     """Arguments for `peft.LoraConfig`. Names are full: PEFT would let a short one catch routers and experts.
 
-    `saved` names the tensors of the checkpoint that the run goes on from, whose adapters stay.
+    `saved` names the tensors of the checkpoint that the run goes on from, whose adapters stay. `vision` are the
+    parts that train besides the text model.
     """
     also_train = _modules_to_train(model, lora.also_train)
-    layers = {name: layer for name, layer in _targets(model, lora, saved).items() if not _inside(name, also_train)}
+    of_vision = {name: layer for part in vision for name, layer in _vision_targets(model, lora, part).items()}
+    layers = _targets(model, lora, saved, of_vision)
+    layers = {name: layer for name, layer in layers.items() if not _inside(name, also_train)}
     fused = _fused_experts(model, lora) if lora.experts else []
+    bare = [name for name in _bare_projections(model, vision) if not _inside(name, also_train)]
+    if lora.dropout or lora.dora:  # PEFT has neither for a bare matrix, so its module trains in full
+        also_train += sorted({name.rpartition(".")[0] for name in bare})
+    else:
+        fused += bare
     if not layers and not fused:
         raise UserError("model.lora.also_train covers every layer that would get an adapter. Remove model.lora.")
     ends = _token_layers(model)
@@ -51,7 +60,7 @@ def peft_settings(
     }
 
 
-def _targets(model: Any, lora: LoraConfig, saved: Collection[str]) -> dict[str, Any]:
+def _targets(model: Any, lora: LoraConfig, saved: Collection[str], of_vision: dict[str, Any]) -> dict[str, Any]:
     routed = [f"{block.name}.experts" for block in moe_blocks(model)]
     layers = {name: layer for name, layer in linear_layers(model).items() if lora.experts or not _inside(name, routed)}
     layers = {name: layer for name, layer in layers.items() if _is_one_matmul(layer) and _peft_accepts(model, name)}
@@ -60,12 +69,36 @@ def _targets(model: Any, lora: LoraConfig, saved: Collection[str]) -> dict[str, 
     passed_by = {name for name in read_directly(model) if f"base_model.model.{name}.lora_A.weight" not in saved}
     layers = {name: layer for name, layer in layers.items() if name not in passed_by}
     if lora.targets in (None, ("all-linear",)):
-        return layers
+        return layers | of_vision
     _refuse_passed_by(lora.targets or (), layers, passed_by & linear_layers(model).keys())
     if not _is_tied(model):  # the head can be named, unless merging its adapter would change the embedding too
         layers |= {name: model.get_submodule(name) for name in _token_layers(model)[1:]}
-    matched = patterns.select(lora.targets or (), layers, "model.lora.targets", "linear layer")
-    return {name: layer for name, layer in layers.items() if name in matched}
+    matched = patterns.select(lora.targets or (), layers | of_vision, "model.lora.targets", "linear layer")
+    return {name: layer for name, layer in layers.items() if name in matched} | of_vision
+
+
+def _vision_targets(model: Any, lora: LoraConfig, part: Part) -> dict[str, Any]:
+    """The layers of a tower or projector that `targets` match. If they match none, as names differ there, all."""
+    attention = [name for name, module in model.named_modules() if isinstance(module, nn.MultiheadAttention)]
+    passed_by = read_directly(model)
+    layers = {
+        name: layer
+        for name, layer in linear_layers(model, part).items()
+        if _is_one_matmul(layer) and name not in passed_by and not _inside(name, attention)
+    }
+    wanted = [target for target in lora.targets or () if not target.startswith("!")]
+    excepted = [target[1:] for target in lora.targets or () if target.startswith("!")]
+    names = [name for name in layers if any(patterns.matches(target, name) for target in wanted)] or list(layers)
+    names = [name for name in names if not any(patterns.matches(target, name) for target in excepted)]
+    return {name: layers[name] for name in _found_again_by_peft(model, names)}
+
+
+def _bare_projections(model: Any, vision: Sequence[Part]) -> list[str]:
+    """The matrices of a projector that has no linear layer, such as Gemma 3's."""
+    if "projector" not in vision or linear_layers(model, "projector"):
+        return []
+    in_modules = ((name, p) for name, p in model.named_parameters() if part_of(model, name.rpartition(".")[0]))
+    return [name for name, p in in_modules if p.ndim == 2 and part_of(model, name) == "projector"]
 
 
 def _refuse_passed_by(targets: Sequence[str], layers: Collection[str], passed_by: Collection[str]) -> None:

@@ -13,7 +13,8 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_MULTIMODAL_LM_MAPPI
 
 from distrain.errors import UserError
 from distrain.modules.moe import ROUTER_BIASES
-from distrain.modules.towers import remove_towers
+from distrain.modules.towers import find_towers, remove_towers
+from distrain.modules.vision import is_for_sound, mark_parts
 
 _LARGE = 2**26  # elements; more than any buffer that a constructor fills in
 
@@ -29,7 +30,8 @@ def is_multimodal(model_class: Any) -> bool:
 
 
 def towers_of(model_class: type, config: PreTrainedConfig) -> list[str]:
-    return remove_towers(build_meta_model(model_class, config, with_towers=True))
+    """The attribute names of what text passes by."""
+    return [name.rpartition(".")[2] for name in find_towers(_without_weights(model_class, config))]
 
 
 def construct(model_class: Any, config: PreTrainedConfig) -> Any:
@@ -53,15 +55,29 @@ class _LargeTensorsOnMeta(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def build_meta_model(model_class: type, config: PreTrainedConfig, *, with_towers: bool = False) -> Any:
-    """Parameters are on the meta device. Buffers are real, so rotary frequencies are the constructor's own."""
+def _without_weights(model_class: type, config: PreTrainedConfig) -> Any:
     from accelerate import init_empty_weights
 
     with init_empty_weights(include_buffers=False), no_init_weights(), _LargeTensorsOnMeta():
         model = construct(model_class, config)
     model.tie_weights()
-    if is_multimodal(model_class) and not with_towers:
-        remove_towers(model)
+    return model
+
+
+def build_meta_model(
+    model_class: type, config: PreTrainedConfig, *, with_towers: bool = False, with_vision: bool = False
+) -> Any:
+    """Parameters are on the meta device. Buffers are real, so rotary frequencies are the constructor's own.
+
+    A multimodal model has all of its towers, or those for images, or none.
+    """
+    model = _without_weights(model_class, config)
+    if is_multimodal(model_class):
+        towers = find_towers(model)
+        kept = [name for name in towers if with_towers or (with_vision and not is_for_sound(name))]
+        remove_towers(model, [name for name in towers if name not in kept])
+        if kept:
+            mark_parts(model, kept)
     for module in model.modules():
         for name in ROUTER_BIASES:
             if isinstance(bias := getattr(module, name, None), nn.Parameter) and not bias.requires_grad:

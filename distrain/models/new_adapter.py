@@ -5,6 +5,7 @@ from distrain.errors import UserError
 from distrain.models import lora_targets
 from distrain.models.lazy_model import LazyModel
 from distrain.models.spec import ModelSpec
+from distrain.modules.vision import TRAINED_PARTS
 
 
 def attach_lora(lazy_model: LazyModel, spec: ModelSpec, corpus: Corpus, added_tokens: set[str]) -> list[int]:
@@ -28,5 +29,6 @@ def attach_lora(lazy_model: LazyModel, spec: ModelSpec, corpus: Corpus, added_to
         tokens |= set(lora_targets.unlearnable_stops(corpus.answer_stop_ids, stored, lambda: lazy_model.value(name)))
     token_ids = sorted(tokens) if lora.train_tokens else []
     saved = lazy_model.trained.names if lazy_model.trained else ()
-    lazy_model.add_adapter(lora_targets.peft_settings(lazy_model.model, lora, token_ids, saved=saved))
+    vision = TRAINED_PARTS[spec.recipe.train_vision]
+    lazy_model.add_adapter(lora_targets.peft_settings(lazy_model.model, lora, token_ids, saved, vision))
     return sorted(tokens)

@@ -9,8 +9,9 @@ from torch import nn
 
 from distrain.models.lazy_model import LazyModel
 from distrain.models.quantize import BYTES_PER_WEIGHT
-from distrain.modules.layers import decoder_layers, parameters_outside_layers
+from distrain.modules.layers import decoder_layers, parameters_outside_layers, tower_layers
 from distrain.modules.moe import MoeBlock, experts_chosen, is_fused, moe_blocks
+from distrain.modules.vision import patch_pixels, vision_parameters
 
 # For the rough count of the values that a layer saves for each token.
 _NORM_ACTIVATIONS = {False: 4, True: 6}  # times the hidden size: two norms' inputs and outputs; more if they train
@@ -65,6 +66,12 @@ class ModelStats:
         self.head_trains = head is None or any(parameter.requires_grad for parameter in head.parameters())
         self.tied = head is not None and bool(set(head.parameters()) & set(embedding.parameters()))
         self.attention_width = _attention_width(layers, self.hidden)
+        self.vision = self._count(vision_parameters(model))
+        self.patch_pixels = patch_pixels(model)
+        tower = list(tower_layers(model).values())
+        self.tower, self.tower_layers = self._count(p for layer in tower for p in layer.parameters()), len(tower)
+        widths = (min(p.shape) for layer in tower[:1] for n, p in layer.named_parameters() if p.ndim == 2 and "lora_" not in n)
+        self.tower_width = max(widths, default=1)
         sizes = {name: shape.numel() for name, shape in lazy_model.shapes.items()}
         self.largest_tensor = max(sizes.values())
         self.largest_quantized = max((sizes[name] for name in lazy_model.quantized), default=0)
@@ -82,7 +89,7 @@ class ModelStats:
 
     @property
     def active(self) -> int:
-        """The parameters that one token passes through."""
+        """The parameters that one token passes through, with any tower's."""
         return self.all.count - round(self.routed.count * self._idle_fraction)
 
     @property
@@ -106,16 +113,27 @@ class ModelStats:
         """What a token pays for each token in its row, relative to all else that it costs."""
         return self.flops_per_token_pair / (self.flops_per_token + self.flops_per_target)
 
+    @property
+    def flops_per_pixel(self) -> float:
+        """Of the matmuls in the tower's layers. A frozen tower has no backward."""
+        return ((4 if self.tower.trainable else 2) * self.tower.count + 2 * self.tower.trainable) / self.patch_pixels
+
+    @property
+    def relative_pixel_cost(self) -> float:
+        """What one of an image's pixels costs in the tower, relative to a token."""
+        return self.flops_per_pixel / (self.flops_per_token + self.flops_per_target)
+
     def forward_flops_per_token(self, row_length: float) -> float:
         """Of a pass without gradients, as a teacher or a reference model runs."""
         weights = self.active - self.outside_layers.count + self.vocabulary * self.hidden
         return 2 * weights + row_length * self.flops_per_token_pair / 3
 
-    def flops(self, tokens: int, targets: int, squared_lengths: int) -> float:
+    def flops(self, tokens: int, targets: int, squared_lengths: int, pixels: float = 0) -> float:
         return (
             tokens * self.flops_per_token
             + targets * self.flops_per_target
             + squared_lengths * self.flops_per_token_pair
+            + pixels * self.flops_per_pixel
         )
 
     @property
@@ -125,6 +143,13 @@ class ModelStats:
         norms = _NORM_ACTIVATIONS[self.all.trainable == self.all.count] * self.layers
         routed_inputs = self.experts_chosen * self.moe_layers
         return _ACTIVATIONS_PER_MATMUL_WIDTH * weights / self.hidden + (norms + routed_inputs) * self.hidden
+
+    @property
+    def rough_tower_activations(self) -> float:
+        """About how many values one of the tower's layers saves for each pixel."""
+        weights = self.tower.count / max(self.tower_layers, 1)
+        per_patch = _ACTIVATIONS_PER_MATMUL_WIDTH * weights / self.tower_width + _NORM_ACTIVATIONS[True] * self.tower_width
+        return per_patch / self.patch_pixels
 
 
 def _attention_width(layers: list[nn.Module], hidden: int) -> float:

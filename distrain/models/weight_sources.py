@@ -12,7 +12,6 @@ from transformers.pytorch_utils import Conv1D
 from distrain.models.architecture import Architecture
 from distrain.models.conversion import ConvertedWeights
 from distrain.models.lazy_model import LazyModel
-from distrain.models.meta import build_meta_model
 from distrain.models.overrides import Keys
 from distrain.models.source import ModelSource
 from distrain.models.spec import read_config
@@ -98,7 +97,7 @@ def _account_for_overrides(lazy_model: LazyModel, weights: ConvertedWeights, sav
     is_covered = all(lazy_model.is_in(weights, name) for name in lazy_model.stock_names)
     if saved.keys == lazy_model.architecture.keys or (is_covered and not weights.unused):
         return {}
-    original = build_meta_model(saved.model_class, saved.config, with_towers=saved.has_towers)
+    original = saved.meta_model(with_vision=lazy_model.architecture.has_vision)
     never_loaded = set(ConvertedWeights(weights.stored, original).unused)
     weights.unused = [name for name in weights.unused if name in never_loaded]
     aliases: dict[int, list[str]] = defaultdict(list)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from distrain.modules.layers import decoder_layers
+from distrain.modules.layers import decoder_layers, tower_layers
 
 _LAYER_NUMBER = re.compile(r"(_idx|layer_?(idx|id|index|num|number))$")
 
@@ -32,12 +32,12 @@ class _Repeat(nn.Module):
 def copy_with_distinct_layers(
     model: nn.Module, convert: Callable[[torch.Tensor], torch.Tensor] = lambda tensor: tensor
 ) -> tuple[Any, dict[nn.Module, int]]:
-    """The copy, and for each of its layers that run, how many of the model's it stands for.
+    """The copy, and for each of its decoder layers that run, how many of the model's it stands for.
 
     `convert` gives the copy's parameters and buffers.
     """
     kinds: dict[Any, list[nn.Module]] = defaultdict(list)
-    for layer in decoder_layers(model).values():
+    for layer in (tower_layers(model) | decoder_layers(model)).values():
         kinds[_kind(layer)].append(layer)
     latest: list[Any] = [None]
     memo: dict[int, Any] = {id(layer): _Repeat(layer, latest) for _, *others in kinds.values() for layer in others}
@@ -49,7 +49,7 @@ def copy_with_distinct_layers(
     counts = {memo[id(layers[0])]: len(layers) for layers in kinds.values()}
     for layer in counts:
         layer.register_forward_hook(lambda _, __, output: latest.__setitem__(0, output))
-    return copied, counts
+    return copied, {layer: counts[layer] for layer in decoder_layers(copied).values() if layer in counts}
 
 
 def _kind(layer: nn.Module) -> tuple[Any, ...]:

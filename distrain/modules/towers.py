@@ -1,10 +1,10 @@
-"""Takes the vision and audio towers out of a multimodal model, so that only what text passes through is left.
+"""Finds the vision and audio towers of a multimodal model, and takes out those that a run does not use.
 
 No architecture is named here. The model is run on two tokens up to its first decoder layer, and what it has passed by
 without calling is a tower or a projector. The class and all other names stay, so adapters fit the whole model.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, suppress
 from types import SimpleNamespace
 from typing import Any
@@ -20,9 +20,15 @@ class _ReachedDecoder(Exception):
     """Ends the trial run at the first decoder layer."""
 
 
-def remove_towers(model: Any) -> list[str]:
-    """`model` is on the meta device. Returns the attribute names of what was removed."""
-    unused = list(_unused(model, *_run_up_to_the_decoder(model), model.get_output_embeddings()))
+def find_towers(model: Any) -> list[str]:
+    """The names of the modules and parameters that text passes by. `model` is on the meta device."""
+    paths = {module: f"{path}." if path else "" for path, module in model.named_modules()}
+    unused = _unused(model, *_run_up_to_the_decoder(model), model.get_output_embeddings())
+    return [paths[parent] + name for parent, name in unused]
+
+
+def remove_towers(model: Any, names: Iterable[str]) -> None:
+    unused = [(model.get_submodule(parent), name) for parent, _, name in (name.rpartition(".") for name in names)]
     for parent, name in unused:
         setattr(parent, name, None)
     try:
@@ -31,7 +37,6 @@ def remove_towers(model: Any) -> list[str]:
         for parent, name in unused:
             vars(parent)[name] = SimpleNamespace(device=torch.device("meta"))
         _run_up_to_the_decoder(model)
-    return [name for _, name in unused]
 
 
 def _unused(module: nn.Module, called: set[nn.Module], decoder: nn.Module, head: Any) -> Iterator[tuple[Any, str]]:
@@ -75,7 +80,7 @@ def _run_up_to_the_decoder(model: Any) -> tuple[set[nn.Module], nn.Module]:
     except Exception as error:  # each model complains of a missing image in its own way
         raise UserError(
             f"{type(model).__name__} does not run on text alone ({' '.join(str(error).split())[:200]}), "
-            "and distrain trains on text only. Choose another model."
+            "which distrain needs of every model. Choose another one."
         ) from error
     finally:
         model.train()

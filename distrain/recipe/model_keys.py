@@ -105,6 +105,9 @@ class ModelConfig(Section):
     freeze: Texts = ()
     """Patterns of weights that do not train, such as `embed_tokens` or `layers.[0-3]`. One that begins with `!` makes
     an exception: `["*", "!layers.23"]` trains that layer alone."""
+    train_vision: bool | Literal["projector"] = False
+    """What trains besides the language model, on rows with images: nothing, the `projector`, or (true) the tower too.
+    Under LoRA they train by adapters. They are never quantized."""
     upcycle: dict[str, Any] | None = None
     """Turn the dense model of `path` into an MoE with these config keys (`model_type`, `num_experts`, ...). Each expert
     starts as a copy of its layer's MLP."""

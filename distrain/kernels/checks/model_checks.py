@@ -19,6 +19,8 @@ def check_logits(trial: KernelTrial, kernels: KernelConfig) -> None:
 
 def check_padding(trial: KernelTrial, kernels: KernelConfig) -> None:
     trial.require_stock_logits(trial.logits(trial.rows, kernels), rows=len(trial.rows))
+    if trial.images:
+        trial.images.check_rows(kernels)
 
 
 def check_head(trial: KernelTrial, kernels: KernelConfig) -> None:

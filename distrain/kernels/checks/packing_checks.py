@@ -16,7 +16,8 @@ from torch.utils._pytree import tree_leaves
 from distrain.data.micro_batch import collate
 from distrain.data.row import Row
 from distrain.kernels.base import KernelConfig, Packing, PerDocumentReason, Unsupported
-from distrain.kernels.checks.trial import KernelTrial, require_same_logits
+from distrain.kernels.checks.same_logits import require_same_logits
+from distrain.kernels.checks.trial import KernelTrial
 from distrain.kernels.forward import ModelForward
 from distrain.modules.layers import decoder_layers
 from distrain.modules.moe import moe_blocks
@@ -45,6 +46,8 @@ def check_packing(trial: KernelTrial, kernels: KernelConfig) -> None:
     if logits.isnan().any():
         raise Unsupported("its layers carry state from one row into the next")
     trial.require_stock_logits(logits, rows=len(trial.rows))
+    if trial.images:
+        trial.images.check_rows(kernels)
 
 
 def check_shared_prefixes(trial: KernelTrial, kernels: KernelConfig) -> None:
@@ -53,6 +56,8 @@ def check_shared_prefixes(trial: KernelTrial, kernels: KernelConfig) -> None:
     stock = [trial.stock_logits[1], trial.logits([Row(second, second)], KernelConfig())]
     both = np.concatenate([first, second])
     require_same_logits(trial.logits([Row(both, both, np.array([0, len(first)]))], kernels), stock)
+    if trial.images:
+        trial.images.check_pair(kernels)
 
 
 def _rows(trial: KernelTrial) -> list[Any]:

@@ -11,10 +11,10 @@ import torch
 from distrain.data.micro_batch import MicroBatch, collate
 from distrain.data.row import Row
 from distrain.kernels.base import KernelConfig, Unsupported
+from distrain.kernels.checks.image_trial import ImageTrial
+from distrain.kernels.checks.same_logits import require_same_logits
 from distrain.kernels.forward import ModelForward
 
-_TOLERANCE = 1e-3  # of a token's logits in fp32, relative to their norm
-_AGREEING_SHARE = 0.8  # not all tokens: rounding can tip a token's choice between two experts
 _TILE = 128  # tokens
 
 
@@ -32,6 +32,7 @@ class KernelTrial:
     is_own_code: bool = False  # a user's class, or remote code
     has_pairs: bool = False  # whether each of the run's rows is two answers to one prompt
     turned_off: Collection[str] = ()  # keys of `layout.kernels`
+    images: ImageTrial | None = None  # if the run has any
     wants_working_weights: bool = False
     wants_compilation: bool = False
 
@@ -80,15 +81,3 @@ class KernelTrial:
     def require_stock_logits(self, found: torch.Tensor, rows: int) -> None:
         """`found` is for the first `rows` of the trial's rows."""
         require_same_logits(found, self.stock_logits[:rows])
-
-
-def require_same_logits(found: torch.Tensor, by_document: Sequence[torch.Tensor]) -> None:
-    """`by_document` is the stock model's, of each document alone."""
-    expected = torch.cat(list(by_document))
-    if found.shape != expected.shape:
-        raise Unsupported("the results differ in shape from the stock model's")
-    errors = (found - expected).norm(dim=-1) / expected.norm(dim=-1)
-    # A leak through token ids, as by n-gram embeddings, would show in few tokens, but in each document's first.
-    firsts = errors[np.cumsum([0, *map(len, by_document[:-1])]).tolist()].min() if len(by_document) > 1 else 0
-    if not errors.quantile(_AGREEING_SHARE) <= _TOLERANCE or firsts > _TOLERANCE:
-        raise Unsupported("the results differ from the stock model's")
