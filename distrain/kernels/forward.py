@@ -20,7 +20,7 @@ from distrain.kernels.linear_cross_entropy import LinearCrossEntropy, LogitTrans
 from distrain.kernels.packed_sequences import PACKED, PackedSequences, attending_within
 from distrain.kernels.working_weights import WorkingWeights
 from distrain.modules.layers import decoder_layers
-from distrain.modules.vision import has_vision, vision_modules
+from distrain.modules.vision import vision_modules
 
 
 class ModelForward:
@@ -38,7 +38,7 @@ class ModelForward:
         self._patterns: dict[int, list[dict[str, int]]] = {}  # of the model's masks, by `max_seqlen`
         self.head: LinearCrossEntropy | None = None
         self.attention_calls: set[attention.AttentionCall] | None = None  # set it to record them
-        self.images = ImageForward(model) if has_vision(model) else None
+        self.images = ImageForward(model) if kernels.has_images else None
         in_towers = vision_modules(model)
         self._configs = _configs_of(module for module in model.modules() if module not in in_towers)
         own = set(map(id, self._configs))

@@ -11,7 +11,7 @@ from transformers import PreTrainedConfig
 from distrain.errors import UserError
 from distrain.models.meta import build_meta_model, is_multimodal, towers_of
 from distrain.models.overrides import Keys, overridden
-from distrain.modules.vision import has_vision
+from distrain.modules.vision import has_vision, is_for_sound
 
 
 @dataclass(frozen=True)
@@ -52,8 +52,8 @@ class Architecture:
         if not is_multimodal(self.model_class):
             return self
         parts = {part for name in names for part in name.split(".")}
-        if parts & set(towers_of(self.model_class, self.config)):
-            return replace(self, has_towers=True)
+        if held := parts & set(towers_of(self.model_class, self.config)):
+            return replace(self, has_vision=True, has_towers=self.has_towers or any(map(is_for_sound, held)))
         if self.has_vision:
             return self
         text_class = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(self.config), self.model_class)

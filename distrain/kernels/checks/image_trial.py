@@ -103,7 +103,7 @@ class ImageTrial:
 def _chained(parts: Sequence[Row]) -> Row:
     offsets = np.cumsum([0, *map(len, parts)]).tolist()
     images = [
-        replace(image, start=offset + image.start, end=offset + image.end)
+        image.moved(offset)
         for part, offset in zip(parts, offsets, strict=False)
         for image in part.images
     ]
