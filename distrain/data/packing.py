@@ -7,12 +7,13 @@ from collections.abc import Sequence
 import numpy as np
 
 
-def balance_across_ranks(lengths: np.ndarray, ranks: int, attention_cost: float) -> list[list[int]]:
+def balance_across_ranks(lengths: np.ndarray, ranks: int, attention_cost: float, other_costs: np.ndarray | float = 0) -> list[list[int]]:
     """Each rank's rows, as positions in `lengths`: the costliest row first, always to the rank with least work.
 
     `attention_cost` is what a token pays for each token in its row, relative to all else that it costs.
+    `other_costs` are those of each row's images, in tokens.
     """
-    costs = lengths * (1 + attention_cost * lengths)
+    costs = lengths * (1 + attention_cost * lengths) + other_costs
     assignment: list[list[int]] = [[] for _ in range(ranks)]
     loads = [(0.0, rank) for rank in range(ranks)]
     order = np.argsort(-costs, kind="stable")

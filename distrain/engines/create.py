@@ -1,9 +1,11 @@
 """The engine for a layout. Each is imported only when it is used."""
 
 from distrain.engines.base import Engine, EngineContext
+from distrain.engines.unused_parameters import anchor_vision
 
 
 def create_engine(context: EngineContext) -> Engine:
+    anchor_vision(context)
     match context.layout.engine:
         case "ddp":
             from distrain.engines.ddp import DdpEngine

@@ -1,12 +1,16 @@
-"""Checks that a second model, a teacher or a reference, reads the run's token ids as the run's own model does."""
+"""Checks that a second model, a teacher or a reference, reads the run's token ids and images as the run's own model does."""
 
 from collections.abc import Collection
+from typing import Any
 
 from distrain.data import Corpus
 from distrain.data.encode.tokenizer import load_tokenizer
+from distrain.data.images.loading import processor_files
 from distrain.errors import UserError
 from distrain.models.spec import ModelSpec
 from distrain.recipe import Recipe
+
+_OF_PIXELS = ("image_mean", "image_std", "do_normalize", "rescale_factor", "do_rescale", "patch_size", "merge_size")
 
 
 def require_same_tokens(other: ModelSpec, own: ModelSpec, corpus: Corpus, may_lack: Collection[str], key: str) -> None:
@@ -27,6 +31,22 @@ def require_same_tokens(other: ModelSpec, own: ModelSpec, corpus: Corpus, may_la
         and corpus.max_length > limits.max_positions
     ):
         raise UserError(f"{name} has {limits.max_positions:,} positions. Set data.max_length to that or less.")
+
+
+def require_same_processor(other: ModelSpec, own: ModelSpec, key: str) -> None:
+    """It gets the images as the run's processor makes them. Shapes that do not suit it fail its check at the start."""
+    ours, theirs = _pixel_settings(own), _pixel_settings(other)
+    if differing := [name for name in _OF_PIXELS if name in ours and theirs.get(name, ours[name]) != ours[name]]:
+        raise UserError(
+            f"{key}: {other.recipe.path} has another image processor than the run: its {differing[0]} differs. "
+            "Choose a model with the same one."
+        )
+
+
+def _pixel_settings(spec: ModelSpec) -> dict[str, Any]:
+    folder = spec.limits().processor_source
+    whole, of_images = processor_files(folder) if folder else ({}, {})
+    return whole.get("image_processor") or of_images
 
 
 def _differing_tokens(

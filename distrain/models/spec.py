@@ -18,6 +18,7 @@ from distrain.models.classes import ClassFinder, is_native
 from distrain.models.config_keys import chosen_mtp_keys, refuse_idle_keys, without_mtp_layers
 from distrain.models.continued_adapter import locate_adapter, with_settings_of
 from distrain.models.hub import Hub
+from distrain.models.meta import multimodal_class
 from distrain.models.overrides import Keys
 from distrain.models.source import ModelSource, locate
 from distrain.models.stored_formats import declared_format
@@ -115,10 +116,12 @@ class ModelSpec:
         sources = (self.adapter or self.source).lineage() if self.source else ()
         return next((source.folder for source in sources if has_processor(source.folder)), None)
 
-    def fit_to(self, tokenizer: Any) -> None:
-        """Gives the config the tokenizer's vocabulary and special tokens."""
+    def fit_to(self, tokenizer: Any, *, has_images: bool = False) -> None:
+        """Gives the config the tokenizer's vocabulary and special tokens, and the model its tower if it is needed."""
+        if has_images:
+            self.add_vision()
         if self.recipe.path is None:
-            self.architecture = self._as_new_model(tokenizer)
+            self.architecture = replace(self._as_new_model(tokenizer), has_vision=has_images)
             return
         if self._has_another_depth:  # multi-token prediction layers are stored as those after the last
             self.changes |= without_mtp_layers(self.config)
@@ -128,6 +131,15 @@ class ModelSpec:
             kinds = [kind for kind, token in self.recipe.special_tokens if token and kind != "pad"]
             self.changes |= _token_ids(self.config.get_text_config(), tokenizer, kinds)
         self.architecture = self.architecture.changed(self.changes)
+
+    def add_vision(self) -> None:
+        architecture = self.architecture
+        if self.recipe.path is None:
+            if self.recipe.train_vision is not True:
+                raise UserError("A new model's tower starts at random, and has to train. Set model.train_vision=true.")
+            with_tower = self.own_class or multimodal_class(type(self.config)) or self.model_class
+            architecture = replace(architecture, model_class=with_tower)
+        self.architecture = architecture.for_images(self.recipe.path or "model.config")
 
     @property
     def _has_another_depth(self) -> bool:

@@ -23,7 +23,7 @@ Facts = dict[str, Any]
 
 _SETTINGS = (
     *("model.quantize", "model.config_overrides", "model.lora.rank", "model.lora.alpha", "model.lora.targets"),
-    *("model.freeze", "model.upcycle", "optim.groups", "objective.beta"),
+    *("model.freeze", "model.train_vision", "model.upcycle", "optim.groups", "objective.beta"),
     *("data.max_length", "train.global_batch_size", "optim.name", "optim.lr", "optim.schedule", "optim.weight_decay"),
     "seed",
 )

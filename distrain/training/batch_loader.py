@@ -53,6 +53,7 @@ class LocalBatch:
     squared_lengths: int
     counts: dict[str, int]  # the objective's
     images: Iterable[Decoded] = ()  # of each group; they are being decoded
+    pixels: int = 0  # of all ranks
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,11 @@ class RankBatch:
     counts: dict[str, int]  # `tokens`, and the objective's
     flops: float
     images: Iterable[Decoded] = ()
+
+
+def distinct_pixels(row: Row) -> int:
+    """The tower's work on a row. A pair has its images twice, and the tower sees them once."""
+    return sum({image.file: image.pixels for image in row.images}.values())
 
 
 @dataclass(frozen=True)
@@ -84,9 +90,11 @@ class BatchLoader:
         return self.exchange(self.read(source, ids))
 
     def read(self, source: RowSource, ids: np.ndarray) -> LocalBatch:
-        """Every rank works out the same assignment from the lengths, and reads only its own rows, on its own."""
+        """Every rank works out the same assignment from the lengths and the images' sizes, on its own."""
         lengths = source.lengths(ids)
-        assignment = balance_across_ranks(lengths, self.dims.row_groups, self.stats.relative_attention_cost)
+        pixels = np.array([distinct_pixels(source.row(id)) for id in ids.tolist()]) if self.images else np.zeros(1)
+        costs = self.stats.relative_attention_cost, self.stats.relative_pixel_cost * pixels
+        assignment = balance_across_ranks(lengths, self.dims.row_groups, *costs)
         rows = [source.row(int(ids[position])) for position in assignment[self.dims.row_group]]
         for annotate in self.annotators:
             rows = annotate(rows)
@@ -95,7 +103,7 @@ class BatchLoader:
         groups = [[rows[position] for position in group] for group in self._group(documents, busiest)]
         targets, squares = sum(row.learned for row in rows), sum(length**2 for row in documents for length in row)
         images = self.images.ahead(groups) if self.images else ()
-        return LocalBatch(groups, int(lengths.sum()), targets, squares, self.count(rows), images)
+        return LocalBatch(groups, int(lengths.sum()), targets, squares, self.count(rows), images, int(pixels.sum()))
 
     def exchange(self, own: LocalBatch) -> RankBatch:
         """A collective, which adds the other ranks' counts."""
@@ -104,7 +112,7 @@ class BatchLoader:
         return RankBatch(
             groups=own.groups + [[] for _ in range(table[:, 0].max() - len(own.groups))],
             counts={"tokens": own.tokens, **dict(zip(own.counts, totals, strict=True))},
-            flops=self.stats.flops(own.tokens, targets, squared_lengths),
+            flops=self.stats.flops(own.tokens, targets, squared_lengths, own.pixels),
             images=own.images,
         )
 

@@ -12,6 +12,7 @@ from distrain.errors import UserError
 from distrain.models.lazy_model import LazyModel
 from distrain.models.source import locate
 from distrain.models.spec import ModelSpec
+from distrain.modules.vision import part_of
 from distrain.recipe import BestConfig
 from distrain.results import result
 from distrain.results.export import export
@@ -54,9 +55,12 @@ def write_final(folder: RunFolder, step: int, spec: ModelSpec, run_id: str, *, a
 
 
 def _report_untrained_adapters(lazy_model: LazyModel, spec: ModelSpec) -> None:
-    """A `lora_B` starts at zero, and stays there without a gradient. If none moved, the learning rate was zero."""
+    """A `lora_B` starts at zero, and stays there without a gradient. If none moved, the learning rate was zero.
+
+    A tower's are left out, since many models take their features from before its last layer.
+    """
     lazy_model.freeze(spec.recipe.freeze)
-    names = [name for name in lazy_model.trainable if ".lora_B." in name]
+    names = [name for name in lazy_model.trainable if ".lora_B." in name and not part_of(lazy_model.model, name)]
     untrained = [name for name in names if not lazy_model.value(name).any()]
     if untrained and len(untrained) < len(names):
         log.warning(

@@ -143,6 +143,7 @@ def saving(trials: Trials) -> Finding:
     if _has_dropout(trials):
         return Finding(None, "model.adapter has dropout, so a training step's loss is not the saved model's.")
     rows = _rows(trials, 2 * batch, batch)
+    rows = list(map(job.images.decoded, rows)) if job.images else rows
     losses = stock_losses(trials.whole.checkpoint(2).path, job.spec, rows, trials.world.device)
     stock, trained = (_of_chosen_answers if job.recipe.objective.takes_pairs else _of_all_tokens)(trials, rows, losses)
     return Finding(

@@ -1,6 +1,7 @@
 """The reference: what was saved, loaded by stock transformers and PEFT, and run a document at a time."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch
 from torch.nn import functional as F
 
 from distrain.data.row import IGNORE_INDEX, Row
+from distrain.kernels.images import ImageForward
 from distrain.models.source import locate
 from distrain.models.spec import ModelSpec, read_config
 from distrain.results.export import export
@@ -16,15 +18,22 @@ from distrain.results.export import export
 
 @torch.no_grad()
 def stock_losses(checkpoint: Path, spec: ModelSpec, rows: Sequence[Row], device: torch.device) -> list[np.ndarray]:
-    """For each document in `rows`, the cross-entropy of each learned token."""
+    """For each document in `rows`, whose images are decoded, the cross-entropy of each learned token."""
     model, losses = _stock_model(checkpoint, spec).to(device).eval(), []
-    for row in rows:
-        cuts = row.starts[1:]
-        for ids, labels in zip(np.split(row.input_ids, cuts), np.split(row.labels, cuts), strict=True):
-            logits = model(input_ids=torch.tensor(ids, device=device)[None], use_cache=False).logits[0]
-            each = F.cross_entropy(logits[:-1], torch.tensor(labels[1:], device=device), reduction="none")
-            losses.append(each.double().cpu().numpy()[labels[1:] != IGNORE_INDEX])
+    unwrapped = model.get_base_model() if hasattr(model, "peft_config") else model
+    for document in (document for row in rows for document in _documents(row)):
+        ids, targets = torch.tensor(document.input_ids, device=device), document.labels[1:]
+        of_images = ImageForward(unwrapped).stock_inputs(document, device) if document.images else {}
+        logits = model(input_ids=ids[None], use_cache=False, **of_images).logits[0]
+        each = F.cross_entropy(logits[:-1], torch.tensor(targets, device=device), reduction="none")
+        losses.append(each.double().cpu().numpy()[targets != IGNORE_INDEX])
     return losses
+
+
+def _documents(row: Row) -> Iterator[Row]:
+    for start, end in itertools.pairwise([*row.starts.tolist(), len(row)]):
+        images = tuple(image.moved(-start) for image in row.images if start <= image.start < end)
+        yield Row(row.input_ids[start:end], row.labels[start:end], images=images)
 
 
 def _stock_model(checkpoint: Path, spec: ModelSpec) -> Any:

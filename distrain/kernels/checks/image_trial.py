@@ -4,7 +4,8 @@ No architecture is named here. Hidden states are compared, since the head does n
 """
 
 import functools
-from collections.abc import Callable, Sequence
+import inspect
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,6 +13,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from distrain.data.images.processing import ImageProcessing
 from distrain.data.micro_batch import collate
 from distrain.data.row import Row
 from distrain.kernels.base import KernelConfig, Unsupported
@@ -28,19 +30,18 @@ _TEXT_TOKENS = 4  # before and after an image
 
 @dataclass
 class ImageTrial:
-    """`whole_model` has random weights, and its tower. `sample` makes a row of one image from its size and a seed."""
+    """A model with its tower and random weights, and the run's processor."""
 
     whole_model: Any
-    sample: Callable[[int, int, int], Row]
+    processing: ImageProcessing
     device: torch.device
     max_length: int
-    takes_several_images: bool = True
 
     @functools.cached_property
     def rows(self) -> list[Row]:
         """Two images have the same shape, and so may share a call of the tower."""
-        first, second, third = (self.sample(*size, seed) for seed, size in enumerate([_WIDE, _TALL, _WIDE]))
-        second_row = [self._text(2), second, self._text(3), *([third] if self.takes_several_images else [])]
+        first, second, third = (self.processing.sample(*size, seed) for seed, size in enumerate([_WIDE, _TALL, _WIDE]))
+        second_row = [self._text(2), second, self._text(3), *([third] if self.processing.takes_several_images else [])]
         return [_chained([self._text(0), first, self._text(1)]), _chained([*second_row, self._text(4)])]
 
     def _text(self, seed: int) -> Row:
@@ -70,8 +71,17 @@ class ImageTrial:
     def require_stock_model_to_run(self) -> None:
         if placeholder_id(self.whole_model.config) is None:
             raise Unsupported("its config names no token that stands for an image")
+        self._require_the_processors_inputs()
         if not all(hidden.isfinite().all() for hidden in self._reference[1]):
             raise Unsupported("it gives no finite result on random weights")
+
+    def _require_the_processors_inputs(self) -> None:
+        """Those that go with the tokens are made anew for each micro-batch, from the places of the placeholders."""
+        ours = ImageForward(self.whole_model).stock_inputs(self.processing.sample(*_TALL), torch.device("cpu"))
+        theirs, accepted = self.processing.stock_sample(*_TALL), inspect.signature(self.whole_model.forward).parameters
+        for name in accepted.keys() & theirs.keys() - {"input_ids", "attention_mask"}:
+            if name not in ours or not torch.equal(ours[name].float(), theirs[name].float()):
+                raise Unsupported(f"its processor gives a {name} that distrain cannot make for a packed row")
 
     def check_one_row(self, kernels: KernelConfig) -> None:
         self._require(self.rows[1:], self._reference[1][1:], kernels)

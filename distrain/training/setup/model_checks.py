@@ -5,7 +5,8 @@ import torch
 
 from distrain.data.row import Row
 from distrain.errors import UserError
-from distrain.kernels.base import KernelConfig
+from distrain.kernels.base import KernelConfig, reason_of
+from distrain.kernels.checks.image_trial import ImageTrial
 from distrain.kernels.checks.trial import KernelTrial
 from distrain.objectives.causal_lm import has_loss_of_its_own
 from distrain.training.setup.preparing import Job
@@ -19,6 +20,8 @@ def check_model(job: Job, trial: KernelTrial) -> None:
     if job.checkpoint:
         return
     _require_causal_logits(job, trial)
+    if trial.images:
+        _require_to_run_on_images(job, trial.images)
     is_loss_chosen = job.recipe.moe.balance != "auto" or not job.recipe.objective.is_default
     if job.runs_own_code and not is_loss_chosen and has_loss_of_its_own(trial.model, trial.device):
         other = job.balancing.method
@@ -45,6 +48,18 @@ def _require_causal_logits(job: Job, trial: KernelTrial) -> None:
     moved = (second_BLV - first_BLV)[0, :kept].norm(dim=-1) / first_BLV[0, :kept].norm(dim=-1)
     if moved.median() > _ROUNDING:  # not the largest: rounding can tip one token's choice of expert
         raise UserError(f"{name} is not causal: it sees the tokens that it is to predict. {_way_to_causal(job)}.")
+
+
+def _require_to_run_on_images(job: Job, images: ImageTrial) -> None:
+    try:
+        images.require_stock_model_to_run()
+    except UserError:
+        raise
+    except Exception as error:
+        raise UserError(
+            f"distrain cannot train {job.lazy_model.model_class.__name__} on images: {reason_of(error).rstrip('.')}. "
+            "Check that the processor is the model's own, or choose another model."
+        ) from error
 
 
 def _way_to_causal(job: Job) -> str:

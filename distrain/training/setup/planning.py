@@ -14,6 +14,7 @@ from distrain.engines.layout import Layout, fitted_to_ranks
 from distrain.errors import UserError
 from distrain.kernels import context_parallel
 from distrain.kernels.base import KernelConfig
+from distrain.kernels.checks.image_trial import ImageTrial
 from distrain.kernels.checks.trial import KernelTrial
 from distrain.kernels.registry import COMPILATION, add_kernels, select_kernels
 from distrain.models.dummy import build_dummy_model, copy_with_one_layer
@@ -87,17 +88,20 @@ def kernel_trial(job: Job, device: torch.device, config: transformers.PreTrained
     lazy_model, dtype = job.lazy_model, hardware.DTYPES[job.machine.precision]
     lengths = job.corpus.train.size_counts(padded=False)
     ((usual_length, count),) = lengths.most_common(1)
+    dummy = build_dummy_model(lazy_model.model_class, config or lazy_model.config, device, bool(job.images))
+    max_length = length_bound(job, _longest_document(job))
     return KernelTrial(
-        build_dummy_model(lazy_model.model_class, config or lazy_model.config, device),
+        dummy,
         lazy_model.model,
         partial(copy_with_one_layer, lazy_model, device, dtype),
         device,
         dtype,
-        length_bound(job, _longest_document(job)),
+        max_length,
         row_length=usual_length if count > lengths.total() / 2 else None,
         has_pairs=job.recipe.objective.takes_pairs,
         is_own_code=job.runs_own_code,
         turned_off=job.recipe.layout.kernels_turned_off,
+        images=ImageTrial(dummy, job.images, device, max_length) if job.images else None,
     )
 
 

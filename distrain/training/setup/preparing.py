@@ -19,9 +19,10 @@ from distrain.models import loading
 from distrain.models.hub import Hub
 from distrain.models.lazy_model import LazyModel
 from distrain.models.new_adapter import attach_lora
-from distrain.models.same_tokens import require_same_tokens
+from distrain.models.same_tokens import require_same_processor, require_same_tokens
 from distrain.models.spec import ModelSpec, is_native
 from distrain.models.stats import ModelStats
+from distrain.modules.vision import TRAINED_PARTS, part_of
 from distrain.objectives.moe_balance import Balancing, choose_balancing
 from distrain.optim.build import Group, assign_groups
 from distrain.optim.schedule import RunLength, Schedule, run_length
@@ -55,6 +56,10 @@ class Job:
     @property
     def trains(self) -> bool:
         return self.stats.all.trainable > 0
+
+    @property
+    def images(self) -> Any:
+        return _images(self.corpus)
 
     @property
     def runs_own_code(self) -> bool:
@@ -92,9 +97,13 @@ def prepare(
     limits = limits_after(checkpoint, spec.limits(), recipe, is_branch=is_branch)
     positions = checkpoint.progress.data if checkpoint else None
     corpus = corpus or prepare_corpus(pinned, limits, rank=world.rank, ranks=world.size, positions=positions)
-    spec.fit_to(corpus.tokenizer)
+    spec.fit_to(corpus.tokenizer, has_images=bool(_images(corpus)))
     lazy_model = loading.starting_model(spec, recipe.seed, world if with_weights else None, checkpoint)
     trained_tokens = attach_lora(lazy_model, spec, corpus, added_tokens(recipe))
+    if recipe.model.path or recipe.model.adapter:  # a new model has no weights but those that train
+        lazy_model.freeze_vision(recipe.model.train_vision if _images(corpus) else False)
+    if _images(corpus):
+        _require_vision_to_train(lazy_model, recipe.model)
     lazy_model.freeze(recipe.model.freeze)
     if frozen:
         return _frozen_job(fitted, machine, spec, corpus, lazy_model, checkpoint)
@@ -103,6 +112,21 @@ def prepare(
         raise UserError(f"Every weight of this model is frozen, so there is nothing to train. {fix}.")
     job = replace(_job(recipe, machine, spec, corpus, lazy_model, checkpoint), trained_tokens=trained_tokens)
     return _with_teacher(job, world, with_weights)
+
+
+def _images(corpus: Corpus) -> Any:
+    return getattr(corpus, "images", None)
+
+
+def _require_vision_to_train(lazy_model: LazyModel, model: ModelConfig) -> None:
+    """The outermost part that `model.train_vision` names must have something to train. Some models have no tower."""
+    parts = {part_of(lazy_model.model, name) for name in lazy_model.tensors}
+    wanted = [part for part in TRAINED_PARTS[model.train_vision] if part in parts][-1:]
+    trained = {part_of(lazy_model.model, name) for name in lazy_model.trainable}
+    if model.train_vision and not trained.intersection(wanted):
+        cause = "model.adapter has no adapter there" if model.adapter else "this model has none that can be told apart"
+        part = "projector" if model.train_vision == "projector" else "tower"
+        raise UserError(f"model.train_vision asks for the {part} to train, but {cause}. Choose another value.")
 
 
 def limits_after(checkpoint: Checkpoint | None, limits: ModelLimits, recipe: Recipe, *, is_branch: bool) -> ModelLimits:
@@ -131,14 +155,14 @@ def prepare_evaluation(
         spec.require_as_named()
     corpus = prepare_eval(pinned, replace(spec.limits(), is_same_run=is_same_run), rank=world.rank, ranks=world.size)
     stored_vocabulary = spec.config.get_text_config().vocab_size
-    spec.fit_to(corpus.tokenizer)
+    spec.fit_to(corpus.tokenizer, has_images=bool(_images(corpus)))
     assert spec.source
     spec.source = spec.source.fetched(world)
     is_changed = any(getattr(recipe.model, key) for key in ("quantize", "config_overrides", "adapter", "upcycle"))
     if is_changed or spec.config.get_text_config().vocab_size != stored_vocabulary or not spec.source.base:
         lazy_model = loading.starting_model(spec, recipe.seed, world)
     else:  # as it was trained, so a quantized base takes no more memory than it did then
-        lazy_model = loading.reopen(spec.source, spec)
+        lazy_model = loading.reopen(spec.source, spec, with_vision=spec.architecture.has_vision)
     return _with_teacher(_frozen_job(recipe, machine, spec, corpus, lazy_model), world, with_weights=True)
 
 
@@ -155,6 +179,9 @@ def prepare_other_model(job: Job, world: World, role: str, *, with_weights: bool
     else:
         spec.require_as_named()
     require_same_tokens(spec, job.spec, job.corpus, set() if is_teacher else added_tokens(recipe), key)
+    if _images(job.corpus):
+        spec.add_vision()
+        require_same_processor(spec, job.spec, key)
     if not is_teacher:  # a teacher must not grow a made-up row
         spec.fit_to(job.corpus.tokenizer)
     if not is_teacher and with_weights and _keeps_its_adapter(spec, job):
@@ -186,7 +213,7 @@ def _as_trained(spec: ModelSpec, world: World) -> LazyModel:
     source = spec.source = spec.source.fetched(world)
     if spec.recipe.quantize and not source.notes.get("quantize"):
         source = replace(source, notes=source.notes | _quantization_of(spec.recipe))
-    return loading.reopen(source, spec)
+    return loading.reopen(source, spec, with_vision=spec.architecture.has_vision)
 
 
 def _with_teacher(job: Job, world: World, with_weights: bool) -> Job:
