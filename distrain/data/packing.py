@@ -7,7 +7,9 @@ from collections.abc import Sequence
 import numpy as np
 
 
-def balance_across_ranks(lengths: np.ndarray, ranks: int, attention_cost: float, other_costs: np.ndarray | float = 0) -> list[list[int]]:
+def balance_across_ranks(
+    lengths: np.ndarray, ranks: int, attention_cost: float, other_costs: np.ndarray | float = 0
+) -> list[list[int]]:
     """Each rank's rows, as positions in `lengths`: the costliest row first, always to the rank with least work.
 
     `attention_cost` is what a token pays for each token in its row, relative to all else that it costs.

@@ -159,7 +159,9 @@ class ModelForward:
         return per_document.Documents(sequences, self.packing, self.recurrent_kernels, self.stock_attention)
 
     def __call__(self, batch: MicroBatch, **extras: Any) -> Any:
-        with self.images.inputs(batch, packed=self.packed) if self.images else nullcontext({}) as of_images:
+        if self.images is None:
+            return self._run(batch, extras)
+        with self.images.inputs(batch, packed=self.packed) as of_images:
             return self._run(batch, of_images | extras)
 
     def _run(self, batch: MicroBatch, extras: dict[str, Any]) -> Any:

@@ -1,7 +1,7 @@
 """Gives a transformers model the images of a micro-batch.
 
 The model merges image features into its hidden states in its own way. Only its `get_image_features` is stood in for:
-the tower runs on a few images at a time, once for each, and the model gets the features of just the tokens that it sees.
+the tower runs once for each image, on a few at a time, and the model gets the features of the tokens that it sees.
 """
 
 import functools
@@ -91,7 +91,9 @@ class ImageForward:
         with ExitStack() as stack:
             if is_placeholder_BL.any():
                 inputs |= stack.enter_context(self._pixels(tokens, token_BL, device))
-                inputs |= stack.enter_context(self._hiding_strays(_at(tokens.ids_T, token_BL), is_placeholder_BL, device))
+                inputs |= stack.enter_context(
+                    self._hiding_strays(_at(tokens.ids_T, token_BL), is_placeholder_BL, device)
+                )
             yield inputs
 
     def _tokens(self, rows: Sequence[Row]) -> _Tokens:
@@ -226,7 +228,9 @@ def _run_tower(stock: Callable[..., Any], calls: list[ImageInputs], count: int, 
         # Not its hidden states, which a frozen tower is then rid of. Deepstack's are added after the first few layers.
         outputs.append([output.pooler_output, *(getattr(output, "deepstack_features", None) or ())])
     merged, *deeper = (_chosen(parts, count, feature_N) for parts in zip(*outputs, strict=True))
-    return type(output)(pooler_output=merged, **{"deepstack_features": deeper} if hasattr(output, "deepstack_features") else {})
+    return type(output)(
+        pooler_output=merged, **{"deepstack_features": deeper} if hasattr(output, "deepstack_features") else {}
+    )
 
 
 def _chosen(by_call: Sequence[Any], count: int, feature_N: torch.Tensor) -> Any:
@@ -250,7 +254,9 @@ def _joined(images: Sequence[ImageInputs], device: torch.device) -> dict[str, to
     for name in images[0] if images else ():
         parts = [image[name] for image in images]
         sizes = np.max([part.shape for part in parts], axis=0)
-        pads = ([n for axis in range(part.ndim - 1, 0, -1) for n in (0, sizes[axis] - part.shape[axis])] for part in parts)
+        pads = (
+            [n for axis in range(part.ndim - 1, 0, -1) for n in (0, sizes[axis] - part.shape[axis])] for part in parts
+        )
         padded = [F.pad(part, pad) if any(pad) else part for part, pad in zip(parts, pads, strict=True)]
         joined[name] = send((torch.cat(padded) if len(padded) > 1 else padded[0]).numpy(), device)
     return joined

@@ -22,7 +22,9 @@ _PERIOD = 1_000_003  # prime, so that no matrix repeats its rows
 _EXPERT_STRIDE = 64
 
 
-def build_dummy_model(model_class: type, config: PreTrainedConfig, device: torch.device, with_vision: bool = False) -> Any:
+def build_dummy_model(
+    model_class: type, config: PreTrainedConfig, device: torch.device, with_vision: bool = False
+) -> Any:
     """All matrices are views of one pool of noise, as large as the largest of them."""
     model = build_meta_model(model_class, config, with_vision=with_vision).requires_grad_(False).eval()
     parameters = dict(model.named_parameters())

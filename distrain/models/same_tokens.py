@@ -1,4 +1,4 @@
-"""Checks that a second model, a teacher or a reference, reads the run's token ids and images as the run's own model does."""
+"""Checks that a second model, a teacher or a reference, reads token ids and images as the run's own model does."""
 
 from collections.abc import Collection
 from typing import Any

@@ -70,8 +70,7 @@ class ModelStats:
         self.patch_pixels = patch_pixels(model)
         tower = list(tower_layers(model).values())
         self.tower, self.tower_layers = self._count(p for layer in tower for p in layer.parameters()), len(tower)
-        widths = (min(p.shape) for layer in tower[:1] for n, p in layer.named_parameters() if p.ndim == 2 and "lora_" not in n)
-        self.tower_width = max(widths, default=1)
+        self.tower_width = _width(tower[0]) if tower else 1
         sizes = {name: shape.numel() for name, shape in lazy_model.shapes.items()}
         self.largest_tensor = max(sizes.values())
         self.largest_quantized = max((sizes[name] for name in lazy_model.quantized), default=0)
@@ -148,8 +147,8 @@ class ModelStats:
     def rough_tower_activations(self) -> float:
         """About how many values one of the tower's layers saves for each pixel."""
         weights = self.tower.count / max(self.tower_layers, 1)
-        per_patch = _ACTIVATIONS_PER_MATMUL_WIDTH * weights / self.tower_width + _NORM_ACTIVATIONS[True] * self.tower_width
-        return per_patch / self.patch_pixels
+        of_matmuls = _ACTIVATIONS_PER_MATMUL_WIDTH * weights / self.tower_width
+        return (of_matmuls + _NORM_ACTIVATIONS[True] * self.tower_width) / self.patch_pixels
 
 
 def _attention_width(layers: list[nn.Module], hidden: int) -> float:
@@ -161,6 +160,11 @@ def _attention_width(layers: list[nn.Module], hidden: int) -> float:
         if isinstance(module, nn.Linear) and re.search(r"\bq_(b_)?proj(\.base_layer)?$", name)
     ]
     return sum(widths) / len(layers) if widths else hidden
+
+
+def _width(layer: nn.Module) -> int:
+    """Of a layer's hidden states: the narrow side of its matrices."""
+    return max((min(parameter.shape) for parameter in layer.parameters() if parameter.ndim == 2), default=1)
 
 
 def _expert_count(block: MoeBlock) -> int:

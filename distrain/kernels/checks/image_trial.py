@@ -112,11 +112,7 @@ class ImageTrial:
 
 def _chained(parts: Sequence[Row]) -> Row:
     offsets = np.cumsum([0, *map(len, parts)]).tolist()
-    images = [
-        image.moved(offset)
-        for part, offset in zip(parts, offsets, strict=False)
-        for image in part.images
-    ]
+    images = [image.moved(offset) for part, offset in zip(parts, offsets, strict=False) for image in part.images]
     ids = np.concatenate([part.input_ids for part in parts])
     return Row(ids, ids, images=tuple(images))
 
