@@ -18,6 +18,7 @@ from typing import Any
 
 import torch
 
+from benchmarks import vlm
 from benchmarks.jobs import CPU_JOBS, GPU_JOBS, Job, model_folder, tokenized, write_rows
 from benchmarks.sides import PEERS, peers_for
 from benchmarks.timing import WARM_UP_STEPS, Timing, in_turn
@@ -47,13 +48,22 @@ def useful_work(job: Job, task: dict[str, Any]) -> tuple[int, float]:
     lazy_model = loading.starting_model(ModelSpec(model), seed=0, world=None)
     if model.lora:
         lazy_model.add_adapter(lora_targets.peft_settings(lazy_model.model, model.lora, []))
+    if job.tile:
+        lengths, targets, tower = vlm.timed_work(task["model"], job.tile, task["rows"], WARM_UP_STEPS * job.batch_size)
+    else:
+        (lengths, targets), tower = _timed_tokens(job, task), 0.0
+    squares = sum(length**2 for length in lengths)
+    return sum(lengths), ModelStats(lazy_model).flops(sum(lengths), targets, squares) + tower
+
+
+def _timed_tokens(job: Job, task: dict[str, Any]) -> tuple[list[int], int]:
+    """Each timed row's length, and how many tokens are learned."""
     rows = [json.loads(line) for line in Path(task["rows"]).read_text().splitlines()]
     rows = (
         tokenized(rows, "chosen") + tokenized(rows, "rejected") if job.pairs else rows[WARM_UP_STEPS * job.batch_size :]
     )
-    lengths = [len(row["input_ids"]) for row in rows]
     targets = sum(label != -100 for row in rows for label in row["labels"][1:])
-    return sum(lengths), ModelStats(lazy_model).flops(sum(lengths), targets, sum(length**2 for length in lengths))
+    return [len(row["input_ids"]) for row in rows], targets
 
 
 def time_rounds(task: dict[str, Any], peers: list[str], rounds: int) -> dict[str, list[Timing]]:

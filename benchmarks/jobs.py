@@ -1,4 +1,4 @@
-"""The benchmark's jobs. Each side gets the same model folder and the same rows of token ids."""
+"""The benchmark's jobs. Each side gets the same model folder and the same rows, as a rule of token ids."""
 
 import json
 from dataclasses import dataclass, replace
@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+
+from benchmarks import vlm
 
 SMOL = "HuggingFaceTB/SmolLM2-135M"
 LR = 1e-5
@@ -50,12 +52,17 @@ class Job:
     peer_micro_batch: int | None = None  # the most rows that fit a peer's GPU at once; None for the whole batch
     target: str = ""  # on one H100
     pairs: int = 0  # DPO on so many pairs, timed as a whole process, so that the reference pass counts
+    median_length: int = 450
+    tile: int = 0  # each row has an image, as one tile of this side; `lengths` then count words
 
     def shrunk(self) -> "Job":
         """The same job at a size that takes a CPU a second."""
         assert isinstance(self.model, dict) and self.lengths
         model = self.model | _TINY | ({"moe_intermediate_size": 16} if self.has_experts else {})
-        return replace(self, model=model, batch_size=4, lengths=(self.lengths[0] // 16, self.lengths[1] // 16))
+        if self.tile:
+            model = self.model | {part: self.model[part] | _TINY for part in ("text_config", "vision_config")}
+        lengths = (self.lengths[0] // 16, self.lengths[1] // 16)
+        return replace(self, model=model, batch_size=4, lengths=lengths, tile=self.tile // 4)
 
     @property
     def has_experts(self) -> bool:
@@ -72,6 +79,7 @@ CPU_JOBS = {
     "lora": Job(SMOL, 8, lora=True),
     "nf4": Job(SMOL, 8, lora=True, nf4=True),
     "dpo": Job(SMOL, 8, lora=True, peer_micro_batch=4, pairs=48),  # 8 pairs at once would take TRL some 24 GiB
+    "vlm": Job(vlm.SMOL_VLM, 8, (12, 512), lora=True, median_length=64, tile=256),
 }
 _TUNING_TARGET = "2x the speed in 0.6x the memory"
 GPU_JOBS = {
@@ -83,29 +91,34 @@ GPU_JOBS = {
     "full-1b": Job(_DENSE_1B, 12, (50, 2048), target=_TUNING_TARGET),
     "lora-1b": Job(_DENSE_1B, 12, (50, 2048), lora=True, target=_TUNING_TARGET),
     "qlora-1b": Job(_DENSE_1B, 12, (50, 2048), lora=True, nf4=True, target=_TUNING_TARGET),
+    "vlm-256m": Job(vlm.SMOL_VLM_SHAPE, 16, (50, 2048), lora=True, tile=512, target="1.3x in no more memory"),
 }
 
 
 def model_folder(job: Job, scratch: Path, device: str) -> str:
     if isinstance(job.model, str):
         return job.model
-    folder = scratch / f"{job.model['model_type']}-{job.model['hidden_size']}"
+    folder = scratch / f"{job.model['model_type']}-{job.model.get('text_config', job.model)['hidden_size']}"
     if not (folder / "whole").exists():  # a deadline may have cut an earlier one short
         import torch
         from transformers import AutoConfig, AutoModelForCausalLM
 
         torch.manual_seed(0)
         with torch.device(device):
-            AutoModelForCausalLM.from_config(AutoConfig.for_model(**job.model), dtype=torch.bfloat16).save_pretrained(
-                folder
-            )
+            if job.tile:
+                vlm.save_random_model(job.model, folder)
+            else:
+                config = AutoConfig.for_model(**job.model)
+                AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
         (folder / "whole").touch()
     return str(folder)
 
 
 def write_rows(job: Job, steps: int, gsm8k: Path | None, path: Path) -> None:
     count = steps * job.batch_size
-    if job.lengths:
+    if job.tile:
+        rows = vlm.rows(_random_lengths(job, count, np.random.default_rng(0)), path.parent)
+    elif job.lengths:
         rows = _random_rows(job, count)
     else:
         pairs = _gsm8k_pairs(gsm8k, count)
@@ -117,14 +130,18 @@ def _row(ids: list[int], prompt_length: int) -> dict[str, Any]:
     return {"input_ids": ids, "labels": [-100] * prompt_length + ids[prompt_length:]}
 
 
+def _random_lengths(job: Job, count: int, draw: np.random.Generator) -> list[int]:
+    """They are log-normal, as those of chats are."""
+    assert job.lengths
+    return np.clip(draw.lognormal(np.log(job.median_length), 0.9, count), *job.lengths).astype(int).tolist()
+
+
 def _random_rows(job: Job, count: int) -> list[dict[str, Any]]:
-    """Lengths are log-normal, as those of chats are."""
     assert job.lengths and isinstance(job.model, dict)
     draw, (shortest, longest) = np.random.default_rng(0), job.lengths
-    lengths = np.clip(draw.lognormal(np.log(450), 0.9, count), shortest, longest).astype(int)
     return [
         _row(draw.integers(3, job.model["vocab_size"], n).tolist(), 0 if shortest == longest else n // 3)
-        for n in lengths.tolist()
+        for n in _random_lengths(job, count, draw)
     ]
 
 

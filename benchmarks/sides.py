@@ -11,6 +11,7 @@ import time
 from pathlib import Path
 from typing import Any
 
+from benchmarks import vlm
 from benchmarks.jobs import LR, Job
 
 # Each peer setting, as what it changes in the plain Trainer with its largest micro-batch.
@@ -24,6 +25,9 @@ PEERS: dict[str, dict[str, Any]] = {
     "TRL DPO, largest micro-batch": {"dpo": True},
     "TRL DPO, one pair per micro-batch": {"dpo": True, "one_row": True},
     "TRL DPO, one pair, reference first": {"dpo": True, "one_row": True, "precompute": True},
+    "TRL with images, largest micro-batch": {"images": True},
+    "TRL with images, one row per micro-batch": {"images": True, "one_row": True},
+    "TRL with images, compiled": {"images": True, "compile": True},
 }
 
 
@@ -33,11 +37,14 @@ def peers_for(job: Job, compile: bool) -> list[str]:
     applies = {
         "Trainer, one row per micro-batch": job.peer_micro_batch != 1,
         "Trainer, compiled": compile,
+        "TRL with images, compiled": compile,
         "Trainer, eager experts": job.has_experts,
         "TRL": has_trl,
         "TRL, padding-free": has_trl and not job.has_equal_rows,
     }
-    return [peer for peer in PEERS if applies.get(peer, True) and PEERS[peer].get("dpo", False) == bool(job.pairs)]
+    kind = {"dpo": bool(job.pairs), "images": bool(job.tile)}
+    of_its_kind = (peer for peer in PEERS if all(PEERS[peer].get(key, False) == kind[key] for key in kind))
+    return [peer for peer in of_its_kind if applies.get(peer, True)]
 
 
 def finish(task: dict[str, Any], step_ends: list[float], losses: list[float]) -> None:
@@ -78,7 +85,7 @@ def run_distrain(job: Job, task: dict[str, Any]) -> None:
         "steps": 100_000 if on_gpu and not job.pairs else steps,
         "precision": task["precision"],
     }
-    keys = {
+    keys: dict[str, Any] = {
         "output_dir": task["out"],
         "model": model,
         "data": {"train": task["rows"], "shuffle": False, "max_length": job.lengths[1] if job.lengths else 2048},
@@ -89,13 +96,15 @@ def run_distrain(job: Job, task: dict[str, Any]) -> None:
         "checkpoint": {"every_epoch": False},
         "log": {"to": []},
     }
+    if job.tile:
+        keys["data"] |= {"max_length": None, "processor_kwargs": vlm.processor_kwargs(job.tile)}
     distrain.train(distrain.load_recipe(keys, task["overrides"]), overwrite=True)
     report()
 
 
 def _peer_model(job: Job, task: dict[str, Any], setting: dict[str, Any]) -> Any:
     import torch
-    from transformers import AutoModelForCausalLM, BitsAndBytesConfig
+    from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, BitsAndBytesConfig
 
     half = job.lora and task["precision"] == "bf16"  # frozen weights need no fp32 masters
     options: dict[str, Any] = {"dtype": torch.bfloat16 if half else torch.float32, "device_map": task["device"]}
@@ -108,14 +117,16 @@ def _peer_model(job: Job, task: dict[str, Any], setting: dict[str, Any]) -> Any:
             "bnb_4bit_compute_dtype": options["dtype"],
         }
         options["quantization_config"] = BitsAndBytesConfig(load_in_4bit=True, **four_bit)
-    model = AutoModelForCausalLM.from_pretrained(task["model"], **options)
+    model = (AutoModelForImageTextToText if job.tile else AutoModelForCausalLM).from_pretrained(
+        task["model"], **options
+    )
     model.config.use_cache = False
     if job.lora:
         import peft
 
-        model = peft.get_peft_model(
-            model, peft.LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM")
-        )
+        targets = vlm.LORA_TARGETS if job.tile else "all-linear"
+        config = peft.LoraConfig(r=16, lora_alpha=32, target_modules=targets, task_type="CAUSAL_LM")
+        model = peft.get_peft_model(model, config)
     return model
 
 
@@ -160,6 +171,8 @@ def run_peer(job: Job, task: dict[str, Any]) -> None:
         trainer = trl.DPOTrainer(
             args=config, train_dataset=datasets.Dataset.from_list(rows), processing_class=tokenizer, **common
         )
+    elif job.tile:
+        trainer = vlm.trl_trainer(task["model"], job.tile, rows, arguments, **common)
     elif setting.get("trl"):
         import datasets
         import trl
