@@ -22,6 +22,8 @@ from distrain.data.history import DataHistory
 from distrain.data.limits import ModelLimits
 from distrain.data.read.folders import FolderRules, listed
 from distrain.data.read.sources import FoundSource, find_sources, rules_with_eval
+from distrain.data.row import LOSS_WEIGHT
+from distrain.data.row_encoder import RowEncoder, number_fields, refuse_idle_weights
 from distrain.data.selections import EvalSet
 from distrain.data.source_rows import RowRules, SourceRows, check_vocabulary
 from distrain.data.splits import Split, split_rows, unsplit
@@ -49,6 +51,7 @@ class Corpus:
     fields: dict[str, dict[str, list[str]]]  # by source: the fields that are learned, context, unused and so on
     largest_id: int = 0  # in any training or evaluation row; of flat files, only the sampled blocks are looked at
     notes: dict[str, Any] = field(default_factory=dict)  # what a later run inherits, for `data` in distrain.json
+    encoder: RowEncoder | None = None  # for rows in memory; a plan's assumed corpus has none
 
 
 def prepare_corpus(
@@ -63,6 +66,10 @@ def prepare_corpus(
     loaded, fingerprints = setup.load(rank, ranks)
     _check_idle_keys(data, loaded, is_same_run=limits.is_same_run)
     train, evaluation = loaded[: len(data.train)], loaded[len(data.train) :]
+    for source in (source for source in train if LOSS_WEIGHT in source.numbers):
+        refuse_idle_weights(recipe, source.label)
+    if data.fields and not recipe.objective.traits.reads_data_fields:
+        log.info("data.fields changes nothing, unless a loss function of your own reads them")
     split = split_rows(train, evaluation, data, recipe.seed, setup.history, setup.cache)
     return _corpus(recipe, setup, split, fingerprints, positions or {})
 
@@ -87,6 +94,7 @@ def _corpus(
         fields={rows.source.title: rows.fields.by_role(data.learn == "all") for rows in setup.loaded},
         largest_id=max(rows.largest_id for rows in setup.loaded),
         notes=split.history.as_json() | {"earlier_prompt_style": setup.earlier_style},
+        encoder=RowEncoder(recipe, setup.tokenizing.encoder, setup.rules),
     )
 
 
@@ -134,7 +142,7 @@ class _Setup:
             found["train"] = find_sources(data.train, "train", self.cache, rules_with_eval(rules, found["eval"]))
         if recipe.objective.takes_pairs:
             found = {role: [_as_pairs(source, recipe) for source in sources] for role, sources in found.items()}
-        self.sources = [source for role in roles for source in found[role]]
+        self.sources = [_with_numbers(source, recipe) for role in roles for source in found[role]]
         for source in self.sources:
             _report_files(source)
         self.tokenizer = _tokenizer(recipe, limits, found.get("train", []), self.cache)
@@ -177,9 +185,19 @@ def _as_pairs(source: FoundSource, recipe: Recipe) -> FoundSource:
     return replace(source, has_pairs=True)
 
 
+def _with_numbers(source: FoundSource, recipe: Recipe) -> FoundSource:
+    numbers = number_fields(recipe, are_needed=source.role == "train" or recipe.objective.traits.reads_data_fields)
+    required = [name for name in numbers.required if name != LOSS_WEIGHT]
+    for file in (file for file in source.files if required and file.format in ("text", "flat")):
+        raise UserError(
+            f"{file.path} has no fields, but the loss needs {required[0]!r} on every row. Save it as rows with that."
+        )
+    return replace(source, numbers=numbers)
+
+
 def _report_files(source: FoundSource) -> None:
     paths = [file.path for file in source.files]
-    if paths not in ([], [Path(source.spec.path)]) and any(file.format != "arrow" for file in source.files):
+    if paths not in ([], [Path(source.spec.path)]) and not source.is_in_the_cache:
         suffixes = ", ".join(f"{n:,} {suffix}" for suffix, n in Counter(path.suffix for path in paths).most_common())
         log.info(f"{source.title}: reading {listed(paths)} ({suffixes})")
     for note in source.notes:

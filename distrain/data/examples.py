@@ -12,7 +12,7 @@ from distrain.data.limits import LengthLimit
 from distrain.data.ranges import CHUNK_ROWS, chunks, size_counts
 from distrain.data.row import IGNORE_INDEX, Row
 from distrain.data.store import EXAMPLE, StoredPart, mapped
-from distrain.errors import UserError
+from distrain.data.stored_fields import fields_of
 from distrain.runtime.files import read_json, write_json
 
 _ENTRY = np.dtype([("start", "<i8"), ("length", "<i4"), ("part", "<i4"), ("group", "<u8")])
@@ -59,9 +59,10 @@ class Examples:
     def _stored(self, start: int, length: int, which: int) -> Row:
         part = self._parts[which]
         ids = part.array("tokens")[start : start + length].astype(np.int64)
+        fields = fields_of(part.field_spans(start, start + length), length) if part.summary.fields else {}
         if part.summary.kind == "text":
-            return Row(ids, np.concatenate([[IGNORE_INDEX], ids[1:]]))
-        return Row(ids, part.array("labels")[start : start + length].astype(np.int64))
+            return Row(ids, np.concatenate([[IGNORE_INDEX], ids[1:]]), fields=fields)
+        return Row(ids, part.array("labels")[start : start + length].astype(np.int64), fields=fields)
 
     def _write_index(self, folder: Path) -> None:
         counts: Counter[str] = Counter()
@@ -98,10 +99,7 @@ class Examples:
         if self._overlong == "error" and too_long.any():
             first = examples[too_long][0]
             length = f"{'at least ' if part.summary.counts.get('cut messages') else ''}{first['length']}"
-            raise UserError(
-                f"{part.place(first['file'], first['line'])}: the example has {length} tokens, more than "
-                f"{self._limit.name}. {self._limit.fix}, or set data.overlong to truncate or drop."
-            )
+            raise self._limit.refusal(part.place(first["file"], first["line"]), length)
         if self._overlong == "drop":
             counts["dropped"] += int(too_long.sum())
             return ~too_long
@@ -121,8 +119,7 @@ class Pairs(Examples):
     def row(self, index: int) -> Row:
         start, length, which, _, split, rejected_start = self._index[index].tolist()
         chosen, rejected = self._stored(start, split, which), self._stored(rejected_start, length - split, which)
-        ids, labels = np.append(chosen.input_ids, rejected.input_ids), np.append(chosen.labels, rejected.labels)
-        return Row(ids, labels, np.array([0, split]))
+        return as_pair(chosen, rejected)
 
     def _longest_of(self, entries: np.ndarray) -> np.ndarray:
         return np.maximum(entries["chosen_length"], entries["length"] - entries["chosen_length"])
@@ -143,6 +140,11 @@ class Pairs(Examples):
         entries["length"], entries["chosen_length"], entries["group"] = lengths.sum(1), lengths[:, 0], longer["group"]
         keeps = self._keeps(longer[differ], self._parts[which], counts)
         return entries[differ][keeps], longer["file"][differ][keeps]
+
+
+def as_pair(chosen: Row, rejected: Row) -> Row:
+    ids, labels = np.append(chosen.input_ids, rejected.input_ids), np.append(chosen.labels, rejected.labels)
+    return Row(ids, labels, np.array([0, len(chosen)]), chosen.fields)
 
 
 def _documents(part: StoredPart, chunk: slice) -> np.ndarray:

@@ -35,8 +35,8 @@ def source_fingerprints(sources: Iterable[tuple[FoundSource, list[str]]]) -> dic
     fingerprints: dict[str, str] = {_READING: _READING_VERSION}
     for source, digests in sources:
         fingerprints[source.key] = key_of(digests)
-        if len(source.files) > _FILES_NAMED_SINGLY or any(file.format == "arrow" for file in source.files):
-            entries = {source.label: key_of(digests)}  # Arrow files lie in a cache, whose paths tell the user nothing
+        if len(source.files) > _FILES_NAMED_SINGLY or source.is_in_the_cache:
+            entries = {source.label: key_of(digests)}
         else:
             entries = {str(file.path): digest for file, digest in zip(source.files, digests, strict=False)}
         for label, digest in entries.items():

@@ -17,6 +17,12 @@ class LengthLimit(NamedTuple):
     name: str
     fix: str
 
+    def refusal(self, place: str, length: str) -> UserError:
+        return UserError(
+            f"{place}: the example has {length} tokens, more than {self.name}. {self.fix}, "
+            "or set data.overlong to truncate or drop."
+        )
+
 
 @dataclass(frozen=True)
 class ModelLimits:

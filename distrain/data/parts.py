@@ -48,6 +48,7 @@ def parts_of(source: FoundSource, data: DataConfig) -> list[Part]:
         source.spec.ignore,
         split=source.split_in_column,
         role=source.role,
+        numbers=source.numbers,
     )
     return [Part(tuple(bundle), names) for bundle in bundles_of(source.files)]
 

@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 
-from distrain.data.encode.findings import CONTEXT, DOUBT, DROPPED, LEARNED, NOTE, SELECTS, UNUSED, WARNING, Finding
+from distrain.data.encode.findings import CONTEXT, DOUBT, DROPPED, LEARNED, NOTE, NUMBERS, SELECTS, UNUSED, WARNING, Finding
 from distrain.data.read.fields import FieldNames
 from distrain.data.read.sources import FoundSource
 from distrain.data.store import StoredPart
@@ -113,4 +113,5 @@ class FieldReport:
             roles[LEARNED if kind == CONTEXT and learns_context else kind][field] = None
         for field in [field for field in roles[UNUSED] if self._names.ignores(field)]:
             roles["ignored"][field] = roles[UNUSED].pop(field)
-        return {role: list(roles[role]) for role in (LEARNED, CONTEXT, SELECTS, UNUSED, "ignored") if roles[role]}
+        in_order = (LEARNED, CONTEXT, SELECTS, NUMBERS, UNUSED, "ignored")
+        return {role: list(roles[role]) for role in in_order if roles[role]}

@@ -56,6 +56,7 @@ class SourceRows:
             sum((Counter(getattr(part.summary, name)) for part in parts), Counter[str]())
             for name in ("counts", "styles", "stops")
         )
+        self.numbers = {name for part in parts for name in part.summary.fields}  # those that any row has
         self.kind, self.cache, self._rules = "text" if self.is_text else "examples", cache, rules
         self.rows: Windows | Examples
         self.file_sizes: list[tuple[str, int]]  # each file's hash, with its examples or its tokens

@@ -6,13 +6,16 @@ places.bin    running text: each document's file and line
 groups.bin    running text: each document's group
 labels.bin    examples: a label for each id
 examples.bin  examples: an `EXAMPLE` for each
+field-N.bin   for the Nth of the summary's fields, a `FIELD_ENTRY` for each example or document that has it
+listed.bin    the numbers of the fields that are lists
 summary.json  a `Summary`
 """
 
 import dataclasses
 import itertools
 import json
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -23,10 +26,11 @@ import numpy as np
 
 from distrain.data.cache import version_of
 from distrain.data.encode.findings import Tally
-from distrain.data.encode.shapes import Encoded
+from distrain.data.encode.shapes import Encoded, TokenizedExample
 from distrain.data.groups import HEAD_TOKENS, group_of_ids
 from distrain.data.parts import Part
 from distrain.data.row import IGNORE_INDEX
+from distrain.data.stored_fields import FIELD_ENTRY, NOT_LISTED, FieldSpan, entries_between
 from distrain.errors import UserError
 from distrain.runtime.files import read_json
 
@@ -50,6 +54,7 @@ class Summary:
     styles: dict[str, int] = field(default_factory=dict)
     stops: dict[str, int] = field(default_factory=dict)
     findings: list[list[Any]] = field(default_factory=list)  # a `Finding`, its count, and its first file and line
+    fields: list[str] = field(default_factory=list)  # the numbers that any row has
 
 
 @lru_cache(maxsize=256)  # each map holds a file open
@@ -66,11 +71,19 @@ class StoredPart:
         self.summary = Summary(**read_json(folder / "summary.json"))
         self._version = version_of(folder)
         dtypes = {"tokens": self.summary.dtype, "labels": "<i4", "examples": EXAMPLE}
-        dtypes |= {"ends": "<i8", "places": _PLACE, "groups": "<u8"}
+        dtypes |= {"ends": "<i8", "places": _PLACE, "groups": "<u8", "listed": "<f4"}
+        dtypes |= {f"field-{number}": FIELD_ENTRY for number in range(len(self.summary.fields))}
         self._files = {name: (folder / f"{name}.bin", dtype) for name, dtype in dtypes.items()}
 
     def array(self, name: str) -> np.ndarray:
         return mapped(*self._files[name], 0, self._version)
+
+    def field_spans(self, start: int, stop: int, place: int = 0) -> Iterator[FieldSpan]:
+        """The fields of these tokens, which lie at `place` in their row."""
+        for number, name in enumerate(self.summary.fields):
+            for low, high, scalar, at in entries_between(self.array(f"field-{number}"), start, stop):
+                value = scalar if at == NOT_LISTED else self.array("listed")[at : at + high - low].copy()
+                yield FieldSpan(name, low - start + place, high - start + place, value)
 
     def place(self, file_index: int, line: int) -> str:
         return self.part.files[file_index].place(line)
@@ -86,6 +99,7 @@ class PartWriter(ExitStack):
         self._tally = Tally()
         self._head = np.empty(0, np.int32)  # the start of a document that goes on in the next piece
         self._files: dict[str, IO[bytes]] = {}
+        self._listed = 0  # numbers in listed.bin
         self._append("tokens", np.empty(0))
 
     def add(self, encoded: Encoded) -> None:
@@ -106,6 +120,7 @@ class PartWriter(ExitStack):
             self._add_documents(encoded, starts)
         else:
             self._add_examples(encoded, starts, lengths)
+        self._add_fields(pieces, starts)
         if summary.dtype == "uint16" and summary.largest_id >= 1 << 16:
             self._widen()
         self._append("tokens", ids.astype(summary.dtype))
@@ -165,6 +180,20 @@ class PartWriter(ExitStack):
         self._append("labels", labels.astype("<i4"))
         self._append("examples", examples)
         self.summary.rows += len(examples)
+
+    def _add_fields(self, pieces: list[TokenizedExample], starts: np.ndarray) -> None:
+        entries = defaultdict(list)
+        for start, piece in zip((starts + self.summary.tokens).tolist(), pieces, strict=True):
+            for name, value in piece.fields.items():
+                if isinstance(value, np.ndarray):
+                    entries[name].append((start, start + len(value), 0.0, self._listed))
+                    self._append("listed", value.astype("<f4"))
+                    self._listed += len(value)
+                else:
+                    entries[name].append((start, start + len(piece.ids), value, NOT_LISTED))
+        self.summary.fields += [name for name in entries if name not in self.summary.fields]
+        for name, listed in entries.items():
+            self._append(f"field-{self.summary.fields.index(name)}", np.array(listed, FIELD_ENTRY))
 
     def _widen(self) -> None:
         """Pre-tokenized ids may go past the tokenizer's, as a model's embedding can."""

@@ -24,7 +24,7 @@ from distrain.recipe import DataConfig
 
 log = logging.getLogger(__name__)
 
-_CACHE_FORMAT = 4  # raise it when the same input would give other files
+_CACHE_FORMAT = 5  # raise it when the same input would give other files
 _POLL_SECONDS = 0.05
 _LOG_SECONDS = 60
 

@@ -11,8 +11,9 @@ from distrain.data.cache import Cache
 from distrain.data.groups import HEAD_TOKENS, group_of_ids, members
 from distrain.data.ranges import CHUNK_ROWS, Ranges, chunks, joined, size_counts
 from distrain.data.read.flat import FlatFile
-from distrain.data.row import IGNORE_INDEX, Row
+from distrain.data.row import IGNORE_INDEX, Fields, Row
 from distrain.data.store import StoredPart, mapped
+from distrain.data.stored_fields import FieldSpan, fields_of
 from distrain.runtime.files import read_json, write_json
 
 _CHUNK_TOKENS, _MOST_TOKENS_UNCACHED = 1 << 21, 1 << 26
@@ -22,16 +23,23 @@ class TokenStream(Protocol):
     """Running text as token ids. Its first token begins a document."""
 
     tokens: int
+    has_fields: bool
 
     def read(self, start: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
         """The ids, and where documents begin after the first id, counted from `start`."""
+
+    def stretches(self, start: int, stop: int) -> Iterator["Stretch"]:
+        """Where those ids are stored, in their order."""
 
 
 class CachedText:
     """The running text of one part of the token cache."""
 
     def __init__(self, part: StoredPart) -> None:
-        self.part, self.tokens = part, part.summary.tokens
+        self.part, self.tokens, self.has_fields = part, part.summary.tokens, bool(part.summary.fields)
+
+    def stretches(self, start: int, stop: int) -> Iterator["Stretch"]:
+        yield self, start, stop
 
     def read(self, start: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
         ends = self.part.array("ends")
@@ -50,7 +58,10 @@ class FlatText:
     """The running text of one flat token file. Its index gives the documents; without one, they end in EOS."""
 
     def __init__(self, file: FlatFile, eos: int | None) -> None:
-        self.file, self.eos, self.tokens = file, eos, file.tokens
+        self.file, self.eos, self.tokens, self.has_fields = file, eos, file.tokens, False
+
+    def stretches(self, start: int, stop: int) -> Iterator["Stretch"]:
+        yield self, start, stop
 
     def read(self, start: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
         tokens = self._mapped()
@@ -70,12 +81,16 @@ class FlatText:
         return mapped(self.file.path, self.file.dtype, self.file.offset, self.file.digest)
 
 
+Stretch = tuple[CachedText | FlatText, int, int]  # a stored text, with the start and stop of some of its tokens
+
+
 class SplicedText:
     """Ranges of running text as one text, in which each begins a document. A gap between them reads as nothing."""
 
     def __init__(self, streams: Sequence[TokenStream], ranges: Ranges) -> None:
         """There is a stream for each range."""
         self._streams, self.ranges, self.tokens = streams, ranges, ranges.size
+        self.has_fields = any(stream.has_fields for stream in streams)
 
     @classmethod
     def of(cls, text: TokenStream, ranges: Ranges) -> "SplicedText":
@@ -90,6 +105,10 @@ class SplicedText:
             starts += [np.array([done]), inner_starts + done]
             done += len(ids)
         return joined([ids for ids, _ in pieces]), joined(starts)[1:]
+
+    def stretches(self, start: int, stop: int) -> Iterator[Stretch]:
+        for at, low, high in self.ranges.between(start, stop):
+            yield from self._streams[at].stretches(low, high)
 
 
 def window_count(tokens: int, width: int) -> int:
@@ -117,7 +136,16 @@ class Windows:
         input_ids, starts = ids.astype(np.int64), np.concatenate([[0], inner_starts], dtype=np.int64)
         labels = input_ids.copy()
         labels[starts] = IGNORE_INDEX
-        return Row(input_ids, labels, starts)
+        return Row(input_ids, labels, starts, self._fields(index) if self.text.has_fields else {})
+
+    def _fields(self, index: int) -> Fields:
+        spans: list[FieldSpan] = []
+        length = 0
+        for text, start, stop in self.text.stretches(index * self.width, (index + 1) * self.width):
+            if isinstance(text, CachedText):
+                spans += text.part.field_spans(start, stop, length)
+            length += stop - start
+        return fields_of(spans, length)
 
     def holes(self) -> np.ndarray:
         """The windows that gaps leave with nothing to learn."""

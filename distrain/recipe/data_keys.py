@@ -3,8 +3,9 @@
 import os
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, Field, field_validator, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
+from distrain.recipe.given_rows import GivenRows, is_data_frame, is_list_of_dicts, with_rows_held
 from distrain.recipe.section import (
     Count,
     Fraction,
@@ -18,18 +19,28 @@ from distrain.recipe.section import (
 from distrain.runtime.local_paths import local_path
 
 
+def _not_a_list_as_text(names: tuple[str, ...]) -> tuple[str, ...]:
+    if any(name.startswith("[") for name in names):  # a shell has removed the quotes
+        raise ValueError("""needs a JSON list, which a shell needs in quotes: 'KEY=["id","date"]'""")
+    return names
+
+
+_FieldNames = Annotated[Texts, AfterValidator(_not_a_list_as_text)]
+
+
 class Source(Section):
     """One entry of `data.train` or `data.eval`: where its rows are, and how to read them."""
 
     path: Any
-    """A file, folder, glob, `save_to_disk` folder, hub name or `Dataset`. It may stand alone for the source."""
+    """A file, folder, glob, `save_to_disk` folder, hub name, `Dataset`, pandas `DataFrame` or list of dicts. It may
+    stand alone for the source."""
     name: str | None = None
     """Evaluation reports `eval_loss/NAME` for a named source."""
     weight: PositiveAmount | None = None
     """The source's share of the rows. Give every source one, or none (which joins them)."""
     columns: dict[str, str] = Field(default_factory=dict)
-    """Our field names to the file's: `{"prompt": "question", "completion": "answer"}`."""
-    ignore: Texts = ()
+    """Our field names to the file's: `{"prompt": "question", "completion": "answer", "loss_weight": "score"}`."""
+    ignore: _FieldNames = ()
     """Fields to leave unused, with no refusal or warning. `messages.name` names only a message's field."""
     split: str | None = None
     """The split of a hub data set or `save_to_disk` folder."""
@@ -50,24 +61,24 @@ class Source(Section):
         is_dataset_dict = isinstance(value, dict) and hasattr(value, "column_names")
         return value if isinstance(value, dict | Source) and not is_dataset_dict else {"path": value}
 
-    @field_validator("ignore")
-    @classmethod
-    def _names_not_a_list_as_text(cls, names: tuple[str, ...]) -> tuple[str, ...]:
-        if any(name.startswith("[") for name in names):  # a shell has removed the quotes
-            raise ValueError("""needs a JSON list, which a shell needs in quotes: 'KEY=["id","date"]'""")
-        return names
-
     @field_validator("path")
     @classmethod
     def _text_or_dataset(cls, value: Any) -> Any:
         if isinstance(value, str | os.PathLike) and value:
             return os.fspath(value)
-        if hasattr(value, "column_names"):
+        if hasattr(value, "column_names") or is_data_frame(value) or isinstance(value, GivenRows):
             return value
-        raise ValueError("needs a file, folder, glob, hub name or Dataset")
+        if is_list_of_dicts(value):
+            return GivenRows(value)
+        raise ValueError("needs a file, folder, glob, hub name, Dataset, DataFrame or list of dicts")
 
 
-Sources = Annotated[tuple[Source, ...], OneOrMany, Field(min_length=1)]
+def as_sources(value: Any) -> Any:
+    """The value of `data.train` or `data.eval`, in which a list of rows has become one source."""
+    return with_rows_held(value, Source.model_fields)
+
+
+Sources = Annotated[tuple[Source, ...], OneOrMany, BeforeValidator(as_sources), Field(min_length=1)]
 
 
 class DataConfig(Section):
@@ -76,7 +87,7 @@ class DataConfig(Section):
     alternatives = (("eval", "eval_rows", "eval_fraction"),)
 
     train: Sources
-    """A source or a list of them."""
+    """A source or a list of them. A list of dicts is rows, unless each has only a source's keys."""
     eval: Sources | None = None
     """Sources to evaluate on, with the same keys as in `data.train`."""
     eval_rows: Count | None = None
@@ -105,6 +116,8 @@ class DataConfig(Section):
     """Extra variables for the template, such as `enable_thinking`. A flag given as text (`False`, `no`) is refused."""
     learn: Literal["answers", "last_answer", "all"] = "answers"
     """Which tokens of an example count in the loss. `answers` is completion-only (assistant-only) loss."""
+    fields: _FieldNames = ()
+    """Numeric fields that every row has, for a loss function to read as `tokens.fields[NAME]`."""
     shuffle: bool = True
     """False takes the rows in file order."""
     cache_dir: Annotated[PathText, AfterValidator(local_path)] | None = None

@@ -1,5 +1,6 @@
 """From a file, a dict or a `Recipe`, plus overrides, to a checked `Recipe`."""
 
+import re
 import traceback
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -11,6 +12,7 @@ from pydantic import ValidationError
 
 from distrain.errors import UserError
 from distrain.recipe.classes import run_file
+from distrain.recipe.data_keys import as_sources
 from distrain.recipe.explain import explain
 from distrain.recipe.formats import PARSERS, read_keys
 from distrain.recipe.limits import MAX_RECIPE_BYTES, check_limits
@@ -25,7 +27,7 @@ S = TypeVar("S", bound=Section)
 def load_recipe(source: Recipe | dict[str, Any] | str | PathLike[str], overrides: Sequence[str] = ()) -> Recipe:
     """Raises `UserError`, naming the wrong keys, if the result is no valid recipe."""
     with _explaining():
-        keys = _written(source if isinstance(source, Recipe | dict) else _read(Path(source)))
+        keys = _written(_holding_rows(source if isinstance(source, Recipe | dict) else _read(Path(source))))
         for override in overrides:
             apply_override(keys, override)
         return Recipe.model_validate(_written(keys))
@@ -35,9 +37,17 @@ def with_keys(section: S, changes: Mapping[str, Any]) -> S:
     """A checked copy of a recipe or of one of its sections, with dotted keys set as overrides set them."""
     keys = _written(section)
     for dotted, value in changes.items():
-        set_key(keys, type(section), str(dotted), _written(value))
+        is_data = re.fullmatch(r"data\.(train|eval)", str(dotted))
+        set_key(keys, type(section), str(dotted), _written(as_sources(value) if is_data else value))
     with _explaining():
         return type(section).model_validate(_written(keys))
+
+
+def _holding_rows(recipe: Recipe | dict[str, Any]) -> Recipe | dict[str, Any]:
+    """Lists of rows become single values, as the limits and overrides of settings are not for them."""
+    if not (isinstance(recipe, dict) and type(data := recipe.get("data")) is dict):
+        return recipe
+    return recipe | {"data": data | {role: as_sources(data[role]) for role in ("train", "eval") if role in data}}
 
 
 @contextmanager

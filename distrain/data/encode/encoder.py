@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import numpy as np
+
 from distrain.data.cache import key_of
 from distrain.data.encode.chats import RenderedChat
 from distrain.data.encode.findings import DROPPED, NOTE, SELECTS, Findings
@@ -13,6 +15,7 @@ from distrain.data.read.fields import FieldNames, fold, is_split_column, pandas_
 from distrain.data.read.records import DataFile, Passage, Record, RowError
 from distrain.data.read.split_names import split_in_cell, split_named
 from distrain.data.read.suspect_fields import strings_in
+from distrain.data.row import Fields
 from distrain.recipe import DataConfig
 
 Located = tuple[int, DataFile, Record]  # the first is the file's place in its part
@@ -52,7 +55,7 @@ class RecordEncoder:
     def encode(self, batch: list[Located], names: FieldNames) -> Encoded:
         out = Encoded()
         ignoring_nothing = names.ignoring_nothing() if names.skipped else None
-        drafts: list[Draft] = []
+        drafts: list[tuple[Draft, Fields]] = []
         for file_index, file, record in batch:
             findings = Findings(names)
             try:
@@ -63,36 +66,36 @@ class RecordEncoder:
                 cause = pandas_layout(record.content) or str(error)
                 if not self._drops_bad_rows:
                     raise file.error(record.number, cause) from None
-                drafts.append([])
+                drafts.append(([], {}))
                 out.counts["bad rows"] += 1
                 findings.found = {(DROPPED, "", cause): None}
             for finding in findings.found:
                 out.tally.add(finding, 1, file_index, record.number)
         # Chats are tokenized once all are rendered: taking turns, Jinja and the tokenizer evict each other's caches.
         for (file_index, _, record), draft in zip(batch, drafts, strict=True):
-            out.pieces += [(file_index, record.number, piece) for piece in self._maker.tokenized(draft, out)]
+            out.pieces += [(file_index, record.number, piece) for piece in self._maker.tokenized(*draft, out)]
         if self._unknown is not None and not out.styles["ids"]:
             out.counts["unknown"] += sum(int((piece.ids == self._unknown).sum()) for _, _, piece in out.pieces)
         return out
 
-    def _draft(self, record: Record, findings: Findings, out: Encoded) -> Draft:
+    def _draft(self, record: Record, findings: Findings, out: Encoded) -> tuple[Draft, Fields]:
         if record.fault:
             raise RowError(record.fault)
         if record.note:
             findings.add(NOTE, "", record.note)
         if isinstance(record.content, Passage):
-            return self._maker.document(record.content, out, split_at_eos=True)
+            return self._maker.document(record.content, out, split_at_eos=True), {}
         if _is_of_another_split(record.content, findings, out):
-            return []
+            return [], {}
         return self._maker.draft(record.content, findings, out)
 
-    def _note_change_by_ignore(self, record: Record, draft: Draft, names: FieldNames, out: Encoded) -> None:
+    def _note_change_by_ignore(self, record: Record, draft: tuple[Draft, Fields], names: FieldNames, out: Encoded) -> None:
         """Adds to a checksum of the rows that `ignore` changes, by which a resume tells if it may change."""
         try:
             unchanged = self._draft(record, Findings(names), Encoded())
         except RowError:  # an `ignore` that settles a refusal must be allowed at a resume
             return
-        if _signature(unchanged) != (signature := _signature(draft)):
+        if _signature(*unchanged) != (signature := _signature(*draft)):
             out.counts["changed by ignore"] += 1 + int(signature[:8], 16)
 
 
@@ -121,7 +124,8 @@ def _is_of_another_split(record: dict[str, Any], findings: Findings, out: Encode
     return is_other
 
 
-def _signature(draft: Draft) -> str:
+def _signature(draft: Draft, fields: Fields) -> str:
+    numbers = {name: np.asarray(value).tolist() for name, value in fields.items()}
     if isinstance(draft, RenderedChat):
-        return key_of(draft.rows)
-    return key_of([(piece.ids.tolist(), piece.labels is None or piece.labels.tolist()) for piece in draft])
+        return key_of(draft.rows, numbers)
+    return key_of([(piece.ids.tolist(), piece.labels is None or piece.labels.tolist()) for piece in draft], numbers)

@@ -7,6 +7,7 @@ from distrain.data.read.records import RowError
 from distrain.data.read.suspect_fields import CONTEXT_FIELD, is_content, last_word, strings_in
 
 LEARNED, CONTEXT, SELECTS, UNUSED = "learned", "context", "says what is learned", "unused"
+NUMBERS = "numbers for the loss"
 NOTE, WARNING = "note", "warning"
 DOUBT = "doubt"  # may be chance in one record; a source in which most have it is refused
 DROPPED = "dropped"  # refused, under data.bad_rows=drop
@@ -50,7 +51,7 @@ class Findings:
     def refuse(self, field: str, cause: str) -> None:
         """Unless the source ignores the field."""
         if not self.names.ignores(field):
-            raise RowError(f"field {field!r} {cause}, or add {field!r} to the source's ignore to go on without it")
+            raise RowError(f"field {field!r} {cause}, or {self.names.how_to_ignore(field)} to go on without it")
 
 
 class Tally:

@@ -5,7 +5,7 @@ import json
 import os
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -15,18 +15,19 @@ from distrain.data.encode.chats import RenderedChat, Renderers, Span, render_cha
 from distrain.data.encode.content import Message
 from distrain.data.encode.findings import DOUBT, Findings, Tally
 from distrain.data.encode.layouts import read_row
+from distrain.data.encode.numbers import numbers_on
 from distrain.data.encode.prompts import PromptFormat, after_system, text_prompt
 from distrain.data.encode.reasoning import spelled_out
 from distrain.data.encode.template import shared_start
 from distrain.data.encode.text import TextEncoder, as_plain_text, without_final
-from distrain.data.encode.token_ids import SpecialIds, ids_and_labels
+from distrain.data.encode.token_ids import SpecialIds, read_token_ids
 from distrain.data.encode.tools import function_of
 from distrain.data.encode.unused import account_for_fields
 from distrain.data.encode.values import Values
 from distrain.data.groups import group_of_shared_start, group_of_texts
 from distrain.data.read.fields import PAIR_FIELDS, REASONING_FIELDS
 from distrain.data.read.records import Passage, RowError
-from distrain.data.row import IGNORE_INDEX
+from distrain.data.row import IGNORE_INDEX, Fields
 from distrain.recipe import DataConfig
 
 _SAID = ("tool_calls", "function_calls", "refusal", *REASONING_FIELDS)
@@ -44,6 +45,7 @@ class TokenizedExample:
     labels: np.ndarray | None = None
     document_ends: list[int] = field(default_factory=list)
     group: int | None = None  # the key of its group, from the record's texts; None: from the ids
+    fields: Fields = field(default_factory=dict)  # as a `Row`'s
 
 
 Draft = list[TokenizedExample] | RenderedChat  # what one record becomes; a chat is tokenized later
@@ -74,16 +76,18 @@ class ExampleMaker:
             self.eos_text = tokenizer.eos_token
             self._stops = [self.eos_text] if self.eos_text else []
 
-    def draft(self, record: dict[str, Any], findings: Findings, out: Encoded) -> Draft:
+    def draft(self, record: dict[str, Any], findings: Findings, out: Encoded) -> tuple[Draft, Fields]:
+        """Also returns the numbers on the record, which all its examples get."""
         values = read_row(record, findings)
         for ours in findings.names.columns.keys() & findings.names.renaming(tuple(record)).keys():
             out.counts[f"column {ours}"] += 1
+        tokens = read_token_ids(values, self._special) if values.shape == "ids" else None
+        numbers = numbers_on(values, tokens)
         draft: Draft
-        if values.shape == "ids":
+        if tokens:
             out.styles["ids"] += 1
-            ids, labels = ids_and_labels(values, self._special)
-            out.counts["with context"] += bool(np.count_nonzero(labels[1:] == IGNORE_INDEX))
-            draft = _learnable([TokenizedExample(ids, labels)], out)
+            out.counts["with context"] += bool(np.count_nonzero(tokens.labels[1:] == IGNORE_INDEX))
+            draft = _learnable([TokenizedExample(tokens.ids, tokens.labels)], out)
         elif values.shape == "text":
             draft = self.document(Passage(_document_text(values)), out, split_at_eos=False)
         elif values.shape == "pair":
@@ -91,11 +95,11 @@ class ExampleMaker:
         elif chat := self._as_chat(values):
             account_for_fields(values)  # a field that is refused explains more than the template's error
             group = group_of_texts(_texts_of(chat.messages))
-            return self._rendered(_without_empty_answers(chat, out), out)._replace(group=group)
+            return self._rendered(_without_empty_answers(chat, out), out)._replace(group=group), numbers
         else:
             draft = self._example_of_text(values, out)
         account_for_fields(values)
-        return draft
+        return draft, numbers
 
     def _need_tokenizer(self) -> None:
         if self.tokenizer is None:
@@ -266,10 +270,10 @@ class ExampleMaker:
         out.counts["no stop in template"] += bool(rendered.rows) and turns.template.stop is None
         return rendered
 
-    def tokenized(self, draft: Draft, out: Encoded) -> list[TokenizedExample]:
-        if not isinstance(draft, RenderedChat):
-            return draft
-        return _learnable((self._spans(row, draft.group) for row in draft.rows), out)
+    def tokenized(self, draft: Draft, fields: Fields, out: Encoded) -> list[TokenizedExample]:
+        if isinstance(draft, RenderedChat):
+            draft = _learnable([self._spans(row, draft.group) for row in draft.rows], out)
+        return [replace(example, fields=fields) for example in draft] if fields else draft
 
     def _spans(self, spans: list[Span], group: int | None) -> TokenizedExample:
         spans = [span for span in spans if span.text]

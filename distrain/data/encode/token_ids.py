@@ -23,7 +23,20 @@ class SpecialIds(NamedTuple):
         return cls(*(getattr(tokenizer, f"{name}_token_id", None) for name in cls._fields))
 
 
+class TokenIds(NamedTuple):
+    """A pre-tokenized row without its padding, and with its labels unshifted."""
+
+    ids: np.ndarray
+    labels: np.ndarray
+    label_places: np.ndarray  # where each label was in the record's lists
+    given_length: int  # of those lists
+
+
 def ids_and_labels(values: Values, special: SpecialIds) -> tuple[np.ndarray, np.ndarray]:
+    return read_token_ids(values, special)[:2]
+
+
+def read_token_ids(values: Values, special: SpecialIds) -> TokenIds:
     ids = values.integers("input_ids")
     given = {name: values.integers(name) for name in ("labels", "attention_mask", *MASKS) if name in values.values}
     for name, array in given.items():
@@ -44,7 +57,7 @@ def ids_and_labels(values: Values, special: SpecialIds) -> tuple[np.ndarray, np.
             if ANSWER_POSITIONS.fullmatch(fold(name)) and not is_blank(value):
                 cause = "marks the answer, but every token would be learned. Save labels or a completion_mask"
                 values.findings.refuse(name, cause)
-    ids, labels = ids[is_token], labels[is_token]
+    ids, labels, places = ids[is_token], labels[is_token], np.flatnonzero(is_token)
     if np.count_nonzero(ids < 0):
         raise RowError(f"field {values.theirs['input_ids']!r} has the id {ids.min()}, but ids start at 0. Correct it")
     if "labels" in given and len(wrong := labels[(labels < 0) & (labels != IGNORE_INDEX)]):
@@ -57,10 +70,10 @@ def ids_and_labels(values: Values, special: SpecialIds) -> tuple[np.ndarray, np.
             )
         last = labels[-1:][labels[-1:] != IGNORE_INDEX]
         ids, labels = np.append(ids, last), np.insert(labels, 0, IGNORE_INDEX)[: len(ids) + len(last)]
-    if "attention_mask" not in given:
-        ids, labels = _without_padding(ids, labels, special)
-    labels[:1] = IGNORE_INDEX
-    return ids, labels
+        places = np.insert(places, 0, 0)[: len(ids)]
+    kept = slice(None) if "attention_mask" in given else _without_padding(ids, labels, special)
+    labels[kept][:1] = IGNORE_INDEX
+    return TokenIds(ids[kept], labels[kept], places[kept], len(is_token))
 
 
 def _are_shifted(ids: np.ndarray, labels: np.ndarray) -> bool:
@@ -71,7 +84,7 @@ def _are_shifted(ids: np.ndarray, labels: np.ndarray) -> bool:
     return bool((labels[:-1] == ids[1:])[is_learned[:-1]].all())
 
 
-def _without_padding(ids: np.ndarray, labels: np.ndarray, special: SpecialIds) -> tuple[np.ndarray, np.ndarray]:
+def _without_padding(ids: np.ndarray, labels: np.ndarray, special: SpecialIds) -> slice:
     """Padding is a run of the pad id or of EOS at either end, or one pad id that lies outside BOS and EOS."""
     fillers = {special.pad, special.eos}
     start, end = 0, len(ids)
@@ -90,7 +103,7 @@ def _without_padding(ids: np.ndarray, labels: np.ndarray, special: SpecialIds) -
             start = run if run > 2 else 0  # EOS may open a text
         elif run > 1 or ids[1] == special.bos:
             start = run
-    return (ids[start:end], labels[start:end]) if end - start > 1 else (ids, labels)  # padding surrounds a text
+    return slice(start, end) if end - start > 1 else slice(None)  # padding surrounds a text
 
 
 def _run_length(ids: np.ndarray) -> int:

@@ -15,8 +15,9 @@ _IN_A_FORMAT = "Put it in the prompt with a data.prompt_format that has {NAME}"
 def account_for_fields(values: Values, *, is_learned: bool = True) -> None:
     """Records each field's role. A prompt to generate from (`is_learned=False`) needs no answer."""
     values.note_roles()
+    numbers = [values.theirs[name] for name in values.names.numbers if name in values.theirs]
     for name, value in values.record.items():
-        if name in values.taken or is_blank(value):
+        if name in values.taken or name in numbers or is_blank(value):
             continue
         if values.shape != "text" or fold(name) not in ("label", "labels"):  # a document's label is its class
             values.findings.check(name, value)
@@ -37,7 +38,7 @@ def _check_text(values: Values, name: str, value: Any, is_learned: bool) -> None
             else:
                 findings.refuse(name, f"holds text that the row would lack. {fix.replace('NAME', name)}")
     elif is_learned and values.shape in ("completion", "instruction") and suspect_fields.is_prose(value):
-        is_chosen = values.has_messages or names.columns or values.is_formatted or names.takes_pairs
+        is_chosen = values.has_messages or names.maps_texts or values.is_formatted or names.takes_pairs
         if not (is_chosen or suspect_fields.REMARK_FIELD.fullmatch(fold(name)) or _is_in_the_row(value, values)):
             fix = f"{_IN_A_FORMAT.replace('NAME', name)}, or add {name!r} to the source's ignore"
             findings.add(DOUBT, name, f"hold a paragraph in the field {name!r}, which the row would lack. {fix}")
@@ -58,7 +59,7 @@ def _place_for(values: Values, name: str, is_learned: bool) -> str | None:
         return None
     if values.has_messages:
         return "Put it in the assistant's message" if suspect_fields.REASONING_FIELD.fullmatch(name) else None
-    is_explanation = suspect_fields.EXPLANATION_FIELD.fullmatch(name) and not values.names.columns
+    is_explanation = suspect_fields.EXPLANATION_FIELD.fullmatch(name) and not values.names.maps_texts
     if is_explanation or suspect_fields.REASONING_FIELD.fullmatch(name):
         return 'Learn it as reasoning with the columns {"reasoning_content": "NAME"}'
     return None

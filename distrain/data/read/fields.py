@@ -4,11 +4,12 @@ import copy
 import difflib
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import lru_cache
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from distrain.data.read.records import RowError
 from distrain.data.read.split_names import HELD_OUT_FLAG, SPLIT_COLUMN
 from distrain.data.read.suspect_fields import PAIRS, may_be_refused, suspect_field_named
+from distrain.data.row import LOSS_WEIGHT
 from distrain.errors import UserError
 
 CHAT_FIELDS = ("messages", "conversations", "conversation")
@@ -89,6 +90,16 @@ def pandas_layout(record: Any) -> str | None:
     return None
 
 
+class NumberFields(NamedTuple):
+    """The numeric fields that are kept on a row, besides `loss_weight`."""
+
+    names: tuple[str, ...] = ()
+    required: tuple[str, ...] = ()  # those that every row must have
+
+
+NO_NUMBERS = NumberFields()
+
+
 class FieldNames:
     """How one source's fields are read: its `columns`, the prompt formats' fields, its `ignore` and its `split`."""
 
@@ -102,11 +113,17 @@ class FieldNames:
         *,
         split: str | None = None,  # to be found in a column
         role: str = "train",
+        numbers: NumberFields = NO_NUMBERS,
     ) -> None:
         self.columns = {fold(ours): theirs for ours, theirs in columns.items()}
         self.format_fields = {fold(name) for name in format_fields}
         self.ignored, self.split, self.role = set(map(fold, ignore)), split, role
         self._known = (_PROMPT_FIELDS | {*PAIR_FIELDS} if self.takes_pairs else _OUR_FIELDS) | self.format_fields
+        for name in (name for name in numbers.names if fold(name) in self._known - self.format_fields):
+            raise UserError(f"data.fields has {name!r}, which is part of the row itself. Name a copy of that field.")
+        self.numbers = {fold(name): name for name in (*numbers.names, LOSS_WEIGHT)}  # as a loss asks for each
+        self.required_numbers = {fold(name) for name in numbers.required} - {LOSS_WEIGHT}
+        self._known |= self.numbers.keys()
         answers = _OTHER_PAIR_NAMES if self.takes_pairs else _OTHER_ANSWER_NAMES
         others = _OTHER_OPTIONAL_NAMES | _OTHER_PROMPT_NAMES | answers
         self._readable = self._known.union(XLAM_FIELDS, *others.values(), map(fold, self.columns.values()))
@@ -118,8 +135,9 @@ class FieldNames:
                 f"columns has the key {ours!r}. Its keys are our names ({', '.join(sorted(self._known))}) and its "
                 'values are the file\'s: {"prompt": "question", "completion": "answer"}.'
             )
-        for name in self.ignored & {*map(fold, self.columns.values()), *self.format_fields}:
-            raise UserError(f"ignore has the field {name!r}, which columns or data.prompt_format uses. Remove one.")
+        for name in self.ignored & {*map(fold, self.columns.values()), *self.format_fields, *self.required_numbers}:
+            users = "data.fields" if name in self.required_numbers else "columns or data.prompt_format"
+            raise UserError(f"ignore has the field {name!r}, which {users} uses. Remove one.")
         # Ignoring plain metadata changes only the report, so it need not change the key of the cached tokens.
         readable = {*self._readable, *REASONING_FIELDS}
         self.skipped = {name for name in self.ignored if name in readable or "." in name or self.watches(name)}
@@ -129,7 +147,16 @@ class FieldNames:
     @property
     def reading(self) -> list[object]:
         """All of it that decides which rows a file gives."""
-        return [self.columns, sorted(self.skipped), self.takes_pairs, self.split, self.role]
+        numbers = [self.numbers, sorted(self.required_numbers)]
+        return [self.columns, sorted(self.skipped), self.takes_pairs, self.split, self.role, numbers]
+
+    @property
+    def maps_texts(self) -> bool:
+        """Whether `columns` chooses any of the fields that a row's tokens are made of."""
+        return bool(self.columns.keys() - self.numbers.keys())
+
+    def how_to_ignore(self, field: str) -> str:
+        return f"add {field!r} to the source's ignore"
 
     def ignoring_nothing(self) -> Self:
         names = copy.copy(self)
@@ -180,7 +207,7 @@ class FieldNames:
         return self._renamings[names]
 
     def _rename(self, names: tuple[str, ...]) -> dict[str, str]:
-        taken = {fold(theirs) for theirs in self.columns.values()} - self.format_fields
+        taken = {fold(theirs) for theirs in self.columns.values()} - self.format_fields - self.required_numbers
         wanted = {name: name for name in self._known - taken} | self.columns
         renaming = {}
         for ours, theirs in wanted.items():
@@ -216,7 +243,7 @@ class FieldNames:
                 columns = '{"messages": "chosen"}' if "prompt" not in renaming else '{"completion": "chosen"}'
                 return RowError(f"field {name!r} {PAIRS}, or give the source columns {columns} and ignore rejected")
         for ours, theirs in self.columns.items():
-            if ours not in renaming:
+            if ours not in renaming and ours not in self.numbers:
                 close = difflib.get_close_matches(theirs, list(record), n=1)
                 return RowError(
                     f"there is no field {theirs!r}, which columns names; the fields are {_listed(record)}. "

@@ -1,5 +1,12 @@
-"""`Dataset` objects are saved in the cache by content, and read from there like any other folder."""
+"""Data in memory (a `Dataset`, a DataFrame, a list of dicts) is saved in the cache by content, and read from there."""
 
+import base64
+import datetime
+import decimal
+import io
+import json
+import os
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -7,12 +14,16 @@ import xxhash
 
 from distrain.data.cache import Cache
 from distrain.data.read.folders import choose_split
+from distrain.data.read.records import TOO_DEEP
 from distrain.errors import UserError
 from distrain.recipe import Recipe, Source
+from distrain.recipe.given_rows import GivenRows, is_data_frame
+
+_SCALARS = {str, int, float, bool, type(None)}
 
 
 def store_datasets(recipe: Recipe) -> Recipe:
-    """The recipe with a folder in place of each `Dataset`, so that it can be saved and run again."""
+    """The recipe with a path in place of all data in memory, so that it can be saved and run again."""
     cache = Cache(recipe.data.cache_dir)
     stored = {
         role: tuple(stored_source(source, role, cache) for source in sources)
@@ -26,6 +37,8 @@ def stored_source(source: Source, role: str, cache: Cache) -> Source:
     if isinstance(source.path, str):
         return source
     dataset = source.path
+    if isinstance(dataset, GivenRows) or is_data_frame(dataset):
+        return source.model_copy(update={"path": str(_store_rows(dataset, f"data.{role}", cache))})
     if isinstance(dataset, dict):
         dataset = dataset[choose_split(list(dataset), source.split, role, "The DatasetDict")]
     elif source.split is not None:
@@ -33,11 +46,75 @@ def stored_source(source: Source, role: str, cache: Cache) -> Source:
     return source.model_copy(update={"path": str(store(dataset, cache)), "split": None})
 
 
+def is_stored(path: str, cache: Cache) -> bool:
+    """Whether a source's path is that of data which was in memory."""
+    return cache.root / "datasets" in Path(path).parents[:2]
+
+
+def plain_rows(rows: Any, title: str = "rows") -> Iterator[dict[str, Any]]:
+    """The dicts of a list, DataFrame or `Dataset`, with Python's own values in place of arrays and tensors."""
+    if isinstance(rows, GivenRows):
+        rows = rows.rows
+    elif is_data_frame(rows):
+        if not rows.columns.is_unique:
+            raise UserError(f"{title} has two columns named {rows.columns[rows.columns.duplicated()][0]!r}. Drop one.")
+        rows = rows.astype(object).where(rows.notna(), None).to_dict("records")
+    if isinstance(rows, str | Mapping) or not isinstance(rows, Iterable):
+        raise UserError(f"{title} is a {type(rows).__name__}. Pass a list of dicts, one for each row, or a DataFrame.")
+    for index, row in enumerate(rows):
+        if not isinstance(row, Mapping):
+            raise UserError(f'{title}[{index}] is a {type(row).__name__}, but a row is a dict such as {{"text": ...}}.')
+        try:
+            yield _plain(row)
+        except RecursionError:
+            raise UserError(f"{title}[{index}]: {TOO_DEEP}.") from None
+
+
+def _plain(value: Any) -> Any:
+    if type(value) in _SCALARS:
+        return value
+    if isinstance(value, Mapping):
+        return {str(key): _plain(item) for key, item in value.items()}
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, list | tuple):
+        return list(value) if _SCALARS.issuperset(map(type, value)) else list(map(_plain, value))
+    return float(value) if isinstance(value, decimal.Decimal) else value
+
+
+def _store_rows(rows: Any, title: str, cache: Cache) -> Path:
+    """As JSON lines, since a table cannot hold rows of different shapes, or a number in one and a list in the next."""
+
+    def lines() -> Iterator[bytes]:
+        return (json.dumps(row, default=_as_json).encode() + b"\n" for row in plain_rows(rows, title))
+
+    def write_into(folder: Path) -> None:
+        with (folder / "rows.jsonl").open("wb") as file:
+            file.writelines(lines())
+
+    digest = xxhash.xxh3_128()
+    for line in lines():
+        digest.update(line)
+    return cache.made_once("datasets", digest.hexdigest(), write_into) / "rows.jsonl"
+
+
+def _as_json(value: Any) -> Any:
+    """For what JSON has no form of. An unknown object keeps only its type, so it is refused where a row needs it."""
+    if isinstance(value, os.PathLike | datetime.date):
+        return str(value)
+    if hasattr(value, "getexif"):  # a PIL image
+        value.save(encoded := io.BytesIO(), "TIFF" if value.mode == "CMYK" else "PNG", exif=value.getexif())
+        value = encoded.getvalue()
+    if isinstance(value, bytes | bytearray):
+        return f"data:application/octet-stream;base64,{base64.b64encode(value).decode()}"
+    return {"type": type(value).__name__}
+
+
 def store(dataset: Any, cache: Cache) -> Path:
     if not hasattr(dataset, "save_to_disk"):
         raise UserError(
             f"A source cannot be a {type(dataset).__name__}, as its rows must be the same on every start. "
-            "Pass a datasets.Dataset, or write the rows to a file."
+            "Pass a list of dicts or a datasets.Dataset, or write the rows to a file."
         )
     if dataset.format["type"] == "custom":
         raise UserError("A Dataset's transform would not be applied. Use .map() in place of .with_transform().")

@@ -8,9 +8,10 @@ from typing import Any
 
 from distrain.data.cache import Cache
 from distrain.data.read import hub
+from distrain.data.read.fields import NO_NUMBERS, NumberFields
 from distrain.data.read.folders import FolderRules, Listing, choose_split
 from distrain.data.read.formats import KNOWN_FORMATS, recognise
-from distrain.data.read.in_memory import stored_source
+from distrain.data.read.in_memory import is_stored, stored_source
 from distrain.data.read.megatron import as_indexed, has_index
 from distrain.data.read.records import TABLE_FORMATS, DataFile
 from distrain.errors import UserError
@@ -35,6 +36,8 @@ class FoundSource:
     has_pairs: bool = False  # whether it is read as preference rows
     notes: tuple[str, ...] = ()  # of files that are plainly no data
     split_in_column: str | None = None  # the source's `split`, where no library picks its files by that
+    numbers: NumberFields = NO_NUMBERS
+    is_in_the_cache: bool = False  # its files' paths then tell the user nothing
 
     @property
     def title(self) -> str:
@@ -68,8 +71,9 @@ def find_sources(
 
 def find_source(given: Source, role: str, index: int, cache: Cache, rules: FolderRules = _NO_RULES) -> FoundSource:
     spec, key = as_indexed(stored_source(given, role, cache)), f"data.{role}.{index}"
-    is_stored = Path(spec.path).parent == cache.root / "datasets"  # its label must not depend on the cache's place
-    label = spec.name or (f"the Dataset of {key}" if is_stored else redact(spec.path))
+    was_in_memory = is_stored(spec.path, cache)  # its label must not depend on the cache's place
+    kind = "rows" if spec.path.endswith(".jsonl") else "Dataset"
+    label = spec.name or (f"the {kind} of {key}" if was_in_memory else redact(spec.path))
     if spec.dtype or not is_hub_name(spec.path):
         _refuse_keys(spec, ["revision"], "data that is not on the hub")
     files = None if spec.dtype else _dataset_files(spec, role, cache)
@@ -88,7 +92,8 @@ def find_source(given: Source, role: str, index: int, cache: Cache, rules: Folde
             raise UserError(f"{label}: {cause}. Remove limit, and bound the run with train.steps.")
         warnings.append(cause)
     _check_keys_apply(spec, files)
-    return FoundSource(spec, tuple(files), label, key, tuple(warnings), notes=notes, split_in_column=split_in_column)
+    found = FoundSource(spec, tuple(files), label, key, tuple(warnings), notes=notes, split_in_column=split_in_column)
+    return replace(found, is_in_the_cache=was_in_memory or any(file.format == "arrow" for file in files))
 
 
 def rules_with_eval(rules: FolderRules, evaluation: list[FoundSource]) -> FolderRules:

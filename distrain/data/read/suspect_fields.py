@@ -23,6 +23,11 @@ _LABEL = "may mark a bad answer. Keep only the rows to learn"
 _VERDICT = "marks a bad answer. Keep only the rows to learn"
 _EXCLUDED = "marks something as bad or not to be learned. Remove what it marks"
 _MASK = "looks like a mask or weight for the loss, in a form that is not read. Remove what should not be learned"
+_WEIGHT = (
+    "looks like a mask or weight for the loss, under a name that is not read. A row's weight is its loss_weight, "
+    "to which the source's columns can map a field, and data.fields names the numbers for a loss function of your "
+    "own. Use one of those"
+)
 
 
 def _spelled(value: Any) -> str:
@@ -87,11 +92,9 @@ _SUSPECT_FIELDS = (
     SuspectField(
         r"(\w+_)?train(ing)?_(details?|on_\w+)|roles_to_train|loss_scale", _MASK, lambda value: not _is_true(value)
     ),
+    SuspectField(r"((sample|example|row|token|loss)_?)?weights?|rewards?|advantages?", _WEIGHT, _is_a_weight),
     SuspectField(
-        r"((sample|example|row|token|loss)_?)?weights?|loss(_\w+)?|rewards?|advantages?|labels|train(ing|able)?|learn"
-        r"|(?!special_tokens_)(\w+_)?masks?(_\w+)?",
-        _MASK,
-        _is_a_weight,
+        r"loss(_\w+)?|labels|train(ing|able)?|learn|(?!special_tokens_)(\w+_)?masks?(_\w+)?", _MASK, _is_a_weight
     ),
     SuspectField(
         rf"({_SWITCH}|is|in|for|has|with)_(loss|train(ing|able)?|learn(ed)?)|(is_)?supervised?|is_target",
