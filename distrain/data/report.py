@@ -2,7 +2,18 @@
 
 from collections import Counter, defaultdict
 
-from distrain.data.encode.findings import CONTEXT, DOUBT, DROPPED, LEARNED, NOTE, NUMBERS, SELECTS, UNUSED, WARNING, Finding
+from distrain.data.encode.findings import (
+    CONTEXT,
+    DOUBT,
+    DROPPED,
+    LEARNED,
+    NOTE,
+    NUMBERS,
+    SELECTS,
+    UNUSED,
+    WARNING,
+    Finding,
+)
 from distrain.data.read.fields import FieldNames
 from distrain.data.read.sources import FoundSource
 from distrain.data.store import StoredPart

@@ -89,7 +89,9 @@ class RecordEncoder:
             return [], {}
         return self._maker.draft(record.content, findings, out)
 
-    def _note_change_by_ignore(self, record: Record, draft: tuple[Draft, Fields], names: FieldNames, out: Encoded) -> None:
+    def _note_change_by_ignore(
+        self, record: Record, draft: tuple[Draft, Fields], names: FieldNames, out: Encoded
+    ) -> None:
         """Adds to a checksum of the rows that `ignore` changes, by which a resume tells if it may change."""
         try:
             unchanged = self._draft(record, Findings(names), Encoded())

@@ -74,4 +74,6 @@ def _per_token(value: Any, field: str, tokens: TokenIds | None) -> np.ndarray:
 
 
 def _not_finite(field: str, number: float) -> RowError:
-    return RowError(f"field {field!r} is {number:g}, but must be a finite number in fp32. Correct it, or remove the row")
+    return RowError(
+        f"field {field!r} is {number:g}, but must be a finite number in fp32. Correct it, or remove the row"
+    )
