@@ -1,0 +1,59 @@
+"""From prompts to the sampler's requests, and from its completions to `Sample`s."""
+
+from collections.abc import Collection, Sequence
+from numbers import Integral
+from typing import Any
+
+from distrain.data.prompt_rows import Prompt
+from distrain.data.row import IGNORE_INDEX
+from distrain.errors import UserError
+from distrain.rollouts.requests import Completion, Request
+from distrain.rollouts.sample import Sample
+from distrain.runtime.seeds import derive
+
+
+def check_prompts(model_class: Any, prompts: Sequence[Prompt], positions: int | None) -> None:
+    if not model_class.can_generate():
+        raise UserError(
+            f"{model_class.__name__} has no generate method. Let it inherit from transformers.GenerationMixin too."
+        )
+    for number, prompt in enumerate(prompts, 1):
+        name = f"Prompt {number}" if len(prompts) > 1 else "The prompt"
+        if not prompt.ids:
+            raise UserError(f"{name} is empty, and this model has no BOS to start from. Give it some text.")
+        if positions and len(prompt.ids) >= positions:
+            raise UserError(f"{name} has {len(prompt.ids)} tokens; the model takes from 1 to {positions - 1}.")
+
+
+def requests_for(prompts: Sequence[Prompt], max_new_tokens: int, n: int, key: Sequence[Any]) -> list[Request]:
+    """`key` is the seed, then whatever tells this call from others. Each prompt adds its place."""
+    for name, value in {"max_new_tokens": max_new_tokens, "n": n}.items():
+        if not isinstance(value, Integral) or value < 1:
+            raise UserError(f"{name} must be a whole number of 1 or more, not {value!r}.")
+    seed, *call = key
+    return [
+        Request(prompt.ids, int(max_new_tokens), derive(seed, "sampling", *call, place), range(n))
+        for place, prompt in enumerate(prompts)
+    ]
+
+
+def samples_of(
+    prompts: Sequence[Prompt], completions: Sequence[Sequence[Completion]], tokenizer: Any, stop_tokens: Collection[int]
+) -> list[Sample]:
+    """Prompt by prompt."""
+    return [
+        Sample(text_of(each.ids, tokenizer, stop_tokens), each.ids, each.logprobs, each.is_cut_off, _row(prompt, each))
+        for prompt, of_prompt in zip(prompts, completions, strict=True)
+        for each in of_prompt
+    ]
+
+
+def text_of(ids: Sequence[int], tokenizer: Any, stop_tokens: Collection[int]) -> str:
+    """Without the stop token. A head may be wider than the vocabulary, and its other ids have no text."""
+    said = ids[:-1] if ids and ids[-1] in stop_tokens else ids
+    known = len(tokenizer)
+    return tokenizer.decode([each for each in said if each < known or tokenizer.is_fast])
+
+
+def _row(prompt: Prompt, completion: Completion) -> dict[str, Any]:
+    return {"input_ids": [*prompt.ids, *completion.ids], "labels": [IGNORE_INDEX] * len(prompt.ids) + completion.ids}
