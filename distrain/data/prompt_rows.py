@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -59,6 +59,27 @@ class _PromptNames(FieldNames):
         return RowError(f"the fields ({', '.join(record)}) hold no prompt. {_HELP}")
 
 
+class _Columns:
+    """The `columns` and `ignore` of a run's sources, and the columns that `generate` was given."""
+
+    def __init__(self, fields: list[str], data: DataConfig | None, given: Mapping[str, str]) -> None:
+        sources = [*data.train, *(data.eval or ())] if data else []
+        self.fields, self.given = fields, {fold(ours): fold(theirs) for ours, theirs in given.items()}
+        self.of_run = [(fold(ours), fold(theirs)) for source in sources for ours, theirs in source.columns.items()]
+        self.readable = _PromptNames({}, [*fields, *(theirs for _, theirs in self.of_run), *self.given.values()])
+        self.ignore = {fold(name) for source in sources for name in source.ignore} - self.readable.format_fields
+        if unknown := [ours for ours in self.given if not self.readable.uses(ours)]:
+            raise UserError(f"--columns names {unknown[0]!r}, which no prompt reads. Write ours=theirs: prompt=question.")
+
+    def names_in(self, row: dict[str, Any]) -> _PromptNames:
+        present = set(map(fold, row))
+        if missing := [theirs for theirs in self.given.values() if theirs not in present]:
+            raise RowError(f"--columns names the field {missing[0]!r}, but the fields are {', '.join(row)}")
+        present -= set(self.given.values())
+        fitting = {ours: theirs for ours, theirs in self.of_run if theirs in present and self.readable.uses(ours)}
+        return _PromptNames(fitting | self.given, self.fields, self.ignore)
+
+
 class PromptEncoder:
     """Makes prompts for one model. `style` is its `Corpus.prompt_style`; `system` is for prompts that have none."""
 
@@ -77,21 +98,29 @@ class PromptEncoder:
         except RowError as error:
             raise UserError(f"Cannot make the prompt: {error}.") from None
 
-    def read(self, path: str, data: DataConfig | None) -> list[Prompt]:
-        """`data` is that of the model's run. Its `columns` apply to rows that have those fields, as does `ignore`."""
-        sources = [*data.train, *(data.eval or ())] if data else []
-        columns = [(fold(ours), fold(theirs)) for source in sources for ours, theirs in source.columns.items()]
-        readable = _PromptNames({}, [*self._fields, *(theirs for _, theirs in columns)])
+    def encode_all(self, prompts: Any, data: DataConfig | None) -> list[Prompt]:
+        """`prompts` is a list of what `encode` takes, a table of rows, or one prompt. `data` is as in `read`."""
+        columns, encoded = _Columns(self._fields, data, {}), []
+        for number, prompt in enumerate(_listed(prompts), 1):
+            try:
+                row = prompt if isinstance(prompt, dict) else {"prompt": prompt}
+                encoded.append(prompt if isinstance(prompt, Prompt) else self._of_whole_row(row, columns))
+            except RowError as error:
+                raise UserError(f"Cannot make prompt {number}: {error}.") from None
+        return encoded
+
+    def read(self, path: str, data: DataConfig | None, columns: Mapping[str, str] | None = None) -> list[Prompt]:
+        """`data` is that of the model's run. Its `columns` apply to rows that have those fields, as does `ignore`.
+
+        `columns` come before the run's, and every row must have them.
+        """
+        names = _Columns(self._fields, data, columns or {})
         found = find_source(Source(path=path), "eval", 0, Cache(data.cache_dir if data else None))
-        ignore = {fold(name) for source in sources for name in source.ignore} - readable.format_fields
         prompts = []
         for file in found.files:
-            for number, row in _rows_in(file, readable):
-                fitting = {ours: theirs for ours, theirs in columns if theirs in map(fold, row) and readable.uses(ours)}
+            for number, row in _rows_in(file, names.readable):
                 try:
-                    values = read_row(row, Findings(_PromptNames(fitting, self._fields, ignore)))
-                    prompts.append(self._of_row(values))
-                    account_for_fields(values, is_learned=False)
+                    prompts.append(self._of_whole_row(row, names))
                 except RowError as error:
                     raise file.error(number, pandas_layout(row) or str(error)) from None
         if not prompts:
@@ -99,6 +128,13 @@ class PromptEncoder:
         for warning in found.warnings:
             log.warning(f"{found.label}: {warning}")
         return prompts
+
+    def _of_whole_row(self, row: dict[str, Any], columns: "_Columns") -> Prompt:
+        """It refuses fields that the model should see, and that would not reach the prompt."""
+        values = read_row(row, Findings(columns.names_in(row)))
+        prompt = self._of_row(values)
+        account_for_fields(values, is_learned=False)
+        return prompt
 
     def _of_row(self, values: Values) -> Prompt:
         if self.system and not values.values.get("system"):
@@ -146,6 +182,18 @@ class PromptEncoder:
         cut = starts[-1] if len(starts) and starts[-1] > 1 else len(ids)
         expected = self.tokenizer.decode(ids[cut:][is_learned[cut:]], skip_special_tokens=True)
         return Prompt(self.tokenizer.decode(ids[:cut]), ids[:cut].tolist(), expected or None)
+
+
+def _listed(prompts: Any) -> list[Any]:
+    if isinstance(prompts, str | dict):
+        return [prompts]
+    if not isinstance(prompts, Iterable):
+        raise UserError(f"prompts is a {type(prompts).__name__}. Give a list of texts, chats or rows.")
+    if hasattr(prompts, "to_dict") and hasattr(prompts, "columns"):  # a DataFrame, whose empty cells are NaN
+        return prompts.astype(object).where(prompts.notna(), None).to_dict("records")  # type: ignore[attr-defined]
+    listed = list(prompts)
+    is_one_chat = listed and all(isinstance(each, dict) and {"role", "content"} <= each.keys() for each in listed)
+    return [listed] if is_one_chat else listed
 
 
 def _answer_text(values: Values, name: str) -> str:

@@ -2,13 +2,14 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
+from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
 from distrain.data.micro_batch import MicroBatch
@@ -114,6 +115,18 @@ class FsdpEngine(TorchOptimizerEngine):
         if self.masters:  # no backward follows that would. A frozen model's head stays gathered, to be read
             self.module.reshard()  # type: ignore[operator]
         return result
+
+    @contextmanager
+    def gathered(self) -> Iterator[None]:
+        """With expert parallelism, a rank's experts are whole, and the others stay where they are."""
+        modules = [module for module in self.module.modules() if isinstance(module, FSDPModule)]
+        try:
+            for module in modules:
+                module.unshard()
+            yield
+        finally:
+            for module in modules:
+                module.reshard()
 
     def gradient_norm(self) -> torch.Tensor:
         for name, master in self.masters.items():

@@ -21,7 +21,7 @@ BYTES_PER_GIGABIT = 1e9 / 8
 EVALUATION_TILE_TOKENS = 16384
 USABLE_MEMORY_FRACTION = 0.9  # the rest is for fragmentation and for the estimate's error
 # What a process holds besides tensors: the libraries on a CPU; the CUDA context, NCCL and cuBLAS on a GPU.
-_RUNTIME_BYTES = {"cpu": 0.5 * GIB, "cuda": 1.5 * GIB}
+RUNTIME_BYTES = {"cpu": 0.5 * GIB, "cuda": 1.5 * GIB}
 
 # Activations, beside those that are measured.
 _ALIVE_FRACTION = 0.8  # of what a layer would save, the most that exists at once without a gradient
@@ -140,7 +140,7 @@ def _in_evaluation(work: Workload, layout: Layout, machine: Machine) -> dict[str
         "activations": _ALIVE_FRACTION * layer,
         "head": _head(work, layout, machine, tokens),
         **({"teacher": _teacher(work.teacher, layout, machine, tokens, layer)} if work.teacher else {}),
-        "runtime": _RUNTIME_BYTES[machine.device],
+        "runtime": RUNTIME_BYTES[machine.device],
     }
 
 
@@ -161,7 +161,7 @@ def _in_training(work: Workload, layout: Layout, machine: Machine) -> dict[str, 
         "activations": activations,
         "head": head,
         **({"teacher": _teacher(work.teacher, layout, machine, tokens, activations + head)} if work.teacher else {}),
-        "runtime": _RUNTIME_BYTES[machine.device],
+        "runtime": RUNTIME_BYTES[machine.device],
     }
 
 

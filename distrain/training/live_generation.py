@@ -1,49 +1,84 @@
-"""Generation from the model while it trains, for `log.samples` and callbacks. It changes nothing in the run."""
+"""Generation from the model while it trains: for `log.samples`, callbacks, rollouts and the API."""
 
 import functools
 from collections.abc import Sequence
 from typing import Any
 
-from transformers import GenerationConfig
-
 from distrain.data.prompt_rows import Prompt, PromptEncoder
 from distrain.engines.base import Engine
 from distrain.errors import UserError
+from distrain.planner.sampling import beside_training
 from distrain.results.metadata import ModelMetadata
-from distrain.rollouts.generation import check_prompts, generate
+from distrain.results.result_form import stop_tokens
+from distrain.rollouts.check import Decoding, choose_decoding
+from distrain.rollouts.decoder import Decoder
+from distrain.rollouts.live_sampler import LiveSampler
+from distrain.rollouts.prompting import check_prompts, requests_for, samples_of
+from distrain.rollouts.requests import Sampling
+from distrain.rollouts.sample import Sample
+from distrain.runtime.world import World
 from distrain.training.setup import Job
 
 
 class LiveGenerator:
-    """Answers prompts as `generate` would with an export of this step. The samples are read and checked at once."""
+    """Answers prompts with the live weights, and changes nothing in the run. `log.samples` is read and checked at once.
+
+    All ranks call its methods alike.
+    """
 
     def __init__(self, job: Job, metadata: ModelMetadata) -> None:
         self.job, self.metadata = job, metadata
         self.positions = job.spec.limits().max_positions
         self.samples = self._checked(self._read_samples()) if job.recipe.log.samples else []
+        self._decoding: Decoding | None = None
 
     @functools.cached_property
-    def _encoder(self) -> PromptEncoder:
+    def encoder(self) -> PromptEncoder:
         if self.job.corpus.tokenizer is None:
-            raise UserError("log.samples and step.generate need a tokenizer. Set model.tokenizer.")
+            raise UserError("log.samples and generate need a tokenizer. Set model.tokenizer.")
         return PromptEncoder(self.job.corpus.tokenizer, self.job.corpus.prompt_style)
+
+    @functools.cached_property
+    def stop_tokens(self) -> list[int]:
+        return stop_tokens(self.metadata.generation_keys)
 
     def _read_samples(self) -> list[Prompt]:
         samples = self.job.recipe.log.samples
         if file := self.job.recipe.log.samples_file:
-            return self._encoder.read(file, self.job.recipe.data)
-        return list(map(self._encoder.encode, [samples] if isinstance(samples, str) else samples))
+            return self.encoder.read(file, self.job.recipe.data)
+        return list(map(self.encoder.encode, [samples] if isinstance(samples, str) else samples))
 
     def _checked(self, prompts: list[Prompt]) -> list[Prompt]:
-        check_prompts(self.job.lazy_model.model_class, [prompt.ids for prompt in prompts], self.positions)
+        check_prompts(self.job.lazy_model.model_class, prompts, self.positions)
         return prompts
 
+    def decoding(self, world: World) -> Decoding:
+        """The first call checks the sampler. If that fails on one rank, all do without what failed."""
+        if self._decoding is None:
+            lazy_model = self.job.lazy_model
+            by_rank = world.gather(choose_decoding(lazy_model.model_class, lazy_model.config, world.device))
+            self._decoding = next((each for each in by_rank if each.reason), by_rank[0])
+        return self._decoding
+
+    def sampler(self, engine: Engine) -> LiveSampler:
+        job, decoding = self.job, self.decoding(engine.world)
+        teacher = job.teacher.stats if job.teacher else None
+        layout, optimizer = engine.context.layout, job.recipe.optim.name
+        memory = beside_training(job.stats, decoding.cache, layout, job.machine, optimizer, teacher)
+        keys = self.metadata.generation_keys
+        return LiveSampler(engine, Decoder(engine.world, decoding, memory, self.positions, keys, job.corpus.tokenizer))
+
+    def generate(
+        self, engine: Engine, prompts: Any, *, max_new_tokens: int, n: int, sampling: Sampling, key: Sequence[Any]
+    ) -> list[Sample]:
+        """`n` samples for each prompt. `key` is the seed, then whatever tells this call from others."""
+        encoded = self._checked(self.encoder.encode_all(prompts, self.job.recipe.data))
+        completions = self.sampler(engine).sample(requests_for(encoded, max_new_tokens, n, key), sampling)
+        return samples_of(encoded, completions, self.encoder.tokenizer, self.stop_tokens)
+
     def answer(self, engine: Engine, prompts: Sequence[Any], new_tokens: int) -> list[str]:
-        """All ranks call it alike, within `LanguageModel.as_stock`."""
-        prompts = self._checked([each if isinstance(each, Prompt) else self._encoder.encode(each) for each in prompts])
-        language_model, ids = engine.objective.language_model, [prompt.ids for prompt in prompts]
-        language_model.model.generation_config = GenerationConfig.from_dict(self.metadata.generation_keys)
-        model, tokenizer = language_model.model, self._encoder.tokenizer
-        with language_model.autocast(engine.world.device):
-            results = engine.run(lambda: generate(model, ids, new_tokens, self.positions, engine.world, tokenizer))
-        return [tokenizer.decode(result.ids) for result in results]
+        """What `distrain generate` would answer with an export of this step."""
+        encoded = [each if isinstance(each, Prompt) else self.encoder.encode(each) for each in prompts]
+        greedy = Sampling(obeys_generation_config=True)
+        samples = self.generate(engine, encoded, max_new_tokens=new_tokens, n=1, sampling=greedy, key=[0])
+        return [sample.text for sample in samples]

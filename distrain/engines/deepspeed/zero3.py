@@ -1,6 +1,7 @@
 """DeepSpeed ZeRO, stage 3."""
 
 from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -62,6 +63,15 @@ class Zero3Engine(ZeroEngine):
     def _place_of(self, parameter: Any) -> tuple[torch.Tensor, slice]:
         group, start, size = self.zero.grad_position[self.zero.get_param_id(parameter)]
         return self.zero.fp32_partitioned_groups_flat[group], slice(start, start + size)
+
+    @contextmanager
+    def gathered(self) -> Iterator[None]:
+        model = self.lazy_model.model
+        self.engine.empty_partition_cache()  # it waits for the layers that an earlier pass began to fetch
+        with ExitStack() as layers:  # one at a time, as a gather's buffer is a second copy
+            for parameters in [parameters_outside_layers(model), *map(nn.Module.parameters, decoder_layers(model).values())]:
+                layers.enter_context(self.deepspeed.zero.GatheredParameters(list(parameters)))
+            yield
 
     def trained_shards(self, *, saving: bool) -> Iterator[TensorShard]:
         utils = self.deepspeed.utils
