@@ -36,7 +36,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--max-new-tokens", type=positive_int, default=256, metavar="N", help="default: 256")
     parser.add_argument("--temperature", type=float, default=0.0, metavar="T", help="default: 0, the likeliest token")
     parser.add_argument(
-        "--top-p", type=float, metavar="P", help="draw from the likeliest tokens that reach P; default: the model's, or 1"
+        "--top-p",
+        type=float,
+        metavar="P",
+        help="draw from the likeliest tokens that reach P; default: the model's, or 1",
     )
     parser.add_argument("-n", type=positive_int, default=1, help="samples for each prompt, a line each; default: 1")
     parser.add_argument("--seed", type=int, default=0, help="of the draws; default: 0")
@@ -51,7 +54,9 @@ def _text(argument: str) -> str:
 def _columns(argument: str) -> dict[str, str]:
     """Pairs with commas between them, or a JSON object as in a recipe."""
     try:
-        pairs = json.loads(argument).items() if "{" in argument else (each.split("=", 1) for each in argument.split(","))
+        pairs = (
+            json.loads(argument).items() if "{" in argument else (each.split("=", 1) for each in argument.split(","))
+        )
         return {ours.strip(): theirs.strip() for ours, theirs in pairs}
     except (ValueError, AttributeError):
         raise argparse.ArgumentTypeError(f"needs pairs such as prompt=question, not {argument!r}") from None
@@ -74,13 +79,16 @@ def run(args: argparse.Namespace) -> None:
 
     model = SavedModel(args.source, base=args.base, system=args.system)
     columns = {ours: theirs for given in args.columns for ours, theirs in given.items()}
-    prompts = model.encoder.read(args.prompts, model.data, columns) if args.prompts else [model.encoder.encode(args.prompt)]
+    prompts = (
+        model.encoder.read(args.prompts, model.data, columns) if args.prompts else [model.encoder.encode(args.prompt)]
+    )
     samples = model.generate(prompts, args.max_new_tokens, args.n, args.temperature, args.top_p, args.seed)
     if cut := [len(sample.ids) for sample in samples if sample.is_cut_off]:
         which = f"{len(cut):,} of {len(samples):,} texts are" if args.prompts or args.n > 1 else "The text is"
         log.info("%s cut off after %d tokens; the model had not stopped. See --max-new-tokens.", which, max(cut))
     answers = [
-        {"prompt": prompt.text, "generated": sample.text} | ({} if prompt.expected is None else {"expected": prompt.expected})
+        {"prompt": prompt.text, "generated": sample.text}
+        | ({} if prompt.expected is None else {"expected": prompt.expected})
         for prompt, sample in zip((each for each in prompts for _ in range(args.n)), samples, strict=True)
     ]
     lines = "".join(json.dumps(each, ensure_ascii=False) + "\n" for each in answers)

@@ -54,7 +54,9 @@ def generate(
 class SavedModel:
     """A run, a checkpoint or a model folder. Its weights are loaded only once the prompts have proved good."""
 
-    def __init__(self, path: str, *, base: str | None = None, system: str | None = None, world: World | None = None) -> None:
+    def __init__(
+        self, path: str, *, base: str | None = None, system: str | None = None, world: World | None = None
+    ) -> None:
         transformers.logging.set_verbosity_error()
         self.source, self.spec = open_result(path, base)
         self.world = world or World(hardware.default_device())
@@ -78,7 +80,9 @@ class SavedModel:
         check_prompts(self.spec.model_class, prompts, self.positions)
         lazy_model = loading.reopen(self.source, self.spec)
         keys = self._generation_keys(lazy_model)
-        return samples_of(prompts, self._sample(lazy_model, keys, requests, sampling), self.tokenizer, stop_tokens(keys))
+        return samples_of(
+            prompts, self._sample(lazy_model, keys, requests, sampling), self.tokenizer, stop_tokens(keys)
+        )
 
     def _generation_keys(self, lazy_model: LazyModel) -> dict[str, Any]:
         with suppress(OSError):
@@ -101,7 +105,9 @@ class SavedModel:
         drafts, dtype = decoder.own_drafts(requests), hardware.DTYPES[precision]
         model = self._load(lazy_model, dtype)
         with torch.autocast(device.type, dtype, enabled=dtype != torch.float32), hardware.reusing_freed_memory(device):
-            decoder.finish(decoder.view(model, dtype, {}, drafts) if is_native(type(model)) else model, drafts, sampling)
+            decoder.finish(
+                decoder.view(model, dtype, {}, drafts) if is_native(type(model)) else model, drafts, sampling
+            )
         return decoder.completions(requests, drafts)
 
     def _load(self, lazy_model: LazyModel, dtype: torch.dtype) -> Any:

@@ -69,7 +69,9 @@ class _Columns:
         self.readable = _PromptNames({}, [*fields, *(theirs for _, theirs in self.of_run), *self.given.values()])
         self.ignore = {fold(name) for source in sources for name in source.ignore} - self.readable.format_fields
         if unknown := [ours for ours in self.given if not self.readable.uses(ours)]:
-            raise UserError(f"--columns names {unknown[0]!r}, which no prompt reads. Write ours=theirs: prompt=question.")
+            raise UserError(
+                f"--columns names {unknown[0]!r}, which no prompt reads. Write ours=theirs: prompt=question."
+            )
 
     def names_in(self, row: dict[str, Any]) -> _PromptNames:
         present = set(map(fold, row))

@@ -36,7 +36,10 @@ class CacheRows:
 def join(parts: Sequence[CacheRows], width: int) -> Any:
     """One cache with the parts' rows, of which the longest has `width` tokens. It uses up the parts."""
     for part in parts:
-        if type(part.cache) is not DynamicCache or {type(each).__name__ for each in part.cache.layers} - _JOINABLE_LAYERS:
+        if (
+            type(part.cache) is not DynamicCache
+            or {type(each).__name__ for each in part.cache.layers} - _JOINABLE_LAYERS
+        ):
             raise Unsupported("its cache is of a kind that rows cannot join")
     indices = [part.index_B for part in parts]
     for layers in zip(*(part.cache.layers for part in parts), strict=True):
@@ -159,4 +162,6 @@ class CacheSize:
 def _tensors(cache: Any) -> Iterator[tuple[Any, str, torch.Tensor]]:
     for holder in [cache, *getattr(cache, "layers", ())]:
         for name, value in vars(holder).items():
-            yield from ((holder, name, each) for each in tree_leaves(value) if torch.is_tensor(each) and each.numel() > 1)
+            yield from (
+                (holder, name, each) for each in tree_leaves(value) if torch.is_tensor(each) and each.numel() > 1
+            )

@@ -98,7 +98,9 @@ class _Trial:
     def agrees(self, batching: Batching, seed: int) -> bool:
         decode = functools.partial(decode_in_batches, self.calls, batching, lambda _: _ROWS)
         found = self._logits(decode, seed, has_all_samples=True)
-        expected = [alone for alone, (_, samples, _) in zip(self._alone(seed), _PROMPTS, strict=True) for _ in range(samples)]
+        expected = [
+            alone for alone, (_, samples, _) in zip(self._alone(seed), _PROMPTS, strict=True) for _ in range(samples)
+        ]
         found_NV, expected_NV = torch.cat(found), torch.cat(expected)
         return bool(((found_NV - expected_NV).norm(dim=1) <= _TOLERANCE * expected_NV.norm(dim=1)).all())
 
@@ -113,7 +115,9 @@ class _Trial:
 
         return self._logits(decode, seed, has_all_samples=False)
 
-    def _logits(self, decode: Callable[[list[Draft], Extend], None], seed: int, *, has_all_samples: bool) -> list[torch.Tensor]:
+    def _logits(
+        self, decode: Callable[[list[Draft], Extend], None], seed: int, *, has_all_samples: bool
+    ) -> list[torch.Tensor]:
         """Of each draft. Each repeats the start of its prompt."""
         logits: dict[Draft, list[torch.Tensor]] = {
             Draft(request, number, request.max_new_tokens): []
@@ -132,6 +136,8 @@ class _Trial:
     def _requests(self, seed: int) -> list[Request]:
         vocabulary, random = self.calls.model.get_input_embeddings().weight.shape[0], np.random.default_rng(seed)
         return [
-            Request(random.integers(vocabulary // 4, vocabulary // 2 + 1, length).tolist(), tokens, samples=range(samples))
+            Request(
+                random.integers(vocabulary // 4, vocabulary // 2 + 1, length).tolist(), tokens, samples=range(samples)
+            )
             for length, samples, tokens in _PROMPTS
         ]

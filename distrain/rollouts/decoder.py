@@ -46,7 +46,11 @@ class Decoder:
         return drafts[len(drafts) * rank // size : len(drafts) * (rank + 1) // size]
 
     def view(
-        self, model: Any, dtype: torch.dtype, working_weights: Mapping[torch.Tensor, torch.Tensor], drafts: Sequence[Draft]
+        self,
+        model: Any,
+        dtype: torch.dtype,
+        working_weights: Mapping[torch.Tensor, torch.Tensor],
+        drafts: Sequence[Draft],
     ) -> Any:
         """The `inference_model` for these drafts."""
         repays_copies = any(draft.budget >= _LEAST_TOKENS_FOR_COPIES for draft in drafts)

@@ -35,7 +35,9 @@ def draw(probabilities_BV: torch.Tensor, drafts: Sequence[Draft]) -> torch.Tenso
 
 def _exponential_noise(seeds: Sequence[int], count: int) -> np.ndarray:
     """A row of positive numbers for each seed, from the SplitMix64 generator."""
-    bits = np.array(seeds, np.uint64)[:, None] + np.arange(1, count + 1, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+    bits = np.array(seeds, np.uint64)[:, None] + np.arange(1, count + 1, dtype=np.uint64) * np.uint64(
+        0x9E3779B97F4A7C15
+    )
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
         bits = (bits ^ (bits >> np.uint64(shift))) * np.uint64(factor)
     uniform = ((bits >> np.uint64(12)) + 0.5) / 2**52

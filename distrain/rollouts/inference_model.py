@@ -30,7 +30,9 @@ def inference_model(
     view = _view(model, {})
     linears = [*linear_layers(view).values(), view.get_output_embeddings()]
     matrices = [(layer, "weight") for layer in linears if isinstance(layer, nn.Module)]
-    matrices += [(b.experts, name) for b in moe_blocks(view) if is_fused(b.experts) for name in expert_matrices(b.experts)]
+    matrices += [
+        (b.experts, name) for b in moe_blocks(view) if is_fused(b.experts) for name in expert_matrices(b.experts)
+    ]
     for module, name in matrices:
         if (master := module._parameters.get(name)) is not None:
             module._parameters[name] = working_weights.get(master, master)
@@ -93,7 +95,12 @@ def _is_plain_linear(module: Any) -> bool:
 def _base_of_plain_lora(module: Any) -> Any:
     """The linear layer of one of PEFT's LoRA layers, unless that is a variant such as DoRA."""
     is_plain = getattr(module, "lora_variant", None) == {} and not (module.disable_adapters or module.merged)
-    if is_plain and _is_plain_linear(module.base_layer) and len(module.lora_B) == 1 and _factors(module)[1].bias is None:
+    if (
+        is_plain
+        and _is_plain_linear(module.base_layer)
+        and len(module.lora_B) == 1
+        and _factors(module)[1].bias is None
+    ):
         return module.base_layer
     return None
 

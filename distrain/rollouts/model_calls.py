@@ -60,7 +60,9 @@ class ModelCalls:
             raise Unsupported("it returns no cache")
         return output.logits[:, -1], cache, lengths
 
-    def decode(self, cache: Any, tokens: list[int], positions: list[int], padding: list[int], width: int) -> torch.Tensor:
+    def decode(
+        self, cache: Any, tokens: list[int], positions: list[int], padding: list[int], width: int
+    ) -> torch.Tensor:
         """The logits after one more token for each row of a cache that is `width` tokens wide."""
         ids_BL, positions_BL = (np.array(each, np.int64)[:, None] for each in (tokens, positions))
         inputs = self._inputs(ids_BL, positions_BL, padding if caches.has_keys(cache) else [], width + 1)

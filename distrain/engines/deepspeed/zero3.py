@@ -69,7 +69,10 @@ class Zero3Engine(ZeroEngine):
         model = self.lazy_model.model
         self.engine.empty_partition_cache()  # it waits for the layers that an earlier pass began to fetch
         with ExitStack() as layers:  # one at a time, as a gather's buffer is a second copy
-            for parameters in [parameters_outside_layers(model), *map(nn.Module.parameters, decoder_layers(model).values())]:
+            for parameters in [
+                parameters_outside_layers(model),
+                *map(nn.Module.parameters, decoder_layers(model).values()),
+            ]:
                 layers.enter_context(self.deepspeed.zero.GatheredParameters(list(parameters)))
             yield
 
