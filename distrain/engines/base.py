@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import TypeVar
@@ -91,6 +92,10 @@ class Engine(ABC):
         results: list[T] = []  # not returned through the module, whose hooks would search them for tensors
         self.module(lambda: results.append(work()))
         return results[0]
+
+    def gathered(self) -> AbstractContextManager[None]:
+        """Within it the model's parameters are whole on every rank. Its modules must not be called, as they reshard."""
+        return nullcontext()
 
     def evaluate(self, batch: MicroBatch) -> None:
         self.run(lambda: self.objective.forward(batch))

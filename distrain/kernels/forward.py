@@ -1,6 +1,6 @@
 """Runs a transformers model on a micro-batch, with kernels applied to it."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
@@ -121,6 +121,11 @@ class ModelForward:
             self._working_weights = WorkingWeights(self.model, self.dtype, weight)
             if self.head:
                 self.head.working_weights = self._working_weights.copies
+
+    @property
+    def working_weights(self) -> Mapping[torch.Tensor, torch.Tensor]:
+        """By master weight."""
+        return self._working_weights.copies if self._working_weights else {}
 
     def pause_working_weights(self, is_paused: bool) -> None:
         """For a micro-batch whose layers run again in backward, outside the hooks that put the copies in place."""

@@ -56,7 +56,7 @@ class Decoding:
 @torch.no_grad()
 def choose_decoding(model_class: type, config: Any, device: torch.device) -> Decoding:
     """The fastest way that gives each row the logits that stock `generate` gives it alone."""
-    reasons = []
+    reasons: list[str] = []
     with torch.random.fork_rng(devices=[]), torch.autocast(device.type, enabled=False):
         trial = _Trial(model_class, config, device)
         for batching in _FASTEST_FIRST:

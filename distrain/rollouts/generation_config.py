@@ -14,7 +14,7 @@ from distrain.results.result_form import stop_tokens
 from distrain.rollouts.drafts import Draft
 from distrain.rollouts.requests import Sampling
 
-# The keys that change the logits, each with its value that does not. The first two kinds can take a whole batch at once.
+# The keys that change the logits, each with its value that does not. The first two kinds take a batch at once.
 _WHEN_SAMPLING = {"top_k": 0, "top_p": 1, "top_h": 0, "min_p": 0, "typical_p": 1, "epsilon_cutoff": 0, "eta_cutoff": 0}
 _FOR_ANY_ROW = {"repetition_penalty": 1, "suppress_tokens": None, "remove_invalid_values": False}
 _FOR_ONE_ROW = {
@@ -72,7 +72,7 @@ class GenerationRules:
         """As in transformers, a stop string may begin in the prompt."""
         if draft.ids[-1] in self.stop_tokens or not self._stop_strings:
             return draft.ids[-1] in self.stop_tokens
-        return bool(self._stop_strings(_ids([draft], torch.device("cpu")), None))  # type: ignore[arg-type]
+        return bool(self._stop_strings(_ids([draft], torch.device("cpu")), None))
 
     def search_beams(self, draft: Draft, inputs: dict[str, Any]) -> None:
         """Fills a draft by the beam search of transformers. `inputs` are the model's for its prompt."""

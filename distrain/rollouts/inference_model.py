@@ -29,7 +29,7 @@ def inference_model(
     """The weights must be whole. With `copies`, it may hold another copy of each matrix, in `dtype`."""
     view = _view(model, {})
     linears = [*linear_layers(view).values(), view.get_output_embeddings()]
-    matrices = [(layer, "weight") for layer in linears if isinstance(layer, nn.Module)]
+    matrices: list[tuple[Any, str]] = [(layer, "weight") for layer in linears if isinstance(layer, nn.Module)]
     matrices += [
         (b.experts, name) for b in moe_blocks(view) if is_fused(b.experts) for name in expert_matrices(b.experts)
     ]
@@ -59,6 +59,9 @@ def _view(module: Any, views: dict[nn.Module, Any]) -> Any:
         view = views[module] = object.__new__(type(module))
         vars(view).update(vars(module), _parameters=dict(module._parameters.items()), _buffers=dict(module._buffers))
         vars(view)["_modules"] = {name: _view(child, views) for name, child in module._modules.items()}
+        for name, value in vars(module).items():
+            if type(value) is list and value and all(isinstance(each, nn.Module) for each in value):
+                vars(view)[name] = [_view(each, views) for each in value]
         for kind in ("_forward_pre_hooks", "_forward_hooks"):
             hooks = getattr(module, kind).items()
             vars(view)[kind] = OrderedDict((key, hook) for key, hook in hooks if not _is_for_training(hook))
@@ -106,7 +109,7 @@ def _base_of_plain_lora(module: Any) -> Any:
 
 
 def _factors(module: Any) -> tuple[Any, Any]:
-    return *module.lora_A.values(), *module.lora_B.values()  # type: ignore[return-value]
+    return *module.lora_A.values(), *module.lora_B.values()
 
 
 def _merged(module: Any) -> torch.Tensor:

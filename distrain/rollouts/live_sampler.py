@@ -35,8 +35,8 @@ class LiveSampler:
     def _on_whole_weights(self, drafts: list[Draft], sampling: Sampling) -> None:
         """Each rank goes at its own pace, unless tokens travel between ranks to their experts."""
         language_model, world = self.engine.objective.language_model, self.engine.world
-        with self.engine.gathered() if self.decoder.memory.is_sharded else nullcontext():  # type: ignore[attr-defined]
-            working_weights = getattr(language_model.model_forward._working_weights, "copies", {})
+        with self.engine.gathered():
+            working_weights = language_model.model_forward.working_weights
             model = self.decoder.view(language_model.model, language_model.dtype, working_weights, drafts)
             with _in_step(model, world) if self.engine.dims.expert > 1 else nullcontext():
                 self.decoder.finish(model, drafts, sampling)
