@@ -13,6 +13,7 @@ from distrain.kernels.linear_cross_entropy import BLOCKS_PER_CHUNK, CHUNK_LOGITS
 from distrain.models.stats import ModelStats
 from distrain.optim.build import STATE_BYTES
 from distrain.planner.activations import ActivationMeter, Activations
+from distrain.planner.tower import ImageLoad, tower_memory
 from distrain.recipe import Recipe
 from distrain.runtime.gpus import USUAL_GPU, USUAL_LINK_GBIT
 from distrain.runtime.hardware import DTYPES, GIB
@@ -66,6 +67,7 @@ class Workload:
     largest_row: int  # a larger size in `row_counts` stands for this one
     largest_eval_row: int
     teacher: ModelStats | None = None
+    images: ImageLoad | None = None
 
     @property
     def mean_document(self) -> int:
@@ -139,6 +141,7 @@ def _in_evaluation(work: Workload, layout: Layout, machine: Machine) -> dict[str
         "optimizer": state.optimizer,
         "activations": _ALIVE_FRACTION * layer,
         "head": _head(work, layout, machine, tokens),
+        **_tower(work, layout, machine, tokens, _ALIVE_FRACTION * layer),
         **({"teacher": _teacher(work.teacher, layout, machine, tokens, layer)} if work.teacher else {}),
         "runtime": RUNTIME_BYTES[machine.device],
     }
@@ -160,9 +163,20 @@ def _in_training(work: Workload, layout: Layout, machine: Machine) -> dict[str, 
         "optimizer": state.optimizer,
         "activations": activations,
         "head": head,
+        **_tower(work, layout.for_row(work.largest_row), machine, tokens, activations + head),
         **({"teacher": _teacher(work.teacher, layout, machine, tokens, activations + head)} if work.teacher else {}),
         "runtime": RUNTIME_BYTES[machine.device],
     }
+
+
+def _tower(work: Workload, layout: Layout, machine: Machine, tokens: int, of_text: float) -> dict[str, float]:
+    """It runs before the decoder layers, so a call of it counts for what it needs beyond `of_text`, their bytes."""
+    if work.images is None:
+        return {}
+    kept, in_a_call = tower_memory(
+        work.images, work.stats, tokens, machine.device, machine.itemsize, recomputes=bool(layout.recompute)
+    )
+    return {"tower": kept + max(0, in_a_call - of_text)}
 
 
 def _teacher(stats: ModelStats, layout: Layout, machine: Machine, tokens: int, students: float) -> float:

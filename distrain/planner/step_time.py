@@ -40,6 +40,7 @@ def step_time(work: Workload, layout: Layout, machine: Machine) -> StepTime:
 
 
 def flops_per_token(work: Workload) -> float:
-    """With a teacher's forward pass."""
-    flops = work.stats.flops(tokens=1, targets=1, squared_lengths=work.mean_document)
+    """With the tower's work on its share of a row's images, and a teacher's forward pass."""
+    pixels = work.images.per_row / work.mean_row if work.images else 0
+    flops = work.stats.flops(tokens=1, targets=1, squared_lengths=work.mean_document, pixels=pixels)
     return flops + (work.teacher.forward_flops_per_token(work.mean_document) if work.teacher else 0)

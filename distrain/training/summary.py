@@ -22,6 +22,8 @@ def parameter_counts(job: Job) -> dict[str, int]:
     counts = {"total": stats.all.count, "trainable": stats.all.trainable}
     if stats.moe_layers:
         counts |= {"active": stats.active, "shared_experts": stats.shared, "routed_experts": stats.routed.count}
+    if stats.vision.count:
+        counts["vision"] = stats.vision.count
     if stats.all.quantized:
         counts["quantized"] = stats.all.quantized
     return counts
@@ -69,6 +71,7 @@ def opening_lines(job: Job, plan: Plan, setup: dict[str, Any]) -> list[str]:
         "model": f"{setup['model']}, {f'from {recipe.model.path}' if recipe.model.path else 'from scratch'}",
         "parameters": counts,
         **_tuning_facts(job, setup),
+        "vision": job.images and _vision_fact(job),
         "objective": _objective_fact(job, plan),
         "experts": job.stats.moe_layers and _experts_fact(job),
         "layout": ", ".join(engine),
@@ -142,6 +145,16 @@ def warnings(job: Job) -> list[str]:
     ]
 
 
+def _vision_fact(job: Job) -> str:
+    model = job.recipe.model
+    how = " by adapters" if model.lora else ""
+    return {
+        False: "the tower and the projector are frozen (model.train_vision)",
+        "projector": f"the projector trains{how}, and the tower is frozen",
+        True: f"the tower and the projector train{how}",
+    }[model.train_vision]
+
+
 def _experts_fact(job: Job) -> str:
     stats = job.stats
     return (
@@ -207,6 +220,7 @@ def _keys_without_effect(job: Job, plan: Plan) -> list[str]:
         ),
         "log.sample_tokens": not recipe.log.samples and "there are no log.samples",
         "model.freeze": not job.lazy_model.frozen_by_recipe and "those weights are frozen already",
+        "model.train_vision": not job.images and "there are no images",
         "log.profile": (recipe.log.profile or 0) > job.length.steps and "the run ends before that step",
         "layout.recompute": not job.stats.layers and "the model has no list of layers",
         "layout.tile_tokens": recipe.layout.tile_tokens and not plan.kernels.tileable and "no module can be tiled",

@@ -14,6 +14,7 @@ from distrain.engines.deepspeed.zero import ZeroEngine
 from distrain.engines.sharded_reading import gather_parts, read_own_part
 from distrain.engines.unused_parameters import hook_end_of_backward
 from distrain.modules.layers import decoder_layers, parameters_outside_layers
+from distrain.modules.vision import vision_modules
 from distrain.objectives.base import Counts
 from distrain.runtime import hardware
 
@@ -25,6 +26,15 @@ class Zero3Engine(ZeroEngine):
         super().__init__(context)
         # DeepSpeed lets go of a layer when its input's gradient is ready, and too early if that input needs none.
         hook_end_of_backward(self.lazy_model.model, torch.Tensor.requires_grad_)
+        self._remove_hooks_of(vision_modules(self.lazy_model.model))
+
+    def _remove_hooks_of(self, modules: set[nn.Module]) -> None:
+        """DeepSpeed wants all ranks to run the same modules. A tower's weights are gathered with the head's anyway."""
+        hooked = {id_ for module in modules for id_ in (*module._forward_pre_hooks, *module._forward_hooks)}
+        offload = self.zero.parameter_offload
+        for handle in (*offload.forward_hooks, *offload.backward_hooks):
+            if handle.id in hooked:
+                handle.remove()
 
     def _fill(self) -> None:
         self._own_parts: dict[str, torch.Tensor] = {}  # as they were read, until they become the master weights
