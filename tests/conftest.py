@@ -6,7 +6,7 @@ import torch
 
 from tests import emulator
 from tests.emulator import forwarding
-from tests.support import ranks, tiny
+from tests.support import ranks, s3, tiny
 
 pytest.register_assert_rewrite("tests.support.runs", "tests.support.gpu")
 torch.set_num_threads(1)  # tiny models gain nothing from threads, and the tests run side by side
@@ -27,6 +27,21 @@ def _isolated(tmp_path_factory):
 def model_of(tmp_path_factory):
     """The folder of a tiny random model of an architecture."""
     return functools.cache(lambda kind, **changes: tiny.save_model(tmp_path_factory.mktemp(kind), kind, **changes))
+
+
+@pytest.fixture(scope="session")
+def _s3_server():
+    with s3.S3() as server:
+        yield server
+
+
+@pytest.fixture
+def bucket(_s3_server, monkeypatch):
+    """A new one on an S3-compatible server, at which the environment points."""
+    for name, value in _s3_server.environment.items():
+        monkeypatch.setenv(name, value)
+    _s3_server.set_mode("up")
+    return _s3_server.new_bucket()
 
 
 def pytest_addoption(parser):

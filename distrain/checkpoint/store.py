@@ -94,7 +94,12 @@ def foreign_files(path: Path) -> list[str]:
         return [] if path.is_symlink() else [path.name]
     if checkpoint := try_to_open(path):
         return [name for name in files_in(path) if name != MANIFEST and name not in checkpoint.files]
-    return [name for name in files_in(path) if not _OWN_FILE.fullmatch(name)]
+    return [name for name in files_in(path) if not is_own_file(name)]
+
+
+def is_own_file(name: str) -> bool:
+    """Whether distrain writes a file of that name into a checkpoint."""
+    return bool(_OWN_FILE.fullmatch(name))
 
 
 def clear_after(folder: RunFolder, step: int) -> None:

@@ -48,8 +48,13 @@ class CheckpointWriter:
         world: World,
         identity: Identity,
         describe_model: Callable[[Path], None],
+        on_saved: Callable[[], None] = lambda: None,
     ) -> None:
-        """`identity` goes into the manifest; `describe_model` writes all of the model but its weights."""
+        """`identity` goes into the manifest; `describe_model` writes all of the model but its weights.
+
+        Rank 0 calls `on_saved` once a checkpoint is whole or amended, and the older ones are pruned.
+        """
+        self._on_saved = on_saved
         self.folder, self.config, self.world = folder, config, world
         self.identity, self.describe_model = identity, describe_model
         self._thread = ThreadPoolExecutor(1, "distrain-saver")
@@ -89,6 +94,7 @@ class CheckpointWriter:
             fix = "The checkpoint is whole; run the same command."
             raise RunError(f"Could not write {manifest}: {error}. {fix}") from error
         store.prune(self.folder, self.config, progress)
+        self._on_saved()
 
     def wait(self, seconds: float | None = None) -> None:
         saving, self._saving = self._saving, None
@@ -143,6 +149,7 @@ class CheckpointWriter:
             raise RunError(self._explain(path, failure))
         store.prune(self.folder, self.config, progress)
         log.info("saved %s", path)
+        self._on_saved()
 
     def _explain(self, path: Path, failure: str) -> str:
         earlier = self.folder.newest_checkpoint()

@@ -13,6 +13,7 @@ from distrain.cli.arguments import add_recipe, positive_int
 from distrain.errors import UserError
 from distrain.recipe import Recipe, SlurmConfig, load_recipe
 from distrain.recipe.saved import MODEL_KEYS, SHELL_KEYS, as_started, changes, code_in, refuse_changes, saved_form
+from distrain.runtime.object_store import is_url
 from distrain.runtime.secrets import HIDDEN
 from distrain.slurm.environment import variables_of_the_allocation
 from distrain.slurm.options import allocation, decides_memory, overruled_variables, parse, with_variables
@@ -98,6 +99,8 @@ def _unreadable_inputs(recipe: Recipe) -> list[tuple[str, str]]:
         for index, source in enumerate(sources or ()):
             if is_hub_name(source.path) and not source.dtype:
                 log.info("%s is not a local path, so the job will look for it on the Hub.", source.path)
+                continue
+            if is_url(source.path):  # only the job may have the credentials, and the room
                 continue
             try:
                 find_source(source, role, index, Cache(recipe.data.cache_dir))

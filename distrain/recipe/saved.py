@@ -37,7 +37,7 @@ KNOWN_BY_CONTENT = (
 )
 SHELL_KEYS = ("setup", "args")  # of the `slurm` section
 MODEL_KEYS = ("model.path", "model.adapter", "objective.teacher", "objective.reference")
-ADDRESS_KEYS = (*MODEL_KEYS, "data.train", "data.eval")
+ADDRESS_KEYS = (*MODEL_KEYS, "data.train", "data.eval", "checkpoint.mirror")
 _LISTED_CHANGES = 20
 
 
@@ -161,12 +161,15 @@ def _line(key: str, before: Any, now: Any) -> str:
     return f"{key}: was {json.dumps(before, ensure_ascii=False)}, is {json.dumps(now, ensure_ascii=False)}"
 
 
+def listed_changes(lines: list[str]) -> str:
+    more = [f"and {len(lines) - _LISTED_CHANGES:,} more"] if len(lines) > _LISTED_CHANGES else []
+    return "".join(f"\n  {line}" for line in lines[:_LISTED_CHANGES] + more)
+
+
 def refuse_changes(lines: list[str], run: Path) -> None:
     if lines:
-        listed = "".join(f"\n  {line}" for line in lines[:_LISTED_CHANGES])
-        more = f"\n  and {len(lines) - _LISTED_CHANGES:,} more" if len(lines) > _LISTED_CHANGES else ""
         raise UserError(
-            f"{run} already holds a run with different settings:{listed}{more}\n"
+            f"{run} already holds a run with different settings:{listed_changes(lines)}\n"
             f"Change them back to go on. To branch off instead, choose a new output_dir and set "
             f"checkpoint.resume_from={run}; to start again, train with --overwrite."
         )

@@ -244,6 +244,11 @@ class CheckpointConfig(Section):
     restart_schedule: bool = False
     """With `resume_from`: steps and schedule count from the branch point, while each source goes on where it was
     and the optimizer's state is kept. This is how to anneal."""
+    mirror: PathText | None = None
+    """An fsspec URL, such as `s3://bucket/runs`. Checkpoints and `final/` are copied in the background to a folder
+    there that is named as `output_dir` is. A start with an empty `output_dir` resumes that copy."""
+    mirror_wait_minutes: PositiveAmount = 30
+    """The longest that a run waits for its last copy before it stops or finishes."""
 
     @model_validator(mode="after")
     def _restart_needs_a_branch(self) -> Self:

@@ -53,8 +53,15 @@ def read_json(path: Path) -> Any:
 def json_object_in(path: Path) -> dict[str, Any]:
     """Empty if the file is missing, damaged or holds anything else."""
     try:
-        content = read_json(path)
-    except (OSError, ValueError, RecursionError):
+        return json_object_of(path.read_bytes())
+    except OSError:
+        return {}
+
+
+def json_object_of(text: bytes) -> dict[str, Any]:
+    try:
+        content = json.loads(text)
+    except (ValueError, RecursionError):
         return {}
     return content if isinstance(content, dict) else {}
 

@@ -37,9 +37,15 @@ class RunFolder:
         self.identity_file, self.stacks_file = self.path / ".identity.json", self.path / "stacks.txt"
         self.unfinished_reference_file = self.path / ".unfinished-reference.safetensors"
         self.origin = self.checkpoints / ".origin"  # what a branch began at, until its own first checkpoint
+        self.being_mirrored = self.checkpoints / ".being-mirrored"  # links that outlast a pruning
         self.wandb, self.tensorboard, self.slurm = (self.path / name for name in ("wandb", "tensorboard", "slurm"))
         self._lock = FileLock(self.lock_file)
         self._is_new = False
+
+    @property
+    def side_files(self) -> list[Path]:
+        """The files that only some runs write, and that a resume goes on with."""
+        return [self.samples_file, self.reference_file]
 
     def checkpoint(self, step: int) -> Path:
         return self.checkpoints / f"step-{step}"

@@ -7,6 +7,7 @@ In each pattern, group 1 is kept and the rest of the match is hidden.
 import re
 from collections.abc import Callable
 from typing import Any
+from urllib.parse import unquote
 
 HIDDEN = "<hidden>"
 
@@ -34,6 +35,7 @@ def _compile(*patterns: str) -> list[re.Pattern[str]]:
 
 _IN_ADDRESSES = _compile(
     r"(://)(?!(?:[\w.-]+:)?\$[\w{(])[^/\s]+(?=@)",
+    r"(://)[^/\s:@]+:(?!\d*/|\$[\w{(])[^\s@]+(?=@)",  # an S3 secret may have slashes; a port is no secret
     r"([?&][\w-]{0,40}(?:token|key|sig|signature|password|secret|credential)=)(?!\$)[^\s&\"']+",
     r"(hooks\.slack\.com/services/|discord\.com/api/webhooks/)[\w/-]+",
     rf"()(?<![\w-])(?-i:{_TOKEN_FORMATS})",
@@ -81,6 +83,20 @@ def redact_address(path_or_url: str) -> str:
 def redact(text: str) -> str:
     """For messages and log lines: also hides what is plainly named as a secret."""
     return _hide(_IN_TEXT, text)
+
+
+def without_credentials(url: str) -> str:
+    """The same for a URL and for its redacted form, and whoever reads it."""
+    return redact_address(url).replace(f"://{HIDDEN}@", "://")
+
+
+def redact_quoted(text: str, url: str) -> str:
+    """For a client's or a server's error, which may quote the secrets of `url` in any form."""
+    hidden = re.fullmatch("(.+)".join(map(re.escape, redact_address(url).split(HIDDEN))), url, re.DOTALL)
+    parts = {part for secret in (hidden.groups() if hidden else ()) for part in secret.split(":", 1)}
+    for secret in sorted(parts | set(map(unquote, parts)), key=len, reverse=True):
+        text = re.sub(rf"(?<![A-Za-z0-9]){re.escape(secret)}(?![A-Za-z0-9])", HIDDEN, text) if secret else text
+    return redact(text)
 
 
 def redact_shell(line: str) -> str:

@@ -56,7 +56,7 @@ class Run:
         job, point, folder = start.job, start.point, start.folder
         self.job, self.recipe, self.folder, self.world = job, point.recipe, folder, world
         self.progress, self.stop_request = replace(copy.deepcopy(point.progress), unobserved=None), stop_request
-        self._point, self._identity = point, start.identity
+        self._point, self._identity, self._mirror = point, start.identity, start.mirror
         self._functions = [UserFunction(each, "callbacks") for each in self.recipe.callbacks]
         self.reference = reference = reference_pass_of(job, world, folder, point, stop_request)
         if reference and reference.fingerprint:
@@ -71,7 +71,9 @@ class Run:
             if not isinstance(error, UserError):
                 folder.mark_failed(_reason(error))
             raise
-        writer = CheckpointWriter(folder, job.recipe.checkpoint, world, self._identity, self.metadata.write)
+        writer = CheckpointWriter(
+            folder, job.recipe.checkpoint, world, self._identity, self.metadata.write, start.mirror.wake
+        )
         saved_step = self.progress.step if point.checkpoint and not point.is_branch else None
         self.saver = Saver(writer, self.module.engine, saved_step, has_room_for_copy=plan.host.has_room_for_copy)
         self.rescue = Rescue(world, self._save)
@@ -123,6 +125,7 @@ class Run:
         ownership = Ownership(folder, self.recipe)
         ownership.claim(overwrite=point.overwrites)  # again, as the start may have taken long
         if point.overwrites:
+            self._mirror.clear()
             ownership.clear()
         resume.begin(folder, point, self._identity)
         step = self.progress.step - bool(point.progress.unobserved)  # the last one whose lines are whole
@@ -137,6 +140,7 @@ class Run:
         self.reporter.note_best(self.progress.best)
         if self.reference:
             self.reference.save(folder.reference_file, run_id)
+        self._mirror.start()
 
     def catch_up(self) -> None:
         """Runs the hooks that are due before the next step: at a first start, or those that a failure left undone."""
@@ -238,6 +242,7 @@ class Run:
         log.info("Stopped by %s after step %d. %s goes on from there.", reason, self.progress.step, fix)
         if self.reporter:
             self.reporter.close(status="stopped", stopped_by=reason)
+        self.world.on_rank0(self._mirror.finish)
 
     def finish(self) -> None:
         """Saves the last step, and writes `final/`."""
@@ -246,6 +251,7 @@ class Run:
         if self.reporter:
             finished_by = self.progress.finished_by
             self.reporter.close(status="finished", **({"finished_by": finished_by} if finished_by else {}))
+        self.world.on_rank0(self._mirror.finish)
 
     def _write_final(self) -> None:
         folder, progress, saving = self.folder, self.progress, self.recipe.checkpoint

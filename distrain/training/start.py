@@ -14,6 +14,7 @@ from distrain.runtime.stalls import StallWatch
 from distrain.runtime.world import World
 from distrain.training import inputs, resume, setup
 from distrain.training.branching import check_branch
+from distrain.training.mirroring import NoMirror, mirror_of
 from distrain.training.ownership import Ownership, remove_partial_files
 from distrain.training.resume import ResumePoint, find_resume_point
 
@@ -28,28 +29,39 @@ class Start:
     point: ResumePoint
     job: setup.Job
     identity: Identity  # what each checkpoint's manifest says of the run
+    mirror: NoMirror
 
 
 @contextmanager
-def locked_folder(recipe: Recipe, world: World) -> Iterator[RunFolder]:
+def started(recipe: Recipe, world: World, *, overwrite: bool) -> Iterator[Start | None]:
+    """Holds the run's folder and its mirror for the block. It gives None if the run is finished."""
     folder = RunFolder(recipe.output_dir)
     try:
         world.on_rank0(folder.lock)
         with StallWatch(world, folder, recipe.layout.timeout_minutes):
-            yield folder
+            recipe = store_datasets(recipe)
+            with mirror_of(recipe, folder, world.rank) as mirror:
+                start = _find_start(recipe, folder, mirror, world, overwrite=overwrite)
+                if start is None:  # an earlier start may have given up waiting for its last copy
+                    mirror.start()
+                    world.on_rank0(mirror.finish)
+                yield start
     finally:
         folder.unlock()
 
 
-def find_start(recipe: Recipe, folder: RunFolder, world: World, *, overwrite: bool) -> Start | None:
-    """None if the run is finished."""
-    recipe = store_datasets(recipe)
+def _is_restarted_job(folder: RunFolder, mirror: NoMirror) -> bool:
+    return restarts.is_restart_of(folder.status().get("jobs", {})) or mirror.is_restarted_job()
+
+
+def _find_start(recipe: Recipe, folder: RunFolder, mirror: NoMirror, world: World, *, overwrite: bool) -> Start | None:
     world.on_rank0(lambda: remove_partial_files(folder))
-    if overwrite and world.on_rank0(lambda: restarts.is_restart_of(folder.status().get("jobs", {}))):
+    if overwrite and world.on_rank0(lambda: _is_restarted_job(folder, mirror)):
         log.info("This job has been restarted, so it resumes its own run; --overwrite was for its first start.")
         overwrite = False
     if overwrite:
         inputs.refuse_overwriting_inputs(recipe, folder)
+    world.on_rank0(lambda: mirror.claim(overwrite=overwrite))
     run_id = world.on_rank0(lambda: Ownership(folder, recipe).claim(overwrite=overwrite))
     point = find_resume_point(recipe, folder, world, overwrite=overwrite)
     if point.is_finished and not point.moves(point.recipe):
@@ -61,4 +73,4 @@ def find_start(recipe: Recipe, folder: RunFolder, world: World, *, overwrite: bo
     inputs.check_base_model(job, folder, overwrite=overwrite, is_resume=bool(point.checkpoint and not point.is_branch))
     if point.is_branch:
         check_branch(job, point.progress)
-    return Start(folder, point, job, identity)
+    return Start(folder, point, job, identity, mirror)

@@ -7,12 +7,13 @@ from typing import Any
 
 from distrain.recipe import Recipe
 from distrain.runtime import console, failures
+from distrain.runtime.run_folder import RunFolder
 from distrain.runtime.signals import StopRequest
 from distrain.runtime.world import World, join
 from distrain.training.loop import training_steps
 from distrain.training.run import Run
 from distrain.training.sources import CorpusSource
-from distrain.training.start import find_start, locked_folder
+from distrain.training.start import started
 
 log = logging.getLogger(__name__)
 
@@ -37,8 +38,9 @@ def train(recipe: Recipe, *, overwrite: bool = False, raises_interrupt: bool = T
 def train_on(
     world: World, recipe: Recipe, *, overwrite: bool = False, stop: StopRequest | None = None
 ) -> dict[str, Any]:
-    with locked_folder(recipe, world) as folder:
-        if start := find_start(recipe, folder, world, overwrite=overwrite):
+    folder = RunFolder(recipe.output_dir)
+    with started(recipe, world, overwrite=overwrite) as start:
+        if start:
             with stop or StopRequest(world.size) as request:  # until here a signal ends the process, at no loss
                 _train(Run(start, world, request))
         else:

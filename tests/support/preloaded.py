@@ -13,7 +13,7 @@ MODULES = [
         "distrain.engines.fsdp",
         "distrain.engines.deepspeed.zero3",
     ),
-    *("distrain.models.lora", "accelerate", "torch._dynamo", "transformers.conversion_mapping", "pytest"),
+    *("distrain.models.lora", "accelerate", "torch._dynamo", "transformers.conversion_mapping", "pytest", "s3fs"),
     *(f"transformers.models.{name}.modeling_{name}" for name in ("llama", "qwen2_moe", "qwen3_moe", "deepseek_v3")),
 ]
 # These would start a real GPU's CUDA, which does not survive a fork.

@@ -23,6 +23,12 @@ class DataFile:
     format: str
     compression: str | None = None
     encoding: str | None = None
+    url: str | None = None  # where it was fetched from, without credentials
+
+    @property
+    def label(self) -> str:
+        """As the user knows it."""
+        return self.url or str(self.path)
 
     @property
     def is_prose(self) -> bool:
@@ -39,7 +45,7 @@ class DataFile:
     def place(self, number: int) -> str:
         earlier_on_line, line = divmod(number, NEXT_ON_LINE)
         unit = "row" if self.format in TABLE_FORMATS else "line"
-        return f"{self.path}, {unit} {line}" + (f", record {earlier_on_line + 1}" if earlier_on_line else "")
+        return f"{self.label}, {unit} {line}" + (f", record {earlier_on_line + 1}" if earlier_on_line else "")
 
     def error(self, number: int, cause: str) -> UserError:
         return UserError(f"{self.place(number)}: {cause}.")
