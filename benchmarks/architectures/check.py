@@ -13,7 +13,7 @@ import peft
 import torch
 from safetensors.torch import load_file
 
-from benchmarks.architectures import shrink
+from benchmarks.architectures import sampling, shrink
 from distrain.cli import main
 from tests.support import oracle
 
@@ -24,14 +24,16 @@ class Verdict(Exception):
     """Ends a check early. Its arguments are the verdict and the reason."""
 
 
-def check(model_type: str, folder: Path) -> dict[str, Any]:
+def check(model_type: str, folder: Path, *, only_sampler: bool = False) -> dict[str, Any]:
     """`verdict` is ok, refused, crashed or wrong; or skipped, where stock transformers cannot run the type on text."""
     result = {"type": model_type, "class": shrink.CLASS_NAMES[model_type], "verdict": "ok"}
     try:
         trial = _Trial(model_type, folder)
-        result["batches"] = trial.full_run()
-        trial.lora_run()
-        trial.plan_at_full_size()
+        if not only_sampler:
+            result["batches"] = trial.full_run()
+            trial.lora_run()
+            trial.plan_at_full_size()
+        result["sampler"] = trial.sample()
     except Verdict as verdict:
         result |= dict(zip(("verdict", "reason"), verdict.args, strict=True))
     return result
@@ -127,6 +129,19 @@ class _Trial:
         towers = "vision|visual|audio|image|projector"
         if adapted := [name for name in load_file(out / "final/adapter_model.safetensors") if re.search(towers, name)]:
             raise Verdict("wrong", f"{adapted[0]} adapts a tower")
+
+    def sample(self) -> str:
+        """Returns how the type is sampled."""
+        model = self._load(self.base)
+        try:
+            oracle.logprobs_in_generate(model, self.rows[1]["input_ids"], self.rows[2]["input_ids"][:3])
+        except Exception:
+            return "not checked, as stock generate fails"
+        with _stock("crashed", "generate"):
+            label, error = sampling.check_sampler(self.model_type, model, self.folder / "sampled")
+        if not error <= sampling.TOLERANCE:
+            raise Verdict("wrong", f"a sample's log-probability is {error:.2g} from its value alone, with {label}")
+        return label
 
     def plan_at_full_size(self) -> None:
         config = shrink.full_size_config(self.model_type)

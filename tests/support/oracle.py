@@ -24,6 +24,19 @@ def evaluate(model, rows):
     return sum(summed_loss(model.eval(), row) for row in rows).item() / targets_in(rows)
 
 
+def logprobs_in_generate(model, prompt, ids, temperature=1.0):
+    """Of `ids`, when stock `generate` is made to write them after the prompt alone."""
+    inputs = torch.tensor([prompt])
+    found = model.generate(
+        inputs,
+        attention_mask=torch.ones_like(inputs),
+        prefix_allowed_tokens_fn=lambda _, so_far: [ids[len(so_far) - len(prompt)]],
+        **{"max_new_tokens": len(ids), "do_sample": False, "use_cache": True},
+        **{"output_logits": True, "return_dict_in_generate": True},
+    )
+    return (torch.cat(found.logits) / temperature).log_softmax(1)[range(len(ids)), ids]
+
+
 def _routing_terms(logits, chosen, is_sigmoid):
     experts = logits.shape[1]
     scores = logits.sigmoid() / logits.sigmoid().sum(1, keepdim=True) if is_sigmoid else logits.softmax(1)
