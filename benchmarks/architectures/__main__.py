@@ -72,7 +72,7 @@ def main() -> int:
     parser.add_argument("types", nargs="*")
     parser.add_argument("--sampler", action="store_true")
     parser.add_argument("--table", action="store_true")
-    args = parser.parse_args()
+    args = parser.parse_intermixed_args()
     if unknown := set(args.types) - shrink.CLASS_NAMES.keys():
         parser.error(f"transformers has no causal LM or wrapper of type {', '.join(sorted(unknown))}")
     torch.set_num_threads(1)  # threads do not survive a fork
@@ -85,7 +85,11 @@ def main() -> int:
     results = []
     for model_type in args.types or sorted(shrink.CLASS_NAMES):
         results.append(result := result_of(model_type, args.folder.resolve(), bool(args.types), args.sampler))
-        print(f"{model_type:28}{result['verdict']:9}{result.get('reason') or result.get('sampler', '')}", file=sys.stderr, flush=True)
+        print(
+            f"{model_type:28}{result['verdict']:9}{result.get('reason') or result.get('sampler', '')}",
+            file=sys.stderr,
+            flush=True,
+        )
     counts = collections.Counter(result["verdict"] for result in results)
     print(table(results) if args.table else dict(counts))
     return int(bool(counts["crashed"] or counts["wrong"]))

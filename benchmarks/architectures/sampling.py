@@ -39,7 +39,7 @@ _BY_LENGTH = {
     "llama": [_long_rope, _dynamic_rope],
     "phi3": [_long_rope],
     "phimoe": [_long_rope],
-    "llama4_text": [lambda _: {"floor_scale": 16, "no_rope_layers": [0, 0]}],
+    "llama4_text": [lambda _: {"floor_scale": 16}],
 }
 
 
@@ -53,19 +53,20 @@ def check_sampler(model_type: str, model: Any, folder: Path) -> tuple[str, float
     vocabulary = Tokenizer(models.WordLevel({str(id_): id_ for id_ in range(shrink.VOCABULARY)}, "0"))
     PreTrainedTokenizerFast(tokenizer_object=vocabulary, eos_token=str(_STOP_TOKENS[0])).save_pretrained(folder)
     (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": _STOP_TOKENS}))
-    keys, errors = json.loads((folder / "config.json").read_text()), [_largest_error(model_type, folder)]
+    decoding = choose_decoding(type(model), model.config, torch.device("cpu"))
+    count = _SAMPLES if decoding.batching else 1
+    keys, errors = json.loads((folder / "config.json").read_text()), [_largest_error(model_type, folder, count)]
     for change in _BY_LENGTH.get(model_type, ()):
         (folder / "config.json").write_text(json.dumps(keys | change(keys)))
-        errors.append(_largest_error(model_type, folder))
-    return choose_decoding(type(model), model.config, torch.device("cpu")).label, torch.tensor(errors).max().item()
+        errors.append(_largest_error(model_type, folder, count))
+    return decoding.label, torch.tensor(errors).max().item()
 
 
-def _largest_error(model_type: str, folder: Path) -> float:
+def _largest_error(model_type: str, folder: Path, count: int) -> float:
     """Of each prompt's longest sample."""
     draw = random.Random(0)
     prompts = [draw.choices(range(shrink.FIRST_PLAIN_TOKEN, _STOP_TOKENS[0]), k=length) for length in _PROMPT_LENGTHS]
     model = oracle.load(folder, shrink.model_class(model_type))
-    count = _SAMPLES if choose_decoding(type(model), model.config, torch.device("cpu")).batching else 1
     samples = generate(folder, [{"input_ids": ids} for ids in prompts], _NEW_TOKENS, count, temperature=1)
     errors = []
     for place, prompt in enumerate(prompts):

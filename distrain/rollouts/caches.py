@@ -4,6 +4,7 @@ Rows are aligned on the right, as in a left-padded batch, so the model's own mas
 state has no length, so it never sees that padding.
 """
 
+from abc import ABC
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -85,7 +86,7 @@ def _rows(values: torch.Tensor, index_B: torch.Tensor | None) -> torch.Tensor:
     return values if index_B is None else values.index_select(0, index_B)
 
 
-class _InPlace:
+class _InPlace(ABC):  # as the layers are, or Python would not change their class
     """A cache layer whose keys and values are views of buffers. The stock one copies all of them for each token."""
 
     keys: torch.Tensor

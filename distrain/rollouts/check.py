@@ -71,15 +71,16 @@ def choose_decoding(model_class: type, config: Any, device: torch.device) -> Dec
 
 
 def _longest_in_a_batch(config: Any) -> float:
-    """Up to this length, a row's results do not depend on the longest row beside it. No short trial could show that."""
+    """Up to this length, a row's results do not depend on the longest row beside it. No short trial could show that.
+
+    Dynamic RoPE changes only beyond the model's positions, where sampling ends.
+    """
     text = config.get_text_config()
     rope = getattr(text, "rope_parameters", None) or {}
     bounds = [text.floor_scale] if getattr(text, "attn_temperature_tuning", False) else []  # it counts the padding
     for keys in [rope, *(of_layers for of_layers in rope.values() if isinstance(of_layers, dict))]:
         if keys.get("rope_type") == "longrope":
             bounds.append(keys["original_max_position_embeddings"])
-        elif "dynamic" in keys.get("rope_type", ""):
-            bounds.append(text.max_position_embeddings)
     return min(bounds, default=math.inf) - 1
 
 

@@ -16,7 +16,7 @@ from distrain.rollouts.drafts import Draft
 from distrain.rollouts.generation_config import GenerationRules
 from distrain.rollouts.inference_model import inference_model
 from distrain.rollouts.memory import SamplingMemory
-from distrain.rollouts.model_calls import ModelCalls, prompt_inputs, run_idle
+from distrain.rollouts.model_calls import ModelCalls, prompt_inputs
 from distrain.rollouts.one_at_a_time import decode_alone
 from distrain.rollouts.requests import Completion, Request, Sampling
 from distrain.runtime.world import World
@@ -62,8 +62,6 @@ class Decoder:
         if self.decoding.batching and not rules.searches_beams:
             self._finish_in_batches(model, drafts, rules)
         for draft in (each for each in drafts if not each.is_finished):
-            if draft.longest > self.decoding.longest:
-                run_idle(model, device)  # dynamic RoPE keeps a longer row's frequencies until it sees a short one
             if rules.searches_beams:
                 rules.search_beams(draft, prompt_inputs(draft.request, device))
             else:

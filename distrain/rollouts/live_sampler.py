@@ -5,11 +5,12 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from distrain.engines.base import Engine
 from distrain.models.spec import is_native
 from distrain.rollouts.decoder import Decoder
 from distrain.rollouts.drafts import Draft
-from distrain.rollouts.model_calls import run_idle
 from distrain.rollouts.requests import Completion, Request, Sampling
 from distrain.runtime import hardware
 from distrain.runtime.world import World
@@ -57,4 +58,4 @@ def _in_step(model: Any, world: World) -> Iterator[None]:
     with model.register_forward_pre_hook(announce):
         yield
     while world.exchange([0]).any():
-        run_idle(model, world.device)
+        model(input_ids=torch.zeros(1, 2, dtype=torch.long, device=world.device), use_cache=False)

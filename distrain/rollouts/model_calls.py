@@ -25,11 +25,6 @@ def prompt_inputs(request: Request, device: torch.device) -> dict[str, Any]:
     return {"input_ids": ids_BL, "attention_mask": torch.ones_like(ids_BL)} | media
 
 
-def run_idle(model: Any, device: torch.device) -> None:
-    """A forward pass whose result nobody needs."""
-    model(input_ids=torch.zeros(1, 2, dtype=torch.long, device=device), use_cache=False)
-
-
 class ModelCalls:
     """Calls a model with those of the usual inputs that it takes."""
 
