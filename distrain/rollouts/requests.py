@@ -18,9 +18,9 @@ class Request:
     key: int = 0
     samples: range = range(1)  # their numbers
     position: int = 0  # of the first new token; in a later turn, the tokens of the episode so far
-    # Further inputs of the model for this prompt, such as its images. With `position_ids`, the new tokens go on from
+    # Given `ids`, further inputs of the model, such as images. With `position_ids`, the new tokens go on from
     # their largest. Only the rank that samples calls it.
-    media: Callable[[], dict[str, Any]] | None = None
+    media: Callable[[Sequence[int]], dict[str, Any]] | None = None
 
 
 @dataclass(frozen=True)
