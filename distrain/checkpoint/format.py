@@ -44,6 +44,7 @@ class Progress:
     step: int = 0
     cursor: int = 0  # rows taken so far
     taken: int = 0  # of those, by the latest step. A step on the user's own rows takes none
+    total_tokens: int = 0
     data: dict[str, Any] = field(default_factory=dict)  # each source's position and the held-out rows, as JSON values
     updates: int = 0  # steps that were not skipped: the optimizer's own count
     skipped_in_a_row: int = 0

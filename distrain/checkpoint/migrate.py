@@ -60,8 +60,10 @@ def manifest(stored: Keys, checkpoint: Path) -> Keys:
 def _progress(stored: Keys, run: RunFolder | None) -> Keys:
     progress = stored["progress"] | {"keeps_tokenizer": f"{MODEL_FOLDER}/tokenizer.json" in stored["files"]}
     progress.pop("is_branch", None)
+    lines = run.metrics(progress["step"]) if run else []
     if "lr" not in progress and run:
-        progress["lr"] = next((line["lr"] for line in reversed(run.metrics(progress["step"])) if "lr" in line), None)
+        progress["lr"] = next((line["lr"] for line in reversed(lines) if "lr" in line), None)
+    progress["total_tokens"] = sum(line.get("tokens", 0) for line in lines)
     recipe, train = stored["recipe"], stored["recipe"]["data"]["train"]
     sources = [content or source["path"] for content, source in zip(_sources(stored), train, strict=True)]
     weights = [source["weight"] for source in train]

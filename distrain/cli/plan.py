@@ -58,7 +58,7 @@ def _lines(plan: dict[str, Any]) -> list[str]:
         ("parameters", ", ".join(f"{count:,} {kind.replace('_', ' ')}" for kind, count in plan["parameters"].items())),
         ("length", length or "unknown without the data; set train.steps or train.tokens"),
         ("rows", f"{plan['mean_row_tokens']:,} tokens on average, and up to {plan['largest_row_tokens']:,}"),
-        ("epochs", ", ".join(f"{epochs:,.2f} over {source}" for source, epochs in plan["passes"].items())),
+        *(("epochs" if at == 0 else "", line) for at, line in enumerate(_sources(plan))),
         ("time", "gpu" in plan and _time(plan)),
         ("checkpoint", f"{plan['checkpoint_gib']:,.2f} GiB each"),
         ("layout", _overrides(plan)),
@@ -71,6 +71,13 @@ def _lines(plan: dict[str, Any]) -> list[str]:
         ("advice", not plan["fits"] and _advice(plan["advice"])),
     ]
     return [f"{name:11} {fact}" for name, fact in facts if fact]
+
+
+def _sources(plan: dict[str, Any]) -> list[str]:
+    return [
+        f"{epochs:,.2f} over {source}: about {plan['tokens_by_source'][source]:,} tokens"
+        for source, epochs in plan["passes"].items()
+    ]
 
 
 def _overrides(plan: dict[str, Any]) -> str:

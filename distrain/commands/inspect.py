@@ -11,6 +11,7 @@ from distrain.commands.autograd_graph import write_graph
 from distrain.engines.layout import for_one_process
 from distrain.models.lazy_model import LazyModel
 from distrain.recipe import Recipe
+from distrain.recipe.stages import at_step
 from distrain.runtime import hardware
 from distrain.runtime.world import World
 from distrain.training.setup import Job, build, plan, prepare
@@ -26,7 +27,7 @@ def inspect_recipe(recipe: Recipe, graph: Path | None) -> list[str]:
     built = build(job, planned, world)
     engine, loader = built.engine, built.loader
     lazy_model, rows = job.lazy_model, job.corpus.train
-    batch = loader.load(rows, rows.pick(0, min(_TRIAL_ROWS, recipe.train.global_batch_size)))
+    batch = loader.load(rows, rows.pick(0, min(_TRIAL_ROWS, at_step(recipe.train.global_batch_size, 1))))
     for index, micro_batch in enumerate(loader.micro_batches(batch)):
         loss = engine.objective(micro_batch, batch.counts)
         if graph and index == 0:

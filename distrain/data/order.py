@@ -1,5 +1,6 @@
 """Shuffling and mixing as pure functions of a position, so that a resume replays nothing."""
 
+import bisect
 import heapq
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -102,6 +103,46 @@ def _descend(node: _Fork | int, first: int, slots: np.ndarray) -> Iterator[tuple
     goes_light = light_so_far[1:] > light_so_far[:-1]
     yield from _descend(node.light, int(light_so_far[0]), slots[goes_light])
     yield from _descend(node.heavy, first - int(light_so_far[0]), slots[~goes_light])
+
+
+class StagedMixture:
+    """Mixtures that follow each other. Each stream goes on where it was, and a weight of 0 leaves it out."""
+
+    def __init__(self, stages: Sequence[tuple[int, Sequence[float]]]) -> None:
+        """A stage is its first position and each stream's weight. The first stage's position is where counts begin."""
+        self.starts = [start for start, _ in stages]
+        self._stages: list[tuple[np.ndarray, Mixture, np.ndarray]] = []  # each with its streams and their offsets
+        had = np.zeros(len(stages[0][1]), np.int64)
+        for (start, weights), end in zip(stages, [*self.starts[1:], self.starts[-1]], strict=True):
+            streams = np.flatnonzero(weights)
+            mixture, offsets = Mixture([weights[stream] for stream in streams.tolist()]), had.copy()
+            for at, count in mixture.counts(start).items():
+                offsets[streams[at]] -= count
+            self._stages.append((streams, mixture, offsets))
+            had = self._counts_in(len(self._stages) - 1, end)
+
+    def assign(self, cursor: int, count: int) -> tuple[np.ndarray, np.ndarray]:
+        """For each position: its stream, and how many positions that stream has had before."""
+        stage = bisect.bisect_right(self.starts, cursor) - 1
+        streams, mixture, offsets = self._stages[stage]
+        here = min([count, *(start - cursor for start in self.starts[stage + 1 :])])
+        at, before = mixture.assign(cursor, here)
+        found = streams[at], before + offsets[streams[at]]
+        if here == count:
+            return found
+        later = self.assign(cursor + here, count - here)
+        return np.append(found[0], later[0]), np.append(found[1], later[1])
+
+    def counts(self, positions: int) -> np.ndarray:
+        """How many positions each stream has had before that one."""
+        return self._counts_in(bisect.bisect_right(self.starts, positions) - 1, positions)
+
+    def _counts_in(self, stage: int, positions: int) -> np.ndarray:
+        streams, mixture, offsets = self._stages[stage]
+        counts = offsets.copy()
+        for at, count in mixture.counts(positions).items():
+            counts[streams[at]] += count
+        return counts
 
 
 class Position(NamedTuple):

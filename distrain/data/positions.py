@@ -60,11 +60,12 @@ class PartState:
         return {"number": self.number, "segments": self.segments, "start": self.start, "now": now}
 
 
-def positions_of_a_branch(saved: Mapping[str, Any], cursor: int) -> dict[str, Any]:
-    """The positions that a branch starts with. `cursor` is its own count of rows at that start."""
+def positions_of_a_branch(saved: Mapping[str, Any], cursor: int, step: int = 0) -> dict[str, Any]:
+    """The positions that a branch starts with. `cursor` and `step` are its own counts of rows and steps by then."""
+    start = {"since": cursor, "since_step": step}
     if "from_start" in saved:
-        return {"since": cursor, "parts": [], "whole_sources": list(_whole_sources(**saved["from_start"]))}
-    return {"since": cursor, "parts": [part | {"start": part["now"]} for part in saved.get("parts", [])]}
+        return start | {"parts": [], "whole_sources": list(_whole_sources(**saved["from_start"]))}
+    return start | {"parts": [part | {"start": part["now"]} for part in saved.get("parts", [])]}
 
 
 def _whole_sources(

@@ -1,6 +1,7 @@
 """Shows rows to a person."""
 
 import io
+from collections.abc import Iterator
 from typing import Any, TextIO
 
 import numpy as np
@@ -19,7 +20,15 @@ def describe_lengths(lengths: np.ndarray, of_rows: int) -> str:
     return f"{of_rows:,} rows; length percentiles in tokens: {figures}{sample}"
 
 
-def show_rows(rows: list[tuple[int, Row]], tokenizer: Any, stream: TextIO, are_pairs: bool = False) -> None:
+def as_json(row: Row, is_pair: bool) -> dict[str, Any]:
+    line: dict[str, Any] = {"input_ids": row.input_ids.tolist(), "labels": row.labels.tolist()}
+    if is_pair:
+        line["rejected_start"] = int(row.starts[1])
+    return line | {name: np.asarray(value).tolist() for name, value in row.fields.items()}
+
+
+def show_rows(rows: list[tuple[str, Row]], tokenizer: Any, stream: TextIO, are_pairs: bool = False) -> None:
+    """Each row comes with its origin, which may be empty."""
     from rich.console import Console
     from rich.text import Text
 
@@ -29,20 +38,29 @@ def show_rows(rows: list[tuple[int, Row]], tokenizer: Any, stream: TextIO, are_p
     in_colour = console.color_system is not None and not console.no_color
     if rows:
         console.print(Text(f"Learned tokens are {'green' if in_colour else 'within ⟦ ⟧'}."))
-    titled = [(f"row {place + 1}", row) for place, row in rows]
+    titled = [(f"row {number}", origin, row) for number, (origin, row) in enumerate(rows, 1)]
     if are_pairs:
-        titled = [(f"{title}, {name}", side) for title, row in titled for name, side in _sides(row)]
-    for title, row in titled:
-        console.print(Text(f"\n{title}: {len(row):,} tokens, {row.learned:,} learned", style="bold"))
+        titled = [(f"{title}, {name}", origin, side) for title, origin, row in titled for name, side in _sides(row)]
+    for title, origin, row in titled:
+        facts = [f"{len(row):,} tokens", f"{row.learned:,} learned", *_numbers(row), *filter(None, [origin])]
+        console.print(Text(f"\n{title}: {', '.join(facts)}", style="bold"))
         text = Text()
         for piece, learned in _runs(row, tokenizer):
             text.append(piece if in_colour or not learned else f"⟦{piece}⟧", style="green" if learned else "dim")
         console.print(text)
 
 
+def _numbers(row: Row) -> Iterator[str]:
+    for name in row.fields if row.learned else ():
+        values = row.learned_values(name, 0)
+        yield (
+            f"{name} {values[0]:g}" if values.min() == values.max() else f"{name} {values.min():g} to {values.max():g}"
+        )
+
+
 def _sides(pair: Row) -> list[tuple[str, Row]]:
     parts = {"chosen": slice(pair.starts[1]), "rejected": slice(pair.starts[1], None)}
-    return [(name, Row(pair.input_ids[part], pair.labels[part])) for name, part in parts.items()]
+    return [(name, Row(pair.input_ids[part], pair.labels[part], fields=pair.fields)) for name, part in parts.items()]
 
 
 def _runs(row: Row, tokenizer: Any) -> list[tuple[str, bool]]:

@@ -1,6 +1,7 @@
 """What a source gives to training and to evaluation, once its held-out rows are known."""
 
 from collections import Counter
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -10,7 +11,7 @@ from distrain.data.positions import SourceFiles
 from distrain.data.ranges import Ranges, chunks, joined, size_counts
 from distrain.data.row import Row
 from distrain.data.source_rows import SourceRows
-from distrain.data.windows import SplicedText, Windows
+from distrain.data.windows import SplicedText, Stretch, Windows
 
 
 class SelectedRows:
@@ -28,6 +29,9 @@ class SelectedRows:
 
     def row(self, index: int) -> Row:
         return self._rows.row(int(self._ranges.items_at(np.array(index))))
+
+    def stretches(self, index: int) -> Iterator[Stretch]:
+        return self._rows.stretches(int(self._ranges.items_at(np.array(index))))
 
     def holes(self) -> np.ndarray:
         """The indices that have no row."""

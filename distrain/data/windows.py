@@ -18,6 +18,8 @@ from distrain.runtime.files import read_json, write_json
 
 _CHUNK_TOKENS, _MOST_TOKENS_UNCACHED = 1 << 21, 1 << 26
 
+Stretch = tuple[StoredPart | FlatFile, int, int]  # where some tokens are stored, with their start and stop there
+
 
 class TokenStream(Protocol):
     """Running text as token ids. Its first token begins a document."""
@@ -39,7 +41,7 @@ class CachedText:
         self.part, self.tokens, self.has_fields = part, part.summary.tokens, bool(part.summary.fields)
 
     def stretches(self, start: int, stop: int) -> Iterator["Stretch"]:
-        yield self, start, stop
+        yield self.part, start, stop
 
     def read(self, start: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
         ends = self.part.array("ends")
@@ -61,7 +63,7 @@ class FlatText:
         self.file, self.eos, self.tokens, self.has_fields = file, eos, file.tokens, False
 
     def stretches(self, start: int, stop: int) -> Iterator["Stretch"]:
-        yield self, start, stop
+        yield self.file, start, stop
 
     def read(self, start: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
         tokens = self._mapped()
@@ -79,9 +81,6 @@ class FlatText:
 
     def _mapped(self) -> np.ndarray:
         return mapped(self.file.path, self.file.dtype, self.file.offset, self.file.digest)
-
-
-Stretch = tuple[CachedText | FlatText, int, int]  # a stored text, with the start and stop of some of its tokens
 
 
 class SplicedText:
@@ -138,12 +137,15 @@ class Windows:
         labels[starts] = IGNORE_INDEX
         return Row(input_ids, labels, starts, self._fields(index) if self.text.has_fields else {})
 
+    def stretches(self, index: int) -> Iterator[Stretch]:
+        return self.text.stretches(index * self.width, (index + 1) * self.width)
+
     def _fields(self, index: int) -> Fields:
         spans: list[FieldSpan] = []
         length = 0
-        for text, start, stop in self.text.stretches(index * self.width, (index + 1) * self.width):
-            if isinstance(text, CachedText):
-                spans += text.part.field_spans(start, stop, length)
+        for stored, start, stop in self.stretches(index):
+            if isinstance(stored, StoredPart):
+                spans += stored.field_spans(start, stop, length)
             length += stop - start
         return fields_of(spans, length)
 

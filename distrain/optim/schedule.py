@@ -2,9 +2,11 @@
 
 import logging
 import math
+import operator
 from dataclasses import dataclass
 
 from distrain.recipe import OptimConfig, TrainConfig
+from distrain.recipe.stages import combined, step_reaching, total_over
 
 log = logging.getLogger(__name__)
 
@@ -18,17 +20,31 @@ class RunLength:
 
 
 def run_length(
-    train: TrainConfig, rows_per_epoch: int, mean_row_length: float, step: int = 0, cursor: int = 0
+    train: TrainConfig, rows_per_epoch: int, mean_row_length: float | dict[int, float], step: int = 0, cursor: int = 0
 ) -> RunLength:
-    """`step` and `cursor` say where a branched run starts, which may have taken other batches until then."""
+    """`step` and `cursor` say where a branched run starts, which may have taken other batches until then.
+
+    The mean row length has stages where the mixture has.
+    """
     batch = train.global_batch_size
     if train.steps:
-        return RunLength(train.steps, cursor + (train.steps - step) * batch)
+        return RunLength(train.steps, cursor + total_over(batch, step, train.steps))
     if train.tokens:
-        rows = math.ceil(round(train.tokens / mean_row_length / batch, 6)) * batch
+        rows = total_over(batch, 0, step_reaching(_tokens(train, mean_row_length), train.tokens))
     else:
         rows = math.ceil(round((train.epochs or 1) * rows_per_epoch, 6))
-    return RunLength(step + math.ceil((rows - cursor) / batch), rows)
+    return RunLength(step_reaching(batch, rows - cursor, step), rows)
+
+
+def mean_over_the_run(train: TrainConfig, mean_row_length: float | dict[int, float], steps: int) -> float:
+    """The mean length of the rows that so many steps take."""
+    batch, steps = train.global_batch_size, max(steps, 1)
+    return total_over(_tokens(train, mean_row_length), 0, steps) / total_over(batch, 0, steps)
+
+
+def _tokens(train: TrainConfig, mean_row_length: float | dict[int, float]) -> dict[int, float]:
+    """Of one step, by stage."""
+    return combined(operator.mul, train.global_batch_size, mean_row_length)
 
 
 class Schedule:

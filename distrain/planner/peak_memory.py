@@ -15,6 +15,7 @@ from distrain.optim.build import STATE_BYTES
 from distrain.planner.activations import ActivationMeter, Activations
 from distrain.planner.tower import ImageLoad, tower_memory
 from distrain.recipe import Recipe
+from distrain.recipe.stages import stages_of, total_over
 from distrain.runtime.gpus import USUAL_GPU, USUAL_LINK_GBIT
 from distrain.runtime.hardware import DTYPES, GIB
 
@@ -73,6 +74,17 @@ class Workload:
     def mean_document(self) -> int:
         return round(self.mean_row / (2 if self.recipe.objective.takes_pairs else 1))
 
+    @property
+    def mean_batch(self) -> int:
+        """The rows of a typical step. Time and traffic go by this, and memory by the largest."""
+        steps = max(self.steps, 1)
+        return round(total_over(self.recipe.train.global_batch_size, 0, steps) / steps)
+
+    @property
+    def largest_batch(self) -> int:
+        stages = stages_of(self.recipe.train.global_batch_size)
+        return max(rows for step, rows in stages.items() if step <= max(self.steps, 1))
+
     def up_to(self, size: int) -> "Workload":
         """Of the micro-batches that train on no larger row."""
         return replace(self, largest_row=size, largest_eval_row=0)
@@ -93,7 +105,7 @@ class Workload:
 
     def tokens_per_rank(self, machine: Machine) -> float:
         """In a typical step."""
-        return self.recipe.train.global_batch_size * self.mean_row / machine.ranks
+        return self.mean_batch * self.mean_row / machine.ranks
 
     def tokens_of_several_rows(self, layout: Layout) -> int:
         """The most that one rank's micro-batch holds, unless it is a single row."""
@@ -102,7 +114,7 @@ class Workload:
 
     def largest_micro_batch(self, layout: Layout) -> int:
         """One rank's tokens. It holds whole rows, and at worst all of a step's are as large as the largest."""
-        rows, ranks = self.recipe.train.global_batch_size, layout.context_parallel or 1
+        rows, ranks = self.largest_batch, layout.context_parallel or 1
         several = min(self.tokens_of_several_rows(layout) * ranks, rows * self.largest_row)
         return math.ceil(max(self.largest_row, several) / ranks)
 

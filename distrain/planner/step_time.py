@@ -30,7 +30,7 @@ class StepTime:
 
 
 def step_time(work: Workload, layout: Layout, machine: Machine) -> StepTime:
-    stats, rows = work.stats, work.recipe.train.global_batch_size
+    stats, rows = work.stats, work.mean_batch
     slower = [stats.moe_layers, stats.all.quantized, not work.kernels.packed, layout.offload != "none"]
     mfu = _MFU * _MFU_ON_A_SLOWER_PATH ** sum(map(bool, slower))
     mfu *= _MFU_WITH_CHECKPOINTING if layout.recompute or layout.tile_tokens else 1

@@ -7,15 +7,16 @@ from pydantic import AfterValidator, BeforeValidator, Field, field_validator, mo
 
 from distrain.recipe.given_rows import GivenRows, is_data_frame, is_list_of_dicts, with_rows_held
 from distrain.recipe.section import (
+    Amount,
     Count,
     Fraction,
     OneOrMany,
     PathText,
-    PositiveAmount,
     PositiveCount,
     Section,
     Texts,
 )
+from distrain.recipe.stages import Staged, combined
 from distrain.runtime.local_paths import local_path
 
 
@@ -35,9 +36,10 @@ class Source(Section):
     """A file, folder, glob, `save_to_disk` folder, hub name, `Dataset`, pandas `DataFrame` or list of dicts. It may
     stand alone for the source."""
     name: str | None = None
-    """Evaluation reports `eval_loss/NAME` for a named source."""
-    weight: PositiveAmount | None = None
-    """The source's share of the rows. Give every source one, or none (which joins them)."""
+    """A named source gets `loss/NAME` in each step's line, and `eval_loss/NAME` in an evaluation's."""
+    weight: Staged[Amount] | None = None
+    """The source's share of the rows. Give every source one, or none (which joins them). It may be 0, and may be
+    stages: `{1: 3, 2000: 0}`, as `{first step: value}`."""
     columns: dict[str, str] = Field(default_factory=dict)
     """Our field names to the file's: `{"prompt": "question", "completion": "answer", "loss_weight": "score"}`."""
     ignore: _FieldNames = ()
@@ -131,6 +133,9 @@ class DataConfig(Section):
         unweighted = [str(index) for index, source in enumerate(sources) if source.weight is None]
         if 0 < len(unweighted) < len(sources):
             raise ValueError(f"source {', '.join(unweighted)} has no weight; give every source a weight, or none")
+        totals = {} if unweighted else combined(lambda *weights: sum(weights), *(each.weight for each in sources))
+        for step in (step for step, total in totals.items() if not total):
+            raise ValueError(f"every source has the weight 0 at step {step}; give one of them more")
         return sources
 
     @field_validator("eval")

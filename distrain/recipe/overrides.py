@@ -1,17 +1,24 @@
 """`key=value` from the command line, applied to a recipe's plain keys."""
 
 import json
+from contextlib import suppress
 from typing import Any
 
 from distrain.errors import UserError
-from distrain.recipe.data_keys import DataConfig
+from distrain.recipe.data_keys import DataConfig, Source
 from distrain.recipe.limits import nested_too_deeply
 from distrain.recipe.model_keys import ModelConfig
-from distrain.recipe.schema import Recipe
+from distrain.recipe.schema import Recipe, TrainConfig
 from distrain.recipe.section import Section
+from distrain.recipe.stages import checked_stages, stages_of
 
 _TEXT_KEYS = {"output_dir", "path", "revision", "name", "project", "split", "subset", "partition", "account"}
 _TEXT_KEYS |= {"adapter", "teacher", "reference", "samples"}
+_STAGED_KEYS = ((TrainConfig, "global_batch_size"), (Source, "weight"))
+
+
+class _Stages(dict[str, Any]):
+    """A staged setting that an override reaches into, as `train.global_batch_size.2000=1024`. Null removes a stage."""
 
 
 def apply_override(keys: dict[str, Any], override: str) -> None:
@@ -44,7 +51,10 @@ def _find(keys: dict[str, Any], root: type[Section], dotted: str) -> tuple[Any, 
 def _assign(holder: Any, section: type[Section] | None, key: Any, value: Any) -> None:
     if section and value is not None and isinstance(holder, dict):
         _clear_alternatives(holder, section, key)
-    holder[key] = value
+    if value is None and isinstance(holder, _Stages):
+        holder.pop(key, None)
+    else:
+        holder[key] = value
 
 
 def _value(text: str, is_text: bool) -> Any:
@@ -62,6 +72,8 @@ def _descend(holder: Any, section: type[Section] | None, part: str, dotted: str)
         key = _index(holder, part, dotted)
     else:
         holder.setdefault(part, None)
+        if section and (section, part) in _STAGED_KEYS:
+            holder[part] = _as_stages(holder[part] if holder[part] is not None else section.model_fields[part].default)
         if holder[part] is None or (holder[part] == "auto" and section and section.section_at(part)):
             default = section.model_fields[part].default if section and part in section.model_fields else None
             holder[part] = list(default) if isinstance(default, tuple) else {}
@@ -72,6 +84,12 @@ def _descend(holder: Any, section: type[Section] | None, part: str, dotted: str)
     if not isinstance(holder[key], dict | list):
         raise UserError(f"{dotted}: {part} holds a single value, so it has no keys. Override {part} as a whole.")
     return holder[key], section
+
+
+def _as_stages(value: Any) -> _Stages:
+    with suppress(ValueError):  # the recipe's own check says what is wrong
+        value = checked_stages(value)
+    return _Stages({str(step): each for step, each in stages_of(value).items() if each is not None})
 
 
 def _index(items: list[Any], part: str, dotted: str) -> int:

@@ -127,4 +127,5 @@ def _value_at(recipe: Any, key: str) -> Any:
 
 def _local_name(source: dict[str, Any]) -> str:
     name = source["name"] or Path(source["path"]).name
-    return "a Dataset object" if re.fullmatch("[0-9a-f]{32}", name) else name
+    was_in_memory = re.search(r"/datasets/[0-9a-f]{32}(/rows\.jsonl)?$", source["path"])
+    return "a Dataset object" if was_in_memory and not source["name"] else name

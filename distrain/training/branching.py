@@ -35,7 +35,7 @@ def branch_point(recipe: Recipe, folder: RunFolder, world: World, *, overwrite: 
         checkpoint = store.newest_whole(RunFolder(place), world)
     if checkpoint is None:
         raise UserError(f"checkpoint.resume_from: {place} holds no checkpoint. Name a run, or its checkpoints/step-N.")
-    checkpoint.progress = _progress_of_a_branch(checkpoint, first[1] if first else checkpoint.path.resolve(), recipe)
+    checkpoint.progress = progress_of_a_branch(checkpoint, first[1] if first else checkpoint.path.resolve(), recipe)
     return checkpoint
 
 
@@ -67,7 +67,7 @@ def hold_origin(folder: RunFolder, origin: Checkpoint, resume_from: str) -> None
             remove(held / _LINKS)
 
 
-def _progress_of_a_branch(origin: Checkpoint, path: Path, recipe: Recipe) -> Progress:
+def progress_of_a_branch(origin: Checkpoint, path: Path, recipe: Recipe) -> Progress:
     progress = replace(origin.progress, skipped_in_a_row=0, best=None, evaluations_since_best=0, finished_by=None)
     progress.unobserved = None
     progress.origin = {"path": str(path), "run_id": origin.run_id, "step": progress.step}
@@ -76,8 +76,8 @@ def _progress_of_a_branch(origin: Checkpoint, path: Path, recipe: Recipe) -> Pro
     if origin.recipe["objective"]["name"] != saved_form(recipe)["objective"]["name"]:
         progress.recent_steps = []
     if recipe.checkpoint.restart_schedule:
-        progress.step = progress.cursor = 0
-    progress.data = positions_of_a_branch(progress.data, progress.cursor)
+        progress.step = progress.cursor = progress.total_tokens = 0
+    progress.data = positions_of_a_branch(progress.data, progress.cursor, progress.step)
     return progress
 
 

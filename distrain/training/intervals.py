@@ -1,8 +1,7 @@
 """After which steps a run evaluates and saves."""
 
-import math
-
 from distrain.checkpoint.format import Progress
+from distrain.recipe.stages import step_reaching
 from distrain.training.setup import Job
 
 _EVALUATIONS_FOR_BEST = 10  # at least, in a run of that many steps
@@ -14,7 +13,7 @@ def evaluation_interval(job: Job) -> int | str | None:
     settings = job.recipe.train
     if settings.eval_every or not settings.best:
         return settings.eval_every
-    epoch = math.ceil(job.corpus.train.rows_per_epoch / settings.global_batch_size)
+    epoch = step_reaching(settings.global_batch_size, job.corpus.train.rows_per_epoch)
     return max(1, min(job.length.steps // _EVALUATIONS_FOR_BEST, epoch, _MOST_STEPS_BETWEEN_EVALUATIONS))
 
 

@@ -1,26 +1,68 @@
 """What a start would take over from earlier work, for commands that show a run without starting it."""
 
 from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
 
 from distrain.checkpoint import MANIFEST, store
-from distrain.data import ModelLimits
+from distrain.checkpoint.format import Progress
+from distrain.data import Corpus, ModelLimits, TrainRows, prepare_corpus
+from distrain.errors import UserError
 from distrain.models.spec import model_limits
+from distrain.optim.schedule import RunLength, run_length
 from distrain.recipe import Recipe
 from distrain.recipe.saved import as_started, changes, saved_form
+from distrain.recipe.stages import at_step, total_over
 from distrain.runtime.run_folder import RunFolder
+from distrain.training.branching import progress_of_a_branch
 from distrain.training.setup.preparing import limits_after
 
 
-def as_it_would_start(recipe: Recipe) -> tuple[Recipe, ModelLimits]:
-    """The recipe and the model's limits, with what a resume keeps or a branch inherits. No weights are read."""
+class WouldStart(NamedTuple):
+    """A recipe with what a resume keeps or a branch inherits, and where its run would go on from."""
+
+    recipe: Recipe
+    limits: ModelLimits
+    progress: Progress
+
+    def corpus(self) -> Corpus:
+        return prepare_corpus(self.recipe, self.limits, positions=self.progress.data)
+
+    def length(self, rows: TrainRows) -> RunLength:
+        step, cursor = self.progress.step, self.progress.cursor
+        return run_length(self.recipe.train, rows.rows_per_epoch, rows.mean_length, step, cursor)
+
+    def ids_of_step(self, rows: TrainRows, step: int) -> np.ndarray:
+        """The rows that a step of the run took, or will take."""
+        train, progress, length = self.recipe.train, self.progress, self.length(rows)
+        if step > length.steps:
+            raise UserError(f"The run has {length.steps:,} steps, so there is no step {step:,}. Name an earlier one.")
+        if step <= rows.since_step and progress.origin:
+            raise UserError(
+                f"Step {step:,} is from before this branch began. Use the recipe of {progress.origin['path']}."
+            )
+        if step > progress.step:
+            cursor = progress.cursor + total_over(train.global_batch_size, progress.step, step - 1)
+        else:
+            cursor, expected = rows.cursor_before(step), rows.cursor_before(progress.step + 1)
+            if progress.cursor != (expected if train.steps else min(expected, length.rows)):
+                raise UserError("Not all steps of this run took their rows from data.train, so theirs are unknown.")
+        return rows.pick(cursor, min(at_step(train.global_batch_size, step), length.rows - cursor))
+
+
+def as_it_would_start(recipe: Recipe) -> WouldStart:
+    """No weights are read."""
     newest = RunFolder(recipe.output_dir).newest_checkpoint()
     if newest and (own := store.try_to_open(newest)):
         resumed = as_started(recipe, own.recipe, own.identity.unset)
         if not changes(own.recipe, saved_form(resumed)):  # else it can only start again
-            return resumed, limits_after(own, model_limits(resumed.model), resumed, is_branch=False)
+            limits = limits_after(own, model_limits(resumed.model), resumed, is_branch=False)
+            return WouldStart(resumed, limits, own.progress)
     origin = None
     if recipe.checkpoint.resume_from:
         place = Path(recipe.checkpoint.resume_from).expanduser()
         path = place if (place / MANIFEST).is_file() else RunFolder(place).newest_checkpoint()
         origin = store.try_to_open(path) if path else None
-    return recipe, limits_after(origin, model_limits(recipe.model), recipe, is_branch=True)
+    progress = progress_of_a_branch(origin, origin.path, recipe) if origin else Progress()
+    return WouldStart(recipe, limits_after(origin, model_limits(recipe.model), recipe, is_branch=True), progress)

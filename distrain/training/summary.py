@@ -10,6 +10,7 @@ from distrain.engines.layout import Layout
 from distrain.models.loading_notes import loading_notes
 from distrain.modules.moe import moe_blocks
 from distrain.recipe.classes import reference_to
+from distrain.recipe.stages import in_words, stages_of
 from distrain.results import card
 from distrain.runtime import hardware
 from distrain.training.intervals import evaluation_interval
@@ -87,7 +88,7 @@ def opening_lines(job: Job, plan: Plan, setup: dict[str, Any]) -> list[str]:
             f"{', '.join(group.match)} at {group.lr_scale:g}x the learning rate" for group in recipe.optim.groups
         ),
         "length": (
-            f"{job.length.steps:,} steps of {recipe.train.global_batch_size:,} rows, "
+            f"{job.length.steps:,} steps of {in_words(recipe.train.global_batch_size, 'rows')}, "
             f"{job.corpus.max_length:,} tokens per row at most"
         ),
         "memory": f"about {setup['estimated_memory_gib']:.1f} of {job.machine.memory / hardware.GIB:.1f} GiB per rank",
@@ -236,8 +237,20 @@ def _keys_without_effect(job: Job, plan: Plan) -> list[str]:
     return notes
 
 
+def _stages_never_reached(job: Job) -> list[str]:
+    settings: dict[str, Any] = {
+        f"data.train.{at}.weight": source.weight for at, source in enumerate(job.recipe.data.train)
+    }
+    settings["train.global_batch_size"] = job.recipe.train.global_batch_size
+    return [
+        f"the stage of {key} from step {last:,} has no effect: the run ends before that step"
+        for key, setting in settings.items()
+        if (last := max(stages_of(setting))) > job.length.steps
+    ]
+
+
 def _notes(job: Job, plan: Plan) -> list[str]:
-    notes = _keys_without_effect(job, plan) + plan_notes(job, plan)
+    notes = _keys_without_effect(job, plan) + _stages_never_reached(job) + plan_notes(job, plan)
     notes += [f"the teacher is {note}" for note in plan.teacher_kernels.notes]
     objective, lora = job.recipe.objective, job.recipe.model.lora
     if lora and lora.dropout and not objective.traits.has_dropout:

@@ -35,6 +35,7 @@ class StepReport:
     lr: float
     grad_norm: float
     tokens: int
+    total_tokens: int  # of all steps so far
     flops: float
     metrics: dict[str, Any]  # the objective's and the batch source's
     skipped_because: str | None = None
@@ -80,9 +81,12 @@ class TrainModule:
         spikes.note_step(progress, sums.loss, grad_norm)
         progress.step, progress.lr = step, lr
         progress.updates += not cause
+        progress.total_tokens += batch.counts["tokens"]
         progress.skipped_in_a_row = 0 if is_finite else progress.skipped_in_a_row + 1
         self._slow_ranks.end_step()
-        return StepReport(step, lr, grad_norm, batch.counts["tokens"], batch.flops, metrics, cause)
+        return StepReport(
+            step, lr, grad_norm, batch.counts["tokens"], progress.total_tokens, batch.flops, metrics, cause
+        )
 
     def passes_over(self, step: int) -> bool:
         return step in self.engine.context.recipe.train.skip_steps
@@ -90,7 +94,8 @@ class TrainModule:
     def pass_over(self, lr: float, progress: Progress) -> StepReport:
         """Counts a step of `train.skip_steps`. Its rows need not even be readable."""
         progress.step, progress.lr = progress.step + 1, lr
-        return StepReport(progress.step, lr, math.nan, 0, 0.0, {"loss": math.nan}, "train.skip_steps")
+        metrics = {"loss": math.nan}
+        return StepReport(progress.step, lr, math.nan, 0, progress.total_tokens, 0.0, metrics, "train.skip_steps")
 
     @functools.cached_property
     def _slow_ranks(self) -> SlowRankWatch:

@@ -103,7 +103,7 @@ def test_a_bad_row_is_named_in_a_file_and_in_memory(bench, record, keys, words):
 
 
 def test_fields_that_no_row_could_have_are_refused(bench):
-    with pytest.raises(UserError, match="a.txt has no fields, but the loss needs 'level'"):
+    with pytest.raises(UserError, match="txt has no fields, but the loss needs 'level'"):
         bench.corpus(bench.write("a.txt", "Some text"), fields="level")
     with pytest.raises(UserError, match="'labels', which is part of the row itself"):
         bench.corpus([IDS], fields="labels")

@@ -18,7 +18,7 @@ from distrain.runtime import hardware
 from distrain.runtime.gpus import USUAL_GPU, USUAL_LINK_GBIT, Gpu, find_gpu, known_gpu
 from distrain.runtime.hardware import GIB
 from distrain.runtime.world import World
-from distrain.training.preview import as_it_would_start
+from distrain.training.preview import WouldStart, as_it_would_start
 from distrain.training.setup import Job, Plan, plan_with, prepare
 from distrain.training.setup.plan_notes import plan_notes
 from distrain.training.setup.planning import refusal_of_long_rows
@@ -41,12 +41,13 @@ def forecast(
     if machine.device == "cuda" and not (card or memory_gib):
         card = find_gpu(hardware.device_name(torch.device("cuda")))
     machine = replace(machine, link=link_gbit * BYTES_PER_GIGABIT, peak_flops=(card or USUAL_GPU).tflops * 1e12)
-    recipe, _ = as_it_would_start(recipe)
-    job = assumed_job(recipe, machine, row_tokens) if row_tokens else _job_on_the_data(recipe, machine)
+    start = as_it_would_start(recipe)
+    recipe = start.recipe
+    job = assumed_job(recipe, machine, row_tokens) if row_tokens else _job_on_the_data(start, machine)
     plan = plan_with(job, expected_kernels(job))
     fits, rows = plan.fits and plan.host.fits, job.corpus.train
     has_length = not isinstance(rows, AssumedRows) or recipe.train.steps or recipe.train.tokens
-    tokens = round(job.length.rows * rows.mean_length) if has_length else None
+    tokens = round(job.length.rows * plan.workload.mean_row) if has_length else None
     network = _network(plan, machine)
     time = _time(job, plan, card, tokens) if card and machine.precision != "fp32" else {}
     return {
@@ -63,6 +64,7 @@ def forecast(
         "parameters": parameter_counts(job),
         "tokens": tokens,
         "passes": rows.epochs(job.length.rows),
+        "tokens_by_source": rows.tokens(job.length.rows),
         "checkpoint_gib": plan.workload.checkpoint_bytes() / GIB,
         **network,
         **time,
@@ -75,11 +77,15 @@ def forecast(
     }
 
 
-def _job_on_the_data(recipe: Recipe, machine: Machine) -> Job:
+def _job_on_the_data(start: WouldStart, machine: Machine) -> Job:
+    """A branch's sources go on where its origin left them."""
+    recipe = start.recipe
     try:
-        return prepare(recipe, World(torch.device("cpu")), machine=machine, with_weights=False)
+        corpus = start.corpus() if start.progress.origin else None
+        job = prepare(recipe, World(torch.device("cpu")), machine=machine, with_weights=False, corpus=corpus)
+        return replace(job, length=start.length(corpus.train)) if corpus else job
     except UserError as error:
-        if any(source.path in str(error) for source in recipe.data.train):
+        if any(isinstance(source.path, str) and source.path in str(error) for source in recipe.data.train):
             raise UserError(f"{error}\nTo plan without the data, give a mean row length: --row-tokens 500") from error
         raise
 
@@ -124,7 +130,7 @@ def _time(job: Job, plan: Plan, card: Gpu, tokens: int | None) -> dict[str, Any]
     if job.recipe.objective.has_reference:  # the reference model sees each pair once, before the first step
         flops = job.stats.forward_flops_per_token(work.mean_document) * min(1, rows.rows_per_epoch / job.length.rows)
         seconds += step.compute * flops / flops_per_token(work)
-    speed = job.recipe.train.global_batch_size * work.mean_row / seconds
+    speed = work.mean_batch * work.mean_row / seconds
     return {
         "gpu": card.name,
         "mfu": step.mfu * step.compute / step.seconds,

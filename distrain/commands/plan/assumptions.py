@@ -45,6 +45,9 @@ class AssumedRows:
     def epochs(self, _: int) -> dict[str, float]:
         return {}
 
+    def tokens(self, _: int) -> dict[str, int]:
+        return {}
+
 
 def assumed_job(recipe: Recipe, machine: Machine, row_tokens: int | None = None) -> Job:
     """No data is read. Rows have `row_tokens` tokens on average, and some are as long as `data.max_length` allows.

@@ -17,6 +17,7 @@ from distrain.data.row import IGNORE_INDEX, LOSS_WEIGHT, Row
 from distrain.kernels.registry import KERNELS
 from distrain.objectives.preference import answer_tokens
 from distrain.objectives.reference_table import ReferenceTable
+from distrain.recipe.stages import at_step, total_over
 from distrain.runtime.files import read_json
 
 _SAMPLED_ROWS = 200
@@ -142,7 +143,7 @@ def saving(trials: Trials) -> Finding:
         )
     if _has_dropout(trials):
         return Finding(None, "model.adapter has dropout, so a training step's loss is not the saved model's.")
-    rows = _rows(trials, 2 * batch, batch)
+    rows = _rows(trials, total_over(batch, 0, 2), at_step(batch, 3))
     rows = list(map(job.images.decoded, rows)) if job.images else rows
     losses = stock_losses(trials.whole.checkpoint(2).path, job.spec, rows, trials.world.device)
     stock, trained = (_of_chosen_answers if job.recipe.objective.takes_pairs else _of_all_tokens)(trials, rows, losses)

@@ -19,6 +19,7 @@ from distrain.errors import UserError
 from distrain.models.config_keys import refuse_idle_keys
 from distrain.models.spec import ModelSpec
 from distrain.recipe import Recipe, load_recipe
+from distrain.recipe.stages import at_step
 from distrain.runtime import console
 from distrain.runtime.run_folder import RunFolder
 from distrain.runtime.signals import StopRequest
@@ -127,11 +128,12 @@ def _dropout_keys(spec: ModelSpec) -> list[str]:
 
 def _shortened(recipe: Recipe, ranks: int) -> Recipe:
     """A few small steps at the full learning rate. Dropout is off, since its masks rightly differ with the split."""
+    rows = min(at_step(recipe.train.global_batch_size, 1), 2 * ranks + 1)
     overrides = [
         *(f"model.config_overrides.{key}=0.0" for key in _dropout_keys(ModelSpec(recipe.model))),
         *(["model.lora.dropout=0"] if recipe.model.lora and not recipe.model.adapter else []),
         *("callbacks=[]", "train.best=null", "train.eval_at_start=false"),
-        *("data.eval_rows=0", f"train.global_batch_size={min(recipe.train.global_batch_size, 2 * ranks + 1)}"),
+        *("data.eval_rows=0", f"train.global_batch_size={rows}"),
         *(f"train.steps={STEPS}", "train.stop_at_step=null", "optim.warmup_steps=0", "optim.decay_steps=null"),
         "optim.weight_decay=0",  # it would move a weight that gets no update
         *(f"optim.groups.{index}.weight_decay=0" for index in range(len(recipe.optim.groups))),

@@ -9,6 +9,7 @@ from distrain.errors import UserError
 from distrain.models.stats import ModelStats
 from distrain.recipe import Recipe
 from distrain.recipe.formats import read_keys
+from distrain.recipe.stages import stages_of
 from distrain.runtime.bundled import bundled
 
 _AUTO = "auto"
@@ -60,7 +61,6 @@ def check(path: Path, recipe: Recipe, ranks: int | None, precision: str, steps: 
         if _get(config, key) not in (None, False, 0, _AUTO):
             raise UserError(f"{path}: {key} would make this another run than on the other engines. Remove it.")
     bound_to_recipe = {
-        "train_batch_size": ("train.global_batch_size", recipe.train.global_batch_size),
         "gradient_clipping": ("optim.max_grad_norm", optim.max_grad_norm or 0),
         "bf16.enabled": (f"train.precision ({precision})", precision == "bf16"),
         "bfloat16.enabled": (f"train.precision ({precision})", precision == "bf16"),
@@ -86,8 +86,11 @@ def check(path: Path, recipe: Recipe, ranks: int | None, precision: str, steps: 
         raise _contradiction(path, "optimizer.type", kind, "optim.name", optim.name)
     if scheduler not in (None, _AUTO) and _SCHEDULERS.get(scheduler) != optim.schedule:
         raise _contradiction(path, "scheduler.type", scheduler, "optim.schedule", optim.schedule)
-    if ranks:
-        _check_batch_factors(path, config, recipe.train.global_batch_size, ranks)
+    for rows in stages_of(recipe.train.global_batch_size).values():
+        if (given := config.get("train_batch_size")) not in (None, _AUTO, rows):
+            raise _contradiction(path, "train_batch_size", given, "train.global_batch_size", rows)
+        if ranks:
+            _check_batch_factors(path, config, rows, ranks)
 
 
 def _given_batch_factors(config: dict[str, Any]) -> list[str]:

@@ -18,10 +18,12 @@ from distrain.kernels.checks.image_trial import ImageTrial
 from distrain.kernels.checks.trial import KernelTrial
 from distrain.kernels.registry import COMPILATION, add_kernels, select_kernels
 from distrain.models.dummy import build_dummy_model, copy_with_one_layer
+from distrain.optim.schedule import mean_over_the_run
 from distrain.planner import auto_layout, peak_memory
 from distrain.planner.activations import ActivationMeter
 from distrain.planner.host_memory import HostMemory, host_memory
 from distrain.planner.peak_memory import Workload
+from distrain.recipe.stages import step_reaching
 from distrain.runtime import hardware
 from distrain.runtime.world import World
 from distrain.training.setup.model_checks import check_model
@@ -137,7 +139,7 @@ def workload_of(job: Job, kernels: KernelConfig) -> Workload:
         kernels,
         ActivationMeter(job.lazy_model, job.stats, kernels, dtype, job.machine.device, longest),
         job.length.steps,
-        corpus.train.mean_length,
+        mean_over_the_run(job.recipe.train, corpus.train.mean_length, job.length.steps),
         row_counts,
         largest_row=max(row_counts),
         largest_eval_row=max((max(rows.size_counts(is_padded)) for rows in corpus.eval), default=0),
@@ -180,7 +182,7 @@ def max_length_that_fits(job: Job, work: Workload) -> int | None:
 
 def _saves_before_the_end(job: Job) -> bool:
     saving = job.recipe.checkpoint
-    steps_per_epoch = math.ceil(job.corpus.train.rows_per_epoch / job.recipe.train.global_batch_size)
+    steps_per_epoch = step_reaching(job.recipe.train.global_batch_size, job.corpus.train.rows_per_epoch)
     periods = [saving.every, saving.keep_every, saving.every_epoch and steps_per_epoch]
     return bool(saving.every_minutes) or any(period and period < job.length.steps for period in periods)
 
