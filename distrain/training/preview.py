@@ -7,7 +7,7 @@ import numpy as np
 
 from distrain.checkpoint import MANIFEST, store
 from distrain.checkpoint.format import Progress
-from distrain.data import Corpus, ModelLimits, TrainRows, prepare_corpus
+from distrain.data import Corpus, ModelLimits, TrainRows, prepare_corpus, store_datasets
 from distrain.errors import UserError
 from distrain.models.spec import model_limits
 from distrain.optim.schedule import RunLength, run_length
@@ -53,6 +53,7 @@ class WouldStart(NamedTuple):
 
 def as_it_would_start(recipe: Recipe) -> WouldStart:
     """No weights are read."""
+    recipe = store_datasets(recipe)
     newest = RunFolder(recipe.output_dir).newest_checkpoint()
     if newest and (own := store.try_to_open(newest)):
         resumed = as_started(recipe, own.recipe, own.identity.unset)
