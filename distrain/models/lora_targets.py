@@ -174,15 +174,15 @@ def _token_layers(model: Any) -> list[str]:
     return [names[id(end)] for end in ends if isinstance(end, nn.Embedding | nn.Linear)]
 
 
-def unlearnable_stops(stop_ids: Sequence[int], config: Any, read_head: Callable[[], torch.Tensor]) -> list[int]:
+def unlearnable_stops(
+    stop_ids: Sequence[int], own: Collection[int], read_head: Callable[[], torch.Tensor]
+) -> list[int]:
     """Stop tokens that adapters could not teach while their row in the head is frozen.
 
-    The model was never trained to give a token that is not its own EOS, or whose row is like an unused neighbour's.
+    The model was never trained to give one that is not its `own`, or whose row is like an unused neighbour's.
     """
     if not stop_ids:
         return []
-    own = getattr(config.get_text_config(), "eos_token_id", None)
-    own = own if isinstance(own, list) else [own]
     head_VD = read_head().float()
     return [token for token in stop_ids if token not in own or token >= len(head_VD) or _has_twin(head_VD, token)]
 

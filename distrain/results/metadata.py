@@ -100,7 +100,7 @@ class ModelMetadata:
         if adapter.config.use_dora and (self.adapter_only or form is not Form.MODEL):
             notes.append(card.DORA)
         passed_by = read_directly(self.lazy_model.model) & linear_layers(self.lazy_model.model).keys()
-        if kinds := sorted({name.rpartition(".")[2] for name in passed_by}):
+        if kinds := sorted({name.rpartition(".")[2] for name in passed_by} - {"base_layer"}):  # PEFT's, for token rows
             notes.append(f"{', '.join(kinds)} get no adapter where the model reads their weight without calling them")
         return notes
 
