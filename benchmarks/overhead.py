@@ -9,34 +9,69 @@ import json
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
-import distrain
-from distrain.engines.ddp import DdpEngine
+from distrain import Recipe, load_recipe
+from distrain.modules.in_place import extend
+from distrain.runtime import console
+from distrain.runtime.signals import StopRequest
+from distrain.runtime.world import join
+from distrain.training.run import Run
+from distrain.training.start import find_start, locked_folder
+from distrain.training.trainer import fit
 
 STEPS = 30
 
 
+class _TimedEngine:
+    """Adds up the time in an engine's two calls."""
+
+    working: dict[int, float]  # seconds, by how many updates came before
+    updates = 0
+
+    def accumulate(self, *args: Any, **kwargs: Any) -> None:
+        with self._timed():
+            super().accumulate(*args, **kwargs)  # type: ignore[misc]
+
+    def update(self, *args: Any, **kwargs: Any) -> Any:
+        with self._timed():
+            result = super().update(*args, **kwargs)  # type: ignore[misc]
+        self.updates += 1
+        return result
+
+    @contextmanager
+    def _timed(self) -> Iterator[None]:
+        started = time.perf_counter()
+        yield
+        self.working[self.updates] += time.perf_counter() - started
+
+
+def seconds_in_the_engine(recipe: Recipe) -> list[float]:
+    """Trains as `distrain.train` does. Returns each step's."""
+    world = join(recipe.layout.timeout_minutes)
+    console.log_to(sys.stdout)
+    with locked_folder(recipe, world) as folder, StopRequest(world.size) as stop:
+        start = find_start(recipe, folder, world, overwrite=False)
+        assert start
+        run = Run(start, world, stop)
+        engine: Any = run.module.engine
+        extend(engine, _TimedEngine)
+        engine.working = Counter()
+        run.begin()
+        with run.rescue:
+            run.catch_up()
+            fit(run)
+    return list(engine.working.values())
+
+
 def main() -> None:
-    working: list[float] = [0.0]  # seconds, by step
-
-    def timed(method: Callable[..., Any]) -> Callable[..., Any]:
-        def call(*args: Any, **kwargs: Any) -> Any:
-            started = time.perf_counter()
-            result = method(*args, **kwargs)
-            working[-1] += time.perf_counter() - started
-            working.extend([0.0] * (method.__name__ == "update"))
-            return result
-
-        return call
-
-    timers = {name: timed(getattr(DdpEngine, name)) for name in ("accumulate", "update")}
-    with tempfile.TemporaryDirectory() as out, mock.patch.multiple(DdpEngine, **timers):
+    with tempfile.TemporaryDirectory() as out:
         own = [f"output_dir={out}", f"train.steps={STEPS}", "train.eval_every=null", "checkpoint.every_epoch=false"]
-        distrain.train(distrain.load_recipe(sys.argv[1], [*sys.argv[2:], *own]))
+        working = seconds_in_the_engine(load_recipe(sys.argv[1], [*sys.argv[2:], *own]))
         lines = [json.loads(line) for line in (Path(out) / "metrics.jsonl").read_text().splitlines()[1:STEPS]]
     seconds = sum(line["step_time"] for line in lines)
     rest = seconds - sum(working[1:STEPS])

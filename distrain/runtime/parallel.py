@@ -8,6 +8,8 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
+from distrain.runtime.process_groups import made_once
+
 
 @dataclass(frozen=True)
 class ParallelDims:
@@ -54,7 +56,8 @@ class ParallelDims:
         """Experts are sharded only among the ranks that hold the same ones; all else over the whole shard group."""
         expert = self.expert if for_experts else 1
         shape = (self.replicate, self.shard // expert, expert)
-        mesh = init_device_mesh(device_type, shape, mesh_dim_names=("replicate", "shard", "expert"))
+        names = ("replicate", "shard", "expert")
+        mesh = made_once((device_type, shape), lambda: init_device_mesh(device_type, shape, mesh_dim_names=names))
         self._set_timeout(mesh, timeout)
         return mesh
 
@@ -67,7 +70,7 @@ class ParallelDims:
         """A collective, as it creates the process groups."""
         if self.context == 1:
             return None
-        peers, _ = dist.new_subgroups(self.context, timeout=timeout)
+        peers, _ = made_once(("context", self.context), lambda: dist.new_subgroups(self.context, timeout=timeout))
         return ContextGroup(peers, self.rank % self.context, self.context)
 
 
