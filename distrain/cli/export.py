@@ -18,9 +18,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--adapter-only", action="store_true", help="write the adapter alone, even if its base differed in training"
     )
     parser.add_argument("--dtype", choices=DTYPE_NAMES, help="default: the run's precision")
+    parser.add_argument(
+        "--average", metavar="N", type=int, help="write the mean of the last N checkpoints, with any adapter merged"
+    )
     add_base(parser)
 
 
 def run(args: argparse.Namespace) -> None:
-    options = {name: getattr(args, name) for name in ("merge", "adapter_only", "dtype", "base")}
+    options = {name: getattr(args, name) for name in ("merge", "adapter_only", "dtype", "base", "average")}
     export_run(args.source, args.out, **options)

@@ -19,9 +19,11 @@ class ResultWeights(StoredWeights):
     Read them in the order of `names`, in which those that come from one live tensor follow each other.
     """
 
-    def __init__(self, lazy_model: LazyModel, left_out: Collection[str] = (), *, merge: bool = True) -> None:
-        """`left_out` names tensors of the model whose value is not recorded. `merge=False` ignores the adapter."""
-        self._lazy_model, self._value = lazy_model, lazy_model.merged if merge else lazy_model.value
+    def __init__(
+        self, lazy_model: LazyModel, left_out: Collection[str] = (), value: Callable[[str], torch.Tensor] | None = None
+    ) -> None:
+        """`left_out` names tensors whose value is not recorded. `value` replaces the model's merged values."""
+        self._lazy_model, self._value = lazy_model, value or lazy_model.merged
         layout = self._layout = lazy_model.base or ConvertedWeights(lazy_model.stored_as, lazy_model.model)
         self._first_name = {alias: name for name in lazy_model.stock_names for alias in lazy_model.aliases[name]}
         self._groups: dict[str, tuple[list[str], Callable[[Tensors], Tensors]]] = {}

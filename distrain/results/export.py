@@ -3,7 +3,7 @@
 import collections
 import copy
 import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,7 @@ from distrain.models.result_weights import ResultWeights
 from distrain.models.source import ModelSource
 from distrain.models.spec import ModelSpec
 from distrain.models.weights import ALL_ROWS, FLOAT_DTYPES, FileWeights, StoredWeights, rows_of
-from distrain.results import card, history
+from distrain.results import averaging, card, history
 from distrain.results.companions import BASE_FOLDER, CARD, Files, companion_files, write_files
 from distrain.results.metadata import config_files
 from distrain.results.result import write_notes
@@ -41,24 +41,31 @@ def export(
     adapter_only: bool = False,
     precision: str | None = None,
     run_id: str | None = None,
+    averaged: Mapping[int, Path] | None = None,
 ) -> LazyModel:
     """`out` appears whole or not at all. Returns the model that it holds.
 
     An adapter takes the form that loads as what was trained, unless `merge` or `adapter_only` says which.
     Tensors that training never loaded keep their dtype, unless `precision` is given.
+    With `averaged`, a run's checkpoints by step of which `source` is the last, it writes their mean as a merged model.
     """
     lazy_model, files = loading.reopen(source, spec), companion_files(source)[0]
     form, shortfall = Form.MODEL, None
-    if source.is_adapter and source.base and not merge:
+    if source.is_adapter and source.base and not (merge or averaged):
         form, shortfall = form_for(lazy_model, source.base, files, source.notes)
         form = Form.ADAPTER if adapter_only else form
-    notes = _notes(source, form, precision, run_id)
+    notes, value = _notes(source, form, precision, run_id), lazy_model.merged
+    if averaged:
+        earlier = averaging.sources_beside(source, list(averaged.values())[:-1])
+        value = functools.partial(averaging.mean_of, [*(loading.reopen(each, spec) for each in earlier), lazy_model])
+        notes["card"] = averaging.facts_of_the_mean(notes["card"], list(averaged))
     files[CARD] = card.model_card(notes, source, lazy_model, files, form, shortfall).encode()
     dtype = hardware.DTYPES[notes["precision"]]
     try:
         with building(out) as folder:
             if form is Form.MODEL:
-                _write_model(lazy_model, source, folder, dtype, casts_all=bool(precision))
+                tensors = _in_dtype(ResultWeights(lazy_model, value=value), dtype, casts_all=bool(precision))
+                _write_model(lazy_model, tensors, source, folder, dtype)
             elif form is Form.ADAPTER_WITH_BASE:
                 _write_base(lazy_model, files, folder / BASE_FOLDER, dtype)
                 _write_adapter(lazy_model, source, folder, dtype, on=out.absolute() / BASE_FOLDER)
@@ -122,9 +129,8 @@ def _start_of_the_model(source: ModelSource) -> dict[str, Any] | None:
 
 
 def _write_model(
-    lazy_model: LazyModel, source: ModelSource, folder: Path, dtype: torch.dtype, *, casts_all: bool
+    lazy_model: LazyModel, tensors: Iterable[TensorToSave], source: ModelSource, folder: Path, dtype: torch.dtype
 ) -> None:
-    tensors = _in_dtype(ResultWeights(lazy_model), dtype, casts_all=casts_all)
     start_of = _read_from(_start_of_the_model(source), source)
     _write_shards(rounded(tensors, start_of, source.notes.get("seed", 0)), folder)
     write_files(config_files(lazy_model.architecture, dtype), folder)
@@ -133,7 +139,7 @@ def _write_model(
 def _write_base(lazy_model: LazyModel, files: Files, folder: Path, dtype: torch.dtype) -> None:
     """The model under the adapter, rounded to nearest as it was in training."""
     folder.mkdir()
-    tensors = _in_dtype(ResultWeights(lazy_model, merge=False), dtype, casts_all=False)
+    tensors = _in_dtype(ResultWeights(lazy_model, value=lazy_model.value), dtype, casts_all=False)
     _write_shards(((tensor.name, tensor.value.to(tensor.dtype)) for tensor in tensors), folder)
     companions = {name: content for name, content in files.items() if name != CARD}
     write_files(companions | config_files(lazy_model.architecture, dtype), folder)
