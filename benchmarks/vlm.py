@@ -17,7 +17,28 @@ SMOL_VLM_SHAPE = {
 }
 LORA_TARGETS = r".*text_model.*_proj"  # for PEFT: the layers that distrain adapts by default
 _PIXELS_PER_TOKEN_SIDE = 64
-_WORDS = "the a red green blue large small circle square line is lies left right of above below and beside near".split()
+_WORDS = [
+    "the",
+    "a",
+    "red",
+    "green",
+    "blue",
+    "large",
+    "small",
+    "circle",
+    "square",
+    "line",
+    "is",
+    "lies",
+    "left",
+    "right",
+    "of",
+    "above",
+    "below",
+    "and",
+    "beside",
+    "near",
+]
 _SPECIAL_TOKENS = [
     "<pad>",
     "<|im_start|>",

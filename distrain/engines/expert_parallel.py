@@ -7,20 +7,24 @@ import torch.distributed as dist
 from torch.distributed._functional_collectives import all_to_all_single_autograd, wait_tensor
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
-from distrain.kernels.experts import MATMULS, TokenPermutation, compute_dtype, run_experts
+from distrain.kernels.experts import EXPERT_PARALLEL, MATMULS, TokenPermutation, compute_dtype, run_experts
 
-_EXPERT_PARALLEL = "distrain_expert_parallel"
+Factors = tuple[torch.Tensor, torch.Tensor]  # of a LoRA adapter on one matrix, each stacked by expert
 
 
 def parallelize(experts: Any, group: Any, implementation: str) -> None:
     """`experts` already holds only this rank's part of the weights. No token is ever dropped."""
     experts.peers, experts.matmul = group, MATMULS[implementation]
-    experts.config._experts_implementation = _EXPERT_PARALLEL
+    experts.config._experts_implementation = EXPERT_PARALLEL
 
 
 @torch.compiler.disable  # the sizes of the messages depend on the routing
 def _forward(
-    experts: Any, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
+    experts: Any,
+    hidden_states: torch.Tensor,
+    top_k_index: torch.Tensor,
+    top_k_weights: torch.Tensor,
+    **adapters: Factors,
 ) -> torch.Tensor:
     peers = experts.peers
     permutation = TokenPermutation(top_k_index)
@@ -35,7 +39,7 @@ def _forward(
 
     inputs_SD = send(permutation.permute(hidden_states.to(compute_dtype(hidden_states))))
     weights_S = send(top_k_weights.flatten()[permutation.order_S])
-    outputs_SD = _run_own_experts(experts, inputs_SD, weights_S, received_E)
+    outputs_SD = _run_own_experts(experts, inputs_SD, weights_S, received_E, _own_factors(adapters, peers))
     return permutation.unpermute(_exchange(outputs_SD, sent, received, peers))
 
 
@@ -48,8 +52,17 @@ def _exchange(values: torch.Tensor, receiving: list[int], sending: list[int], pe
     return wait_tensor(all_to_all_single_autograd(values, receiving, sending, peers))
 
 
+def _own_factors(adapters: dict[str, Factors], peers: Any) -> dict[str, Factors]:
+    """An adapter is sharded and gathered with the rest of its layer, since PEFT interleaves the experts in `lora_B`.
+
+    The other ranks' experts get a zero gradient here, and their own when the layer's gradients are reduced.
+    """
+    rank, size = peers.rank(), peers.size()
+    return {name: (down.chunk(size)[rank], up.chunk(size)[rank]) for name, (down, up) in adapters.items()}
+
+
 def _run_own_experts(
-    experts: Any, inputs_SD: torch.Tensor, weights_S: torch.Tensor, counts_E: torch.Tensor
+    experts: Any, inputs_SD: torch.Tensor, weights_S: torch.Tensor, counts_E: torch.Tensor, adapters: dict[str, Factors]
 ) -> torch.Tensor:
     """One row of zeros is added, so that a rank that got no token still runs every matmul and its backward."""
     own = len(counts_E) // experts.peers.size()
@@ -59,9 +72,9 @@ def _run_own_experts(
     permutation = TokenPermutation(expert_S[:, None])
     sorted_SD, ends_E = permutation.permute(inputs_SD), permutation.ends(own)
     outputs_SD = run_experts(
-        experts, sorted_SD, weights_S[permutation.order_S], permutation.expert_S, ends_E, experts.matmul
+        experts, sorted_SD, weights_S[permutation.order_S], permutation.expert_S, ends_E, experts.matmul, **adapters
     )
     return permutation.unpermute(outputs_SD)[:-1]
 
 
-ALL_EXPERTS_FUNCTIONS.register(_EXPERT_PARALLEL, _forward)
+ALL_EXPERTS_FUNCTIONS.register(EXPERT_PARALLEL, _forward)

@@ -21,7 +21,7 @@ from distrain.engines.torch_optimizer import TorchOptimizerEngine, squared_norm
 from distrain.engines.unused_parameters import anchor_if_needed
 from distrain.modules.in_place import set_value
 from distrain.modules.layers import decoder_layers, parameters_outside_layers
-from distrain.modules.moe import moe_blocks
+from distrain.modules.moe import fused_experts
 from distrain.objectives.base import Counts
 from distrain.runtime.world import ensure_process_group
 
@@ -56,22 +56,27 @@ class FsdpEngine(TorchOptimizerEngine):
         return self.dims.mesh(self.world.device.type, self.timeout, for_experts=True)
 
     def _fill_and_shard(self, layer: nn.Module) -> None:
-        divided: list[Any] = [block.experts for block in moe_blocks(layer)] if self.dims.expert > 1 else []
-        self._expert_parallel |= {self.lazy_model.name_of(p) for experts in divided for p in experts.parameters()}
-        self.lazy_model.fill(layer.parameters(), self.world.device, self.context.dtype, self._read)
-        for experts in divided:
-            expert_parallel.parallelize(
-                experts, self._experts_mesh.get_group("expert"), self.objective.language_model.model_forward.experts
-            )
-            self._shard(experts, self._experts_mesh)
+        for experts in fused_experts(layer) if self.dims.expert > 1 else ():
+            self._divide(experts)
+        rest = [parameter for parameter in layer.parameters() if not isinstance(parameter, DTensor)]
+        self.lazy_model.fill(rest, self.world.device, self.context.dtype, self._read)
         self._shard(layer, self.mesh)
 
+    def _divide(self, experts: nn.Module) -> None:
+        """Gives this rank its own experts. No rank ever holds the others, not even to quantize them."""
+        peers = self._experts_mesh.get_group("expert")
+        self._expert_parallel |= {self.lazy_model.name_of(parameter) for parameter in experts.parameters()}
+        self.lazy_model.fill(experts.parameters(), self.world.device, self.context.dtype, self._read, peers=peers)
+        expert_parallel.parallelize(experts, peers, self.objective.language_model.model_forward.experts)
+        self._shard(experts, self._experts_mesh)
+
     def _read(self, name: str, dtype: torch.dtype) -> torch.Tensor:
-        """Only this rank's rows get values, since sharding drops the rest."""
+        """Only this rank's rows get values, since sharding drops the rest. What is quantized first needs them all."""
         lazy_model, shape = self.lazy_model, self.lazy_model.shapes[name]
-        if name in lazy_model.quantized:  # its scales depend on all of it
+        if name in lazy_model.quantized and name not in self._expert_parallel:
             return gather_parts(read_own_part(lazy_model, name, self.world), shape, dtype, self.world)
         held, own = self._rows_of(name)
+        own = held if name in lazy_model.quantized else own
         tensor = torch.empty(len(held), *shape[1:], dtype=dtype, device=self.world.device)
         if own:
             rows = lazy_model.rows(name, own.start, own.stop).to(self.world.device)

@@ -195,11 +195,6 @@ def _check_groups(recipe: Recipe, ranks: int) -> None:
     if shard_ranks % expert_parallel:
         whole = "layout.shard_ranks" if recipe.layout.shard_ranks else "the number of ranks"
         raise _no_divisor("expert_parallel", expert_parallel, whole, shard_ranks)
-    if expert_parallel > 1 and (recipe.model.quantize or (recipe.model.lora and recipe.model.lora.experts)):
-        raise UserError(
-            "layout.expert_parallel does not work with quantized or adapted experts. "
-            "The nearest choice that works is layout.engine=fsdp without it."
-        )
 
 
 def _no_divisor(key: str, size: int, whole: str, count: int) -> UserError:

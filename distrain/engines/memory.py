@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import torch
 
 from distrain.engines.layout import Layout
-from distrain.models.stats import ModelStats
+from distrain.models.quantize import BLOCK
+from distrain.models.stats import ModelStats, ParameterCounts
 from distrain.optim.build import STATE_BYTES
 
 FP32_BYTES, HALF_BYTES = 4, 2
@@ -50,8 +51,8 @@ def state_memory(
     if optimizer == "muon":  # the embeddings and the head have AdamW's second moment too
         state += FP32_BYTES * stats.outside_layers.trainable
     whole = stats.all.stored_bytes(working, compute)
-    if layout.engine == "ddp":
-        return StateMemory(whole, gradients, state)
+    if layout.engine == "ddp":  # after its first step it lays out its buckets anew, beside the old ones
+        return StateMemory(whole, gradients, state, unreduced_last=gradients if ranks > 1 else 0)
     dims = layout.parallel_dims(ranks)
     own_part = (layout.offload == "none" or device == "cpu") / dims.shard  # of what may be offloaded
     if not shards_weights(layout):
@@ -60,25 +61,40 @@ def state_memory(
         reducing = (2 * working + FP32_BYTES) * min(stats.largest_tensor, stats.all.trainable)
         return StateMemory(whole, gradients * copies, (masters + state) * own_part, unreduced_last=reducing)
     padding = expert_padding(layout, stats, dims.shard)
-    of_layer = 1 + _routed_fraction(stats) * (padding / dims.expert - 1)
-    gathered = stats.outside_layers.stored_bytes(compute, compute)
-    gathered += _GATHERED_LAYERS * of_layer * stats.largest_layer.stored_bytes(compute, compute)
-    layer, outside = stats.largest_layer.trainable, stats.outside_layers.trainable
+    change = (padding / dims.expert - 1) / max(stats.moe_layers, 1)  # to a layer's size, as a share of all experts
+    layer_bytes = stats.largest_layer.stored_bytes(compute, compute)
+    layer_bytes += change * stats.stacked.stored_bytes(compute, compute)
+    gathered = stats.outside_layers.stored_bytes(compute, compute) + _GATHERED_LAYERS * layer_bytes
+    layer = stats.largest_layer.trainable + change * stats.stacked.trainable
     head = stats.vocabulary * stats.hidden * stats.head_trains  # its gradient waits for the embeddings'
     unreduced = (
-        compute * (min(of_layer, 1) * layer + head) + FP32_BYTES * of_layer * layer,
-        (compute + FP32_BYTES) * outside,
+        compute * (min(layer, stats.largest_layer.trainable) + head) + FP32_BYTES * layer,
+        (compute + FP32_BYTES) * stats.outside_layers.trainable,
     )
     if layout.engine == "fsdp":
-        own_part *= 1 + (padding - 1) * stats.routed.count / stats.all.count
-        # The quantization scales, which are all that is beyond 4 or 8 bits a weight, are not sharded.
-        scales = stats.all.quantized_bytes % (stats.all.quantized / 2 or 1)
-        own = (stats.all.stored_bytes(FP32_BYTES, compute) - scales) * own_part + scales
+        own = stats.all.stored_bytes(FP32_BYTES, compute) - _scale_bytes(stats.all)
+        own += (padding - 1) * stats.stacked.stored_bytes(FP32_BYTES, compute)
+        own = own * own_part + _held_scale_bytes(stats, dims.expert)
         if not FSDP_SHARDS_INTEGERS:
-            own += stats.all.quantized_bytes * own_part + _GATHERED_LAYERS * stats.largest_layer.quantized_bytes
+            layer_integers = stats.largest_layer.quantized_bytes + change * stats.stacked.quantized_bytes
+            own += stats.all.quantized_bytes * own_part + _GATHERED_LAYERS * layer_integers
+        own_part *= 1 + (padding - 1) * stats.stacked.trainable / max(stats.all.trainable, 1)
         return StateMemory(own + gathered, gradients * own_part, state * own_part, *unreduced)
     own = whole / dims.shard * (layout.offload != "all" or device == "cpu")
     return StateMemory(own + gathered, 2 * gradients * own_part, (masters + state) * own_part, *unreduced)
+
+
+def _scale_bytes(counts: ParameterCounts) -> float:
+    """The quantization scales, which are all that is beyond 4 or 8 bits a weight."""
+    return counts.quantized_bytes % (counts.quantized / 2 or 1)
+
+
+def _held_scale_bytes(stats: ModelStats, expert_ranks: int) -> float:
+    """FSDP does not shard scales. Expert parallelism divides the experts', and holds those of 4-bit weights in fp32."""
+    whole = _scale_bytes(stats.stacked)
+    is_widened = expert_ranks > 1 and stats.quantization != "int8"
+    own = (FP32_BYTES * stats.stacked.quantized / BLOCK if is_widened else whole) / expert_ranks
+    return _scale_bytes(stats.all) - whole + own
 
 
 def expert_padding(layout: Layout, stats: ModelStats, shards: int) -> float:
@@ -97,8 +113,3 @@ def head_bytes_per_weight(layout: Layout, stats: ModelStats, precision: str, dev
         return own_gradient
     cast_weight = HALF_BYTES if working_precision(layout, precision, device) == "fp32" else 0
     return own_gradient + cast_weight + HALF_BYTES  # the last is one chunk's gradient
-
-
-def _routed_fraction(stats: ModelStats) -> float:
-    """Of an MoE layer's parameters."""
-    return stats.routed.count / stats.moe_layers / stats.largest_layer.count if stats.moe_layers else 0

@@ -14,6 +14,7 @@ from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 from distrain.modules.moe import expert_matrices
 
 LOOPED, GROUPED, SHAPES_ONLY = "distrain_looped", "distrain_grouped", "distrain_shapes_only"
+EXPERT_PARALLEL = "distrain_expert_parallel"  # which engines/expert_parallel.py registers
 
 # (inputs_SD, weight_EDF, ends_E) -> outputs_SF, where ends_E says where each expert's run of inputs ends.
 GroupedMatmul = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]

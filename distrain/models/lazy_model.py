@@ -138,10 +138,12 @@ class LazyModel:
         compute: torch.dtype,
         read: Callable[[str, torch.dtype], torch.Tensor] | None = None,
         trained: torch.dtype = torch.float32,
+        peers: Any = None,
     ) -> None:
         """Gives parameters their values. A sharded engine has its own way to `read` one onto the device, in a dtype.
 
-        `trained` is the dtype of the trainable ones, for engines that keep their master weights apart.
+        `trained` is the dtype of the trainable ones, for engines that keep their master weights apart. `peers` is the
+        process group that divides these parameters by expert; `read` then gives this rank's experts.
         """
         read = read or (lambda name, dtype: self._stored(name).to(device, dtype))
         for parameter in list(parameters):
@@ -149,9 +151,9 @@ class LazyModel:
             target = self.quantized.get(name)
             if target and name in self._stored_in_4_bits:
                 packed, state = self._stored_in_4_bits[name]()
-                quantize.install_stored(packed.to(device), state, target, compute)
+                quantize.install_stored(packed.to(device), state, target, compute, peers)
             elif target and self.quantization:
-                quantize.install(read(name, torch.float32), self.quantization, target, compute)
+                quantize.install(read(name, torch.float32), self.quantization, target, compute, peers)
             else:
                 dtype = trained if parameter.requires_grad else self.dtype_of(name, compute)
                 set_value(parameter, read(name, dtype).contiguous())

@@ -15,7 +15,7 @@ from peft.utils.other import ModulesToSaveWrapper, TrainableTokensWrapper, get_p
 from torch import nn
 from torch.nn import functional as F
 
-from distrain.kernels.experts import MATMULS
+from distrain.kernels.experts import EXPERT_PARALLEL, MATMULS
 from distrain.models.meta import multimodal_class
 from distrain.modules.in_place import extend, set_value
 from distrain.runtime.seeds import seeded
@@ -44,7 +44,7 @@ class _LowRankExperts:
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
         experts = self.get_base_layer()
-        if experts.config._experts_implementation not in MATMULS or self.disable_adapters:
+        if experts.config._experts_implementation not in (*MATMULS, EXPERT_PARALLEL) or self.disable_adapters:
             return super().forward(*args, **kwargs)  # type: ignore[misc]
         down_EDr = self.lora_A[ADAPTER].weight.unflatten(0, (self.num_experts, -1)).mT * self.scaling[ADAPTER]
         up_ErF = self.lora_B[ADAPTER].weight.unflatten(1, (-1, self.num_experts)).permute(2, 1, 0)

@@ -6,10 +6,12 @@ as it does with LLM.int8's outlier columns, and an export of the dequantized wei
 
 import copy
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.nn import functional as F
 from torch.nn.utils.parametrize import ParametrizationList
@@ -20,6 +22,8 @@ from distrain.modules.layers import linear_layers
 from distrain.modules.moe import expert_matrices, is_fused, moe_blocks
 
 BYTES_PER_WEIGHT = {"nf4": 0.516, "fp4": 0.516, "int8": 1.002}
+BLOCK = 64  # the 4-bit weights that share a scale
+_SCALES_IN_A_BLOCK = 256  # the scales are quantized in turn, to 8 bits
 MOST_ELEMENTS = 2**31 - 1  # bitsandbytes takes an int32 count
 
 
@@ -76,22 +80,49 @@ def _with_a_block_in_each_row(state: Any) -> Any:
     return state
 
 
-def pack(weight: torch.Tensor, kind: str, transposed: bool, dtype: torch.dtype) -> tuple[torch.Tensor, Dequantize]:
+def pack(
+    weight: torch.Tensor, kind: str, transposed: bool, dtype: torch.dtype, peers: Any = None
+) -> tuple[torch.Tensor, Dequantize]:
+    """With `peers`, a process group, `weight` is this rank's experts. They get the values that they have in the whole."""
     from bitsandbytes import functional as bnb
 
     weight = weight.mT if transposed else weight
     rows = weight.reshape(-1, weight.shape[-1]).contiguous()
-    chunks = rows.split(len(rows) if rows.numel() <= MOST_ELEMENTS else MOST_ELEMENTS // rows.shape[1] // 128 * 64)
+    chunks = rows.split(_rows_in_a_chunk(*rows.shape))
     if kind == "int8":
         parts, largest, _ = zip(*(bnb.int8_vectorwise_quant(chunk.half()) for chunk in chunks), strict=True)
         scales: Any = torch.cat(largest)[:, None] / 127
     else:
-        options = {"blocksize": 64, "compress_statistics": True, "quant_type": kind}
+        options = {"blocksize": BLOCK, "compress_statistics": peers is None, "quant_type": kind}
         parts, scales = zip(*(bnb.quantize_4bit(chunk.float(), **options) for chunk in chunks), strict=True)
         for state in scales:
             state.dtype = dtype
+        if peers is not None:
+            _round_scales_together(scales, rows.shape, peers)
     packed = parts[0] if len(parts) == 1 else torch.cat(parts)
     return packed, Dequantize(scales, weight.shape, transposed, dtype)
+
+
+def _rows_in_a_chunk(rows: int, width: int) -> int:
+    return rows if rows * width <= MOST_ELEMENTS else MOST_ELEMENTS // width // (2 * BLOCK) * BLOCK
+
+
+def _round_scales_together(states: Sequence[Any], own: torch.Size, peers: Any) -> None:
+    """Gives the scales the rounding of double quantization, which depends on all of a tensor's. They stay in fp32."""
+    from bitsandbytes import functional as bnb
+
+    exact = torch.cat([state.absmax for state in states])
+    whole = exact.new_empty(peers.size() * len(exact))
+    dist.all_gather(list(whole.chunk(peers.size())), exact, group=peers)
+    rows, width = own
+    for chunk in whole.split(_rows_in_a_chunk(peers.size() * rows, width) * width // BLOCK):
+        mean = chunk.mean()
+        chunk.copy_(
+            bnb.dequantize_blockwise(*bnb.quantize_blockwise(chunk - mean, blocksize=_SCALES_IN_A_BLOCK)) + mean
+        )
+    rounded = whole.chunk(peers.size())[peers.rank()]
+    for state, scales in zip(states, rounded.split([len(state.absmax) for state in states]), strict=True):
+        state.absmax.copy_(scales)
 
 
 def round_trip(weight: torch.Tensor, kind: str, target: Quantizable, device: torch.device) -> torch.Tensor:
@@ -100,15 +131,28 @@ def round_trip(weight: torch.Tensor, kind: str, target: Quantizable, device: tor
     return dequantize(packed).contiguous().cpu()
 
 
-def install(weight: torch.Tensor, kind: str, target: Quantizable, dtype: torch.dtype) -> None:
-    _install(target, *pack(weight, kind, target.transposed, dtype))
+def install(weight: torch.Tensor, kind: str, target: Quantizable, dtype: torch.dtype, peers: Any = None) -> None:
+    _install(target, *pack(weight, kind, target.transposed, dtype, peers))
 
 
-def install_stored(packed: torch.Tensor, state: Any, target: Quantizable, dtype: torch.dtype) -> None:
-    """For a weight that bitsandbytes has stored in 4 bits."""
+def install_stored(packed: torch.Tensor, state: Any, target: Quantizable, dtype: torch.dtype, peers: Any) -> None:
+    """For a weight that bitsandbytes has stored in 4 bits. With `peers`, only this rank's experts are kept."""
     state.to(packed.device)
     state.dtype = dtype
+    if peers is not None:
+        packed, state = _own_experts(packed, state, peers.rank(), peers.size())
     _install(target, packed, Dequantize((state,), state.shape, target.transposed, dtype))
+
+
+def _own_experts(packed: torch.Tensor, state: Any, rank: int, ranks: int) -> tuple[torch.Tensor, Any]:
+    from bitsandbytes import functional as bnb
+
+    scales = bnb.dequantize_blockwise(state.absmax, state.state2) + state.offset if state.nested else state.absmax
+    shape = torch.Size((state.shape[0] // ranks, *state.shape[1:]))
+    own = bnb.QuantState(
+        scales.chunk(ranks)[rank].clone(), shape, state.code, state.blocksize, state.quant_type, state.dtype
+    )
+    return packed.chunk(ranks)[rank].clone(), own
 
 
 def _install(target: Quantizable, packed: torch.Tensor, dequantize: Dequantize) -> None:

@@ -8,9 +8,9 @@ import torch
 from torch import nn
 
 from distrain.models.lazy_model import LazyModel
-from distrain.models.quantize import BYTES_PER_WEIGHT
+from distrain.models.quantize import BLOCK, BYTES_PER_WEIGHT
 from distrain.modules.layers import decoder_layers, parameters_outside_layers, tower_layers
-from distrain.modules.moe import MoeBlock, experts_chosen, is_fused, moe_blocks
+from distrain.modules.moe import MoeBlock, experts_chosen, fused_experts, is_fused, moe_blocks
 from distrain.modules.vision import patch_pixels, vision_parameters
 
 # For the rough count of the values that a layer saves for each token.
@@ -55,6 +55,8 @@ class ModelStats:
         self.routed = self._count(
             p for block in blocks if block.experts for p in block.block.get_submodule("experts").parameters()
         )
+        stacked = {lazy_model.name_of(p): p for experts in fused_experts(model) for p in experts.parameters()}
+        self.stacked = self._count(stacked.values())  # what expert parallelism divides: `routed` without its adapters
         self.shared = self._count(p for block in blocks for module in block.shared for p in module.parameters()).count
         self.layers, self.moe_layers = len(layers), len(blocks)
         self.fused_experts = bool(blocks) and all(is_fused(block.experts) for block in blocks)
@@ -73,7 +75,18 @@ class ModelStats:
         self.tower_width = _width(tower[0]) if tower else 1
         sizes = {name: shape.numel() for name, shape in lazy_model.shapes.items()}
         self.largest_tensor = max(sizes.values())
-        self.largest_quantized = max((sizes[name] for name in lazy_model.quantized), default=0)
+        self.quantization = lazy_model.quantization
+        self._quantized_experts = {sizes[name] for name in lazy_model.quantized if name in stacked}
+        self._other_quantized = {sizes[name] for name in lazy_model.quantized if name not in stacked}
+
+    def largest_quantized(self, expert_ranks: int) -> int:
+        """The elements of the largest tensor that a rank dequantizes at once."""
+        return max([0, *self._other_quantized, *(size // expert_ranks for size in self._quantized_experts)])
+
+    def can_divide_experts(self, ranks: int) -> bool:
+        """Whether each of so many ranks would get whole experts, and whole blocks of 4-bit weights."""
+        in_blocks = () if self.quantization == "int8" else self._quantized_experts
+        return self.experts % ranks == 0 and all(size % (ranks * BLOCK) == 0 for size in in_blocks)
 
     def _count(self, parameters: Iterable[torch.Tensor]) -> ParameterCounts:
         counts = [0, 0, 0]

@@ -55,6 +55,11 @@ def is_fused(experts: nn.Module | None) -> bool:
     return hasattr(experts, "is_transposed") and hasattr(experts, "_apply_gate")
 
 
+def fused_experts(model: nn.Module) -> list[Any]:
+    """The modules that hold stacked experts, without the wrappers of any adapter."""
+    return [module for module in model.modules() if "is_transposed" in vars(module) and is_fused(module)]
+
+
 def expert_matrices(experts: Any) -> tuple[str, str]:
     return ("gate_up_proj" if experts.has_gate else "up_proj"), "down_proj"
 

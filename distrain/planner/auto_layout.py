@@ -232,11 +232,10 @@ def _expert_group_sizes(work: Workload, layout: Layout, machine: Machine) -> lis
     """Those that are open to `auto`, ascending: the largest within a node of GPUs, and its multiples."""
     recipe = work.recipe
     is_open = recipe.layout.expert_parallel is None and recipe.layout.engine == "auto" and machine.device == "cuda"
-    is_possible = work.kernels.has("experts") and not recipe.model.lora and not recipe.model.quantize
     most = math.gcd(work.stats.experts, layout.shard_ranks or machine.ranks)
     step = math.gcd(most, machine.ranks_per_node)
-    sizes = [size for size in range(step, most + 1, step) if most % size == 0]
-    return sizes if is_open and is_possible and layout.has_groups else []
+    sizes = [size for size in range(step, most + 1, step) if most % size == 0 and work.stats.can_divide_experts(size)]
+    return sizes if is_open and work.kernels.has("experts") and layout.has_groups else []
 
 
 def _with_expert_parallelism(work: Workload, layout: Layout, machine: Machine) -> Layout:
@@ -247,5 +246,6 @@ def _with_expert_parallelism(work: Workload, layout: Layout, machine: Machine) -
 
 
 def _with_wider_expert_groups(work: Workload, layout: Layout, machine: Machine) -> list[Layout]:
-    """The layout, and then with each size of expert group that spans nodes."""
-    return [layout, *(replace(layout, expert_parallel=size) for size in _expert_group_sizes(work, layout, machine)[1:])]
+    """The layout, and then with each larger size of expert group, which may span nodes."""
+    sizes = [size for size in _expert_group_sizes(work, layout, machine) if size > (layout.expert_parallel or 1)]
+    return [layout, *(replace(layout, expert_parallel=size) for size in sizes)]

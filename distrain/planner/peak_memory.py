@@ -242,7 +242,8 @@ def _activations(work: Workload, layout: Layout, machine: Machine, tokens: int) 
             transient += itemsize * stats.largest_layer.trainable
         else:
             saved += itemsize * (stats.all.trainable - stats.outside_layers.trainable)
-    transient += stats.largest_quantized * (itemsize + FP32_BYTES * (work.recipe.model.quantize == "int8"))
+    dequantized = stats.largest_quantized(layout.expert_parallel or 1)
+    transient += dequantized * (itemsize + (FP32_BYTES if stats.quantization == "int8" else 0))
     if layout.expert_parallel:
         routed = min(tokens, layout.tile_tokens or tokens) * stats.experts_chosen
         transient += _EXPERT_PARALLEL_COPIES * routed * stats.hidden * itemsize

@@ -76,7 +76,7 @@ def _sharded(work: Workload, layout: Layout, machine: Machine) -> Traffic:
     stats, dims, count = work.stats, layout.parallel_dims(machine.ranks), _micro_batches(work, layout, machine)
     everything, experts = (
         count * (2 * part.stored_bytes(machine.itemsize, machine.itemsize) + FP32_BYTES * part.trainable)
-        for part in (stats.all, stats.routed)
+        for part in (stats.all, stats.stacked)
     )
     own_experts = experts * memory.expert_padding(layout, stats, dims.shard) / dims.expert
     return (

@@ -52,6 +52,18 @@ def test_auto_spreads_the_experts_over_nodes_only_where_the_network_bounds_a_ste
     assert choose_layout(work, replace(machine, link=10 * machine.link)).expert_parallel == 8
 
 
+def test_qlora_on_a_very_large_moe_divides_the_experts_and_need_gather_none(tmp_path):
+    keys = recipe_for(tmp_path, {"model_type": "deepseek_v3"}, 64)
+    keys["model"] |= {"lora": {"rank": 16}, "quantize": "nf4"}
+    work, machine = on_h100s(keys, 16, lambda _: fake.gpu_kernels(has_experts=True))
+    chosen = choose_layout(work, machine)
+    assert chosen.expert_parallel == 8 and peak_memory.fits(work, chosen, machine)
+    without_tokens = replace(work, mean_row=1e-6)
+    sent = [traffic(without_tokens, replace(chosen, expert_parallel=size), machine).sent for size in (None, 16)]
+    experts = 58 * 256 * 3 * 7168 * 2048 * 0.516
+    assert sent[0] - sent[1] == pytest.approx(2 * experts * 15 / 16, rel=1e-3)
+
+
 def test_the_bytes_between_nodes_are_those_counted_by_hand(deepseek_v3):
     work, machine = deepseek_v3
     weights, experts, tokens = work.stats.all.count, 58 * 256 * 3 * 7168 * 2048, 16384

@@ -11,6 +11,7 @@ from tests.support.ranks import Ranks
 SMALL = {"num_hidden_layers": 2, "vocab_size": 8192}
 HSDP = ["layout.shard_ranks=16", "layout.expert_parallel=8", "layout.recompute=true"]
 MORE_RANKS_THAN_EXPERTS = ["layout.shard_ranks=256", "layout.expert_parallel=1", "layout.micro_tokens=4096"]
+DIVIDED_QLORA = ["model.lora.experts=true", "model.quantize=nf4", "layout.expert_parallel=8"]
 LONG_ROW = [
     *("data.max_length=524288", "layout.context_parallel=4", "layout.engine=fsdp"),
     *("layout.tile_tokens=65536", "layout.offload_activations=true"),
@@ -20,6 +21,7 @@ CASES = {
     "padded experts": ("Qwen3-30B-A3B", 1024, MORE_RANKS_THAN_EXPERTS),
     "the padded path": ("Gemma-2-9B", 1, [*METHODS["LoRA"], "layout.kernels.batches=false"]),
     "a long row": ("Qwen3-8B", 8, LONG_ROW),
+    "QLoRA with divided experts": ("Qwen3-30B-A3B", 8, [*DIVIDED_QLORA, "layout.micro_tokens=4096"]),
     "sharded QLoRA with dropout": ("Qwen3-8B", 8, [*METHODS["QLoRA"], "layout.engine=fsdp"]),
 }
 

@@ -203,3 +203,8 @@ def _refuse_what_cannot_work(job: Job, kernels: KernelConfig, layout: Layout) ->
         raise UserError(
             f"layout.expert_parallel={layout.expert_parallel} must divide the model's {stats.experts} experts."
         )
+    if layout.expert_parallel and not stats.can_divide_experts(layout.expert_parallel):
+        raise UserError(
+            f"layout.expert_parallel={layout.expert_parallel} would cut through a block of 64 quantized weights. "
+            "Choose a smaller number, or model.quantize=int8."
+        )
