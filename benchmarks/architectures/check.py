@@ -1,8 +1,6 @@
 """Checks one architecture through distrain's public commands, against plain PyTorch and stock PEFT."""
 
 import contextlib
-import io
-import json
 import math
 import random
 import re
@@ -14,14 +12,8 @@ import torch
 from safetensors.torch import load_file
 
 from benchmarks.architectures import sampling, shrink
-from distrain.cli import main
+from benchmarks.architectures.runs import Runs, Verdict, require_close, stock
 from tests.support import oracle
-
-TOLERANCE = 1e-3
-
-
-class Verdict(Exception):
-    """Ends a check early. Its arguments are the verdict and the reason."""
 
 
 def check(model_type: str, folder: Path, *, only_sampler: bool = False) -> dict[str, Any]:
@@ -39,19 +31,6 @@ def check(model_type: str, folder: Path, *, only_sampler: bool = False) -> dict[
     return result
 
 
-@contextlib.contextmanager
-def _stock(verdict: str, doing: str) -> Any:
-    try:
-        yield
-    except Exception as error:
-        raise Verdict(verdict, f"{doing}: {type(error).__name__}: {' '.join(str(error).split())[:200]}") from error
-
-
-def _require_close(what: str, found: float, expected: float) -> None:
-    if not math.isclose(found, expected, rel_tol=TOLERANCE):
-        raise Verdict("wrong", f"{what} is {found:.6f}, where stock code gives {expected:.6f}")
-
-
 class _Trial:
     """A tiny model of one type, and the runs on it."""
 
@@ -60,13 +39,13 @@ class _Trial:
         draw = random.Random(0)
         all_ids = [draw.choices(range(shrink.FIRST_PLAIN_TOKEN, shrink.VOCABULARY), k=length) for length in (21, 6, 13)]
         self.rows = [{"input_ids": ids, "labels": ids} for ids in all_ids]
-        with _stock("skipped", "not shrunk"):
+        with stock("skipped", "not shrunk"):
             model = shrink.tiny_model(model_type)
             model.save_pretrained(self.base)
         frozen = {name for name, parameter in model.named_parameters() if not parameter.requires_grad}
         if model.config.is_encoder_decoder and "ForCausalLM" not in type(model).__name__:
             raise Verdict("skipped", "an encoder-decoder")
-        with _stock("skipped", "does not train on text alone"):
+        with stock("skipped", "does not train on text alone"):
             model = self._load(self.base).train()
             for name in frozen:  # such as sinusoidal positions, which the class freezes and `from_pretrained` thaws
                 model.get_parameter(name).requires_grad_(False)
@@ -74,54 +53,24 @@ class _Trial:
             loss.backward()
             norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0, error_if_nonfinite=True)
             self.expected = {"loss": loss.item(), "grad_norm": norm.item()}
-        (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in self.rows))
-        data = {"train": str(folder / "rows.jsonl"), "cache_dir": str(folder / "cache"), "max_length": 32, "workers": 1}
-        recipe = {
-            "output_dir": str(folder / "full"),
-            "model": {"path": str(self.base)},
-            "data": data | {"eval": data["train"]},
-            "train": {"steps": 1, "global_batch_size": len(self.rows), "precision": "fp32"},
-            "optim": {"name": "sgd", "lr": 1e-12, "schedule": "constant"},
-            "moe": {"balance": "none"},
-        }
-        (folder / "recipe.json").write_text(json.dumps(recipe))
+        self.runs = Runs(folder, self.rows, {"path": str(self.base)}, max_length=32)
 
     def _load(self, folder: Path) -> Any:
         return oracle.load(folder, shrink.model_class(self.model_type))
 
-    def _command(self, *words: str) -> None:
-        said = io.StringIO()
-        with contextlib.redirect_stdout(said), contextlib.redirect_stderr(said):
-            status = main([words[0], str(self.folder / "recipe.json"), *words[1:]])
-        if status:
-            (self.folder / "failure.log").write_text(said.getvalue())
-            reason = said.getvalue().strip().splitlines()[-1].replace(f"{self.folder}/", "")
-            raise Verdict("refused" if status == 2 else "crashed", f"{words[0]}: {reason[:300]}")
-
-    def _lines(self, run: str) -> list[dict[str, Any]]:
-        return [json.loads(line) for line in (self.folder / run / "metrics.jsonl").read_text().splitlines()]
-
     def full_run(self) -> str:
         """One step at a learning rate of almost 0. Returns whether its rows were packed."""
-        self._command("train")
+        self.runs.command("train")
         for figure in ("loss", "grad_norm"):
-            _require_close(f"the first {figure}", self._lines("full")[0][figure], self.expected[figure])
-        final = self.folder / "full" / "final"
-        before, after = (load_file(folder / "model.safetensors") for folder in (self.base, final))
-        with _stock("wrong", "the result is not the base"):
-            assert before.keys() == after.keys(), sorted(before.keys() ^ after.keys())[:3]
-            torch.testing.assert_close(after, before, atol=1e-7, rtol=0)
-            before, after = (json.loads((folder / "config.json").read_text()) for folder in (self.base, final))
-            assert before == after, [key for key in before | after if before.get(key) != after.get(key)]
-        batches = json.loads((self.folder / "full" / "status.json").read_text())["setup"]["kernels"]["batches"]
-        return "padded" if "padded" in batches else "packed"
+            require_close(f"the first {figure}", self.runs.lines("full")[0][figure], self.expected[figure])
+        self.runs.require_result_to_be_the_base(self.base)
+        return self.runs.batches()
 
     def lora_run(self) -> None:
         out = self.folder / "lora"
-        self._command("train", f"output_dir={out}", "model.lora.rank=2", "optim.name=adamw", "optim.lr=0.02")
-        step, evaluation = self._lines("lora")
-        _require_close("LoRA's first loss", step["loss"], self.expected["loss"])
-        with _stock("wrong", "stock PEFT does not load the adapter"):
+        step, evaluation = self.runs.train_lora()
+        require_close("LoRA's first loss", step["loss"], self.expected["loss"])
+        with stock("wrong", "stock PEFT does not load the adapter"):
             loss = oracle.evaluate(peft.PeftModel.from_pretrained(self._load(self.base), str(out / "final")), self.rows)
         # The change is compared, since it is small beside the loss.
         if not math.isclose(evaluation["eval_loss"] - step["loss"], loss - step["loss"], rel_tol=0.02, abs_tol=1e-5):
@@ -137,7 +86,7 @@ class _Trial:
             oracle.logprobs_in_generate(model, self.rows[1]["input_ids"], self.rows[2]["input_ids"][:3])
         except Exception:
             return "not checked, as stock generate fails"
-        with _stock("crashed", "generate"):
+        with stock("crashed", "generate"):
             label, error = sampling.check_sampler(self.model_type, model, self.folder / "sampled")
         if not error <= sampling.TOLERANCE:
             raise Verdict("wrong", f"a sample's log-probability is {error:.2g} from its value alone, with {label}")
@@ -150,4 +99,4 @@ class _Trial:
             config.save_pretrained(self.folder / "full-size")
         if (self.folder / "full-size").is_dir():
             hardware = ("--device", "cuda", "--memory", "80", "--ranks", "8")
-            self._command("plan", f"model.path={self.folder / 'full-size'}", *hardware)
+            self.runs.command("plan", f"model.path={self.folder / 'full-size'}", *hardware)

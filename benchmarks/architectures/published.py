@@ -34,3 +34,11 @@ PUBLISHED = {
     "qwen3_omni_moe_thinker": _OMNI | {"text_config": _HEAD},
     "xmod": {"default_language": "en_XX"},
 }
+
+# For types whose default tower and projector do not fit each other.
+_SMALL_TILES = {"vision_config": {"image_size": 56, "patch_size": 14}}
+FOR_IMAGES = {
+    "aria": {"vision_config": {"image_size": 490, "patch_size": 14}},
+    **dict.fromkeys(("aya_vision", "idefics3", "smolvlm", "ovis2"), _SMALL_TILES),
+    "gemma3": _SMALL_TILES | {"mm_tokens_per_image": 4},
+}

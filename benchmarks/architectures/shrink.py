@@ -12,7 +12,7 @@ import torch
 import transformers
 from transformers.models.auto import modeling_auto
 
-from benchmarks.architectures.published import PUBLISHED
+from benchmarks.architectures.published import FOR_IMAGES, PUBLISHED
 
 VOCABULARY = 256
 FIRST_PLAIN_TOKEN = 64  # special tokens lie below
@@ -51,10 +51,13 @@ def full_size_config(model_type: str) -> Any:
     return config
 
 
-def tiny_model(model_type: str) -> Any:
+def tiny_model(model_type: str, *, for_images: bool = False) -> Any:
     config = full_size_config(model_type)
     build, keys = model_class(model_type), config.to_dict()
+    window = (keys.get("vision_config") or {}).get("window_size")
     _narrow(keys)
+    if for_images:
+        _fit_tower(keys, window, FOR_IMAGES.get(model_type, {}))
     deep = _on_meta(build, type(config), keys)
     for part in _parts(keys):
         keys = _shallowest(build, type(config), keys, part, _kinds(deep))
@@ -65,6 +68,15 @@ def tiny_model(model_type: str) -> Any:
     for parameter in model.parameters():  # zeros and ones would hide a lost or swapped tensor
         parameter.data = parameter.data.nan_to_num(0, 0, 0) + 0.02 * torch.randn_like(parameter)
     return model
+
+
+def _fit_tower(keys: dict[str, Any], window: int | None, changes: dict[str, Any]) -> None:
+    """Many default configs join a tower and a text model of different widths. A tower's window is in pixels."""
+    vision, text = keys.get("vision_config") or {}, keys.get("text_config") or keys
+    output = "out_hidden_size" if "out_hidden_size" in vision else "hidden_size" if "embed_dim" in vision else None
+    vision |= ({output: text["hidden_size"]} if output else {}) | ({"window_size": window} if window else {})
+    vision |= changes.get("vision_config", {})
+    keys |= {key: value for key, value in changes.items() if key != "vision_config"}
 
 
 def _on_meta(build: Any, config_class: Any, keys: dict[str, Any]) -> Any:

@@ -16,7 +16,7 @@ FAMILIES = ("smolvlm", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "gem
 VOCABULARY = 320
 
 # A turn is `<s>ROLE\nCONTENT</s>`, and an image is the family's mark.
-_TEMPLATE = (
+TEMPLATE = (
     "{% for message in messages %}{{ '<s>' + message.role + '\\n' }}"
     "{% if message.content is string %}{{ message.content }}{% else %}{% for part in message.content %}"
     "{% if part.type == 'image' %}MARK{% else %}{{ part.text }}{% endif %}{% endfor %}{% endif %}</s>{% endfor %}"
@@ -108,7 +108,7 @@ def _save_tokenizer(folder, family):
         tokenizer_object=backend,
         **{"bos_token": "<s>", "eos_token": "</s>", "pad_token": "<pad>"},
         extra_special_tokens=_TOKENS.get(family, _QWEN_TOKENS),
-        chat_template=_TEMPLATE.replace("MARK", _MARKS.get(family, _QWEN_MARK)),
+        chat_template=TEMPLATE.replace("MARK", _MARKS.get(family, _QWEN_MARK)),
     )
     tokenizer.save_pretrained(folder)
     return tokenizer
