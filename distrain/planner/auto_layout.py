@@ -173,7 +173,7 @@ def _for_long_rows(work: Workload, machine: Machine) -> list[dict[str, Any]]:
     def cost(keys: dict[str, Any]) -> tuple[int, ...]:
         """Context parallelism comes last, unless it takes ranks that have no row: then the more the better."""
         ranks = keys["context_parallel"] or 1
-        takes_busy_ranks = ranks > 1 and ranks * work.recipe.train.global_batch_size > machine.ranks
+        takes_busy_ranks = ranks > 1 and ranks * work.mean_batch > machine.ranks
         on_one_rank = keys["offload_activations"], bool(keys["tile_tokens"])
         if takes_busy_ranks:
             return True, ranks > machine.ranks_per_node, *on_one_rank, ranks
@@ -211,7 +211,7 @@ def _micro_batch_sizes(work: Workload, machine: Machine) -> list[list[int]]:
         tokens = room / (FP32_BYTES * work.stats.rough_activations)
         most = int(min(most, max(2 * least, tokens - tokens % _CPU_MICRO_TOKENS_MULTIPLE)))
     else:  # no more than a rank's share of a step can fill, so that the budget is for a size that occurs
-        most = min(most, math.ceil(work.recipe.train.global_batch_size / machine.ranks) * work.largest_row)
+        most = min(most, math.ceil(work.largest_batch / machine.ranks) * work.largest_row)
         least = min(most, least)
     sizes = [most >> halvings for halvings in range(_MICRO_BATCH_SIZES_TRIED) if most >> halvings]
     fast = [size for size in sizes if size >= least]

@@ -60,7 +60,7 @@ def traffic(work: Workload, layout: Layout, machine: Machine) -> Traffic:
 
 def _micro_batches(work: Workload, layout: Layout, machine: Machine) -> int:
     """Of a rank in a step. Each has a row at least."""
-    rows = math.ceil(work.recipe.train.global_batch_size / layout.parallel_dims(machine.ranks).row_groups)
+    rows = math.ceil(work.mean_batch / layout.parallel_dims(machine.ranks).row_groups)
     return min(rows, math.ceil(work.tokens_per_rank(machine) / work.tokens_of_several_rows(layout)))
 
 
