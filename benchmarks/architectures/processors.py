@@ -71,7 +71,7 @@ def _settings_to_try(model: Any, classes: tuple[Any, Any]) -> list[tuple[dict[st
     keys = model.config.to_dict()
     vision = keys.get("vision_config") or {}
     own = {name: value for name, value in (vision | keys).items() if value is not None and "token" not in name}
-    own |= {"img_size": vision.get("image_size"), "num_image_tokens": None}
+    own |= {"img_size": vision.get("image_size"), "num_query_tokens": keys.get("num_query_tokens")}
     patches = {name: vision.get(name) for name in ("patch_size", "temporal_patch_size")}
     patches |= {"merge_size": vision.get("spatial_merge_size"), "image_grid_pinpoints": keys.get("image_grid_pinpoints")}
     side = vision.get("image_size")
@@ -130,12 +130,13 @@ def inputs_of(processor: Any, text: str, images: list[Any]) -> dict[str, Any]:
 
 
 def _give_token_ids(config: Any, processor: Any, ids: list[int]) -> None:
-    """The placeholder is the token of which an image has most."""
+    """The placeholder is the special token of which an image has most."""
+    special = set(processor.tokenizer.get_added_vocab().values())
     for key in [key for key in config.to_dict() if re.search("_token_(id|index)$", key)]:
         role = re.sub("_(id|index)$", "", key)
         token = getattr(processor, role, None) or getattr(processor.tokenizer, role, None)
         if role == "image_token":
-            setattr(config, key, collections.Counter(ids).most_common(1)[0][0])
+            setattr(config, key, collections.Counter(id_ for id_ in ids if id_ in special).most_common(1)[0][0])
         elif token and role not in _PLAIN_ROLES:
             setattr(config, key, processor.tokenizer.convert_tokens_to_ids(str(token)))
 

@@ -74,7 +74,7 @@ def _fit_tower(keys: dict[str, Any], window: int | None, changes: dict[str, Any]
     """Many default configs join a tower and a text model of different widths. A tower's window is in pixels."""
     vision, text = keys.get("vision_config") or {}, keys.get("text_config") or keys
     output = "out_hidden_size" if "out_hidden_size" in vision else "hidden_size" if "embed_dim" in vision else None
-    vision |= ({output: text["hidden_size"]} if output else {}) | ({"window_size": window} if window else {})
+    vision |= ({output: text.get("hidden_size")} if output else {}) | ({"window_size": window} if window else {})
     vision |= changes.get("vision_config", {})
     keys |= {key: value for key, value in changes.items() if key != "vision_config"}
 
