@@ -179,7 +179,7 @@ def bytes_of_a_step(job: Job, plan: Plan) -> tuple[int, int]:
 def _step(module: TrainModule, count: int, length: int) -> None:
     """With one micro-batch of `count` rows."""
     rows = [Row(np.ones(length, dtype=int), np.ones(length, dtype=int))] * count
-    counts = {"tokens": count * length, **module.objective.count(rows)}
+    counts = {"tokens": count * length, **module.loader.count(rows)}
     module.step(RankBatch([rows], counts, flops=0), 1e-3, Progress())
 
 

@@ -108,7 +108,7 @@ def head_bytes_per_weight(layout: Layout, stats: ModelStats, precision: str, dev
     """What the chunked head holds for each of its weights, beside the engine's own."""
     if not stats.head_trains:
         return 0
-    own_gradient = 0 if layout.engine == "ddp" else FP32_BYTES
+    own_gradient = 0 if layout.engine == "ddp" else FP32_BYTES * (1 + stats.mtp_layers)
     if precision == "fp32":
         return own_gradient
     cast_weight = HALF_BYTES if working_precision(layout, precision, device) == "fp32" else 0

@@ -20,6 +20,7 @@ from distrain.kernels.linear_cross_entropy import LinearCrossEntropy, LogitTrans
 from distrain.kernels.packed_sequences import PACKED, PackedSequences, attending_within
 from distrain.kernels.working_weights import WorkingWeights
 from distrain.modules.layers import decoder_layers
+from distrain.modules.mtp import MtpLayer
 from distrain.modules.vision import vision_modules
 
 
@@ -192,7 +193,7 @@ class ModelForward:
 
 
 def _configs_of(modules: Iterable[nn.Module]) -> list[Any]:
-    return list({id(m.config): m.config for m in modules if isinstance(m, PreTrainedModel)}.values())
+    return list({id(m.config): m.config for m in modules if isinstance(m, PreTrainedModel | MtpLayer)}.values())
 
 
 def _repeating_for_the_head(model: Any, shared: SharedPrefixes) -> RemovableHandle:

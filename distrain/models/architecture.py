@@ -11,6 +11,7 @@ from transformers import PreTrainedConfig
 from distrain.errors import UserError
 from distrain.models.meta import build_meta_model, is_multimodal, towers_of
 from distrain.models.overrides import Keys, overridden
+from distrain.modules.mtp import is_mtp
 from distrain.modules.vision import has_vision, is_for_sound
 
 
@@ -23,6 +24,7 @@ class Architecture:
     keys: Keys  # the config as it was stored or typed, with the run's changes
     has_towers: bool = False  # whether a multimodal model is built whole
     has_vision: bool = False  # whether it is built with the parts for images, at least
+    has_mtp: bool = False  # whether it is built with the multi-token prediction layers that its config declares
 
     def changed(self, changes: Keys) -> "Architecture":
         if not changes:
@@ -41,14 +43,19 @@ class Architecture:
 
     def meta_model(self, *, with_vision: bool = False) -> Any:
         return build_meta_model(
-            self.model_class, self.config, with_towers=self.has_towers, with_vision=with_vision or self.has_vision
+            self.model_class,
+            self.config,
+            with_towers=self.has_towers,
+            with_vision=with_vision or self.has_vision,
+            with_mtp=self.has_mtp,
         )
 
     def holding(self, names: Collection[str]) -> "Architecture":
-        """The form of a multimodal model that has a place for these trained tensors.
+        """The form of the model that has a place for these trained tensors."""
+        return replace(self._with_towers_of(names), has_mtp=self.has_mtp or any(map(is_mtp, names)))
 
-        They may be named for its text class, which `AutoModelForCausalLM` loads, or lie partly in its towers.
-        """
+    def _with_towers_of(self, names: Collection[str]) -> "Architecture":
+        """Tensors may be named for the text class, which `AutoModelForCausalLM` loads, or lie partly in the towers."""
         if not is_multimodal(self.model_class):
             return self
         parts = {part for name in names for part in name.split(".")}
@@ -57,7 +64,8 @@ class Architecture:
         if self.has_vision:
             return self
         text_class = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(self.config), self.model_class)
-        return self if parts & {"language_model", "text_model"} else replace(self, model_class=text_class)
+        is_whole = parts & {"language_model", "text_model"} or all(map(is_mtp, names))
+        return self if is_whole else replace(self, model_class=text_class)
 
     @property
     def vocabulary(self) -> int:

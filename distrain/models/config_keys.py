@@ -13,10 +13,10 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from transformers import PreTrainedConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from distrain.errors import UserError
+from distrain.models.mtp_config import is_count
 from distrain.models.overrides import ROPE_KEYS, Keys
 
 # Read by code that all models share, whether or not a config class declares them.
@@ -34,7 +34,6 @@ _OF_FROM_PRETRAINED = {
     **{"device_map": "layout.engine", "cache_dir": "HF_HOME", "local_files_only": "HF_HUB_OFFLINE"},
 }
 _MTP = re.compile(r"(\w+_)?(mtp|nextn)(_\w+)?")
-_MTP_COUNT = re.compile(r"num_(mtp|nextn_predict)_(layers|modules)|mtp_num_(hidden_)?layers")
 
 
 def refuse_idle_keys(given: Keys, label: str, config: Any, model_class: type, before: Any = None) -> None:
@@ -67,7 +66,8 @@ def _problem(key: str, value: Any, config: Any, before: Any, model_class: type) 
     if value == old and (before is not None or code.reads(key)):
         return None
     if _MTP.fullmatch(key) and not code.own_code_reads(key):
-        return "asks for multi-token prediction layers, which distrain does not build. Remove it" if value else None
+        fix = "Remove it, or set objective.mtp_weight" if is_count(key) else "Remove it"
+        return f"asks for multi-token prediction layers that this run would not build. {fix}" if value else None
     if not code.reads(key):
         return f"is not a key of {type(config).__name__}, and would change nothing. {_advice(key, code)}"
     if key in ROPE_KEYS and isinstance(value, dict):
@@ -169,16 +169,3 @@ def _is_own(module: str) -> bool:
 
 def _is_python(module: Any) -> bool:
     return str(getattr(module, "__file__", "")).endswith(".py")
-
-
-def without_mtp_layers(config: PreTrainedConfig) -> Keys:
-    """The changes after which a config declares no multi-token prediction layers."""
-    text = config.get_text_config()
-    counts = [key for key, value in vars(text).items() if value and _MTP_COUNT.fullmatch(key)]
-    return {key: None if getattr(type(text), key, 0) is None else 0 for key in counts}
-
-
-def chosen_mtp_keys(saved: Keys, config_class: type) -> Keys:
-    """Of a saved config's keys, the counts of multi-token prediction layers that are not its class's defaults."""
-    defaults = {field.default for field in dataclasses.fields(config_class) if _MTP_COUNT.fullmatch(field.name)}
-    return {key: value for key, value in saved.items() if _MTP_COUNT.fullmatch(key) and value not in defaults}

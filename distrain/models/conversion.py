@@ -6,6 +6,7 @@ here to one tensor at a time, and each is undone exactly where it was done, so a
 
 import copy
 import functools
+import re
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any
@@ -20,7 +21,9 @@ from transformers.core_model_loading import (
     rename_source_key,
 )
 
+from distrain.models.mtp_names import MtpNames
 from distrain.models.weights import ALL_ROWS, StoredWeights, rows_of
+from distrain.modules.mtp import mtp_layers
 
 Tensors = dict[str, torch.Tensor]
 
@@ -47,6 +50,24 @@ class Conversion:
         return is_stack and all(isinstance(step, Concatenate) and step.dim > 0 for step in rest)
 
 
+class _Steps:
+    """What transformers does to stored tensors: it applies every renaming, and then at most one converter."""
+
+    def __init__(self, steps: list[Any]) -> None:
+        self.converters = [step for step in steps if isinstance(step, WeightConverter)]
+        self.renamings = [step for step in steps if not isinstance(step, WeightConverter)]
+        self.by_pattern = {pattern: each for each in self.converters for pattern in each.source_patterns}
+
+
+def _for_any_prefix(steps: list[Any]) -> list[Any]:
+    """A multimodal model confines its text model's steps to that, and MTP layers lie outside it."""
+    steps = copy.deepcopy(steps)
+    for step in steps:
+        if re.search("language|text", getattr(step, "scope_prefix", None) or ""):
+            step.scope_prefix = None
+    return steps
+
+
 class ConvertedWeights:
     """Stored tensors under the names of a live model, which must have no adapters yet."""
 
@@ -56,21 +77,23 @@ class ConvertedWeights:
         # Converters ask the model for shapes, and the live one loses them when it is sharded, quantized or adapted.
         self._context = {"model": SimpleNamespace(get_parameter=live.get, config=model.config), "config": model.config}
         steps = get_model_conversion_mapping(model)
-        converters = [step for step in steps if isinstance(step, WeightConverter)]
-        renamings = [step for step in steps if not isinstance(step, WeightConverter)]
-        by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
+        self.mtp_names = MtpNames(model) if mtp_layers(model) else None
+        own_steps, mtp_steps = _Steps(steps), _Steps(_for_any_prefix(steps) if self.mtp_names else [])
         self.conversions: dict[str, Conversion] = {}  # by their first live name
         self.unused: list[str] = []  # the stored tensors that this model has no place for
         for key in sorted(stored.headers, key=dot_natural_key):
-            renamed, _ = rename_source_key(key, renamings, [])
-            name, pattern = rename_source_key(renamed, [], converters, self._prefix, live)
+            in_mtp = self.mtp_names and self.mtp_names.live(key)
+            steps_of_key, source = (mtp_steps, in_mtp) if in_mtp else (own_steps, key)
+            renamed, _ = rename_source_key(source, steps_of_key.renamings, [])
+            name, pattern = rename_source_key(renamed, [], steps_of_key.converters, self._prefix, live)
             if name not in live:
-                name, pattern = rename_source_key(key, [], [], self._prefix, live)
+                name, pattern = rename_source_key(source, [], [], self._prefix, live)
             if name not in live:
                 self.unused.append(key)
                 continue
-            targets = by_pattern[pattern].target_patterns if pattern else [name]
-            conversion = Conversion([name.replace(targets[0], target) for target in targets], by_pattern.get(pattern))
+            converter = steps_of_key.by_pattern.get(pattern)
+            targets = converter.target_patterns if converter else [name]
+            conversion = Conversion([name.replace(targets[0], target) for target in targets], converter)
             self.conversions.setdefault(name, conversion).sources.append((key, renamed, pattern))
         self._making = {name: each for each in self.conversions.values() for name in each.live_names}
         self.names = self._making.keys()

@@ -23,10 +23,11 @@ _EXPERT_STRIDE = 64
 
 
 def build_dummy_model(
-    model_class: type, config: PreTrainedConfig, device: torch.device, with_vision: bool = False
+    model_class: type, config: PreTrainedConfig, device: torch.device, with_vision: bool = False, with_mtp: bool = False
 ) -> Any:
     """All matrices are views of one pool of noise, as large as the largest of them."""
-    model = build_meta_model(model_class, config, with_vision=with_vision).requires_grad_(False).eval()
+    model = build_meta_model(model_class, config, with_vision=with_vision, with_mtp=with_mtp)
+    model.requires_grad_(False).eval()
     parameters = dict(model.named_parameters())
     size = max(_extent(parameter.shape) for parameter in parameters.values()) + _EXPERT_STRIDE * len(parameters)
     noise = torch.randn(min(size, _PERIOD), generator=torch.Generator().manual_seed(0)).to(device)

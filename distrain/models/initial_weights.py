@@ -11,15 +11,16 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from distrain.models.meta import build_meta_model, construct
 from distrain.modules.in_place import set_value
 from distrain.modules.layers import decoder_layers
+from distrain.modules.mtp import add_mtp_layers, mtp_layers
 from distrain.runtime.seeds import seeded
 
 
 class InitialWeights:
     """A new model's weights, by the architecture's own initialisation. One layer of them is held at a time."""
 
-    def __init__(self, model_class: type, config: PreTrainedConfig, seed: int) -> None:
+    def __init__(self, model_class: type, config: PreTrainedConfig, seed: int, *, with_mtp: bool = False) -> None:
         self._model_class, self._config, self._seed = model_class, config, seed
-        self._model = build_meta_model(model_class, config, with_towers=True)
+        self._model = build_meta_model(model_class, config, with_towers=True, with_mtp=with_mtp)
         self._layers = tuple(f"{name}." for name in decoder_layers(self._model))
         self._unread: dict[str, torch.Tensor] = {}
         self.names = self._model.state_dict().keys()
@@ -55,7 +56,10 @@ class InitialWeights:
     @functools.cached_property
     def _constructed(self) -> dict[str, torch.Tensor]:
         with seeded(self._seed, "constructor"):
-            return construct(self._model_class, self._config).state_dict()
+            model = construct(self._model_class, self._config)
+            if mtp_layers(self._model):
+                add_mtp_layers(model)
+            return model.state_dict()
 
 
 def _children_first(module: nn.Module, name: str, owner: Any) -> Iterator[tuple[str, nn.Module, Any]]:

@@ -12,11 +12,13 @@ from distrain.models import quantize
 from distrain.models.architecture import Architecture
 from distrain.models.conversion import ConvertedWeights
 from distrain.models.initial_weights import InitialWeights
+from distrain.models.mtp_names import MtpNames
 from distrain.models.stored_formats import DequantizedWeights
 from distrain.models.weights import QUANTIZED, StoredWeights, Weights, rows_of
 from distrain.modules import patterns
 from distrain.modules.in_place import set_value
 from distrain.modules.moe import moe_blocks
+from distrain.modules.mtp import is_mtp, mtp_layers
 from distrain.modules.vision import TRAINED_PARTS, part_of
 from distrain.runtime import hardware
 
@@ -48,8 +50,9 @@ class LazyModel:
         self._add(self.model.state_dict(keep_vars=True))
         self.stock_names = list(self.tensors)
         self.parameter_names = [name for name, tensor in self.tensors.items() if isinstance(tensor, nn.Parameter)]
+        self.code_to_find_mtp_layers = MtpNames(self.model).code_to_find_them() if mtp_layers(self.model) else None
         self.frozen_by_recipe: set[str] = set()
-        self._frozen_vision: set[str] = set()
+        self._frozen_parts: set[str] = set()  # in a tower or in MTP layers that do not train
         self.quantization: str | None = None
         self.quantized: dict[str, quantize.Quantizable] = {}
         self._stored_in_4_bits: dict[str, Callable[[], Any]] = {}
@@ -96,9 +99,17 @@ class LazyModel:
 
     def freeze_vision(self, train_vision: bool | str) -> None:
         """Of what text passes by, only the parts that `model.train_vision` names stay trainable."""
+        self._freeze_part(lambda name: part_of(self.model, name) not in (None, *TRAINED_PARTS[train_vision]))
+
+    def freeze_mtp_layers(self) -> None:
+        """For a run that keeps them as an earlier one trained them."""
+        if mtp_layers(self.model):
+            self._freeze_part(is_mtp)
+
+    def _freeze_part(self, is_within: Callable[[str], bool]) -> None:
         for name, tensor in self.trainable.items():
-            if part_of(self.model, name) not in (None, *TRAINED_PARTS[train_vision]):
-                self._frozen_vision.add(name)
+            if is_within(name):
+                self._frozen_parts.add(name)
                 tensor.requires_grad_(False)
 
     def name_of(self, tensor: torch.Tensor) -> str:
@@ -198,7 +209,7 @@ class LazyModel:
 
     @property
     def _frozen(self) -> list[str]:
-        names = dict.fromkeys([*self.parameter_names, *sorted(self.frozen_by_recipe | self._frozen_vision)])
+        names = dict.fromkeys([*self.parameter_names, *sorted(self.frozen_by_recipe | self._frozen_parts)])
         return [name for name in names if not self.tensors[name].requires_grad]
 
     def _comes_from_base(self, name: str) -> bool:
@@ -227,7 +238,7 @@ class LazyModel:
 
     @functools.cached_property
     def _initial(self) -> InitialWeights:
-        return InitialWeights(self.model_class, self.config, self.seed)
+        return InitialWeights(self.model_class, self.config, self.seed, with_mtp=self.architecture.has_mtp)
 
     def _fitted(self, name: str, value: torch.Tensor) -> torch.Tensor:
         shape = self.shapes[name]

@@ -8,6 +8,8 @@ from distrain.models.weight_sources import UNTIED
 
 def loading_notes(lazy_model: LazyModel, spec: ModelSpec) -> list[str]:
     notes = _notes_on_the_base(lazy_model)
+    if line := lazy_model.code_to_find_mtp_layers:
+        notes.append(f"to find the result's MTP layers, transformers' generate(use_mtp=True) first needs: {line}")
     trained_on = spec.adapter and spec.adapter.notes.get("base", {}).get("fingerprint")
     if spec.source and trained_on and trained_on != spec.source.fingerprint:
         notes.append("model.adapter was trained on another base than model.path")

@@ -1,6 +1,8 @@
 """Builds a model on the meta device, where it has shapes and no weights."""
 
 import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -13,6 +15,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_MULTIMODAL_LM_MAPPI
 
 from distrain.errors import UserError
 from distrain.modules.moe import ROUTER_BIASES
+from distrain.modules.mtp import add_mtp_layers
 from distrain.modules.towers import find_towers, remove_towers
 from distrain.modules.vision import is_for_sound, mark_parts
 
@@ -55,17 +58,28 @@ class _LargeTensorsOnMeta(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def _without_weights(model_class: type, config: PreTrainedConfig) -> Any:
+@contextmanager
+def _parameters_on_meta() -> Iterator[None]:
     from accelerate import init_empty_weights
 
     with init_empty_weights(include_buffers=False), no_init_weights(), _LargeTensorsOnMeta():
+        yield
+
+
+def _without_weights(model_class: type, config: PreTrainedConfig) -> Any:
+    with _parameters_on_meta():
         model = construct(model_class, config)
     model.tie_weights()
     return model
 
 
 def build_meta_model(
-    model_class: type, config: PreTrainedConfig, *, with_towers: bool = False, with_vision: bool = False
+    model_class: type,
+    config: PreTrainedConfig,
+    *,
+    with_towers: bool = False,
+    with_vision: bool = False,
+    with_mtp: bool = False,
 ) -> Any:
     """Parameters are on the meta device. Buffers are real, so rotary frequencies are the constructor's own.
 
@@ -78,6 +92,9 @@ def build_meta_model(
         remove_towers(model, [name for name in towers if name not in kept])
         if kept:
             mark_parts(model, kept)
+    if with_mtp:  # after the towers are found, as the model's forward passes these layers by too
+        with _parameters_on_meta():
+            add_mtp_layers(model)
     for module in model.modules():
         for name in ROUTER_BIASES:
             if isinstance(bias := getattr(module, name, None), nn.Parameter) and not bias.requires_grad:

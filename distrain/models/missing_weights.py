@@ -8,10 +8,12 @@ import transformers
 from distrain.errors import UserError
 from distrain.models.lazy_model import LazyModel
 from distrain.models.meta import build_meta_model
+from distrain.models.mtp_config import written_count
 from distrain.models.source import ModelSource
 from distrain.models.spec import ModelSpec, is_native, read_config
 from distrain.models.stored_formats import unreadable
 from distrain.modules.moe import ROUTER_BIASES
+from distrain.modules.mtp import is_mtp, mtp_layers
 
 _INTEGERS = ("I8", "U8", "I32")
 
@@ -19,7 +21,11 @@ _INTEGERS = ("I8", "U8", "I32")
 def require_weights(lazy_model: LazyModel, source: ModelSource, spec: ModelSpec, missing: Collection[str]) -> None:
     """Of the `missing` tensors, only those that the user's own class or overrides add may start from the seed."""
     _refuse_integer_weights(lazy_model, source)
-    if not (missing := [name for name in missing if not _is_optional(lazy_model, name)]):
+    missing = [name for name in missing if not _is_optional(lazy_model, name)]
+    if mtp_layers(lazy_model.model):
+        _require_mtp_layers(lazy_model, source, spec, list(filter(is_mtp, missing)))
+        missing = [name for name in missing if not is_mtp(name)]
+    if not missing:
         return
     if len(missing) * 2 > len(lazy_model.stock_names):
         raise UserError(
@@ -37,6 +43,24 @@ def require_weights(lazy_model: LazyModel, source: ModelSource, spec: ModelSpec,
         raise UserError(
             f"{source.path} lacks {len(lost):,} of its tensors, which would be random: {', '.join(lost[:5])}. "
             "Download or copy the model again, or correct its config.json."
+        )
+
+
+def _require_mtp_layers(lazy_model: LazyModel, source: ModelSource, spec: ModelSpec, missing: list[str]) -> None:
+    """Only whole layers may be new, if an override asks for them and they train in full."""
+    if not missing:
+        return
+    layers = tuple({".".join(name.split(".")[:2]) + "." for name in missing})
+    if any(name.startswith(layers) and lazy_model.is_in(lazy_model.base, name) for name in lazy_model.stock_names):
+        raise UserError(
+            f"{source.path} lacks {missing[0]} of its multi-token prediction layers, which would be random. "
+            "Download or copy the model again, or remove objective.mtp_weight."
+        )
+    if spec.recipe.lora or spec.recipe.quantize or not written_count(spec.recipe.config_overrides):
+        raise UserError(
+            f"objective.mtp_weight is set, but the files of {source.path} lack multi-token prediction layers. Remove "
+            "it; or add a layer that starts at random with model.config_overrides.num_mtp_layers=1, and train without "
+            "model.lora and model.quantize."
         )
 
 

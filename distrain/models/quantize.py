@@ -83,7 +83,7 @@ def _with_a_block_in_each_row(state: Any) -> Any:
 def pack(
     weight: torch.Tensor, kind: str, transposed: bool, dtype: torch.dtype, peers: Any = None
 ) -> tuple[torch.Tensor, Dequantize]:
-    """With `peers`, a process group, `weight` is this rank's experts. They get the values that they have in the whole."""
+    """With `peers`, a process group, `weight` is this rank's experts, which get their values in the whole tensor."""
     from bitsandbytes import functional as bnb
 
     weight = weight.mT if transposed else weight

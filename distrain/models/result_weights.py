@@ -9,7 +9,9 @@ from transformers.core_model_loading import revert_weight_conversion
 
 from distrain.models.conversion import ConvertedWeights, Tensors
 from distrain.models.lazy_model import LazyModel
+from distrain.models.mtp_names import MtpNames
 from distrain.models.weights import ALL_ROWS, Header, StoredWeights, rows_of
+from distrain.modules.mtp import is_mtp
 
 
 class ResultWeights(StoredWeights):
@@ -36,8 +38,22 @@ class ResultWeights(StoredWeights):
         known = {self._first_name[name] for name in layout.names} | set(left_out)
         new = [name for name in lazy_model.stock_names if name not in known]
         for _, names in itertools.groupby(new, _layer_of):  # these get the names that `save_pretrained` would give
-            headers |= self._add(list(names), functools.partial(revert_weight_conversion, lazy_model.model))
+            headers |= self._add(list(names), self._under_new_names)
+        if layout.mtp_names:
+            headers |= self._add_copies(layout.mtp_names, new)
         super().__init__(headers)
+
+    def _under_new_names(self, values: Tensors) -> Tensors:
+        stored, mtp_names = revert_weight_conversion(self._lazy_model.model, values), self._layout.mtp_names
+        return {mtp_names.stored(name): value for name, value in stored.items()} if mtp_names else stored
+
+    def _add_copies(self, mtp_names: MtpNames, new: list[str]) -> dict[str, Header]:
+        """Those of the embedding and the head that new MTP layers are stored with."""
+        headers: dict[str, Header] = {}
+        for index in sorted({int(name.split(".")[1]) for name in new if is_mtp(name)}):
+            for key, name in mtp_names.copies(index).items():
+                headers |= self._add([name], functools.partial(_renamed, key))
+        return headers
 
     def _add(self, names: list[str], revert: Callable[[Tensors], Tensors]) -> dict[str, Header]:
         """Finds out on the meta device which stored tensors these live ones become."""
@@ -54,9 +70,12 @@ class ResultWeights(StoredWeights):
         return headers
 
     def first_name(self, name: str) -> str:
-        """One name for all the stored copies of a tied tensor."""
+        """One name for all the stored copies of a tensor, such as a tied one."""
         first = self._first_name[self._groups[name][0][0]] if name in self._groups else name
-        return first if len(self._lazy_model.aliases.get(first, ())) > 1 else name
+        if len(self._lazy_model.aliases.get(first, ())) > 1:
+            return first
+        is_plain = first in self._layout.names and self._layout.is_unconverted(first)
+        return self._layout.stored_names(first)[0] if is_plain and name in self._groups else name
 
     def read(self, name: str, rows: slice = ALL_ROWS) -> torch.Tensor:
         if name in self.carried:
@@ -65,6 +84,11 @@ class ResultWeights(StoredWeights):
             names, revert = self._groups[name]
             self._last_group = revert({live: self._value(self._first_name[live]) for live in names})
         return rows_of(self._last_group.pop(name), rows)
+
+
+def _renamed(key: str, values: Tensors) -> Tensors:
+    (value,) = values.values()
+    return {key: value}
 
 
 def _layer_of(name: str) -> str | None:

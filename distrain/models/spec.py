@@ -15,10 +15,11 @@ from distrain.data.images.loading import has_processor
 from distrain.errors import UserError
 from distrain.models.architecture import Architecture, in_both_spellings
 from distrain.models.classes import ClassFinder, is_native
-from distrain.models.config_keys import chosen_mtp_keys, refuse_idle_keys, without_mtp_layers
+from distrain.models.config_keys import refuse_idle_keys
 from distrain.models.continued_adapter import locate_adapter, with_settings_of
 from distrain.models.hub import Hub
 from distrain.models.meta import multimodal_class
+from distrain.models.mtp_config import chosen_mtp_keys, with_mtp_layers, without_mtp_keys, without_mtp_layers
 from distrain.models.overrides import Keys
 from distrain.models.source import ModelSource, locate
 from distrain.models.stored_formats import declared_format
@@ -36,9 +37,9 @@ _POSITION_KEYS = ("max_position_embeddings", "max_seq_len", "max_target_position
 _TOKEN_ROWS = re.compile(r".*\.(embed_tokens|lm_head|wte|embed_in|embed_out|word_embeddings)(\.base_layer)?\.weight")
 
 
-def model_limits(model: ModelConfig) -> ModelLimits:
+def model_limits(model: ModelConfig, *, has_mtp: bool = False) -> ModelLimits:
     spec = ModelSpec(model)
-    spec.require_as_named()
+    spec.require_as_named(has_mtp=has_mtp)
     return spec.limits()
 
 
@@ -68,7 +69,7 @@ class ModelSpec:
         if model.upcycle is not None:
             self.architecture = self._classes.architecture(upcycled_keys(self.architecture, model.upcycle), None)
         written = (model.config if isinstance(model.config, dict) else {}) | model.config_overrides
-        self._vocabulary_is_fixed = "vocab_size" in written
+        self._vocabulary_is_fixed, self._written = "vocab_size" in written, written
         if model.revision and not self.source:
             raise UserError("model.revision picks a version on the hub, but model.config is a dict. Remove it.")
 
@@ -80,18 +81,19 @@ class ModelSpec:
     def model_class(self) -> Any:
         return self.architecture.model_class
 
-    def require_as_named(self) -> None:
+    def require_as_named(self, *, has_mtp: bool = False) -> None:
         """Refuses a recipe that would get another model than it names. A run that has begun keeps the one it has."""
         model, named = self.recipe, self._named
+        checked = without_mtp_keys if has_mtp else dict
         if isinstance(model.config, dict):
-            refuse_idle_keys(_typed_keys(model.config, named), "model.config", named.config, named.model_class)
+            refuse_idle_keys(checked(_typed_keys(model.config, named)), "model.config", named.config, named.model_class)
         before = self.architecture_at(self.adapter or self.source).config if self.source else None
         for key in _PICK_THE_CLASS if self.source else ():
             if self._overrides.get(key, old := getattr(before, key, None)) != old:
                 raise UserError(
                     f"model.config_overrides.{key} does not change which class runs. Use model.model_class."
                 )
-        refuse_idle_keys(self._overrides, "model.config_overrides", named.config, named.model_class, before)
+        refuse_idle_keys(checked(self._overrides), "model.config_overrides", named.config, named.model_class, before)
         refuse_idle_keys(model.upcycle or {}, "model.upcycle", self.config, self.model_class)
         if self.source:
             self._classes.refuse_a_stand_in(named, self.source)
@@ -116,13 +118,15 @@ class ModelSpec:
         sources = (self.adapter or self.source).lineage() if self.source else ()
         return next((source.folder for source in sources if has_processor(source.folder)), None)
 
-    def fit_to(self, tokenizer: Any, *, has_images: bool = False) -> None:
-        """Gives the config the tokenizer's vocabulary and special tokens, and the model its tower if it is needed."""
+    def fit_to(self, tokenizer: Any, *, has_images: bool = False, has_mtp: bool = False) -> None:
+        """Gives the config the tokenizer's vocabulary and special tokens, and the model the parts that a run needs."""
         if has_images:
             self.add_vision()
         if self.recipe.path is None:
-            self.architecture = replace(self._as_new_model(tokenizer), has_vision=has_images)
+            self.architecture = replace(self._as_new_model(tokenizer, has_mtp), has_vision=has_images, has_mtp=has_mtp)
             return
+        if has_mtp:
+            self._add_mtp_layers()
         if self._has_another_depth:  # multi-token prediction layers are stored as those after the last
             self.changes |= without_mtp_layers(self.config)
         if tokenizer is not None:
@@ -131,6 +135,13 @@ class ModelSpec:
             kinds = [kind for kind, token in self.recipe.special_tokens if token and kind != "pad"]
             self.changes |= _token_ids(self.config.get_text_config(), tokenizer, kinds)
         self.architecture = self.architecture.changed(self.changes)
+
+    def _add_mtp_layers(self) -> None:
+        if self.recipe.upcycle is not None or self._has_another_depth:
+            key = "model.upcycle" if self.recipe.upcycle is not None else "another num_hidden_layers than the base's"
+            raise UserError(f"objective.mtp_weight cannot go with {key}. Train without it, and then from that result.")
+        self.changes |= with_mtp_layers(self.config, self.model_class, self._written)
+        self.architecture = replace(self.architecture, has_mtp=True)
 
     def add_vision(self) -> None:
         architecture = self.architecture
@@ -148,7 +159,7 @@ class ModelSpec:
         configs = (self.architecture_at(self.source).config, self.config)
         return len({getattr(config.get_text_config(), "num_hidden_layers", None) for config in configs}) > 1
 
-    def _as_new_model(self, tokenizer: Any) -> Architecture:
+    def _as_new_model(self, tokenizer: Any, has_mtp: bool) -> Architecture:
         config, text = self.config, self.config.get_text_config()
         if tokenizer is not None:
             if not self._vocabulary_is_fixed:
@@ -156,7 +167,9 @@ class ModelSpec:
             if (getattr(text, "pad_token_id", None) or 0) >= text.vocab_size:
                 text.pad_token_id = None
             text.update(_token_ids(text, tokenizer, ["bos", "eos"]))
-        if is_native(self.model_class):
+        if has_mtp:
+            text.update(with_mtp_layers(config, self.model_class, self._written))
+        elif is_native(self.model_class):
             text.update(without_mtp_layers(config))
         keys = in_both_spellings(text if self.model_class.config_class is type(text) else config)
         if is_native(self.model_class):

@@ -11,6 +11,7 @@ from distrain.models.lazy_model import LazyModel
 from distrain.models.quantize import BLOCK, BYTES_PER_WEIGHT
 from distrain.modules.layers import decoder_layers, parameters_outside_layers, tower_layers
 from distrain.modules.moe import MoeBlock, experts_chosen, fused_experts, is_fused, moe_blocks
+from distrain.modules.mtp import mtp_layers
 from distrain.modules.vision import patch_pixels, vision_parameters
 
 # For the rough count of the values that a layer saves for each token.
@@ -59,6 +60,7 @@ class ModelStats:
         self.stacked = self._count(stacked.values())  # what expert parallelism divides: `routed` without its adapters
         self.shared = self._count(p for block in blocks for module in block.shared for p in module.parameters()).count
         self.layers, self.moe_layers = len(layers), len(blocks)
+        self.mtp_layers = len(mtp_layers(model))  # among `layers`. Each has its own pass through the head
         self.fused_experts = bool(blocks) and all(is_fused(block.experts) for block in blocks)
         self.experts = _expert_count(blocks[0]) if blocks else 0
         self.experts_chosen = experts_chosen(lazy_model.config) or 1
@@ -118,7 +120,7 @@ class ModelStats:
 
     @property
     def flops_per_target(self) -> float:
-        return (6 if self.head_trains else 4) * self.vocabulary * self.hidden
+        return (6 if self.head_trains else 4) * (1 + self.mtp_layers) * self.vocabulary * self.hidden
 
     @property
     def relative_attention_cost(self) -> float:

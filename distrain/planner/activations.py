@@ -20,7 +20,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from distrain.data.micro_batch import collate
+from distrain.data.micro_batch import MicroBatch, collate
 from distrain.data.row import Row
 from distrain.engines.memory import FP32_BYTES
 from distrain.kernels.activation_checkpointing import is_fused_attention
@@ -30,6 +30,7 @@ from distrain.kernels.registry import GROUPED_QUERY_ATTENTION, PACKING
 from distrain.kernels.tiling import tile_modules
 from distrain.models.language_model import LanguageModel
 from distrain.models.lazy_model import LazyModel
+from distrain.models.mtp_forward import MtpForward
 from distrain.models.spec import is_native
 from distrain.models.stats import ModelStats
 from distrain.modules.distinct_layers import copy_with_distinct_layers
@@ -116,12 +117,13 @@ class ActivationMeter:
         if tiles > 1:
             tile_modules(copied, self.kernels.tileable, math.ceil(len(rows) * row / tiles))
         with fake_mode, live, _CudaDropout() if self.device == "cuda" else nullcontext(), torch.enable_grad():
-            hidden_ND = model.hidden_states(collate(rows, packed=self.kernels.packed, device=torch.device("cpu")))
+            batch = collate(rows, packed=self.kernels.packed, device=torch.device("cpu"))
+            hidden = _inputs_of_the_head(model, batch)
         return Activations(
             saved=sum(probe.saved * count for probe, count in probes.items()),
             transient=max(probe.peak - probe.saved for probe in probes),
             layer_peak=max(probe.peak for probe in probes),
-            outside=live.now + hidden_ND.numel() * FP32_BYTES,  # with their gradient, which the head adds up
+            outside=live.now + sum(map(torch.numel, hidden)) * FP32_BYTES,  # with the gradient that the head adds up
             attention=sum(probe.attention * count for probe, count in probes.items()),
         ).times(1 / (len(rows) * row))
 
@@ -143,6 +145,15 @@ class ActivationMeter:
             per_token += _ROUGH_BYTES_PER_SCORE * row * stats.attention_width / _ROUGH_HEAD_WIDTH
         layer, attention = tokens * per_token, tokens * layers * stats.attention_width * self.dtype.itemsize
         return Activations(layers * layer, transient=layer / 2, layer_peak=1.5 * layer, outside=0, attention=attention)
+
+
+def _inputs_of_the_head(model: LanguageModel, batch: MicroBatch) -> list[torch.Tensor]:
+    """The model's own, and those of each MTP layer."""
+    mtp = MtpForward(model.model_forward)
+    with mtp.recording():
+        hidden_ND = model.hidden_states(batch)
+    with model.autocast(batch.input_ids_BL.device):
+        return [hidden_ND, *(of_depth for _, of_depth in mtp.by_depth(batch))]
 
 
 class _TooManyOperations(Exception):

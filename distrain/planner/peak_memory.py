@@ -265,7 +265,7 @@ def _head(work: Workload, layout: Layout, machine: Machine, tokens: int) -> floa
     stats = work.stats
     logits, weights = tokens * stats.vocabulary, stats.vocabulary * stats.hidden
     if not work.kernels.has("head"):
-        return logits * (2 * machine.itemsize + _STOCK_LOSS_EXTRA_BYTES_PER_LOGIT)
+        return logits * (2 * machine.itemsize + _STOCK_LOSS_EXTRA_BYTES_PER_LOGIT + FP32_BYTES * stats.mtp_layers)
     per_logit: float = FP32_BYTES
     if not layout.compile:
         per_logit *= 1 if work.kernels.setting("head").is_none else 1 + _SOFT_CAP_COPIES

@@ -121,6 +121,8 @@ def _loading_code(lazy_model: LazyModel, has_tokenizer: bool, form: Form) -> lis
     lines = ['folder = "."  # this folder' + ("" if form is Form.ADAPTER_WITH_BASE else ", or its name on the hub")]
     if form is Form.MODEL:
         lines.append(f"model = {loader}(folder{trust})")
+        if lazy_model.code_to_find_mtp_layers:
+            lines.append(f"{lazy_model.code_to_find_mtp_layers}  # for generate(use_mtp=True)")
     elif form is Form.ADAPTER_WITH_BASE:
         lines.append(f'base = {loader}(f"{{folder}}/{BASE_FOLDER}"{trust})')
     else:

@@ -85,7 +85,7 @@ def train(
                 output = [torch.cat(parts) for parts in zip(*seen[layer :: len(routers)], strict=True)]
                 logits, _, chosen = output if output[0].is_floating_point() else output[::-1]
                 terms = _routing_terms(logits, chosen, hasattr(routers[layer], "e_score_correction_bias"))
-                share = len(row["input_ids"]) / tokens / len(routers)
+                share = len(logits) / tokens / len(routers)
                 balance_loss, z, counts[layer] = (
                     balance_loss + share * terms[0],
                     z + share * terms[1],
