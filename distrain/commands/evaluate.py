@@ -2,6 +2,7 @@
 
 import logging
 import sys
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,14 +11,19 @@ from distrain.checkpoint.format import Checkpoint
 from distrain.commands.saved_runs import check_moved_base, newest_weights, own_code
 from distrain.data import store_datasets
 from distrain.errors import UserError
-from distrain.recipe import Recipe, load_recipe
+from distrain.recipe import LogConfig, Recipe, load_recipe
 from distrain.results.export import round_as_exported
+from distrain.results.metadata import ModelMetadata
 from distrain.runtime import console, hardware
 from distrain.runtime.run_folder import RunFolder
 from distrain.runtime.world import World, join
+from distrain.training.live_generation import LiveGenerator
 from distrain.training.reference import ReferencePass
+from distrain.training.rollout_source import RolloutSource
 from distrain.training.setup import Job, build, plan
 from distrain.training.setup.preparing import prepare_evaluation
+from distrain.training.sources import BatchSource, CorpusSource
+from distrain.training.train_module import TrainModule
 
 log = logging.getLogger(__name__)
 
@@ -50,9 +56,17 @@ def evaluate_model(
     module = build(job, planned, world)
     if reference:
         reference.give_to(module)
-    line = module.evaluate(job.corpus.eval)
+    line = _source_of(job, module).evaluate(module, job.corpus.eval, 0, lambda: None)
     module.engine.close()
     return line
+
+
+def _source_of(job: Job, module: TrainModule) -> BatchSource:
+    if not job.recipe.objective.takes_prompts:
+        return CorpusSource(job)
+    job = replace(job, recipe=job.recipe.model_copy(update={"log": LogConfig()}))  # no `log.samples` are read
+    metadata = ModelMetadata(job.spec, job.lazy_model, job.corpus, job.machine.precision)
+    return RolloutSource(job, module, LiveGenerator(job, metadata))
 
 
 def _run_of(recipe: Recipe) -> tuple[Recipe, Path] | None:

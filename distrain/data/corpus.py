@@ -1,6 +1,7 @@
 """Puts the data layer together: a recipe in, rows out."""
 
 import logging
+import sys
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -9,6 +10,8 @@ from typing import Any
 
 from distrain.data.bpe import trained_tokenizer
 from distrain.data.cache import Cache
+from distrain.data.encode.findings import CONTEXT, FOR_REWARDS
+from distrain.data.encode.prompt_maker import with_style_of_prompts
 from distrain.data.encode.prompts import PLAIN_FORMATS, with_inherited_style
 from distrain.data.encode.tokenizer import (
     adapt_tokenizer,
@@ -41,7 +44,7 @@ class Corpus:
     """A recipe's tokenized data: the training rows, the evaluation rows and the tokenizer that made them."""
 
     tokenizer: Any  # None only if all rows are pre-tokenized and the model has no tokenizer
-    max_length: int  # `data.max_length`; else a window's length, or the longest sequence if that is more
+    max_length: int  # `data.max_length`; else a window's length, or the longest sequence, with any sampled tokens, if that is more
     eval: list[EvalSet]
     train: TrainRows
     stop_token_ids: list[int]  # all that end an answer or a document, the main one first
@@ -51,6 +54,8 @@ class Corpus:
     fields: dict[str, dict[str, list[str]]]  # by source: the fields that are learned, context, unused and so on
     largest_id: int = 0  # in any training or evaluation row; of flat files, only the sampled blocks are looked at
     notes: dict[str, Any] = field(default_factory=dict)  # what a later run inherits, for `data` in distrain.json
+    # Of prompts: all that their rewards can read, in `data.train` and in `data.eval`.
+    columns: dict[str, list[str]] = field(default_factory=dict)
     encoder: RowEncoder | None = None  # for rows in memory; a plan's assumed corpus has none
 
 
@@ -82,9 +87,12 @@ def _corpus(
     answer_stops = [setup.tokenizer.convert_tokens_to_ids(token) for token, _ in stops.most_common()]
     eos = [] if setup.rules.eos is None else [setup.rules.eos]
     document_stops = eos if any(source.is_text for source in train) or not answer_stops else []
+    longest = max(source.rows.longest_sequence for source in setup.loaded)
+    if recipe.objective.takes_prompts:
+        longest = min(longest + recipe.rollout.max_new_tokens, setup.max_positions or sys.maxsize)
     return Corpus(
         tokenizer=setup.tokenizer,
-        max_length=max(setup.rules.window, *(source.rows.longest_sequence for source in setup.loaded)),
+        max_length=max(setup.rules.window, longest),
         eval=split.eval,
         train=TrainRows(split.train, recipe.seed if data.shuffle else None, positions),
         stop_token_ids=list(dict.fromkeys(answer_stops + document_stops)),
@@ -94,8 +102,17 @@ def _corpus(
         fields={rows.source.title: rows.fields.by_role(data.learn == "all") for rows in setup.loaded},
         largest_id=max(rows.largest_id for rows in setup.loaded),
         notes=split.history.as_json() | {"earlier_prompt_style": setup.earlier_style},
+        columns=_columns(setup.loaded),
         encoder=RowEncoder(recipe, setup.tokenizing.encoder, setup.rules),
     )
+
+
+def _columns(sources: list[SourceRows]) -> dict[str, list[str]]:
+    columns: dict[str, list[str]] = {}
+    for rows in (rows for rows in sources if rows.source.has_rewards):
+        roles, known = rows.fields.by_role(False), columns.setdefault(f"data.{rows.source.role}", [])
+        known += [name for name in dict.fromkeys(roles[CONTEXT] + roles.get(FOR_REWARDS, [])) if name not in known]
+    return columns
 
 
 def prepare_eval(recipe: Recipe, limits: ModelLimits, *, rank: int = 0, ranks: int = 1) -> Corpus:
@@ -133,8 +150,9 @@ class _Setup:
             notes.get("earlier_prompt_style") if limits.is_same_run else limits.notes.get("prompt_style")
         )
         self.data = data = with_inherited_style(recipe.data, self.earlier_style)
-        drops_bad_rows = data.bad_rows == "drop"
+        drops_bad_rows, takes_prompts = data.bad_rows == "drop", recipe.objective.takes_prompts
         window, limit = limits.row_length(data.max_length), limits.example_limit(data.max_length)
+        self.max_positions = limits.max_positions
         self.cache = Cache(data.cache_dir)
         rules = FolderRules(recipe.output_dir, drops_bad_files=drops_bad_rows)
         found = {"eval": find_sources(data.eval or (), "eval", self.cache, rules)}
@@ -142,10 +160,15 @@ class _Setup:
             found["train"] = find_sources(data.train, "train", self.cache, rules_with_eval(rules, found["eval"]))
         if recipe.objective.takes_pairs:
             found = {role: [_as_pairs(source, recipe) for source in sources] for role, sources in found.items()}
+        if takes_prompts:
+            found = {role: [_as_prompts(source, recipe) for source in sources] for role, sources in found.items()}
         self.sources = [_with_numbers(source, recipe) for role in roles for source in found[role]]
         for source in self.sources:
             _report_files(source)
         self.tokenizer = _tokenizer(recipe, limits, found.get("train", []), self.cache)
+        if takes_prompts:
+            self.data = data = _for_prompts(data, self.earlier_style, self.tokenizer)
+            limit = limits.prompt_limit(data.max_length)
         self.given_template = getattr(self.tokenizer, "chat_template", None)
         if self.given_template:
             self.tokenizer.chat_template = template_with_bos(self.tokenizer, data.chat_template_kwargs)
@@ -163,8 +186,8 @@ class _Setup:
         for rows in loaded:  # `ignore` may change at a resume, unless that changes the rows
             if checksum := rows.counts["changed by ignore"]:
                 files[f"{rows.source.key}.ignore"] = str(checksum)
-        if self.sources[0].has_pairs:
-            files["rows"] = "pairs"
+        if self.sources[0].has_pairs or self.sources[0].has_prompts:
+            files["rows"] = "pairs" if self.sources[0].has_pairs else "prompts"
         return loaded, self.tokenizing.fingerprints | files
 
     def _settle_template(self, used: bool) -> None:
@@ -183,6 +206,25 @@ def _as_pairs(source: FoundSource, recipe: Recipe) -> FoundSource:
     for file in (file for file in source.files if file.format in ("text", "flat")):
         raise UserError(f"{file.path} is running text, but {objective} needs rows with chosen and rejected. Remove it.")
     return replace(source, has_pairs=True)
+
+
+def _as_prompts(source: FoundSource, recipe: Recipe) -> FoundSource:
+    objective = f"objective.name={recipe.objective.name}"
+    if recipe.data.learn != "answers":
+        raise UserError(f"data.learn={recipe.data.learn} cannot apply: {objective} learns its own samples. Remove it.")
+    for file in (file for file in source.files if file.format == "flat"):
+        raise UserError(f"{file.path} is running text, but {objective} needs rows with a prompt. Remove it.")
+    return replace(source, has_prompts=True, has_rewards=bool(recipe.objective.rewards))
+
+
+def _for_prompts(data: DataConfig, earlier_style: dict[str, Any] | None, tokenizer: Any) -> DataConfig:
+    """A prompt is never truncated: without its end it would ask something else."""
+    if tokenizer is None:
+        raise UserError(
+            "The model has no tokenizer, which sampling needs. Set model.tokenizer to a folder or hub name."
+        )
+    overlong = "drop" if data.overlong == "truncate" else data.overlong
+    return with_style_of_prompts(data, earlier_style, tokenizer).model_copy(update={"overlong": overlong})
 
 
 def _with_numbers(source: FoundSource, recipe: Recipe) -> FoundSource:

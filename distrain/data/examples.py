@@ -9,6 +9,7 @@ import numpy as np
 from distrain.data.cache import Cache, key_of, version_of
 from distrain.data.groups import members
 from distrain.data.limits import LengthLimit
+from distrain.data.prompt_examples import prompt_row
 from distrain.data.ranges import CHUNK_ROWS, chunks, size_counts
 from distrain.data.row import IGNORE_INDEX, Row
 from distrain.data.store import EXAMPLE, StoredPart, mapped
@@ -108,6 +109,13 @@ class Examples:
         counts["cut tokens"] += int((examples["length"][too_long & has_target] - self._max_length).sum())
         counts["no target left"] += int((~has_target).sum())
         return has_target
+
+
+class Prompts(Examples):
+    """A source's prompts, which the model answers in training."""
+
+    def _stored(self, start: int, length: int, which: int) -> Row:
+        return prompt_row(super()._stored(start, length, which), *self._parts[which].record_at(start))
 
 
 class Pairs(Examples):

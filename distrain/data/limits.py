@@ -57,6 +57,13 @@ class ModelLimits:
         positions = min(self.max_positions or _UNLIMITED, _UNLIMITED)
         return LengthLimit(positions, f"the model's {positions:,} positions", "Use a model with more positions")
 
+    def prompt_limit(self, asked: int | None) -> LengthLimit:
+        """A prompt must leave room for an answer."""
+        limit = self.example_limit(asked)
+        if limit.tokens != self.max_positions:
+            return limit
+        return LengthLimit(limit.tokens - 1, f"the model's {limit.tokens:,} positions less one", "Shorten the prompts")
+
     def vocabulary(self, tokenizer: Any) -> int | None:
         """The number of ids that the model will know."""
         if tokenizer is None:

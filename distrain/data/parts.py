@@ -8,6 +8,8 @@ from pathlib import Path
 import xxhash
 
 from distrain.data.encode.encoder import Located, format_fields
+from distrain.data.encode.prompt_maker import RewardedPromptNames, TrainingPromptNames
+from distrain.data.prompt_rows import prompt_records
 from distrain.data.read.fields import FieldNames, PairNames
 from distrain.data.read.formats import read_records
 from distrain.data.read.records import DataFile, Passage
@@ -42,7 +44,8 @@ class Part:
 
 
 def parts_of(source: FoundSource, data: DataConfig) -> list[Part]:
-    names = (PairNames if source.has_pairs else FieldNames)(
+    of_prompts = RewardedPromptNames if source.has_rewards else TrainingPromptNames
+    names = (of_prompts if source.has_prompts else PairNames if source.has_pairs else FieldNames)(
         source.spec.columns,
         format_fields(data),
         source.spec.ignore,
@@ -93,8 +96,9 @@ class PartReader:
 
     def _read(self, index: int, file: DataFile) -> Iterator[Located]:
         reported = unreported = 0
+        read = prompt_records if isinstance(self.part.names, TrainingPromptNames) else read_records
         with file.open() as raw:
-            for record in read_records(file, raw, self.part.names):
+            for record in read(file, raw, self.part.names):
                 yield index, file, record
                 self.records += not isinstance(record.content, Passage) or record.content.last
                 if self.records == self.limit:

@@ -4,7 +4,7 @@ import json
 import logging
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
@@ -21,7 +21,7 @@ from distrain.data.encode.unused import account_for_fields
 from distrain.data.encode.values import Values, as_list
 from distrain.data.read.fields import CHAT_FIELDS, FieldNames, fold, pandas_layout
 from distrain.data.read.formats import read_records
-from distrain.data.read.records import DataFile, Passage, RowError
+from distrain.data.read.records import DataFile, Passage, Record, RowError
 from distrain.data.read.sources import find_source
 from distrain.data.read.suspect_fields import MEDIA_CAUSE
 from distrain.data.row import IGNORE_INDEX
@@ -43,7 +43,7 @@ class Prompt:
     expected: str | None = None
 
 
-class _PromptNames(FieldNames):
+class PromptNames(FieldNames):
     """The shapes that training reads, with or without an answer. A shape is the name of the prompt's field."""
 
     def _possible_shapes(self) -> list[tuple[str, tuple[str, ...]]]:
@@ -66,20 +66,20 @@ class _Columns:
         sources = [*data.train, *(data.eval or ())] if data else []
         self.fields, self.given = fields, {fold(ours): fold(theirs) for ours, theirs in given.items()}
         self.of_run = [(fold(ours), fold(theirs)) for source in sources for ours, theirs in source.columns.items()]
-        self.readable = _PromptNames({}, [*fields, *(theirs for _, theirs in self.of_run), *self.given.values()])
+        self.readable = PromptNames({}, [*fields, *(theirs for _, theirs in self.of_run), *self.given.values()])
         self.ignore = {fold(name) for source in sources for name in source.ignore} - self.readable.format_fields
         if unknown := [ours for ours in self.given if not self.readable.uses(ours)]:
             raise UserError(
                 f"--columns names {unknown[0]!r}, which no prompt reads. Write ours=theirs: prompt=question."
             )
 
-    def names_in(self, row: dict[str, Any]) -> _PromptNames:
+    def names_in(self, row: dict[str, Any]) -> PromptNames:
         present = set(map(fold, row))
         if missing := [theirs for theirs in self.given.values() if theirs not in present]:
             raise RowError(f"--columns names the field {missing[0]!r}, but the fields are {', '.join(row)}")
         present -= set(self.given.values())
         fitting = {ours: theirs for ours, theirs in self.of_run if theirs in present and self.readable.uses(ours)}
-        return _PromptNames(fitting | self.given, self.fields, self.ignore)
+        return PromptNames(fitting | self.given, self.fields, self.ignore)
 
 
 class PromptEncoder:
@@ -96,7 +96,7 @@ class PromptEncoder:
         """`prompt` is text, a list of messages, or a row."""
         row = prompt if isinstance(prompt, dict) else {"prompt": prompt}
         try:
-            return self._of_row(read_row(row, Findings(_PromptNames({}, self._fields))))
+            return self._of_row(read_row(row, Findings(PromptNames({}, self._fields))))
         except RowError as error:
             raise UserError(f"Cannot make the prompt: {error}.") from None
 
@@ -148,10 +148,16 @@ class PromptEncoder:
         is_chat = name in CHAT_FIELDS or messages.holds_messages(values.values[name])
         if name == "chosen" and not is_chat:
             raise RowError(f"it is not clear where the prompt in this pair ends. {_HELP}")
+        if self.style.get("kind") == "chat" and not is_chat and self._is_rendered(values):
+            return Prompt(values.text(name), self._encoder.opened(self._encoder.encode(values.text(name))), expected)
         if is_chat or self.style.get("kind") == "chat":
             return self._of_chat(messages.prompt_chat(values, name), expected)
         ids = self._encoder.opened(self._encoder.encode(self._as_text(values)))
         return Prompt(values.text(name), ids, expected)
+
+    def _is_rendered(self, values: Values) -> bool:
+        """As in training, a `prompt` of text that is already in the template's format does not get it twice."""
+        return values.shape == "prompt" and self._renderers.of({}).template.has_rendered(values.text("prompt"))
 
     def _as_text(self, values: Values) -> str:
         text = values.text(values.shape)
@@ -214,12 +220,22 @@ def _said(message: Message) -> str:
     return message["content"] or (json.dumps(calls, ensure_ascii=False) if calls else "")
 
 
-def _rows_in(file: DataFile, names: FieldNames) -> Iterator[tuple[int, dict[str, Any]]]:
-    """A text file has a prompt on each line."""
+def prompt_records(file: DataFile, raw: IO[bytes], names: FieldNames) -> Iterator[Record]:
+    """As `read_records`, but a text file has a prompt on each line."""
+    unfinished = ""
+    for record in read_records(file, raw, names):
+        if not isinstance(record.content, Passage):
+            yield record
+            continue
+        *lines, unfinished = (unfinished + record.content.text + ("\n" if record.content.last else "")).split("\n")
+        yield from (
+            Record(at, {"prompt": line}, len(line)) for at, line in enumerate(lines, record.number) if line.strip()
+        )
+
+
+def _rows_in(file: DataFile, names: FieldNames) -> Iterator[tuple[int, Any]]:
     with file.open() as raw:
-        records = list(read_records(file, raw, names))
-    for record in (record for record in records if record.fault):
-        raise file.error(record.number, record.fault)
-    text = "".join(record.content.text for record in records if isinstance(record.content, Passage))
-    yield from ((number, {"prompt": line}) for number, line in enumerate(text.split("\n"), 1) if line.strip())
-    yield from ((record.number, record.content) for record in records if isinstance(record.content, dict))
+        for record in prompt_records(file, raw, names):
+            if record.fault:
+                raise file.error(record.number, record.fault)
+            yield record.number, record.content

@@ -6,6 +6,7 @@ from distrain.data.encode.findings import (
     CONTEXT,
     DOUBT,
     DROPPED,
+    FOR_REWARDS,
     LEARNED,
     NOTE,
     NUMBERS,
@@ -124,5 +125,5 @@ class FieldReport:
             roles[LEARNED if kind == CONTEXT and learns_context else kind][field] = None
         for field in [field for field in roles[UNUSED] if self._names.ignores(field)]:
             roles["ignored"][field] = roles[UNUSED].pop(field)
-        in_order = (LEARNED, CONTEXT, SELECTS, NUMBERS, UNUSED, "ignored")
+        in_order = (LEARNED, CONTEXT, SELECTS, NUMBERS, FOR_REWARDS, UNUSED, "ignored")
         return {role: list(roles[role]) for role in in_order if roles[role]}

@@ -12,9 +12,11 @@ import numpy as np
 
 from distrain.data.encode.encoder import RecordEncoder, format_fields
 from distrain.data.encode.findings import DROPPED, WARNING
+from distrain.data.encode.prompt_maker import RewardedPromptNames, TrainingPromptNames
 from distrain.data.encode.shapes import Encoded, TokenizedExample
 from distrain.data.examples import as_pair
 from distrain.data.limits import past_the_vocabulary
+from distrain.data.prompt_examples import prompt_row
 from distrain.data.read.fields import FieldNames, NumberFields, PairNames, fold
 from distrain.data.read.in_memory import plain_rows
 from distrain.data.read.records import DataFile, Record
@@ -71,6 +73,14 @@ class _GivenPairNames(_GivenNames, PairNames):
     pass
 
 
+class _GivenPromptNames(_GivenNames, TrainingPromptNames):
+    pass
+
+
+class _GivenRewardedPromptNames(_GivenNames, RewardedPromptNames):
+    pass
+
+
 _LIST = _GivenList(Path("rows"), "json")
 
 
@@ -117,7 +127,9 @@ class RowEncoder:
         formats = format_fields(self._recipe.data)
         used = set(map(fold, [*columns.values(), *formats, *numbers.names, LOSS_WEIGHT]))
         ignored = {fold(name) for source in self._sources for name in source.ignore} - used
-        kind = _GivenPairNames if self._recipe.objective.takes_pairs else _GivenNames
+        objective = self._recipe.objective
+        of_prompts = _GivenRewardedPromptNames if objective.rewards else _GivenPromptNames
+        kind = {"examples": _GivenNames, "pairs": _GivenPairNames, "prompts": of_prompts}[objective.traits.rows]
         return kind(columns, formats, ignored, role="eval", numbers=numbers)  # no split column leaves a row out
 
     def _rows_of(self, examples: list[TokenizedExample], place: str, counts: Counter[str]) -> list[Row]:
@@ -125,6 +137,8 @@ class RowEncoder:
         largest = max(int(max(row.input_ids.max(), row.labels.max())) for row in rows)
         if rules.vocabulary is not None and largest >= rules.vocabulary:
             raise past_the_vocabulary(place, largest, rules.vocabulary)
+        if examples[0].record:
+            return [prompt_row(row, examples[0].record, place) for row in self._within_the_limit(rows, place, counts)]
         if examples[0].labels is None and rules.pack:
             return [row for row in _windows(rows[0], rules.limit.tokens) if row.learned]
         if not self._recipe.objective.takes_pairs:

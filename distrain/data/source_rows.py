@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from distrain.data.cache import Cache, key_of
-from distrain.data.examples import Examples, Pairs
+from distrain.data.examples import Examples, Pairs, Prompts
 from distrain.data.limits import LengthLimit, past_the_vocabulary
 from distrain.data.ranges import Ranges
 from distrain.data.read.fields import fold
@@ -85,7 +85,8 @@ class SourceRows:
         _check_cached(parts, rules)
         digests = [digest for part in parts for digest in part.digests]
         if parts and not (self.is_text and rules.pack):
-            self.rows = (Pairs if self.source.has_pairs else Examples)(parts, rules.limit, rules.overlong, self.cache)
+            kind = Prompts if self.source.has_prompts else Pairs if self.source.has_pairs else Examples
+            self.rows = kind(parts, rules.limit, rules.overlong, self.cache)
             self.counts += self.rows.counts
             self.file_sizes = [(d[:_NAME_LENGTH], n) for d, n in zip(digests, self.rows.file_rows, strict=True)]
             self.size, self.width, self.member_count = len(self.rows), 1, len(self.rows)
@@ -126,7 +127,9 @@ class SourceRows:
             fix = limit.fix if too_long else "Point the source at data with something to learn"
             raise UserError(f"{self.label} has no rows to learn from: {'; '.join(notes) or 'it is empty'}. {fix}.")
         shapes = sorted({_SHAPE_NAMES[style.partition(":")[0]] for style in self.styles}) or ["flat token ids"]
-        unit = "pairs" if self.source.has_pairs else "rows"
+        if self.source.has_prompts:
+            shapes = ["as they are" if shape == _SHAPE_NAMES["completion"] else shape for shape in shapes]
+        unit = "prompts" if self.source.has_prompts else "pairs" if self.source.has_pairs else "rows"
         log.info(f"{self.source.title}: {len(self.rows):,} {unit}, {self.rows.tokens:,} tokens ({', '.join(shapes)})")
         if self.counts["several rows"]:
             log.info(

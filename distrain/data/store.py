@@ -8,9 +8,11 @@ labels.bin    examples: a label for each id
 examples.bin  examples: an `EXAMPLE` for each
 field-N.bin   for the Nth of the summary's fields, a `FIELD_ENTRY` for each example or document that has it
 listed.bin    the numbers of the fields that are lists
+records.bin   prompts: each one's record, and in record-ends.bin where it ends
 summary.json  a `Summary`
 """
 
+import bisect
 import dataclasses
 import itertools
 import json
@@ -72,6 +74,7 @@ class StoredPart:
         self._version = version_of(folder)
         dtypes = {"tokens": self.summary.dtype, "labels": "<i4", "examples": EXAMPLE}
         dtypes |= {"ends": "<i8", "places": _PLACE, "groups": "<u8", "listed": "<f4"}
+        dtypes |= {"records": "u1", "record-ends": "<i8"}
         dtypes |= {f"field-{number}": FIELD_ENTRY for number in range(len(self.summary.fields))}
         self._files = {name: (folder / f"{name}.bin", dtype) for name, dtype in dtypes.items()}
 
@@ -84,6 +87,13 @@ class StoredPart:
             for low, high, scalar, at in entries_between(self.array(f"field-{number}"), start, stop):
                 value = scalar if at == NOT_LISTED else self.array("listed")[at : at + high - low].copy()
                 yield FieldSpan(name, low - start + place, high - start + place, value)
+
+    def record_at(self, start: int) -> tuple[bytes, str]:
+        """The record of the prompt whose tokens start there, and its file and line."""
+        examples, ends = self.array("examples"), self.array("record-ends")
+        index = bisect.bisect_left(examples["start"], start)  # numpy would copy the whole column
+        record = self.array("records")[ends[index - 1] if index else 0 : ends[index]].tobytes()
+        return record, self.place(int(examples["file"][index]), int(examples["line"][index]))
 
     def place(self, file_index: int, line: int) -> str:
         return self.part.files[file_index].place(line)
@@ -100,6 +110,7 @@ class PartWriter(ExitStack):
         self._head = np.empty(0, np.int32)  # the start of a document that goes on in the next piece
         self._files: dict[str, IO[bytes]] = {}
         self._listed = 0  # numbers in listed.bin
+        self._record_bytes = 0
         self._append("tokens", np.empty(0))
 
     def add(self, encoded: Encoded) -> None:
@@ -121,6 +132,8 @@ class PartWriter(ExitStack):
         else:
             self._add_examples(encoded, starts, lengths)
         self._add_fields(pieces, starts)
+        if pieces[0].record:
+            self._add_records([piece.record for piece in pieces])
         if summary.dtype == "uint16" and summary.largest_id >= 1 << 16:
             self._widen()
         self._append("tokens", ids.astype(summary.dtype))
@@ -170,7 +183,7 @@ class PartWriter(ExitStack):
     def _add_examples(self, encoded: Encoded, starts: np.ndarray, lengths: np.ndarray) -> None:
         labels = np.concatenate([piece.labels for _, _, piece in encoded.pieces if piece.labels is not None])
         self._note_largest(labels, starts, encoded)
-        learned_at = np.flatnonzero(labels != IGNORE_INDEX)
+        learned_at = np.append(np.flatnonzero(labels != IGNORE_INDEX), len(labels))  # a prompt learns nothing
         examples = np.empty(len(starts), dtype=EXAMPLE)
         examples["start"], examples["length"] = starts + self.summary.tokens, lengths
         examples["first_learned"] = learned_at[np.searchsorted(learned_at, starts)] - starts
@@ -194,6 +207,12 @@ class PartWriter(ExitStack):
         self.summary.fields += [name for name in entries if name not in self.summary.fields]
         for name, listed in entries.items():
             self._append(f"field-{self.summary.fields.index(name)}", np.array(listed, FIELD_ENTRY))
+
+    def _add_records(self, records: list[bytes]) -> None:
+        ends = self._record_bytes + np.cumsum(list(map(len, records)), dtype="<i8")
+        self._append("records", np.frombuffer(b"".join(records), "u1"))
+        self._append("record-ends", ends)
+        self._record_bytes = int(ends[-1])
 
     def _widen(self) -> None:
         """Pre-tokenized ids may go past the tokenizer's, as a model's embedding can."""

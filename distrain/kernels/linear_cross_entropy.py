@@ -28,6 +28,9 @@ class LogitTransform:
     def is_none(self) -> bool:
         return self.scale == 1 and self.cap is None
 
+    def divided_by(self, temperature: float) -> "LogitTransform":
+        return LogitTransform(self.scale / temperature, self.cap and self.cap / temperature)
+
     def apply(self, logits: torch.Tensor) -> torch.Tensor:
         scaled = logits if self.scale == 1 else logits * self.scale
         return scaled if self.cap is None else self.cap * torch.tanh(scaled / self.cap)

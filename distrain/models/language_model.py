@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from torch.nn import functional as F
 from distrain.data.micro_batch import MicroBatch
 from distrain.kernels.base import KernelConfig
 from distrain.kernels.forward import ModelForward, cast_residual_stream
-from distrain.kernels.linear_cross_entropy import LinearCrossEntropy, LossOfLogits, intercepted
+from distrain.kernels.linear_cross_entropy import LinearCrossEntropy, LogitTransform, LossOfLogits, intercepted
 from distrain.modules.moe import experts_chosen, moe_blocks
 from distrain.modules.router import RouterRecorder, Routing
 
@@ -29,9 +29,14 @@ class Predictions:
     @property
     def log_probs(self) -> torch.Tensor:
         """Of each target."""
+        return self.log_probs_at(1.0)
+
+    def log_probs_at(self, temperature: float) -> torch.Tensor:
         if self.chunked_head:
-            return self.chunked_head.log_probs(self.values_NX, self.head, self.target_N)
-        return -F.cross_entropy(self.values_NX.float(), self.target_N, reduction="none")
+            chunked_head = replace(self.chunked_head, transform=self.chunked_head.transform.divided_by(temperature))
+            return chunked_head.log_probs(self.values_NX, self.head, self.target_N)
+        logits_NV = LogitTransform(1 / temperature).apply(self.values_NX.float())
+        return -F.cross_entropy(logits_NV, self.target_N, reduction="none")
 
     def logits_of(self, tokens: slice) -> torch.Tensor:
         values_CX = self.values_NX[tokens]

@@ -15,7 +15,7 @@ from distrain.data.micro_batch import MicroBatch
 from distrain.data.row import LOSS_WEIGHT, Row
 from distrain.models.language_model import LanguageModel, Predictions
 from distrain.objectives.moe_balance import Balancing
-from distrain.recipe import ObjectiveConfig
+from distrain.recipe import ObjectiveConfig, RolloutConfig
 from distrain.runtime.host_copy import HostCopy
 from distrain.runtime.world import World
 
@@ -82,10 +82,12 @@ class Objective(nn.Module, ABC):
         balancing: Balancing,
         settings: ObjectiveConfig,
         teacher: Teacher | None = None,
+        rollout: RolloutConfig | None = None,
     ) -> None:
-        """`teacher` runs the frozen model that the traits name as `live_model`."""
+        """`teacher` runs the frozen model that the traits name as `live_model`. `rollout` is how rows are sampled."""
         super().__init__()
         self.language_model, self.balancing, self.settings, self.teacher = language_model, balancing, settings, teacher
+        self.rollout = rollout or RolloutConfig()
         self.source_names: Sequence[str] = ()  # those that get a `loss/NAME`
         self._by_source_2S: torch.Tensor | None = None
         self._sums: torch.Tensor | None = None  # one tensor, for one all-reduce and one copy to the host a step
@@ -157,7 +159,8 @@ class Objective(nn.Module, ABC):
         sums = {_STEP_LOSS: loss, **sums}
         expert_counts: list[torch.Tensor] = []
         if (routings := self.language_model.take_routings(batch)) and self.training:
-            loss, sums["balance"], expert_counts = self.balancing.add_losses(loss, routings, batch, counts["tokens"])
+            tokens = max(counts["tokens"], 1)  # a step may have no rows
+            loss, sums["balance"], expert_counts = self.balancing.add_losses(loss, routings, batch, tokens)
         self._add_to_sums(sums, expert_counts, batch.weight)
         # A non-finite loss makes the gradients non-finite too, so that one check, the engine's, covers both.
         return loss * (batch.weight + 0 * loss.detach())
@@ -186,7 +189,7 @@ class Objective(nn.Module, ABC):
         for name in self.source_names:
             if count := sums.values.get(f"count of source {name}"):
                 metrics[f"loss/{name}"] = sums.values[f"sum of source {name}"] / count
-        if sums.expert_counts:
+        if sums.expert_counts and counts["tokens"]:
             load = [counts_E * len(counts_E) / counts_E.double().sum() for counts_E in sums.expert_counts]
             metrics["balance_loss"] = sums.values["balance"] / counts["tokens"]
             metrics["expert_load_max"] = max(layer.max().item() for layer in load)

@@ -30,12 +30,14 @@ class Distillation(CausalLM):
         return total / targets, {"loss": total, "cross_entropy": sums_2[0], "kl": sums_2[1]}
 
     def _kl(self, teacher_CV: torch.Tensor, student_CV: torch.Tensor) -> torch.Tensor:
-        """Each token's KL, over the ids that both have: models with one tokenizer may pad it to different sizes."""
-        shared = min(teacher_CV.shape[1], student_CV.shape[1])
-        teacher_CV, student_CV = (
-            (each[:, :shared] / self.settings.temperature).log_softmax(1) for each in (teacher_CV, student_CV)
-        )
+        student_CV, teacher_CV = shared_log_probs(student_CV, teacher_CV, self.settings.temperature)
         return F.kl_div(student_CV, teacher_CV, reduction="none", log_target=True).sum(1)
 
     def step_metrics(self, sums: Mapping[str, float], counts: Counts) -> dict[str, Any]:
         return {name: sums[name] / max(counts["targets"], 1) for name in ("loss", "cross_entropy", "kl")}
+
+
+def shared_log_probs(student_CV: torch.Tensor, teacher_CV: torch.Tensor, temperature: float) -> list[torch.Tensor]:
+    """From both models' logits, over the ids that both have: models with one tokenizer may pad it to other sizes."""
+    shared = min(student_CV.shape[1], teacher_CV.shape[1])
+    return [(each[:, :shared] / temperature).log_softmax(1) for each in (student_CV, teacher_CV)]

@@ -4,6 +4,7 @@ from distrain.recipe.data_keys import DataConfig, Source
 from distrain.recipe.load import load_recipe
 from distrain.recipe.model_keys import LoraConfig, ModelConfig, SpecialTokens, TrainedTokenizer
 from distrain.recipe.objective_keys import ObjectiveConfig
+from distrain.recipe.rollout_keys import RolloutConfig
 from distrain.recipe.schema import (
     BestConfig,
     CheckpointConfig,
@@ -30,6 +31,7 @@ __all__ = [
     "OptimConfig",
     "ParameterGroup",
     "Recipe",
+    "RolloutConfig",
     "SlurmConfig",
     "Source",
     "SpecialTokens",

@@ -8,7 +8,17 @@ from pydantic import AfterValidator, model_validator
 
 from distrain.recipe.classes import reference_to
 from distrain.recipe.metric_names import Mode
-from distrain.recipe.section import AS_REFERENCE, Amount, Fraction, PathText, PositiveAmount, Section, is_function
+from distrain.recipe.section import (
+    AS_REFERENCE,
+    Amount,
+    Fraction,
+    Function,
+    OneOrMany,
+    PathText,
+    PositiveAmount,
+    Section,
+    is_function,
+)
 
 
 @dataclass(frozen=True)
@@ -17,15 +27,19 @@ class ObjectiveTraits:
 
     implementation: str  # `module:Class`, a subclass of `Objective` in a module of distrain/objectives/
     keys: tuple[str, ...] = ()  # the `objective` keys that it reads
-    rows: Literal["examples", "pairs"] = "examples"  # the shape of its rows; running text counts as examples
+    # The shape of its rows. Running text counts as examples. Of prompts, it learns from the model's own samples.
+    rows: Literal["examples", "pairs", "prompts"] = "examples"
     fields: tuple[str, ...] = ()  # the numbers that every row must have, by their names in the data
     reads_data_fields: bool = False  # whether it also reads those that `data.fields` names
-    live_model: Literal["teacher"] | None = None  # the key that names a frozen model, which runs beside it at each step
+    # The key that names a frozen model, which runs beside it at each step. A reference defaults to the starting model.
+    live_model: Literal["teacher", "reference"] | None = None
     has_reference: bool = False  # whether a frozen model scores each row before step 1: `Objective.reference_scores`
     has_dropout: bool = True
     beta: float = 0.1  # the default of `objective.beta`
     lr: float = 1e-4  # the default for full weights
     adapter_lr: float = 1e-4
+    samples: int = 8  # the default of `rollout.samples`
+    best_metric: str = "eval_loss"  # the default of `train.best.metric`
     ruinous_lr_factor: float | None = None  # more than this many times the default gets a warning
     modes: Mapping[str, Mode] = field(default_factory=dict)  # of the metrics whose names do not tell
     describe: Callable[["ObjectiveConfig"], str] = lambda config: reference_to(config.name)  # for the opening lines
@@ -37,6 +51,26 @@ def _describe_preference(config: "ObjectiveConfig") -> str:
     return f"{config.kind}, beta {config.resolved_beta:g}{reference}"
 
 
+def _describe_grpo(config: "ObjectiveConfig") -> str:
+    names = ", ".join(reference_to(reward).rpartition(":")[2] for reward in config.rewards)
+    kl = f", beta {config.beta:g}, reference: {config.reference or 'the starting model'}" if config.beta else ""
+    return f"grpo, rewarded by {names}, averaged over {config.average}{kl}"
+
+
+def _with_a_reference(traits: ObjectiveTraits, config: "ObjectiveConfig") -> ObjectiveTraits:
+    return replace(traits, keys=(*traits.keys, "reference"), live_model="reference") if config.beta else traits
+
+
+_ON_POLICY_DISTILLATION = ObjectiveTraits(
+    "on_policy:OnPolicyDistillation",
+    keys=("teacher", "teacher_quantize", "on_policy"),
+    rows="prompts",
+    live_model="teacher",
+    has_dropout=False,
+    lr=1e-5,
+    samples=1,
+    describe=lambda config: f"on-policy distillation from {config.teacher}",
+)
 _PREFERENCE = ObjectiveTraits(
     "preference:Preference",
     keys=("beta", "sft_weight"),
@@ -56,9 +90,22 @@ _TRAITS = {
     "orpo": _PREFERENCE,
     "distill": ObjectiveTraits(
         "distillation:Distillation",
-        keys=("teacher", "teacher_quantize", "kl_weight", "temperature"),
+        keys=("teacher", "teacher_quantize", "kl_weight", "temperature", "on_policy"),
         live_model="teacher",
         describe=lambda config: f"distillation from {config.teacher}",
+        refine=lambda traits, config: _ON_POLICY_DISTILLATION if config.on_policy else traits,
+    ),
+    "grpo": ObjectiveTraits(
+        "on_policy:Grpo",
+        keys=("rewards", "reward_weights", "scale_rewards", "average", "beta"),
+        rows="prompts",
+        has_dropout=False,
+        beta=0.0,
+        lr=1e-6,
+        adapter_lr=1e-5,
+        best_metric="eval_reward",
+        describe=_describe_grpo,
+        refine=_with_a_reference,
     ),
 }
 _OF_A_FUNCTION = ObjectiveTraits("user_loss:UserLoss", reads_data_fields=True)
@@ -76,10 +123,20 @@ class ObjectiveConfig(Section):
     """The `objective` keys: the loss that training minimises."""
 
     name: Annotated[Any, AfterValidator(_name_or_function), AS_REFERENCE] = "lm"
-    """`lm` is the next-token loss. `dpo`, `ipo`, `simpo` and `orpo` learn from preference pairs, and `distill` from a
-    teacher. A function, or `"file.py:function"`, is your own loss for each learned token."""
-    beta: PositiveAmount | None = None
-    """The scale of a preference loss's rewards. Null: 2 for `simpo`, else 0.1."""
+    """`lm` is the next-token loss. `dpo`, `ipo`, `simpo` and `orpo` learn from preference pairs, `distill` from a
+    teacher, and `grpo` from rewards. A function, or `"file.py:function"`, is your own loss for each learned token."""
+    rewards: Annotated[tuple[Function, ...], OneOrMany] = ()
+    """The functions, or `"file.py:function"`, that score the samples of `grpo`. They have TRL's signature."""
+    reward_weights: Annotated[tuple[float, ...], OneOrMany] | None = None
+    """A weight for each of them. Null: all are 1."""
+    scale_rewards: bool = True
+    """Divide an advantage by the standard deviation of its group's rewards."""
+    average: Literal["tokens", "samples", "constant"] = "tokens"
+    """What `grpo` divides a step's summed loss by: its sampled `tokens` (DAPO), or a `constant`, its samples times
+    `rollout.max_new_tokens` (Dr. GRPO). `samples` is the mean of each sample's mean (GRPO, GSPO)."""
+    beta: Amount | None = None
+    """The scale of a preference loss's rewards, or the weight of `grpo`'s KL divergence from the reference. Null: 2 for
+    `simpo`, 0 for `grpo`, else 0.1."""
     gamma: Amount = 0.5
     """The reward margin that `simpo` aims at."""
     length_normalized: bool = False
@@ -87,7 +144,7 @@ class ObjectiveConfig(Section):
     sft_weight: Amount = 0.0
     """Add this much of the chosen answer's mean cross-entropy to a preference loss."""
     reference: PathText | None = None
-    """The reference model of `dpo` and `ipo`. Null: the model that the run started from, with its adapter."""
+    """The reference model of `dpo`, `ipo` and `grpo`. Null: the model that the run started from, with its adapter."""
     teacher: PathText | None = None
     """The frozen model that `distill` learns from. It must have the student's tokenizer."""
     teacher_quantize: Literal["nf4", "fp4", "int8"] | None = None
@@ -96,6 +153,8 @@ class ObjectiveConfig(Section):
     """The share of `distill`'s loss that is the KL divergence from the teacher. The rest is cross-entropy."""
     temperature: PositiveAmount = 1.0
     """The temperature of both distributions in that KL divergence."""
+    on_policy: bool = False
+    """With `distill`, the student answers each prompt, and the loss is `KL(student || teacher)` on its own samples."""
 
     @property
     def kind(self) -> str:
@@ -117,6 +176,10 @@ class ObjectiveConfig(Section):
         return self.traits.rows == "pairs"
 
     @property
+    def takes_prompts(self) -> bool:
+        return self.traits.rows == "prompts"
+
+    @property
     def has_reference(self) -> bool:
         return self.traits.has_reference
 
@@ -128,8 +191,21 @@ class ObjectiveConfig(Section):
     def _keys_fit_the_name(self) -> Self:
         for key, info in type(self).model_fields.items():
             users = [name for name, traits in _TRAITS.items() if key in traits.keys]
-            if users and self.kind not in users and getattr(self, key) != info.default:
-                raise ValueError(f"{key} has no effect unless objective.name is {' or '.join(users)}; remove it")
+            if users and key not in self.traits.keys and getattr(self, key) != info.default:
+                raise ValueError(f"{key} has no effect {self._why_idle(key, users)}; remove it")
+        if self.beta == 0 and self.traits.beta:
+            raise ValueError(f"beta must be above 0 for {self.kind}")
+        if "rewards" in self.traits.keys and not self.rewards:
+            raise ValueError(f'{self.kind} needs objective.rewards: a list of functions, or of "file.py:function"')
+        if self.reward_weights is not None and len(self.reward_weights) != len(self.rewards):
+            raise ValueError(f"reward_weights needs one number for each of the {len(self.rewards)} rewards")
         if self.traits.live_model == "teacher" and not self.teacher:
             raise ValueError(f"{self.kind} needs objective.teacher: a hub name, a folder or a run")
         return self
+
+    def _why_idle(self, key: str, users: list[str]) -> str:
+        if self.on_policy and self.kind in users:
+            return "with on_policy, whose loss is the KL divergence alone, at rollout.temperature"
+        if key == "reference" and self.takes_prompts and "beta" in self.traits.keys:
+            return "while objective.beta is 0"
+        return f"unless objective.name is {' or '.join(users)}"

@@ -35,6 +35,8 @@ KNOWN_BY_CONTENT = (
     *("model.path", "model.config", "model.tokenizer", "objective.teacher"),
     *("data.train.N.path", "data.eval.N.path", "data.chat_template"),
 )
+LEARNED_FUNCTION_LISTS = ("objective.rewards",)  # the user's functions that decide what is learned
+FUNCTION_LISTS = (*LEARNED_FUNCTION_LISTS, "callbacks")
 SHELL_KEYS = ("setup", "args")  # of the `slurm` section
 MODEL_KEYS = ("model.path", "model.adapter", "objective.teacher", "objective.reference")
 ADDRESS_KEYS = (*MODEL_KEYS, "data.train", "data.eval", "checkpoint.mirror")
@@ -113,9 +115,8 @@ def as_started(recipe: Recipe, before: dict[str, Any], unset_before: Collection[
 def code_in(keys: dict[str, Any]) -> list[tuple[str, str]]:
     """Each key of a saved form that names the user's code, with its `place:name`."""
     named = [("model.model_class", keys["model"]["model_class"]), ("objective.name", keys["objective"]["name"])]
-    return [
-        (key, code) for key, code in [*named, *(("callbacks", c) for c in keys["callbacks"])] if ":" in (code or "")
-    ]
+    named += [(key, code) for key in FUNCTION_LISTS for code in value_at(keys, key) or ()]
+    return [(key, code) for key, code in named if ":" in (code or "")]
 
 
 def changes(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
@@ -144,7 +145,7 @@ def _all_differences(before: dict[str, Any], now: dict[str, Any]) -> Iterator[tu
 
 def _is_a_move(key: str, before: Any, now: Any) -> bool:
     are_texts = isinstance(before, str) and isinstance(now, str)
-    if key in ("model.model_class", "objective.name") and are_texts:
+    if key.startswith(("model.model_class", "objective.name", *LEARNED_FUNCTION_LISTS)) and are_texts:
         return _is_same_code(before, now)
     return key in ("model.path", "model.revision") or (are_texts and re.sub(r"\.\d+\.", ".N.", key) in KNOWN_BY_CONTENT)
 

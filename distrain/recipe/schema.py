@@ -11,6 +11,7 @@ from distrain.recipe.data_keys import DataConfig
 from distrain.recipe.metric_names import Mode, mode_by_name
 from distrain.recipe.model_keys import ModelConfig
 from distrain.recipe.objective_keys import ObjectiveConfig
+from distrain.recipe.rollout_keys import RolloutConfig
 from distrain.recipe.section import (
     Amount,
     Count,
@@ -36,7 +37,8 @@ class BestConfig(Section):
     """The `train.best` keys: which checkpoint becomes the result, and early stopping."""
 
     metric: str = "eval_loss"
-    """A field of an evaluation's line in metrics.jsonl, or a number that a callback returns."""
+    """A field of an evaluation's line in metrics.jsonl, or a number that a callback returns. For `grpo` the default is
+    `eval_reward`."""
     mode: Mode | None = None
     """Whether its lowest or its highest value is the best. Null: the metric's own direction."""
     patience: PositiveCount | None = None
@@ -49,7 +51,8 @@ class TrainConfig(Section):
     alternatives = (("steps", "epochs", "tokens"),)
 
     global_batch_size: PositiveCount = 32
-    """Rows in one optimizer step, over all ranks. Gradient accumulation follows from it and `layout.micro_tokens`."""
+    """Rows in one optimizer step, over all ranks; with rollouts, prompts. Gradient accumulation follows from it and
+    `layout.micro_tokens`."""
     steps: PositiveCount | None = None
     """The run's length in optimizer steps. With none of `steps`, `epochs` and `tokens` it is one epoch."""
     epochs: PositiveAmount | None = None
@@ -93,7 +96,8 @@ class OptimConfig(Section):
     name: Literal["adamw", "adamw_8bit", "paged_adamw_32bit", "muon", "sgd"] = "adamw"
     """`muon` updates hidden matrices and leaves the rest to AdamW; `sgd` has no momentum."""
     lr: Amount = 1e-4
-    """The peak learning rate. For `dpo`, `ipo`, `simpo` and `orpo` the default is 1e-6, or 1e-5 with an adapter."""
+    """The peak learning rate. For `dpo`, `ipo`, `simpo`, `orpo` and `grpo` the default is 1e-6, or 1e-5 with an
+    adapter. For on-policy `distill` it is 1e-5, or 1e-4 with an adapter."""
     betas: tuple[Beta, Beta] = (0.9, 0.95)
     """Adam's decay rates."""
     eps: PositiveAmount = 1e-8
@@ -261,7 +265,7 @@ class LogConfig(Section):
     """The `log` keys: the console, the trackers and the profiler."""
 
     every: PositiveCount = 10
-    """Steps between console lines."""
+    """Steps between console lines, and between entries in rollouts.jsonl."""
     to: Annotated[tuple[Literal["wandb", "tensorboard"], ...], OneOrMany] | None = None
     """The trackers. Null: `wandb` where an API key or `WANDB_MODE` is set."""
     project: str | None = None
@@ -276,6 +280,10 @@ class LogConfig(Section):
     """Prompts, or a file of them, to answer greedily at each evaluation."""
     sample_tokens: PositiveCount = 128
     """The most tokens in such an answer."""
+
+    def logs(self, step: int, last_step: int) -> bool:
+        """Whether a step gets a console line, and what is too large to write at every step."""
+        return step % self.every == 0 or step in (1, last_step)
 
     @property
     def samples_file(self) -> str | None:
@@ -297,6 +305,7 @@ class Recipe(Section):
     model: ModelConfig
     data: DataConfig
     objective: ObjectiveConfig = ObjectiveConfig()
+    rollout: RolloutConfig = RolloutConfig()
     train: TrainConfig = TrainConfig()
     optim: OptimConfig = OptimConfig()
     moe: MoeConfig = MoeConfig()
@@ -315,9 +324,29 @@ class Recipe(Section):
         """They are saved with the run, but still count as unset, so they follow an override of the objective."""
         if "lr" not in self.optim.model_fields_set:
             vars(self)["optim"] = _with_defaults(self.optim, lr=self.default_lr)
+        if "samples" not in self.rollout.model_fields_set:
+            vars(self)["rollout"] = _with_defaults(self.rollout, samples=self.objective.traits.samples)
+        if (best := self.train.best) and "metric" not in best.model_fields_set:
+            best = _with_defaults(best, metric=self.objective.traits.best_metric)
+            vars(self)["train"] = _with_defaults(self.train, best=best)
         if (best := self.train.best) and not (best.mode and "mode" in best.model_fields_set):
             mode = self.objective.traits.modes.get(best.metric.removeprefix("eval_")) or mode_by_name(best.metric)
             vars(self)["train"] = _with_defaults(self.train, best=_with_defaults(best, mode=mode))
+        return self
+
+    @model_validator(mode="after")
+    def _rollouts_fit_the_objective(self) -> Self:
+        if not self.objective.takes_prompts:
+            for key in (key for key, value in self.rollout if value != getattr(RolloutConfig(), key)):
+                raise ValueError(
+                    f"rollout.{key} has no effect unless objective.name is grpo, or distill with on_policy; remove it"
+                )
+        elif self.objective.rewards and self.rollout.samples < 2:
+            raise ValueError("rollout.samples must be 2 or more: a sample is judged against the others of its prompt")
+        elif self.train.tokens:
+            raise ValueError(
+                "train.tokens needs rows whose length is known beforehand; set train.steps or train.epochs"
+            )
         return self
 
 

@@ -48,11 +48,13 @@ def samples_of(
     ]
 
 
-def text_of(ids: Sequence[int], tokenizer: Any, stop_tokens: Collection[int]) -> str:
+def text_of(ids: Sequence[int], tokenizer: Any, stop_tokens: Collection[int], *, special: bool = True) -> str:
     """Without the stop token. A head may be wider than the vocabulary, and its other ids have no text."""
     said = ids[:-1] if ids and ids[-1] in stop_tokens else ids
     known = len(tokenizer)
-    return tokenizer.decode([each for each in said if each < known or tokenizer.is_fast])
+    return tokenizer.decode(
+        [each for each in said if each < known or tokenizer.is_fast], skip_special_tokens=not special
+    )
 
 
 def _row(prompt: Prompt, completion: Completion) -> dict[str, Any]:

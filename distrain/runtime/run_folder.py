@@ -33,6 +33,7 @@ class RunFolder:
         self.status_file, self.default_recipe_file = self.path / "status.json", self.path / "recipe.json"
         self.resolved_recipe_file = self.path / "recipe.resolved.json"  # if recipe.json is the user's own
         self.metrics_file, self.lock_file = self.path / "metrics.jsonl", self.path / ".lock"
+        self.rollouts_file = self.path / "rollouts.jsonl"
         self.samples_file, self.reference_file = self.path / "samples.jsonl", self.path / "reference.safetensors"
         self.identity_file, self.stacks_file = self.path / ".identity.json", self.path / "stacks.txt"
         self.unfinished_reference_file = self.path / ".unfinished-reference.safetensors"
@@ -45,7 +46,7 @@ class RunFolder:
     @property
     def side_files(self) -> list[Path]:
         """The files that only some runs write, and that a resume goes on with."""
-        return [self.samples_file, self.reference_file]
+        return [self.samples_file, self.rollouts_file, self.reference_file]
 
     def checkpoint(self, step: int) -> Path:
         return self.checkpoints / f"step-{step}"

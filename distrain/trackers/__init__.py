@@ -1,5 +1,6 @@
 """Sends a run's metrics to Weights & Biases and TensorBoard. Whatever goes wrong there, training continues."""
 
+import json
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -20,6 +21,8 @@ class Tracker(Protocol):
     def log(self, line: dict[str, Any]) -> None: ...
 
     def log_samples(self, step: int, samples: list[tuple[str, str]]) -> None: ...
+
+    def log_rollouts(self, step: int, samples: list[dict[str, Any]]) -> None: ...
 
     def close(self, summary: dict[str, Any]) -> None: ...
 
@@ -50,6 +53,13 @@ class Trackers:
             with self._dropped_on_failure(name):
                 self._working[name].log_samples(step, [(redact(prompt), redact(text)) for prompt, text in samples])
 
+    def log_rollouts(self, step: int, groups: list[dict[str, Any]]) -> None:
+        """Each group is a line of rollouts.jsonl. A tracker gets its samples one by one."""
+        for name in self.names:
+            with self._dropped_on_failure(name):
+                samples = [sample for group in groups for sample in _samples_in(group)]
+                self._working[name].log_rollouts(step, redact_all(samples))
+
     def close(self, summary: dict[str, Any]) -> None:
         """`summary` is what status.json holds."""
         for name in self.names:
@@ -64,6 +74,18 @@ class Trackers:
             self._working.pop(name, None)
             cause = redact(f"{type(error).__name__}: {error}")
             logger.warning("%s failed (%s). The run continues without it; metrics.jsonl has every step.", name, cause)
+
+
+def _samples_in(group: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """With chats as JSON text, since a table's column has one type."""
+    singular = {"completions": "completion", "rewards": "reward", "advantages": "advantage"}
+    for at in range(len(group["completions"])):
+        sample = {singular.get(key, key): each if key in ("row", "prompt") else each[at] for key, each in group.items()}
+        yield {key: _as_cell(value) for key, value in sample.items()}
+
+
+def _as_cell(value: Any) -> Any:
+    return json.dumps(value, ensure_ascii=False) if isinstance(value, list | dict) else value
 
 
 def open_trackers(recipe: Recipe, run_id: str, first_step: int) -> Trackers:

@@ -39,6 +39,10 @@ class TensorBoard:
         for index, (prompt, generated) in enumerate(samples):
             self._add_text(f"samples/{index}", f"{prompt}\n\n{generated}")
 
+    def log_rollouts(self, step: int, samples: list[dict[str, Any]]) -> None:
+        self._step = step
+        self._add_json("rollouts", {"samples": samples})
+
     def close(self, summary: dict[str, Any]) -> None:
         self._add_json("summary", summary)
         self._writer.close()

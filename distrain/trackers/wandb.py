@@ -68,12 +68,20 @@ class WeightsAndBiases:
             self._run.log({"step": line["step"], **scalars, **loads})
 
     def log_samples(self, step: int, samples: list[tuple[str, str]]) -> None:
+        self._log_table("samples", step, [{"prompt": prompt, "generated": text} for prompt, text in samples])
+
+    def log_rollouts(self, step: int, samples: list[dict[str, Any]]) -> None:
+        self._log_table("rollouts", step, samples)
+
+    def _log_table(self, name: str, step: int, rows: list[dict[str, Any]]) -> None:
         import wandb
 
-        table = wandb.Table(["step", "prompt", "generated"], [[step, *sample] for sample in samples])
+        columns = list(dict.fromkeys(column for row in rows for column in row))
+        cells = [[step, *map(row.get, columns)] for row in rows]
+        table = wandb.Table(["step", *columns], cells, allow_mixed_types=True)
         staging = {"WANDB_DATA_DIR": os.environ.get("WANDB_DATA_DIR", str(self._not_closed.parent))}
         with _let_go_of_a_dead_service(), variables_set(staging):  # by default in $HOME, which a node may lack
-            self._run.log({"step": step, "samples": table})
+            self._run.log({"step": step, name: table})
 
     def close(self, summary: dict[str, Any]) -> None:
         files = shlex.quote(self._run.settings.sync_dir)

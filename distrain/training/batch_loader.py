@@ -110,7 +110,7 @@ class BatchLoader:
         table = self.world.exchange([len(own.groups), own.targets, own.squared_lengths, *own.counts.values()])
         _, targets, squared_lengths, *totals = table[:: self.dims.context].sum(0).tolist()  # a group's rows count once
         return RankBatch(
-            groups=own.groups + [[] for _ in range(table[:, 0].max() - len(own.groups))],
+            groups=own.groups + [[] for _ in range(max(table[:, 0].max(), 1) - len(own.groups))],
             counts={"tokens": own.tokens, **dict(zip(own.counts, totals, strict=True))},
             flops=self.stats.flops(own.tokens, targets, squared_lengths, own.pixels),
             images=own.images,

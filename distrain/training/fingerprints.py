@@ -1,8 +1,12 @@
 """Refuses to go on with other weights, another tokenizer or other data than a checkpoint was trained with."""
 
+import json
 import logging
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
+
+import xxhash
 
 from distrain.checkpoint import MODEL_FOLDER
 from distrain.checkpoint.format import Checkpoint
@@ -11,7 +15,7 @@ from distrain.errors import UserError
 from distrain.models.spec import ModelSpec
 from distrain.recipe import ModelConfig
 from distrain.runtime.files import json_object_in
-from distrain.training.setup.preparing import BASE_MODEL, MODEL_CONFIG, TEACHER, Job, data_fingerprints
+from distrain.training.setup.preparing import BASE_MODEL, MODEL_CONFIG, REFERENCE_MODEL, TEACHER, Job, data_fingerprints
 
 log = logging.getLogger(__name__)
 
@@ -22,7 +26,9 @@ def compare(
     """The hashes of the job's models and data, and a line for each that differs from the checkpoint's and may not."""
     has_moved = any(key in moved for key in ("model.path", "model.config", "model.revision"))
     now = job.corpus.fingerprints | _model_fingerprints(job.spec, with_weights=bool(job.lazy_model.base) or has_moved)
-    if job.teacher and job.teacher.spec.source:
+    if job.recipe.objective.traits.live_model == "reference":
+        now[REFERENCE_MODEL] = first_weights_fingerprint(job.teacher or replace(job, checkpoint=None))
+    elif job.teacher and job.teacher.spec.source:
         now[TEACHER] = job.teacher.spec.source.fingerprint
     if checkpoint is None:
         return now, []
@@ -35,7 +41,7 @@ def compare(
     if has_moved and MODEL_CONFIG not in before:
         before = _fingerprints_at_the_old_place(checkpoint.recipe["model"]) | before
         lines = [] if MODEL_CONFIG in before else _compare_without_hashes(job, checkpoint)
-    labels = [BASE_MODEL, MODEL_CONFIG, "tokenizer" if is_branch else TEACHER]
+    labels = [BASE_MODEL, MODEL_CONFIG, *(["tokenizer"] if is_branch else [TEACHER, REFERENCE_MODEL])]
     changed = [label for label in labels if label in before and label in now and before[label] != now[label]]
     lines += [f"{label}: its content has changed" for label in changed]
     if not is_branch:
@@ -43,6 +49,15 @@ def compare(
         stored = with_corrected_files(data_fingerprints(before), job.recipe.data)
         lines += changed_content(stored, job.corpus.fingerprints, has_moved=has_moved)
     return {label: before[label] for label in (BASE_MODEL,) if label in before} | now, lines
+
+
+def first_weights_fingerprint(job: Job) -> str:
+    """Of all that decides a model's first weights, and not of where they are."""
+    spec, model = job.spec, job.spec.recipe
+    sources = [source.fingerprint for source in (spec.source, spec.adapter) if source and model.path]
+    keys: list[Any] = [model.quantize, model.quantize_skip, model.config_overrides, model.upcycle]
+    keys += [sorted(job.checkpoint.files.items()) if job.checkpoint else None, None if sources else job.recipe.seed]
+    return xxhash.xxh3_64_hexdigest(json.dumps([sources, keys], sort_keys=True, default=str).encode())
 
 
 def _model_fingerprints(spec: ModelSpec, *, with_weights: bool) -> dict[str, str]:

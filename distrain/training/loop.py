@@ -2,7 +2,7 @@
 
 import gc
 from collections.abc import Callable, Generator, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 
@@ -15,7 +15,11 @@ from distrain.training.train_module import StepReport, TrainModule
 
 
 def training_steps(
-    module: TrainModule, source: BatchSource, schedule: Schedule, progress: Progress
+    module: TrainModule,
+    source: BatchSource,
+    schedule: Schedule,
+    progress: Progress,
+    making_a_batch: Callable[[], AbstractContextManager[None]] = nullcontext,
 ) -> Generator[StepReport, None, None]:
     """Advances `progress`. Between two reports, it and the engine's tensors are the run's whole state."""
     reader = _Reader(source, module.loader, schedule.steps)
@@ -27,7 +31,8 @@ def training_steps(
                 progress.cursor += progress.taken
                 report = module.pass_over(schedule.lr(step), progress)
             else:
-                whole, own = reader.read(step, progress.cursor)
+                with making_a_batch():
+                    whole, own = reader.read(step, progress.cursor)
                 prefetch = partial(reader.prefetch, step + 1, progress.cursor + whole.taken)
                 report = take_step(module, whole, own, schedule.lr(step), progress, prefetch)
             progress.data = source.position(progress.cursor)

@@ -10,11 +10,12 @@ from distrain.models.source import has_weights, locate
 from distrain.recipe import Recipe
 from distrain.recipe.classes import reference_to
 from distrain.recipe.code_digest import bound_values_digest, code_digest
-from distrain.recipe.saved import MODEL_KEYS
+from distrain.recipe.saved import LEARNED_FUNCTION_LISTS, MODEL_KEYS
 from distrain.runtime.files import is_vacant, sampled_digest
 from distrain.runtime.run_folder import RunFolder
 
-CODE_KEYS = ("model.model_class", "objective.name")
+_SINGLE_CODE_KEYS = ("model.model_class", "objective.name")
+CODE_KEYS = (*_SINGLE_CODE_KEYS, *LEARNED_FUNCTION_LISTS)
 _CONFIG_FILES = ("config.json", "adapter_config.json")
 _TOKENIZER_FILES = ("tokenizer*", "vocab*", "merges.txt", "*_tokens*.json", "chat_template*", "*.model", "*.tiktoken")
 
@@ -28,10 +29,11 @@ def named_inputs(recipe: Recipe) -> dict[str, str]:
             with suppress(UserError, OSError):
                 for label, digest in _digests_at(path, key, recipe):
                     digests[label] = digest
-    code = {key: attrgetter(key)(recipe) for key in CODE_KEYS}
+    listed = {f"{key}.{at}": each for key in LEARNED_FUNCTION_LISTS for at, each in enumerate(attrgetter(key)(recipe))}
+    code = {key: attrgetter(key)(recipe) for key in _SINGLE_CODE_KEYS} | listed
     code |= {callback_label(callback): callback for callback in recipe.callbacks}
     found = {label: code_digest(each) for label, each in code.items() if each}
-    found["objective.name (bound values)"] = bound_values_digest(recipe.objective.name)
+    found |= {f"{label} (bound values)": bound_values_digest(code[label]) for label in ("objective.name", *listed)}
     return digests | {label: digest for label, digest in found.items() if digest}
 
 

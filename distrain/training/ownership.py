@@ -32,7 +32,7 @@ from distrain.runtime.run_folder import RunFolder
 
 _HEAD_BYTES = 1 << 16
 _FIELD_OF_OUR_METRICS = re.compile(rb'^\{"step": (0, |\d+, .*"(skipped|eval_tokens)": )', re.MULTILINE)
-_OUR_SAMPLE = re.compile(rb'\{"step": \d+, "prompt": ')
+_OUR_SAMPLE = re.compile(rb'\{"step": \d+, "(prompt|row)": ')
 
 
 class Ownership:
@@ -52,6 +52,7 @@ class Ownership:
         self._check_metrics()
         for file, is_needed in [
             (self.folder.samples_file, self.recipe.log.samples),
+            (self.folder.rollouts_file, self.recipe.objective.takes_prompts),
             (self.folder.reference_file, self.recipe.objective.has_reference),
         ]:
             if is_needed and file.exists() and file not in self.own_side_files():
@@ -76,11 +77,9 @@ class Ownership:
 
     def own_side_files(self) -> list[Path]:
         """Of the files that only some runs write, those that are there and are this run's."""
-        samples, reference = self.folder.samples_file, self.folder.reference_file
-        is_ours = {
-            samples: _OUR_SAMPLE.match(head := _head(samples)) or not head,
-            reference: names_run(reference, self.run_id or ""),
-        }
+        logs, reference = (self.folder.samples_file, self.folder.rollouts_file), self.folder.reference_file
+        is_ours = {log: bool(_OUR_SAMPLE.match(head := _head(log))) or not head for log in logs}
+        is_ours[reference] = names_run(reference, self.run_id or "")
         return [file for file in is_ours if self.run_id and file.is_file() and is_ours[file]]
 
     def _check_checkpoint(self, path: Path, checkpoint: Checkpoint | None, overwrite: bool) -> None:
@@ -172,7 +171,7 @@ def remove_partial_files(folder: RunFolder) -> None:
     """Removes what a kill has left of the run's atomic writes. Call it while holding the folder's lock."""
     recipes = {folder.recipe_file, folder.default_recipe_file, folder.resolved_recipe_file}
     manifests = [path / MANIFEST for path in folder.saved_steps().values()]
-    logs = [folder.metrics_file, folder.samples_file]
+    logs = [folder.metrics_file, folder.samples_file, folder.rollouts_file]
     references = [folder.reference_file, folder.unfinished_reference_file]
     for path in [folder.status_file, folder.identity_file, *references, *recipes, *logs, *manifests]:
         remove_partials(path)

@@ -1,7 +1,6 @@
 """The reference pass: a frozen model's scores of each row, as DPO needs them, computed once before step 1."""
 
 import gc
-import json
 import logging
 import signal
 import sys
@@ -10,11 +9,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
-import xxhash
 from tqdm import tqdm
 
 from distrain.checkpoint import MANIFEST
@@ -30,6 +27,7 @@ from distrain.runtime.signals import StopRequest
 from distrain.runtime.world import World
 from distrain.training import setup
 from distrain.training.batch_loader import RowList, RowSource
+from distrain.training.fingerprints import first_weights_fingerprint
 from distrain.training.resume import ResumePoint
 from distrain.training.setup.preparing import REFERENCE_MODEL, Job, prepare_other_model
 from distrain.training.train_module import TrainModule
@@ -138,7 +136,7 @@ class ReferencePass:
                 raise self._lost(f"{start}, where it started, is gone")
             checkpoint = Checkpoint(Path(start)) if start else None
             model = setup.prepare(recipe, self.world, checkpoint=checkpoint, corpus=job.corpus, frozen=True)
-        found = _fingerprint(model)
+        found = first_weights_fingerprint(model)
         if self.fingerprint not in (None, found):
             raise self._lost("the reference model has changed since it started")
         self._model, self.fingerprint = model, found
@@ -245,12 +243,3 @@ def _rows_needed(job: Job) -> list[tuple[RowSource, np.ndarray]]:
     for cursor in range(job.checkpoint.progress.cursor if job.checkpoint else 0, end, _IDS_AT_A_TIME):
         ids = np.union1d(ids, rows.pick(cursor, min(_IDS_AT_A_TIME, end - cursor)))
     return [(rows, ids), *((each, np.arange(len(each))) for each in job.corpus.eval)]
-
-
-def _fingerprint(job: Job) -> str:
-    """Of all that decides a model's first weights, and not of where they are."""
-    spec, model = job.spec, job.spec.recipe
-    sources = [source.fingerprint for source in (spec.source, spec.adapter) if source and model.path]
-    keys: list[Any] = [model.quantize, model.quantize_skip, model.config_overrides, model.upcycle]
-    keys += [sorted(job.checkpoint.files.items()) if job.checkpoint else None, None if sources else job.recipe.seed]
-    return xxhash.xxh3_64_hexdigest(json.dumps([sources, keys], sort_keys=True, default=str).encode())

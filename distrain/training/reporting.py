@@ -68,7 +68,7 @@ class Reporter:
     def __init__(self, recipe: Recipe, folder: RunFolder, status: dict[str, Any], kept: int) -> None:
         """It starts after the step of `status`, and keeps the lines up to step `kept`."""
         self.status, step, steps = status, status["step"], status["steps"]
-        self.folder, self.every, self.first_step, self.steps = folder, recipe.log.every, step + 1, steps
+        self.folder, self.settings, self.first_step, self.steps = folder, recipe.log, step + 1, steps
         self._write_status()
         for line in rewind(folder.metrics_file, kept):
             self._note_figures(line)
@@ -81,7 +81,7 @@ class Reporter:
 
     def step(self, line: dict[str, Any]) -> None:
         step = line["step"]
-        is_periodic = step % self.every == 0 or step in (1, self.steps)
+        is_periodic = self.settings.logs(step, self.steps)
         load = line.pop("expert_load", None)
         if load and is_periodic:  # on every line it would be most of the file
             line["expert_load"] = _rounded(load)
@@ -107,6 +107,11 @@ class Reporter:
             append(self.folder.samples_file, {"step": step, "prompt": prompt, "generated": generated})
             log.info("sample  %s\n     -> %s", _for_the_console(prompt), _for_the_console(generated))
         self.trackers.log_samples(step, list(zip(prompts, answers, strict=True)))
+
+    def rollouts(self, step: int, groups: list[dict[str, Any]]) -> None:
+        for group in groups:
+            append(self.folder.rollouts_file, {"step": step} | group)
+        self.trackers.log_rollouts(step, groups)
 
     def note_best(self, best: dict[str, Any] | None) -> None:
         if best != self.status.get("best"):

@@ -29,6 +29,7 @@ from distrain.training.profiling import traced
 from distrain.training.reference import reference_pass_of
 from distrain.training.reporting import Reporter, restored_line, step_line, stored_line
 from distrain.training.rescue import Rescue
+from distrain.training.rollout_source import source_of
 from distrain.training.saver import Saver
 from distrain.training.setup.preparing import REFERENCE_MODEL
 from distrain.training.start import Start
@@ -88,6 +89,7 @@ class Run:
         if reference:
             reference.before_building()
         self.module = setup.build(job, plan, self.world)
+        self.source = source_of(job, self.module, self.generator)
         best.check_metric(job, self.module.objective)
         self._facts = summary.setup_of(job, plan, self.module.engine, notes)
         for line in summary.opening_lines(job, plan, self._facts):
@@ -116,7 +118,14 @@ class Run:
         self.world.on_rank0(self._open_folder)
         callbacks = CallbackRunner(self._functions, self.module.engine, self.generator)
         self.hooks = StepHooks(
-            self.job, self.module, callbacks, self.generator, self.progress, self.reporter, self._check_for_signal
+            self.job,
+            self.module,
+            self.source,
+            callbacks,
+            self.generator,
+            self.progress,
+            self.reporter,
+            self._check_for_signal,
         )
 
     def _open_folder(self) -> None:
@@ -134,8 +143,8 @@ class Run:
         status |= {"setup": self._facts} | ({"jobs": jobs} if (jobs := restarts.job_attempts()) else {})
         status |= {"origin": self.progress.origin} if self.progress.origin else {}
         status["recipe"] = ownership.write_recipe(status)
-        if folder.samples_file in ownership.own_side_files():
-            rewind(folder.samples_file, kept)
+        for file in {folder.samples_file, folder.rollouts_file}.intersection(ownership.own_side_files()):
+            rewind(file, kept)
         self.reporter = Reporter(self.recipe, folder, status, kept)
         self.reporter.note_best(self.progress.best)
         if self.reference:
@@ -160,6 +169,11 @@ class Run:
         step = self.progress.step + 1
         is_traced = step == self.recipe.log.profile and self.world.rank == 0
         return traced(step, self.folder, self._identity.run_id) if is_traced else nullcontext()
+
+    def making_a_batch(self) -> AbstractContextManager[None]:
+        """A context that saves the latest step if the next one's rows cannot be made, as when a reward fails."""
+        is_unsaved = self.progress.step > self._point.progress.step
+        return self.rescue.covering(replace(self.progress)) if is_unsaved else nullcontext()
 
     def after_step(self, report: StepReport) -> dict[str, Any]:
         """Saves the step if that is due, then logs it, evaluates and calls back. Returns this rank's line of it."""

@@ -1,13 +1,16 @@
 """Batch sources, which give the rows of each step."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import numpy as np
 
-from distrain.training.batch_loader import RowSource
+from distrain.data import EvalSet
+from distrain.data.row import Row
+from distrain.training.batch_loader import RowList, RowSource
 from distrain.training.setup import Job
+from distrain.training.train_module import TrainModule
 
 
 @dataclass(frozen=True)
@@ -30,11 +33,19 @@ class BatchSource(Protocol):
 
     def batch(self, step: int, cursor: int) -> GlobalBatch: ...
 
+    def batch_of(self, rows: Sequence[Row], step: int) -> GlobalBatch:
+        """The batch that other rows give, in place of the corpus's."""
+
     def size(self, step: int, cursor: int) -> int:
         """That batch's `taken`, for a step that is passed over."""
 
     def position(self, cursor: int) -> dict[str, Any]:
         """What a checkpoint keeps of the source, as JSON values."""
+
+    def evaluate(
+        self, module: TrainModule, sets: Sequence[EvalSet], step: int, between: Callable[[], None]
+    ) -> dict[str, Any]:
+        """As `TrainModule.evaluate`, after that step."""
 
 
 @dataclass(frozen=True)
@@ -48,8 +59,16 @@ class CorpusSource:
         rows, count = self.job.corpus.train, self.size(step, cursor)
         return GlobalBatch(rows, rows.pick(cursor, count), count)
 
+    def batch_of(self, rows: Sequence[Row], step: int) -> GlobalBatch:
+        return GlobalBatch(RowList(rows), np.arange(len(rows)), 0)
+
     def size(self, step: int, cursor: int) -> int:
         return min(self.job.recipe.train.global_batch_size, self.job.length.rows - cursor)
 
     def position(self, cursor: int) -> dict[str, Any]:
         return self.job.corpus.train.positions(cursor)
+
+    def evaluate(
+        self, module: TrainModule, sets: Sequence[EvalSet], step: int, between: Callable[[], None]
+    ) -> dict[str, Any]:
+        return module.evaluate(sets, between)

@@ -11,6 +11,7 @@ from distrain.training.intervals import evaluation_is_due
 from distrain.training.live_generation import LiveGenerator
 from distrain.training.reporting import Reporter
 from distrain.training.setup import Job
+from distrain.training.sources import BatchSource
 from distrain.training.train_module import TrainModule
 
 
@@ -20,6 +21,7 @@ class StepHooks:
 
     job: Job
     module: TrainModule
+    source: BatchSource
     callbacks: CallbackRunner
     generator: LiveGenerator
     progress: Progress
@@ -30,6 +32,8 @@ class StepHooks:
         """`line` is the step's for metrics.jsonl; None before the first. Returns whether to save a checkpoint."""
         step, progress = self.progress.step, self.progress
         is_due = not line or evaluation_is_due(self.job, progress)
+        if (rollouts := (line or {}).pop("rollouts", None)) and self.reporter:
+            self.reporter.rollouts(step, rollouts)
         lines = [line] if line else []  # callbacks' numbers go into the last
         try:
             evaluation = self._evaluate(lines) if is_due else {}
@@ -50,7 +54,7 @@ class StepHooks:
         step, sets, samples = self.progress.step, self.job.corpus.eval, self.generator.samples
         if sets:
             self._report(lines)
-            lines.append({"step": step, **self.module.evaluate(sets, self.check_for_signal)})
+            lines.append({"step": step, **self.source.evaluate(self.module, sets, step, self.check_for_signal)})
         if samples:
             with self.module.objective.language_model.as_stock():
                 answers = self.generator.answer(self.module.engine, samples, self.job.recipe.log.sample_tokens)

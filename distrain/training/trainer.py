@@ -12,7 +12,6 @@ from distrain.runtime.signals import StopRequest
 from distrain.runtime.world import World, join
 from distrain.training.loop import training_steps
 from distrain.training.run import Run
-from distrain.training.sources import CorpusSource
 from distrain.training.start import started
 
 log = logging.getLogger(__name__)
@@ -64,7 +63,7 @@ def _train(run: Run) -> None:
 
 def fit(run: Run) -> None:
     """The recipe's own loop. It ends the run as finished or stopped."""
-    with closing(training_steps(run.module, CorpusSource(run.job), run.job.schedule, run.progress)) as steps:
+    with closing(training_steps(run.module, run.source, run.job.schedule, run.progress, run.making_a_batch)) as steps:
         while not (run.is_complete or run.reason_to_stop):
             with run.profiling():
                 report = next(steps)

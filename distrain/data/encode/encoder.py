@@ -1,5 +1,6 @@
 """Turns a batch of records into arrays of ids and labels. This is the work that tokenizing processes do."""
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,7 @@ from distrain.data.cache import key_of
 from distrain.data.encode.chats import RenderedChat
 from distrain.data.encode.findings import DROPPED, NOTE, SELECTS, Findings
 from distrain.data.encode.layouts import read_row
+from distrain.data.encode.prompt_maker import PromptMaker, TrainingPromptNames
 from distrain.data.encode.prompts import PromptFormat
 from distrain.data.encode.shapes import Draft, Encoded, ExampleMaker
 from distrain.data.encode.values import as_text
@@ -46,11 +48,16 @@ class RecordEncoder:
 
     def __init__(self, tokenizer: Any, data: DataConfig, max_length: int) -> None:
         self.max_length, self._maker = max_length, ExampleMaker(tokenizer, data, max_length)
+        self._tokenizer, self._data = tokenizer, data
         self._drops_bad_rows = data.bad_rows == "drop"
         self._unknown: int | None = None
         if tokenizer is not None:
             in_other_use = (tokenizer.bos_token, tokenizer.eos_token, tokenizer.pad_token)
             self._unknown = None if tokenizer.unk_token in in_other_use else tokenizer.unk_token_id
+
+    @functools.cached_property
+    def _prompt_maker(self) -> PromptMaker:
+        return PromptMaker(self._tokenizer, self._data)
 
     def encode(self, batch: list[Located], names: FieldNames) -> Encoded:
         out = Encoded()
@@ -87,7 +94,8 @@ class RecordEncoder:
             return self._maker.document(record.content, out, split_at_eos=True), {}
         if _is_of_another_split(record.content, findings, out):
             return [], {}
-        return self._maker.draft(record.content, findings, out)
+        maker = self._prompt_maker if isinstance(findings.names, TrainingPromptNames) else self._maker
+        return maker.draft(record.content, findings, out)
 
     def _note_change_by_ignore(
         self, record: Record, draft: tuple[Draft, Fields], names: FieldNames, out: Encoded

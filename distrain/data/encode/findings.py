@@ -7,7 +7,7 @@ from distrain.data.read.records import RowError
 from distrain.data.read.suspect_fields import CONTEXT_FIELD, is_content, last_word, strings_in
 
 LEARNED, CONTEXT, SELECTS, UNUSED = "learned", "context", "says what is learned", "unused"
-NUMBERS = "numbers for the loss"
+NUMBERS, FOR_REWARDS = "numbers for the loss", "for the rewards"
 NOTE, WARNING = "note", "warning"
 DOUBT = "doubt"  # may be chance in one record; a source in which most have it is refused
 DROPPED = "dropped"  # refused, under data.bad_rows=drop

@@ -46,6 +46,7 @@ class TokenizedExample:
     document_ends: list[int] = field(default_factory=list)
     group: int | None = None  # the key of its group, from the record's texts; None: from the ids
     fields: Fields = field(default_factory=dict)  # as a `Row`'s
+    record: bytes = b""  # of a prompt to answer: its `packed_record`
 
 
 Draft = list[TokenizedExample] | RenderedChat  # what one record becomes; a chat is tokenized later

@@ -34,6 +34,8 @@ class FoundSource:
     key: str  # its place in the recipe, such as data.train.0
     warnings: tuple[str, ...] = ()  # of files that are left out
     has_pairs: bool = False  # whether it is read as preference rows
+    has_prompts: bool = False  # whether it is read as prompts, which the model answers
+    has_rewards: bool = False  # whether the prompts' other columns are kept, for reward functions
     notes: tuple[str, ...] = ()  # of files that are plainly no data
     split_in_column: str | None = None  # the source's `split`, where no library picks its files by that
     numbers: NumberFields = NO_NUMBERS

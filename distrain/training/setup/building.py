@@ -1,11 +1,16 @@
 """From a job and its plan to a train module with the weights loaded."""
 
 from dataclasses import replace
+from functools import partial
+
+import numpy as np
 
 from distrain.data.micro_batch import MicroBatch
+from distrain.data.row import Row
 from distrain.engines.activation_policy import ActivationPolicy
 from distrain.engines.base import EngineContext
 from distrain.engines.create import create_engine
+from distrain.models.base_model_pass import BaseModelPass
 from distrain.models.language_model import LanguageModel
 from distrain.objectives.base import Teacher
 from distrain.objectives.create import create_objective
@@ -13,7 +18,7 @@ from distrain.planner.auto_layout import ordinary_row
 from distrain.planner.peak_memory import evaluation_tile
 from distrain.runtime import hardware
 from distrain.runtime.world import World
-from distrain.training.batch_loader import BatchLoader
+from distrain.training.batch_loader import BatchLoader, RowList
 from distrain.training.setup.planning import Plan, length_bound
 from distrain.training.setup.preparing import Job
 from distrain.training.train_module import TrainModule
@@ -25,8 +30,11 @@ def build(job: Job, plan: Plan, world: World) -> TrainModule:
     hardware.forget_peak(world.device)
     ordinary_length = length_bound(job, ordinary_row(plan.workload, job.machine))
     model = LanguageModel(lazy_model.model, plan.kernels, hardware.DTYPES[precision], ordinary_length)
-    teacher = _build_teacher(job.teacher, plan, world) if job.teacher else None
-    objective = create_objective(job.recipe.objective, model, job.balancing, teacher).train(job.trains)
+    is_own_reference = job.trains and job.recipe.objective.traits.live_model
+    teacher = (
+        _build_teacher(job.teacher, plan, world) if job.teacher else BaseModelPass(model) if is_own_reference else None
+    )
+    objective = create_objective(job.recipe, model, job.balancing, teacher).train(job.trains)
     ActivationPolicy(objective, layout, plan.kernels.tileable, evaluation_tile(plan.workload, layout), world).attach()
     dims = layout.parallel_dims(world.size, world.rank)
     engine = create_engine(
@@ -46,7 +54,14 @@ def _build_teacher(teacher: Job, plan: Plan, world: World) -> Teacher:
     plan = replace(plan, kernels=plan.teacher_kernels, layout=plan.layout.for_a_teacher())
     module = build(teacher, plan, world)
     predict = module.objective.language_model.predict
-    return lambda batch: module.engine.run(lambda: predict(module.loader.collate(batch.host_rows)))
+    known = partial(_with_ids_below, teacher.lazy_model.architecture.vocabulary)
+    return lambda batch: module.engine.run(lambda: predict(module.loader.collate(list(map(known, batch.host_rows)))))
+
+
+def _with_ids_below(vocabulary: int, row: Row) -> Row:
+    """A student may sample an id that only pads its own vocabulary. A teacher that lacks it sees its last one."""
+    ids, labels = np.minimum(row.input_ids, vocabulary - 1), np.minimum(row.labels, vocabulary - 1)
+    return replace(row, input_ids=ids, labels=labels)
 
 
 def _dummy_step_batch(job: Job, plan: Plan, loader: BatchLoader) -> MicroBatch:
@@ -55,5 +70,15 @@ def _dummy_step_batch(job: Job, plan: Plan, loader: BatchLoader) -> MicroBatch:
         return loader.collate([])
     rows = job.corpus.train
     ids = rows.pick(0, job.recipe.train.global_batch_size)
+    if job.recipe.objective.takes_prompts:
+        settings = job.recipe.rollout
+        answered = RowList([_answered(rows.row(id), settings.max_new_tokens // 2, job) for id in ids.tolist()])
+        return next(loader.micro_batches(loader.load(answered, np.arange(len(ids)).repeat(settings.samples))))
     is_ordinary = rows.lengths(ids) <= ordinary_row(plan.workload, job.machine)
     return next(loader.micro_batches(loader.load(rows, ids[is_ordinary] if is_ordinary.any() else ids)))
+
+
+def _answered(prompt: Row, tokens: int, job: Job) -> Row:
+    """With made-up tokens in place of a sample."""
+    answer = np.zeros(max(1, min(tokens, job.corpus.max_length - len(prompt))), np.int64)
+    return replace(prompt, input_ids=np.append(prompt.input_ids, answer), labels=np.append(prompt.labels, answer))

@@ -51,7 +51,7 @@ class Job:
     schedule: Schedule
     groups: list[Group]
     trained_tokens: Sequence[int] = ()  # those whose embedding rows train beside LoRA adapters
-    teacher: "Job | None" = None
+    teacher: "Job | None" = None  # the objective's `live_model`, a teacher or a reference
 
     @property
     def trains(self) -> bool:
@@ -76,10 +76,11 @@ def prepare(
     with_weights: bool = True,
     corpus: Corpus | None = None,
     frozen: bool = False,
+    hub: Hub | None = None,
 ) -> Job:
     """`machine` and `corpus` are for a plan. Without weights, not even their files are looked at.
 
-    A `frozen` job is the run's model as it would start, to be evaluated only.
+    A `frozen` job is the run's model as it would start, to be evaluated only. `hub` has the commits that it is read at.
     """
     machine = machine or machine_of(recipe, world)
     fitted = fitted_to_ranks(recipe, machine.ranks) if checkpoint or frozen else recipe  # a run's ranks may change
@@ -91,7 +92,7 @@ def prepare(
     if checkpoint and recipe.model.path:
         model = to_read.model.model_copy(update={"path": store.named_for_a_resume(recipe.model.path)})
         to_read = to_read.model_copy(update={"model": model})
-    spec, pinned = _model_spec(to_read, world, Hub.of(checkpoint, is_branch=is_branch))
+    spec, pinned = _model_spec(to_read, world, hub or Hub.of(checkpoint, is_branch=is_branch))
     if not (checkpoint or frozen):  # a run that has begun is not refused
         spec.require_as_named()
     limits = limits_after(checkpoint, spec.limits(), recipe, is_branch=is_branch)
@@ -111,7 +112,7 @@ def prepare(
         fix = "Narrow model.freeze" if recipe.model.freeze else "Set model.lora"
         raise UserError(f"Every weight of this model is frozen, so there is nothing to train. {fix}.")
     job = replace(_job(recipe, machine, spec, corpus, lazy_model, checkpoint), trained_tokens=trained_tokens)
-    return _with_teacher(job, world, with_weights)
+    return _with_live_model(job, recipe, world, with_weights)
 
 
 def _images(corpus: Corpus) -> Any:
@@ -163,7 +164,7 @@ def prepare_evaluation(
         lazy_model = loading.starting_model(spec, recipe.seed, world)
     else:  # as it was trained, so a quantized base takes no more memory than it did then
         lazy_model = loading.reopen(spec.source, spec, with_vision=spec.architecture.has_vision)
-    return _with_teacher(_frozen_job(recipe, machine, spec, corpus, lazy_model), world, with_weights=True)
+    return _with_live_model(_frozen_job(recipe, machine, spec, corpus, lazy_model), recipe, world, with_weights=True)
 
 
 def prepare_other_model(job: Job, world: World, role: str, *, with_weights: bool = True) -> Job:
@@ -188,7 +189,6 @@ def prepare_other_model(job: Job, world: World, role: str, *, with_weights: bool
         lazy_model = _as_trained(spec, world)
     else:
         lazy_model = loading.starting_model(spec, recipe.seed, world if with_weights else None)
-    recipe = recipe.model_copy(update={"objective": ObjectiveConfig()}) if is_teacher else recipe
     return _frozen_job(recipe, job.machine, spec, job.corpus, lazy_model)
 
 
@@ -216,9 +216,34 @@ def _as_trained(spec: ModelSpec, world: World) -> LazyModel:
     return loading.reopen(source, spec, with_vision=spec.architecture.has_vision)
 
 
-def _with_teacher(job: Job, world: World, with_weights: bool) -> Job:
-    role = job.recipe.objective.traits.live_model
-    return replace(job, teacher=prepare_other_model(job, world, role, with_weights=with_weights)) if role else job
+def _with_live_model(job: Job, recipe: Recipe, world: World, with_weights: bool) -> Job:
+    """With the frozen model that runs beside the job's, unless that is the job's own with its adapters off."""
+    role = recipe.objective.traits.live_model
+    if not role or (role == "reference" and not job.trains):  # an evaluation of rewards needs none
+        return job
+    start = _reference_checkpoint(job) if role == "reference" and not recipe.objective.reference else None
+    if getattr(recipe.objective, role):
+        other = prepare_other_model(job, world, role, with_weights=with_weights)
+    elif job.lazy_model.adapter and not (recipe.model.adapter or start):
+        return job
+    else:
+        model = recipe.model.model_copy(update={"path": recipe.model.path and job.spec.recipe.path})
+        as_it_started = {"checkpoint": start, "machine": job.machine, "corpus": job.corpus, "hub": job.spec.hub}
+        other = prepare(
+            recipe.model_copy(update={"model": model}), world, with_weights=with_weights, frozen=True, **as_it_started
+        )
+    return replace(job, teacher=replace(other, recipe=other.recipe.model_copy(update={"objective": ObjectiveConfig()})))
+
+
+def _reference_checkpoint(job: Job) -> Checkpoint | None:
+    """For a branch of a run without a reference: the checkpoint that it began at."""
+    path = job.checkpoint.progress.reference_checkpoint if job.checkpoint else None
+    if path and not Path(path, MANIFEST).is_file():
+        raise UserError(
+            f"The run's reference model is {path}, where it started, and that is gone. Restore it, or branch off and "
+            "set objective.reference."
+        )
+    return Checkpoint(Path(path)) if path else None
 
 
 def data_fingerprints(fingerprints: dict[str, str]) -> dict[str, str]:
