@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+from distrain.data.windows import Stretch
 from distrain.data.cache import Cache, key_of, version_of
 from distrain.data.groups import members
 from distrain.data.limits import LengthLimit
@@ -44,6 +45,11 @@ class Examples:
 
     def row(self, index: int) -> Row:
         return self._stored(*self._index[index].tolist()[:3])
+
+    def stretches(self, index: int) -> Iterator[Stretch]:
+        """Where a row's first token is stored, which tells its file and line."""
+        start, _, which = self._index[index].tolist()[:3]
+        yield self._parts[which], start, start + 1
 
     def members(self) -> Iterator[np.ndarray]:
         """Each row as a `MEMBER` of its group."""

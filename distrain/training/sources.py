@@ -6,6 +6,8 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from distrain.errors import UserError
+from distrain.recipe.stages import at_step
 from distrain.data import EvalSet
 from distrain.data.row import Row
 from distrain.training.batch_loader import RowList, RowSource
@@ -63,7 +65,13 @@ class CorpusSource:
         return GlobalBatch(RowList(rows), np.arange(len(rows)), 0)
 
     def size(self, step: int, cursor: int) -> int:
-        return min(self.job.recipe.train.global_batch_size, self.job.length.rows - cursor)
+        rows = self.job.corpus.train
+        if rows.has_stages and cursor != rows.cursor_before(step):
+            raise UserError(
+                "The stages of data.train's weights count on every step taking its rows from there, but some steps "
+                "took other rows. Branch off with checkpoint.resume_from, which counts the stages anew."
+            )
+        return min(at_step(self.job.recipe.train.global_batch_size, step), self.job.length.rows - cursor)
 
     def position(self, cursor: int) -> dict[str, Any]:
         return self.job.corpus.train.positions(cursor)
