@@ -41,6 +41,8 @@ class _Written:
 class CheckpointWriter:
     """Saves a run's state, in a background thread or streamed, and prunes the older checkpoints."""
 
+    log_level = logging.INFO  # of the line that announces a save
+
     def __init__(
         self,
         folder: RunFolder,
@@ -148,7 +150,7 @@ class CheckpointWriter:
             shutil.rmtree(unfinished, ignore_errors=True)
             raise RunError(self._explain(path, failure))
         store.prune(self.folder, self.config, progress)
-        log.info("saved %s", path)
+        log.log(self.log_level, "saved %s", path)
         self._on_saved()
 
     def _explain(self, path: Path, failure: str) -> str:

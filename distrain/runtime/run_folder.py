@@ -51,6 +51,9 @@ class RunFolder:
     def checkpoint(self, step: int) -> Path:
         return self.checkpoints / f"step-{step}"
 
+    def server_weights(self, run_id: str) -> Path:
+        return self.path / f"server-weights-{run_id}"
+
     def trace_file(self, step: int) -> Path:
         return self.path / f"trace-step-{step}.json"
 

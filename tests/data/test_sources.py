@@ -47,7 +47,7 @@ def test_columns_decide_the_shape(bench):
     [
         ("missing.jsonl", "There is no file or folder missing.jsonl"),
         ("*.csv", "No file matches"),
-        ("https://user:secret@localhost/a.jsonl", r"^https://<hidden>@localhost/a.jsonl is an address"),
+        ("s4://user:secret@bucket/a.jsonl", r"^Cannot open s4://<hidden>@bucket/a.jsonl: .*Protocol not known"),
         ({"path": "a.jsonl", "split": "train"}, "no field 'split'"),
         ({"path": "a.jsonl", "encoding": "utf-9"}, "no encoding 'utf-9'"),
         ({"path": "a.jsonl", "dtype": "uint16"}, "not a flat token file"),

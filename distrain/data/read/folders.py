@@ -5,6 +5,7 @@ import logging
 import os
 import re
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -14,7 +15,6 @@ from distrain.data.read.records import DataFile
 from distrain.data.read.split_names import HELD_OUT_SPLITS, split_named
 from distrain.errors import UserError
 from distrain.runtime.run_folder import RunFolder
-from distrain.runtime.secrets import redact
 
 log = logging.getLogger(__name__)
 
@@ -193,7 +193,7 @@ def choose_split(splits: list[str], asked: str | None, role: str, label: str) ->
     )
 
 
-def listed(paths: list[Path]) -> str:
+def listed(paths: Sequence[Path | str]) -> str:
     paths = list(dict.fromkeys(paths))
     more = f" and {len(paths) - _NAMED_FILES:,} more" if len(paths) > _NAMED_FILES else ""
     return ", ".join(map(str, paths[:_NAMED_FILES])) + more
@@ -208,8 +208,6 @@ def _matches(pattern: str) -> tuple[Path, list[Path]]:
     rest = str(path.relative_to(root))
     if matches := glob.glob(rest, root_dir=root, recursive=True):  # noqa: PTH207 - Path.glob skips links
         return root, sorted(root / match for match in matches)
-    if "://" in pattern:
-        raise UserError(f"{redact(pattern)} is an address. Download the files and name them, or give a hub name.")
     what = "No file matches" if glob.has_magic(pattern) else "There is no file or folder"
     raise UserError(f"{what} {pattern}. Correct the path; a relative one starts at {Path.cwd()}.")
 

@@ -94,13 +94,13 @@ def read_records(file: DataFile, raw: IO[bytes], names: FieldNames) -> Iterator[
         ) from None
     except (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile) as error:
         kind = file.compression or file.format
-        raise UserError(f"{file.path} is not a whole {kind} file: {error}. Copy or write it again.") from None
+        raise UserError(f"{file.label} is not a whole {kind} file: {error}. Copy or write it again.") from None
 
 
 def _refuse_lfs_pointer(file: DataFile, raw: IO[bytes]) -> None:
     """A clone made without Git LFS has these in place of a data set's files. As text, one would be learned."""
     if raw.read(len(_LFS_POINTER)) == _LFS_POINTER:
-        raise UserError(f"{file.path} is a Git LFS pointer, not the data. Run `git lfs pull`, or download the file.")
+        raise UserError(f"{file.label} is a Git LFS pointer, not the data. Run `git lfs pull`, or download the file.")
     raw.seek(0)
 
 
@@ -140,11 +140,11 @@ def _decompressed(file: DataFile, raw: IO[bytes]) -> Any:
 def _only_member(file: DataFile, archive: zipfile.ZipFile) -> IO[bytes]:
     members = [name for name in archive.namelist() if not name.endswith("/") and not name.startswith("__MACOSX/")]
     if len(members) != 1:
-        raise UserError(f"{file.path} holds {len(members):,} files, and only a zip of one is read. Unpack it.")
+        raise UserError(f"{file.label} holds {len(members):,} files, and only a zip of one is read. Unpack it.")
     try:
         return archive.open(members[0])
     except RuntimeError as error:  # it has a password, or a method that Python lacks
-        raise UserError(f"{file.path} cannot be read: {error}. Unpack it.") from None
+        raise UserError(f"{file.label} cannot be read: {error}. Unpack it.") from None
 
 
 def _undecodable_line(file: DataFile) -> int:

@@ -33,6 +33,7 @@ _VERSION_FIELDS = (
     *("ETag", "etag", "md5Hash", "blob_id", "CRC"),
     *("LastModified", "last_modified", "Last-Modified", "mtime", "modify", "created"),
 )
+_WEB_QUERY = re.compile(r"https?://[^?]*\?")
 _MEGATRON_SUFFIXES = (".bin", ".idx")
 
 
@@ -61,7 +62,7 @@ class _Object:
 
 
 def local_copy(url: str, cache: Cache) -> LocalCopy:
-    """If the store is down, or the URL is from a saved recipe and lacks its credentials, the copy that was last made."""
+    """The last one made if the store is down, or if the URL is from a saved recipe and lacks its credentials."""
     note = cache.root / "remote" / f"{key_of(without_credentials(url))}.json"
     if HIDDEN in url and (earlier := _noted_copy(note)):
         return earlier
@@ -91,8 +92,9 @@ def _fetch(remote: Remote, address: str, cache: Cache) -> LocalCopy:
         raise UserError(
             f"No file matches {remote.label}. Correct the URL, and check that your credentials may list it."
         )
-    address = address.rstrip("/").rsplit("/", pattern.count("/") + 1)[0] if pattern else address.rstrip("/")
-    objects = {name: _object(f"{address}/{name}", info) for name, info in sorted(listing.items())}
+    address, _, query = address.partition("?") if _WEB_QUERY.match(address) else (address.rstrip("/"), "", "")
+    address = address.rsplit("/", pattern.count("/") + 1)[0] if pattern else address
+    objects = {name: _object(f"{address}/{name}?{query}", info) for name, info in sorted(listing.items())}
     _download_missing(remote, list(objects.values()), cache)
     folder = cache.root / "remote" / key_of({name: each.key for name, each in objects.items()})
     if not folder.is_dir():
@@ -110,9 +112,9 @@ def _listing(remote: Remote) -> tuple[str, dict[str, dict[str, Any]]]:
     path, info = remote.path, remote.info(remote.path)
     if info and info["type"] == "directory":
         root, matches = path, [info]
-    elif info and urlsplit(path).scheme in ("http", "https"):  # its query is no part of the name
+    elif _WEB_QUERY.match(path):  # it is no glob, and no part of the name
         name = unquote(posixpath.basename(urlsplit(path).path)).replace("/", "_")
-        return name, {name: info | {"name": path}}
+        return name, {name: info | {"name": path}} if info else {}
     elif info or not glob.has_magic(path):
         root, matches = posixpath.dirname(path), [info] if info else []
     else:
@@ -178,9 +180,8 @@ def _download(remote: Remote, wanted: _Object, file: Path) -> None:
             if wanted.size in (None, file.stat().st_size):
                 return
             failure = "it is not of the size that was listed"
-    raise RunError(
-        f"Could not fetch {redact_address(wanted.path)}: {failure}. The same command goes on with the files that are left."
-    )
+    name = redact_address(wanted.path)
+    raise RunError(f"Could not fetch {name}: {failure}. The same command goes on with the files that are left.")
 
 
 def _link(folder: Path, objects: dict[str, _Object], cache: Cache) -> None:

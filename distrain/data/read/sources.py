@@ -14,10 +14,12 @@ from distrain.data.read.formats import KNOWN_FORMATS, recognise
 from distrain.data.read.in_memory import is_stored, stored_source
 from distrain.data.read.megatron import as_indexed, has_index
 from distrain.data.read.records import TABLE_FORMATS, DataFile
+from distrain.data.read.remote import local_copy
 from distrain.errors import UserError
 from distrain.recipe import Source
 from distrain.runtime.files import read_json
-from distrain.runtime.secrets import redact
+from distrain.runtime.object_store import is_url
+from distrain.runtime.secrets import redact, without_credentials
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
 _TOKEN_SUFFIXES = (".bin", ".npy")
@@ -72,6 +74,29 @@ def find_sources(
 
 
 def find_source(given: Source, role: str, index: int, cache: Cache, rules: FolderRules = _NO_RULES) -> FoundSource:
+    if not is_url(given.path):
+        return _find_local(given, role, index, cache, rules)
+    if given.path.startswith("file://"):
+        return _find_local(
+            given.model_copy(update={"path": given.path.removeprefix("file://")}), role, index, cache, rules
+        )
+    copy, url = local_copy(given.path, cache), without_credentials(given.path)
+    try:
+        found = _find_local(given.model_copy(update={"path": copy.path}), role, index, cache, rules)
+    except UserError as error:
+        raise UserError(copy.as_addresses(str(error))) from None
+    return replace(
+        found,
+        spec=found.spec.model_copy(update={"path": url}),
+        files=tuple(replace(file, url=copy.as_addresses(str(file.path))) for file in found.files),
+        label=given.name or url,
+        warnings=tuple(map(copy.as_addresses, found.warnings)),
+        notes=tuple(map(copy.as_addresses, found.notes)),
+        is_in_the_cache=True,
+    )
+
+
+def _find_local(given: Source, role: str, index: int, cache: Cache, rules: FolderRules) -> FoundSource:
     spec, key = as_indexed(stored_source(given, role, cache)), f"data.{role}.{index}"
     was_in_memory = is_stored(spec.path, cache)  # its label must not depend on the cache's place
     kind = "rows" if spec.path.endswith(".jsonl") else "Dataset"

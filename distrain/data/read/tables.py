@@ -30,7 +30,7 @@ def read_table(file: DataFile, raw: IO[bytes], names: FieldNames) -> Iterator[Re
                 yield Record(number, unused | row, size)
     except (pa.ArrowException, ValueError) as error:
         cause = str(error).rstrip(". \n")
-        raise UserError(f"{file.path} is not a whole {file.format} file: {cause}. Copy or write it again.") from None
+        raise UserError(f"{file.label} is not a whole {file.format} file: {cause}. Copy or write it again.") from None
 
 
 def _parquet(raw: IO[bytes], names: FieldNames) -> tuple[pa.Schema, Iterator[pa.RecordBatch]]:
