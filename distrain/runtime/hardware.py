@@ -5,6 +5,7 @@ import gc
 import os
 import platform
 import resource
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -21,6 +22,7 @@ GIB = 1 << 30
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # of mallopt
 _USUAL_MMAP_THRESHOLD = 32 << 20  # the most that glibc raises it to by itself
+_reusing = threading.Lock()  # held within `reusing_freed_memory`
 
 
 def default_device() -> torch.device:
@@ -108,9 +110,9 @@ def reusing_freed_memory(device: torch.device) -> Iterator[None]:
     """Keeps glibc from unmapping each large CPU tensor that is freed, as the next one would fault its pages in again.
 
     Only for steps, whose sizes repeat. Other work can grow the heap without bound, and Linux refuses to fork a process
-    whose heap is larger than memory.
+    whose heap is larger than memory. Of nested blocks, the outermost decides.
     """
-    if device.type != "cpu" or platform.libc_ver()[0] != "glibc":
+    if device.type != "cpu" or platform.libc_ver()[0] != "glibc" or not _reusing.acquire(blocking=False):
         yield
         return
     libc = ctypes.CDLL(None)
@@ -122,3 +124,4 @@ def reusing_freed_memory(device: torch.device) -> Iterator[None]:
         libc.mallopt(_M_MMAP_THRESHOLD, _USUAL_MMAP_THRESHOLD)
         libc.mallopt(_M_TRIM_THRESHOLD, 2 * _USUAL_MMAP_THRESHOLD)
         libc.malloc_trim(0)
+        _reusing.release()
