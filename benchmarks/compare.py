@@ -18,7 +18,7 @@ from typing import Any
 
 import torch
 
-from benchmarks import vlm
+from benchmarks import grpo, vlm
 from benchmarks.jobs import CPU_JOBS, GPU_JOBS, Job, model_folder, tokenized, write_rows
 from benchmarks.sides import PEERS, peers_for
 from benchmarks.timing import WARM_UP_STEPS, Timing, in_turn
@@ -48,6 +48,10 @@ def useful_work(job: Job, task: dict[str, Any]) -> tuple[int, float]:
     lazy_model = loading.starting_model(ModelSpec(model), seed=0, world=None)
     if model.lora:
         lazy_model.add_adapter(lora_targets.peft_settings(lazy_model.model, model.lora, []))
+    if job.new_tokens:  # the sides draw other samples, so each counts as running to its end; prompts are left out
+        sampled = job.fixed_steps * job.batch_size * grpo.SAMPLES * job.new_tokens
+        stats = ModelStats(lazy_model)
+        return sampled, stats.flops(sampled, sampled, 0) + sampled * stats.forward_flops_per_token(0)
     if job.tile:
         lengths, targets, tower = vlm.timed_work(task["model"], job.tile, task["rows"], WARM_UP_STEPS * job.batch_size)
     else:
@@ -87,12 +91,25 @@ def speed_ratios(ours: list[Timing], theirs: list[Timing]) -> list[float]:
 
 
 def report(name: str, timings: dict[str, list[Timing]], tokens: int, flops: float, ceiling: float) -> None:
-    columns = [name, "rounds", "tokens/s", "GFLOP/s", "of ceiling", "peak GiB", "first step, s", "loss", "our speed"]
+    columns = [
+        name,
+        "rounds",
+        "s",
+        "tokens/s",
+        "GFLOP/s",
+        "of ceiling",
+        "peak GiB",
+        "first step, s",
+        "loss",
+        "our speed",
+    ]
     print("\n| " + " | ".join(columns) + " |\n" + "| --- " * len(columns) + "|")
     ours = timings["distrain"]
     for side, runs in timings.items():
         seconds, losses = typical(runs, "seconds"), runs[0].losses
-        speed = f"{tokens / seconds:,.0f} | {flops / seconds / 1e9:,.0f} | {flops / seconds / ceiling:.0%}"
+        speed = (
+            f"{seconds:.1f} | {tokens / seconds:,.0f} | {flops / seconds / 1e9:,.0f} | {flops / seconds / ceiling:.0%}"
+        )
         rest = (
             f"{typical(runs, 'peak_gib'):.2f} | {typical(runs, 'first_step'):.1f} | {losses[0]:.3f}, {losses[-1]:.3f}"
         )
@@ -149,7 +166,7 @@ def main() -> None:
         for name in args.jobs:
             job = (CPU_JOBS | GPU_JOBS)[name]
             job = replace(job, batch_size=args.rows or job.batch_size)
-            steps = job.pairs // job.batch_size or args.steps
+            steps = job.fixed_steps or args.steps
             write_rows(job, steps, args.gsm8k, Path(folder, "rows.jsonl"))
             task = common | {
                 "steps": steps,

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks import vlm
+from benchmarks import grpo, vlm
 
 SMOL = "HuggingFaceTB/SmolLM2-135M"
 LR = 1e-5
@@ -54,6 +54,12 @@ class Job:
     pairs: int = 0  # DPO on so many pairs, timed as a whole process, so that the reference pass counts
     median_length: int = 450
     tile: int = 0  # each row has an image, as one tile of this side; `lengths` then count words
+    new_tokens: int = 0  # GRPO with samples of up to so many tokens, timed as a whole process; a row is a prompt
+
+    @property
+    def fixed_steps(self) -> int:
+        """Of a job that is timed as a whole process; else 0."""
+        return grpo.STEPS if self.new_tokens else self.pairs // self.batch_size
 
     def shrunk(self) -> "Job":
         """The same job at a size that takes a CPU a second."""
@@ -62,7 +68,8 @@ class Job:
         if self.tile:
             model = self.model | {part: self.model[part] | _TINY for part in ("text_config", "vision_config")}
         lengths = (self.lengths[0] // 16, self.lengths[1] // 16)
-        return replace(self, model=model, batch_size=4, lengths=lengths, tile=self.tile // 4)
+        smaller = {"batch_size": min(self.batch_size, 4), "tile": self.tile // 4, "new_tokens": self.new_tokens // 16}
+        return replace(self, model=model, lengths=lengths, **smaller)
 
     @property
     def has_experts(self) -> bool:
@@ -80,6 +87,7 @@ CPU_JOBS = {
     "nf4": Job(SMOL, 8, lora=True, nf4=True),
     "dpo": Job(SMOL, 8, lora=True, peer_micro_batch=4, pairs=48),  # 8 pairs at once would take TRL some 24 GiB
     "vlm": Job(vlm.SMOL_VLM, 8, (12, 512), lora=True, median_length=64, tile=256),
+    "grpo": Job(grpo.SMOL_INSTRUCT, 2, lora=True, new_tokens=64),
 }
 _TUNING_TARGET = "2x the speed in 0.6x the memory"
 GPU_JOBS = {
@@ -92,6 +100,9 @@ GPU_JOBS = {
     "lora-1b": Job(_DENSE_1B, 12, (50, 2048), lora=True, target=_TUNING_TARGET),
     "qlora-1b": Job(_DENSE_1B, 12, (50, 2048), lora=True, nf4=True, target=_TUNING_TARGET),
     "vlm-256m": Job(vlm.SMOL_VLM_SHAPE, 16, (50, 2048), lora=True, tile=512, target="1.3x in no more memory"),
+    "grpo-135m": Job(
+        grpo.SMOL_SHAPE, 2, (64, 160), lora=True, median_length=90, new_tokens=64, target="2x in no more memory"
+    ),
 }
 
 
@@ -99,6 +110,7 @@ def model_folder(job: Job, scratch: Path, device: str) -> str:
     if isinstance(job.model, str):
         return job.model
     folder = scratch / f"{job.model['model_type']}-{job.model.get('text_config', job.model)['hidden_size']}"
+    folder = folder.with_name(f"{folder.name}-with-tokenizer") if job.new_tokens else folder
     if not (folder / "whole").exists():  # a deadline may have cut an earlier one short
         import torch
         from transformers import AutoConfig, AutoModelForCausalLM
@@ -110,6 +122,8 @@ def model_folder(job: Job, scratch: Path, device: str) -> str:
             else:
                 config = AutoConfig.for_model(**job.model)
                 AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+        if job.new_tokens:
+            grpo.save_word_tokenizer(job.model["vocab_size"], folder)
         (folder / "whole").touch()
     return str(folder)
 
@@ -118,6 +132,12 @@ def write_rows(job: Job, steps: int, gsm8k: Path | None, path: Path) -> None:
     count = steps * job.batch_size
     if job.tile:
         rows = vlm.rows(_random_lengths(job, count, np.random.default_rng(0)), path.parent)
+    elif job.new_tokens and job.lengths:
+        rows = [{"prompt": " ".join(map(str, row["input_ids"]))} for row in _random_rows(job, count)]
+    elif job.new_tokens:
+        rows = [
+            {"prompt": [{"role": "user", "content": pair["prompt"].strip()}]} for pair in _gsm8k_pairs(gsm8k, count)
+        ]
     elif job.lengths:
         rows = _random_rows(job, count)
     else:

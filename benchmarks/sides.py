@@ -11,7 +11,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from benchmarks import vlm
+from benchmarks import grpo, vlm
 from benchmarks.jobs import LR, Job
 
 # Each peer setting, as what it changes in the plain Trainer with its largest micro-batch.
@@ -28,6 +28,19 @@ PEERS: dict[str, dict[str, Any]] = {
     "TRL with images, largest micro-batch": {"images": True},
     "TRL with images, one row per micro-batch": {"images": True, "one_row": True},
     "TRL with images, compiled": {"images": True, "compile": True},
+    "TRL GRPO, largest micro-batch": {"grpo": True, "samples_at_once": 16},
+    "TRL GRPO, four samples per micro-batch": {"grpo": True, "samples_at_once": 4},
+    "TRL GRPO, one sample per micro-batch": {"grpo": True, "samples_at_once": 1},
+    "TRL GRPO, continuous batching": {
+        "grpo": True,
+        "samples_at_once": 4,
+        "config": {"use_transformers_continuous_batching": True},
+    },
+    "TRL GRPO, compiled static cache": {
+        "grpo": True,
+        "samples_at_once": 16,
+        "config": {"cache_implementation": "static"},
+    },
 }
 
 
@@ -38,11 +51,12 @@ def peers_for(job: Job, compile: bool) -> list[str]:
         "Trainer, one row per micro-batch": job.peer_micro_batch != 1,
         "Trainer, compiled": compile,
         "TRL with images, compiled": compile,
+        "TRL GRPO, compiled static cache": compile,
         "Trainer, eager experts": job.has_experts,
         "TRL": has_trl,
         "TRL, padding-free": has_trl and not job.has_equal_rows,
     }
-    kind = {"dpo": bool(job.pairs), "images": bool(job.tile)}
+    kind = {"dpo": bool(job.pairs), "images": bool(job.tile), "grpo": bool(job.new_tokens)}
     of_its_kind = (peer for peer in PEERS if all(PEERS[peer].get(key, False) == kind[key] for key in kind))
     return [peer for peer in of_its_kind if applies.get(peer, True)]
 
@@ -62,6 +76,7 @@ def run_distrain(job: Job, task: dict[str, Any]) -> None:
 
     on_gpu, steps, metrics = task["device"] == "cuda", task["steps"], Path(task["out"]) / "metrics.jsonl"
     first_step_ended: list[float] = []
+    is_cut_short = on_gpu and not job.fixed_steps
 
     def report() -> None:
         lines = [json.loads(line) for line in metrics.read_text().split("\n")[:steps]]
@@ -72,9 +87,9 @@ def run_distrain(job: Job, task: dict[str, Any]) -> None:
         while not (metrics.exists() and metrics.stat().st_size):
             time.sleep(0.05)
         first_step_ended.append(time.time())
-        while on_gpu and metrics.read_text().count("\n") < steps:
+        while is_cut_short and metrics.read_text().count("\n") < steps:
             time.sleep(0.5)
-        if on_gpu:
+        if is_cut_short:
             report()
 
     threading.Thread(target=watch, daemon=True).start()
@@ -82,7 +97,7 @@ def run_distrain(job: Job, task: dict[str, Any]) -> None:
     # On a GPU it is the start of a long run, for which `auto` compiles. On a CPU it is the whole run, with its save.
     train = {
         "global_batch_size": job.batch_size,
-        "steps": 100_000 if on_gpu and not job.pairs else steps,
+        "steps": 100_000 if is_cut_short else steps,
         "precision": task["precision"],
     }
     keys: dict[str, Any] = {
@@ -98,6 +113,8 @@ def run_distrain(job: Job, task: dict[str, Any]) -> None:
     }
     if job.tile:
         keys["data"] |= {"max_length": None, "processor_kwargs": vlm.processor_kwargs(job.tile)}
+    if job.new_tokens:
+        keys |= grpo.recipe_keys(job.new_tokens)
     distrain.train(distrain.load_recipe(keys, task["overrides"]), overwrite=True)
     report()
 
@@ -171,6 +188,8 @@ def run_peer(job: Job, task: dict[str, Any]) -> None:
         trainer = trl.DPOTrainer(
             args=config, train_dataset=datasets.Dataset.from_list(rows), processing_class=tokenizer, **common
         )
+    elif job.new_tokens:
+        trainer = grpo.trl_trainer(task["model"], job.new_tokens, rows, arguments, setting, **common)
     elif job.tile:
         trainer = vlm.trl_trainer(task["model"], job.tile, rows, arguments, **common)
     elif setting.get("trl"):

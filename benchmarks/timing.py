@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from benchmarks.jobs import Job
+
 WARM_UP_STEPS = 2
 
 
@@ -17,7 +19,7 @@ WARM_UP_STEPS = 2
 class Timing:
     """What one run of one side measured."""
 
-    seconds: float  # of the timed steps; for DPO, of the whole process
+    seconds: float  # of the timed steps; for DPO and GRPO, of the whole process
     first_step: float  # seconds from the process's start, less its wait for the device
     peak_gib: float
     losses: list[float]
@@ -45,7 +47,7 @@ class Side:
         ends = result["step_ends"]
         first_step = ends[0] - self.started - result["waited"]
         whole = time.time() - self.started - result["waited"]
-        seconds = whole if self.task["job"]["pairs"] else ends[-1] - ends[WARM_UP_STEPS - 1]
+        seconds = whole if Job(**self.task["job"]).fixed_steps else ends[-1] - ends[WARM_UP_STEPS - 1]
         return Timing(seconds, first_step, result["peak_memory"] / 2**30, result["losses"])
 
 

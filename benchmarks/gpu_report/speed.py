@@ -3,6 +3,7 @@
 import math
 import multiprocessing
 import re
+import time
 from dataclasses import asdict
 from pathlib import Path
 
@@ -27,6 +28,7 @@ def measure(name: str, side: str, folder: Path) -> Result:
     on_gpu = torch.cuda.is_available()
     job = GPU_JOBS[name].shrunk() if is_rehearsal() else GPU_JOBS[name]
     steps = WARM_UP_STEPS + (1 if is_rehearsal() else min(8, math.ceil(_MOST_TIMED_ROWS / job.batch_size)))
+    steps = job.fixed_steps or steps
     overrides = ["layout.compile=false"] if is_rehearsal() else []
     task = {"side": side, "job": asdict(job), "steps": steps, "overrides": overrides, "waited": 0}
     task |= {"device": "cuda", "precision": "bf16"} if on_gpu else {"device": "cpu", "precision": "fp32"}
@@ -34,9 +36,11 @@ def measure(name: str, side: str, folder: Path) -> Result:
     write_rows(job, steps, None, folder / "rows.jsonl")
     _in_a_child(model_folder, job, folder.parent, task["device"])  # so that its memory is not counted
     task["model"] = model_folder(job, folder.parent, task["device"])
+    started = time.time()
     _in_a_child(sides.run, task)
+    whole = time.time() - started
     found, (tokens, flops) = read_json(folder / "result"), useful_work(job, task)
-    seconds = found["step_ends"][-1] - found["step_ends"][WARM_UP_STEPS - 1]
+    seconds = whole if job.fixed_steps else found["step_ends"][-1] - found["step_ends"][WARM_UP_STEPS - 1]
     peak = hardware.peak_flops(torch.device(task["device"]), task["precision"])
     return {
         **{"job": name, "side": side, "tokens_per_s": tokens / seconds, "mfu": peak and flops / seconds / peak},
