@@ -42,6 +42,26 @@ def pack_sequences(lengths: Sequence[int], limit: int, at_least: int = 1) -> lis
     return groups
 
 
+def split_in_order(costs: np.ndarray, parts: int) -> list[list[int]]:
+    """Runs of neighbouring rows with about equal costs, for rows that share their prompts. A run may be empty."""
+    middles = np.cumsum(costs) - costs / 2
+    ends = np.searchsorted(middles, np.arange(1, parts) * costs.sum() / parts)
+    return [run.tolist() for run in np.split(np.arange(len(costs)), ends)]
+
+
+def pack_in_order(lengths: Sequence[int], limit: int) -> list[list[int]]:
+    """The fewest runs of neighbouring rows that hold `limit` tokens at most, or one row."""
+    groups: list[list[int]] = []
+    room = 0
+    for position, length in enumerate(lengths):
+        if length > room:
+            groups.append([])
+            room = limit
+        groups[-1].append(position)
+        room -= length
+    return groups
+
+
 def group_padded(shapes: Sequence[tuple[int, int]], limit: int) -> list[list[int]]:
     """Groups that hold `limit` tokens at most once padded, or one row. A shape is (documents, the longest)."""
     groups: list[list[int]] = []

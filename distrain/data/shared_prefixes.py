@@ -1,4 +1,4 @@
-"""The tokens that a document has in common with the one before it in its row, such as a preference pair's prompt.
+"""The tokens that a document has in common with the one before it, such as a pair's or a group's prompt.
 
 A causal model gives them the same hidden states in both, so its layers compute them once.
 """
@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from distrain.data.images.files import ImageFile
 from distrain.data.row import Row
 
 _LEAST_SHARE = 1 / 16  # of a micro-batch's tokens. Below it, attention's copies would cost more memory than is saved
@@ -31,14 +32,16 @@ class SharedPrefixes:
 
 def find_shared_prefixes(rows: Sequence[Row]) -> tuple[np.ndarray, np.ndarray] | None:
     """The fields of `SharedPrefixes`, or None if too few tokens are shared."""
-    ids_T = np.concatenate([row.input_ids for row in rows])
-    original_T, offset = np.arange(len(ids_T)), 0
-    for row in rows:
-        bounds = [*(row.starts + offset), offset + len(row)]
-        for (before, start), (_, end) in itertools.pairwise(itertools.pairwise(bounds)):
-            common = _common_length(ids_T[before:start], ids_T[start:end])
-            original_T[start : start + common] = original_T[before : before + common]
-        offset += len(row)
+    ids_T, starts = np.concatenate([row.input_ids for row in rows], dtype=np.int64), []
+    files: dict[ImageFile, int] = {}
+    for row, offset in zip(rows, itertools.accumulate(map(len, rows), initial=0), strict=False):
+        starts += (row.starts + offset).tolist()
+        for image in row.images:  # other images have the same tokens
+            ids_T[offset + image.start] = -1 - files.setdefault(image.file, len(files))
+    original_T = np.arange(len(ids_T))
+    for (before, start), (_, end) in itertools.pairwise(itertools.pairwise([*starts, len(ids_T)])):
+        common = _common_length(ids_T[before:start], ids_T[start:end])
+        original_T[start : start + common] = original_T[before : before + common]
     token_U, distinct_T = np.unique(original_T, return_inverse=True)
     return (token_U, distinct_T) if len(token_U) <= (1 - _LEAST_SHARE) * len(ids_T) else None
 
