@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from os import PathLike, fspath
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from distrain.errors import RunError, UserError
 from distrain.recipe import (
@@ -27,9 +27,12 @@ from distrain.recipe import (
     TrainConfig,
     load_recipe,
 )
-from distrain.recipe.load import with_keys
+from distrain.rollouts.sample import Sample
 from distrain.runtime.environment import prepare_environment
 from distrain.training.callbacks import Step
+
+if TYPE_CHECKING:
+    from distrain.commands.trainer import Trainer
 
 __all__ = [
     "BestConfig",
@@ -46,13 +49,16 @@ __all__ = [
     "Recipe",
     "RolloutConfig",
     "RunError",
+    "Sample",
     "SlurmConfig",
     "Source",
     "Step",
     "TrainConfig",
+    "Trainer",
     "UserError",
     "evaluate",
     "export",
+    "generate",
     "load_recipe",
     "plan",
     "train",
@@ -60,6 +66,22 @@ __all__ = [
 
 _Path = str | PathLike[str]
 _Recipe = Recipe | dict[str, Any] | _Path
+
+
+class _DefaultTopP(int):
+    """The default of `top_p`, which gives way to a model's generation_config.json where a given 1 does not."""
+
+
+_DEFAULT_TOP_P = _DefaultTopP(1)
+
+
+def __getattr__(name: str) -> Any:
+    if name != "Trainer":
+        raise AttributeError(f"module 'distrain' has no attribute {name!r}")
+    prepare_environment()
+    from distrain.commands.trainer import Trainer
+
+    return Trainer
 
 
 @contextmanager
@@ -78,10 +100,32 @@ def train(recipe: _Recipe, *, overwrite: bool = False) -> dict[str, Any]:
     After Ctrl-C it saves the step, and then raises `KeyboardInterrupt`.
     """
     checked = load_recipe(recipe)
+    checked.data.require_train()
     with _session():
         from distrain.training import trainer
 
         return trainer.train(checked, overwrite=overwrite)
+
+
+def generate(
+    run: _Path,
+    prompts: Any,
+    max_new_tokens: int = 256,
+    n: int = 1,
+    temperature: float = 0,
+    top_p: float = _DEFAULT_TOP_P,
+    seed: int = 0,
+) -> list[Sample]:
+    """`n` samples for each prompt, which is text, messages or a row. They come prompt by prompt.
+
+    `run` is a run, a checkpoint, a model folder or a hub name.
+    """
+    with _session():
+        from distrain.commands.generate import generate
+        from distrain.runtime.world import join
+
+        given_top_p, world = None if top_p is _DEFAULT_TOP_P else top_p, join(LayoutConfig().timeout_minutes)
+        return generate(run, prompts, max_new_tokens, n, temperature, given_top_p, seed, world)
 
 
 def evaluate(run: _Recipe, rows: Any = None) -> dict[str, Any]:
@@ -90,11 +134,11 @@ def evaluate(run: _Recipe, rows: Any = None) -> dict[str, Any]:
     `rows` is a list of dicts, a DataFrame, or anything else that `data.eval` takes. By default they are the run's own.
     """
     with _session():
-        from distrain.commands.evaluate import evaluate_model, recipe_of_run
+        from distrain.commands.evaluate import evaluate_model, recipe_of_run, with_other_rows
 
         is_run = not isinstance(run, Recipe | dict) and Path(run).is_dir()
         recipe, of_run = recipe_of_run(Path(run)) if is_run else (load_recipe(run), None)  # type: ignore[arg-type]
-        return evaluate_model(recipe if rows is None else with_keys(recipe, {"data.eval": rows}), of_run=of_run)
+        return evaluate_model(recipe if rows is None else with_other_rows(recipe, rows), of_run=of_run)
 
 
 def export(

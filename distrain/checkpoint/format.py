@@ -58,6 +58,8 @@ class Progress:
     # The step's line for metrics.jsonl, while its evaluation and callbacks are still to come. A resume does them first.
     unobserved: dict[str, Any] | None = None
     origin: dict[str, Any] | None = None  # for a branch: the `path`, `run_id` and `step` of the checkpoint it began at
+    # Without `data.train`: how many of the user's rows had their prompt put in each way. The commonest holds.
+    prompt_styles: dict[str, int] = field(default_factory=dict)
     keeps_tokenizer: bool = False  # whether the tokenizer is the checkpoint's, and is not loaded as the recipe says
     reference_checkpoint: str | None = None  # the default reference model, where it is not the recipe's own model
 

@@ -56,7 +56,7 @@ def current_checkpoint(run: RunFolder, key: str) -> Path:
     if checkpoint is None:
         raise UserError(f"{key}: the run {run.path} has no checkpoint yet. Let it save one first.")
     state = "running" if run.is_in_use else status.get("status")
-    step = checkpoint.name.replace("-", " ") + (f" of {status['steps']}" if "steps" in status else "")
+    step = checkpoint.name.replace("-", " ") + (f" of {status['steps']}" if status.get("steps") else "")
     if _broke_off(run):
         fate = f"failed ({status.get('error', '').rstrip('.')})" if state == "failed" else "was killed"
         raise UserError(

@@ -21,6 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     recipe = load_recipe(args.recipe, args.overrides)
+    recipe.data.require_train()
     ranks = launcher.ranks_that_accelerate_dropped()
     if ranks > 1:
         log.info(

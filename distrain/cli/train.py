@@ -26,6 +26,7 @@ def run(args: argparse.Namespace) -> int:
         raise UserError("Name a recipe, or give its keys: distrain train model.path=NAME data.train=FILE")
     has_file = "=" not in args.words[0] or os.path.isfile(args.words[0])  # noqa: PTH113  # Path raises on long text
     recipe = load_recipe(args.words[0], args.words[1:]) if has_file else load_recipe({}, args.words)
+    recipe.data.require_train()
     if started := {**os.environ, **rank_environment(os.environ)}.get("WORLD_SIZE"):
         if args.ranks not in (None, int(started)):
             raise UserError(

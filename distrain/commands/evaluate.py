@@ -12,17 +12,19 @@ from distrain.commands.saved_runs import check_moved_base, newest_weights, own_c
 from distrain.data import store_datasets
 from distrain.errors import UserError
 from distrain.recipe import LogConfig, Recipe, load_recipe
+from distrain.recipe.load import with_keys
 from distrain.results.export import round_as_exported
 from distrain.results.metadata import ModelMetadata
 from distrain.runtime import console, hardware
 from distrain.runtime.run_folder import RunFolder
 from distrain.runtime.world import World, join
+from distrain.training.eval_tasks import EvalTasks
+from distrain.training.evaluation import Evaluation
 from distrain.training.live_generation import LiveGenerator
 from distrain.training.reference import ReferencePass
-from distrain.training.rollout_source import RolloutSource
+from distrain.training.rollout_source import source_of
 from distrain.training.setup import Job, build, plan
 from distrain.training.setup.preparing import prepare_evaluation
-from distrain.training.sources import BatchSource, CorpusSource
 from distrain.training.train_module import TrainModule
 
 log = logging.getLogger(__name__)
@@ -47,6 +49,7 @@ def evaluate_model(
     check_moved_base(job.spec.source)
     if of_run:
         round_as_exported(job.lazy_model, job.spec.source, hardware.DTYPES[job.machine.precision])
+    tasks = EvalTasks(job, world) if recipe.train.eval_tasks else None
     planned = plan(job, world)
     for note in planned.kernels.notes:
         log.info(note)
@@ -56,17 +59,27 @@ def evaluate_model(
     module = build(job, planned, world)
     if reference:
         reference.give_to(module)
-    line = _source_of(job, module).evaluate(module, job.corpus.eval, 0, lambda: None)
+    line = _evaluation_of(job, module, tasks).of_the_recipe(step=0)
     module.engine.close()
     return line
 
 
-def _source_of(job: Job, module: TrainModule) -> BatchSource:
-    if not job.recipe.objective.takes_prompts:
-        return CorpusSource(job)
+def _evaluation_of(job: Job, module: TrainModule, tasks: EvalTasks | None) -> Evaluation:
     job = replace(job, recipe=job.recipe.model_copy(update={"log": LogConfig()}))  # no `log.samples` are read
-    metadata = ModelMetadata(job.spec, job.lazy_model, job.corpus, job.machine.precision)
-    return RolloutSource(job, module, LiveGenerator(job, metadata))
+    generator = LiveGenerator(job, ModelMetadata(job.spec, job.lazy_model, job.corpus, job.machine.precision))
+    return Evaluation(job, module, source_of(job, module, generator), generator, tasks)
+
+
+def with_other_rows(recipe: Recipe, rows: Any) -> Recipe:
+    """For an evaluation of only these rows."""
+    return with_keys(recipe, {"data.eval": rows, "train.eval_tasks": []})
+
+
+def with_other_tasks(recipe: Recipe, tasks: Any, limit: int | None) -> Recipe:
+    """For an evaluation of only these tasks, which needs neither the run's data nor its objective."""
+    data = {key: value for key, value in recipe.data if key in ("chat_template", "cache_dir")}
+    keys = {"data": data, "objective": {}, "rollout": {}, "train.eval_tasks": tasks, "train.eval_task_limit": limit}
+    return with_keys(recipe, keys | {"train.best": None})
 
 
 def _run_of(recipe: Recipe) -> tuple[Recipe, Path] | None:

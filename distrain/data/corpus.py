@@ -4,15 +4,17 @@ import logging
 import sys
 from collections import Counter
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from distrain.data.assumed_rows import USUAL_LENGTH, AssumedRows
 from distrain.data.bpe import trained_tokenizer
 from distrain.data.cache import Cache
 from distrain.data.encode.findings import CONTEXT, FOR_REWARDS
 from distrain.data.encode.prompt_maker import with_style_of_prompts
-from distrain.data.encode.prompts import PLAIN_FORMATS, with_inherited_style
+from distrain.data.encode.prompts import PLAIN_FORMATS, commonest_style, with_inherited_style
 from distrain.data.encode.tokenizer import (
     adapt_tokenizer,
     added_tokens,
@@ -33,7 +35,7 @@ from distrain.data.splits import Split, split_rows, unsplit
 from distrain.data.tokenizing import Tokenizing
 from distrain.data.train_rows import TrainRows
 from distrain.errors import UserError
-from distrain.recipe import DataConfig, Recipe, TrainedTokenizer
+from distrain.recipe import DataConfig, ObjectiveConfig, Recipe, TrainedTokenizer
 from distrain.runtime.files import read_json
 
 log = logging.getLogger(__name__)
@@ -44,7 +46,7 @@ class Corpus:
     """A recipe's tokenized data: the training rows, the evaluation rows and the tokenizer that made them."""
 
     tokenizer: Any  # None only if all rows are pre-tokenized and the model has no tokenizer
-    max_length: int  # `data.max_length`; else a window's length, or the longest sequence, with any sampled tokens, if that is more
+    max_length: int  # `data.max_length`; else a window, or the longest sequence with its samples if that is more
     eval: list[EvalSet]
     train: TrainRows
     stop_token_ids: list[int]  # all that end an answer or a document, the main one first
@@ -60,13 +62,23 @@ class Corpus:
 
 
 def prepare_corpus(
-    recipe: Recipe, limits: ModelLimits, *, rank: int = 0, ranks: int = 1, positions: Mapping[str, Any] | None = None
+    recipe: Recipe,
+    limits: ModelLimits,
+    *,
+    rank: int = 0,
+    ranks: int = 1,
+    positions: Mapping[str, Any] | None = None,
+    needs_rows: bool = True,
 ) -> Corpus:
     """All ranks call this at once, and share the work through the cache. Every data mistake is raised here.
 
     `positions` are those of the checkpoint that the run resumes or branches from.
     """
     data = recipe.data
+    if needs_rows or isinstance(recipe.model.tokenizer, TrainedTokenizer):
+        data.require_train()
+    if not data.train:
+        return _corpus_without_rows(recipe, limits, rank, ranks)
     setup = _Setup(recipe, limits, ["train", "eval"])
     loaded, fingerprints = setup.load(rank, ranks)
     _check_idle_keys(data, loaded, is_same_run=limits.is_same_run)
@@ -97,7 +109,9 @@ def _corpus(
         train=TrainRows(split.train, recipe.seed if data.shuffle else None, positions),
         stop_token_ids=list(dict.fromkeys(answer_stops + document_stops)),
         answer_stop_ids=answer_stops,
-        prompt_style=_prompt_style(data, train) or setup.earlier_style or {"kind": "plain"},
+        prompt_style=commonest_style(data, sum((source.styles for source in train), Counter[str]()))
+        or setup.earlier_style
+        or {"kind": "plain"},
         fingerprints=fingerprints,
         fields={rows.source.title: rows.fields.by_role(data.learn == "all") for rows in setup.loaded},
         largest_id=max(rows.largest_id for rows in setup.loaded),
@@ -105,6 +119,51 @@ def _corpus(
         columns=_columns(setup.loaded),
         encoder=RowEncoder(recipe, setup.tokenizing.encoder, setup.rules),
     )
+
+
+def _corpus_without_rows(recipe: Recipe, limits: ModelLimits, rank: int, ranks: int) -> Corpus:
+    """For a recipe without `data.train`. The lengths of its rows are assumed, and any of them may be a chat."""
+    setup = _Setup(recipe, limits, ["eval"])
+    loaded, fingerprints = setup.load(rank, ranks)
+    encoder, window = RowEncoder(recipe, setup.tokenizing.encoder, setup.rules), setup.rules.window
+    answer_stops = [setup.tokenizer.convert_tokens_to_ids(token) for token in _stops_of_a_chat(encoder, setup)]
+    documents = 2 if recipe.objective.takes_pairs else 1
+    assumed: Any = AssumedRows(documents * min(USUAL_LENGTH, window), documents * window)
+    return Corpus(
+        tokenizer=setup.tokenizer,
+        max_length=max([window, *(source.rows.longest_sequence for source in loaded)]),
+        eval=unsplit(loaded, setup.history).eval,
+        train=assumed,
+        stop_token_ids=answer_stops or ([] if setup.rules.eos is None else [setup.rules.eos]),
+        answer_stop_ids=answer_stops,
+        prompt_style=_style_without_rows(setup),
+        fingerprints=fingerprints,
+        fields={rows.source.title: rows.fields.by_role(setup.data.learn == "all") for rows in loaded},
+        largest_id=max((rows.largest_id for rows in loaded), default=0),
+        notes=setup.history.as_json() | {"earlier_prompt_style": setup.earlier_style},
+        columns=_columns(loaded),
+        encoder=encoder,
+    )
+
+
+def _stops_of_a_chat(encoder: RowEncoder, setup: "_Setup") -> list[str]:
+    """The tokens that end an answer in the chat template, if there is one that can be learned."""
+    chat = [{"role": "user", "content": "A"}, {"role": "assistant", "content": "B"}]
+    with suppress(UserError):
+        if setup.given_template:
+            return list(encoder.for_objective(ObjectiveConfig()).encode([{"messages": chat}], needs_fields=False).stops)
+    return []
+
+
+def _style_without_rows(setup: "_Setup") -> dict[str, Any]:
+    """As the recipe says, else as `generate` puts a prompt to the starting model."""
+    data = setup.data
+    if data.prompt_format or data.prompt_style == "format":
+        return {"kind": "format", "formats": list(data.prompt_format or [form.text for form in PLAIN_FORMATS])}
+    is_open = data.prompt_style == "auto" and (data.chat_template or not setup.earlier_style)
+    if data.prompt_style == "chat" or (is_open and setup.given_template):
+        return {"kind": "chat", "template_kwargs": data.chat_template_kwargs}
+    return {"kind": "plain"}
 
 
 def _columns(sources: list[SourceRows]) -> dict[str, list[str]]:
@@ -122,6 +181,10 @@ def prepare_eval(recipe: Recipe, limits: ModelLimits, *, rank: int = 0, ranks: i
         setup = _Setup(recipe, limits, ["eval"])
         loaded, fingerprints = setup.load(rank, ranks)
         return _corpus(recipe, setup, unsplit(loaded, setup.history), fingerprints, {})
+    if not data.train:
+        if not recipe.train.eval_tasks:
+            raise UserError("There are no rows to evaluate on. Name some in data.eval, or name benchmarks in --tasks.")
+        return _corpus_without_rows(recipe, limits, rank, ranks)
     setup = _Setup(recipe, limits, ["train"])
     loaded, fingerprints = setup.load(rank, ranks)
     split = split_rows(loaded, [], data, recipe.seed, setup.history, setup.cache)
@@ -133,6 +196,7 @@ def prepare_eval(recipe: Recipe, limits: ModelLimits, *, rank: int = 0, ranks: i
 
 def tokenize_shard(recipe: Recipe, limits: ModelLimits, index: int, count: int) -> None:
     """Cache every `count`-th file, from number `index` (the first is 0)."""
+    recipe.data.require_train()
     setup = _Setup(recipe, limits, ["train", "eval"])
     parts = setup.tokenizing.run_shard(index, count)
     check_vocabulary(parts, setup.rules.vocabulary)
@@ -181,12 +245,12 @@ class _Setup:
         stored = self.tokenizing.run(rank, ranks)
         loaded = [SourceRows(*pair, self.rules, self.cache) for pair in zip(self.sources, stored, strict=True)]
         self.loaded = loaded
-        self._settle_template(used=any(source.styles["chat"] for source in loaded))
+        self._settle_template(used=not self.data.train or any(source.styles["chat"] for source in loaded))
         files = source_fingerprints((found, rows.digests) for found, rows in zip(self.sources, loaded, strict=True))
         for rows in loaded:  # `ignore` may change at a resume, unless that changes the rows
             if checksum := rows.counts["changed by ignore"]:
                 files[f"{rows.source.key}.ignore"] = str(checksum)
-        if self.sources[0].has_pairs or self.sources[0].has_prompts:
+        if any(source.has_pairs or source.has_prompts for source in self.sources):
             files["rows"] = "pairs" if self.sources[0].has_pairs else "prompts"
         return loaded, self.tokenizing.fingerprints | files
 
@@ -265,19 +329,6 @@ def _configured_eos(limits: ModelLimits) -> int | None:
     config = Path(limits.tokenizer_source or "") / "config.json"
     eos = read_json(config).get("eos_token_id") if limits.tokenizer_source and config.is_file() else None
     return eos[0] if isinstance(eos, list) and eos else eos if isinstance(eos, int) else None
-
-
-def _prompt_style(data: DataConfig, train: list[SourceRows]) -> dict[str, Any] | None:
-    """The way in which most training prompts were made; None if there are none."""
-    styles = sum((source.styles for source in train), Counter[str]())
-    formats = [style.removeprefix("format:") for style, _ in styles.most_common() if style.startswith("format:")]
-    formatted = sum(styles[f"format:{text}"] for text in formats)
-    if styles["chat"] and styles["chat"] >= max(formatted, styles["completion"]):
-        return {"kind": "chat", "template_kwargs": data.chat_template_kwargs}
-    if formatted and formatted >= styles["completion"]:
-        in_order = [text for text in data.prompt_format or [form.text for form in PLAIN_FORMATS] if text in formats]
-        return {"kind": "format", "formats": in_order}
-    return {"kind": "plain"} if styles["completion"] else None
 
 
 def _check_idle_keys(data: DataConfig, sources: list[SourceRows], *, is_same_run: bool) -> None:

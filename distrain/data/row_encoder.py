@@ -1,18 +1,20 @@
 """Rows in memory, of any shape that training reads, as `Row`s. It is for one step's rows, and uses no cache."""
 
+import copy
 import itertools
 import logging
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
 from distrain.data.encode.encoder import RecordEncoder, format_fields
 from distrain.data.encode.findings import DROPPED, WARNING
 from distrain.data.encode.prompt_maker import RewardedPromptNames, TrainingPromptNames
+from distrain.data.encode.prompts import commonest_style
 from distrain.data.encode.shapes import Encoded, TokenizedExample
 from distrain.data.examples import as_pair
 from distrain.data.limits import past_the_vocabulary
@@ -24,7 +26,7 @@ from distrain.data.report import count_warnings
 from distrain.data.row import IGNORE_INDEX, LOSS_WEIGHT, Row
 from distrain.data.source_rows import RowRules
 from distrain.errors import UserError
-from distrain.recipe import Recipe
+from distrain.recipe import ObjectiveConfig, Recipe
 
 log = logging.getLogger(__name__)
 
@@ -91,6 +93,16 @@ class RowEncoder:
         self._recipe, self._encoder, self._rules = recipe, encoder, rules
         self._sources = [*recipe.data.train, *(recipe.data.eval or ())]
         self._warned: set[str] = set()
+
+    def for_objective(self, objective: ObjectiveConfig) -> Self:
+        """One that reads the rows of another objective."""
+        other = copy.copy(self)
+        other._recipe = self._recipe.model_copy(update={"objective": objective})
+        return other
+
+    def prompt_style(self, styles: Mapping[str, int]) -> dict[str, Any] | None:
+        """For the added `styles` of encoded rows."""
+        return commonest_style(self._encoder.data, Counter(styles))
 
     def encode(self, rows: Any, *, needs_fields: bool = True) -> EncodedRows:
         """`rows` are a list of dicts, a DataFrame or a `Dataset`. Without `needs_fields`, any number may be absent."""

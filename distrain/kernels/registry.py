@@ -213,7 +213,7 @@ def select_kernels(trial: KernelTrial) -> KernelConfig:
     chosen = replace(chosen, tileable=tileable)
     if not chosen.packed and (failure := _failure(lambda: model_checks.check_padding(trial, chosen))):
         return replace(chosen.without("several rows in one micro-batch", failure), one_row_per_micro_batch=True)
-    if (short := model_checks.short_rope_range(trial)) < trial.max_length:
+    if (short := model_checks.short_rope_range(trial)) is not None:
         name, reason = f"several rows in a micro-batch of over {short:,} tokens", "LongRoPE goes by the longest row"
         return replace(chosen.without(name, reason), one_row_per_micro_batch=True, several_rows_up_to=max(short, 1))
     return chosen

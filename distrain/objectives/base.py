@@ -90,6 +90,7 @@ class Objective(nn.Module, ABC):
         self.rollout = rollout or RolloutConfig()
         self.source_names: Sequence[str] = ()  # those that get a `loss/NAME`
         self._by_source_2S: torch.Tensor | None = None
+        self.stand_in: list[Objective] = []  # one that computes the loss for now; in a list, it is no submodule
         self._sums: torch.Tensor | None = None  # one tensor, for one all-reduce and one copy to the host a step
         self._names: list[str] = []
         self._experts_by_layer: list[int] = []
@@ -153,6 +154,8 @@ class Objective(nn.Module, ABC):
         """
         if callable(batch):
             return batch()
+        if self.stand_in:
+            return self.stand_in[0].forward(batch, counts, gradient_scale)
         counts = counts or defaultdict(lambda: 1)
         self.language_model.gradient_scale = batch.weight * gradient_scale
         loss, sums = self.loss(batch, counts)

@@ -16,9 +16,11 @@ _OWN_SUMS = ("cross_entropy", "balance")
 class UserLoss(TokenObjective):
     """The mean of the function in `objective.name` over a step's learned tokens. What it returns is checked."""
 
+    key = "objective.name"  # where the user gave the function
+
     def __init__(self, *parts: Any) -> None:
         super().__init__(*parts)
-        self.function = UserFunction(self.settings.name, "objective.name")
+        self.function = UserFunction(self.settings.name, self.key)
         self._first_logged: list[str] | None = None
 
     def token_losses(self, tokens: Tokens) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
@@ -39,4 +41,4 @@ class UserLoss(TokenObjective):
         return losses_N, {name: logged[name] for name in self._first_logged}
 
     def _refusal(self, problem: str) -> UserError:
-        return UserError(f"objective.name: {self.function.name} {problem}.")
+        return UserError(f"{self.key}: {self.function.name} {problem}.")

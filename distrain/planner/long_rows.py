@@ -31,6 +31,17 @@ def with_long_rows(
     return layout if served == len(sizes) and fits(work, layout, machine) else None
 
 
+def with_unplanned_rows(work: Workload, layout: Layout) -> Layout:
+    """For a run that may be given longer rows than any that it knows of. Those get checkpointing and tiles."""
+    above = max(work.largest_row, layout.micro_tokens * (layout.context_parallel or 1))
+    wanted, longest = work.recipe.layout, layout.for_row(above)
+    recompute = bool(work.stats.layers) if wanted.recompute == "auto" else longest.recompute
+    tile = longest.tile_tokens or (above if wanted.tile_tokens == "auto" and work.kernels.tileable else None)
+    if (recompute, tile) == (longest.recompute, longest.tile_tokens):
+        return layout
+    return replace(layout, long_rows=(*layout.long_rows, LongRows(above, recompute, tile, longest.offload_activations)))
+
+
 def _how_many_fit(work: Workload, layout: Layout, machine: Machine, sizes: list[int]) -> int:
     """Of ascending row sizes. The ends come first, as each new size may need a measurement."""
 

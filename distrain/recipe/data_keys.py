@@ -1,10 +1,11 @@
 """The recipe's `data` keys. The docstrings are the text of docs/reference.md."""
 
 import os
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
+from distrain.errors import UserError
 from distrain.recipe.given_rows import GivenRows, is_data_frame, is_list_of_dicts, with_rows_held
 from distrain.recipe.section import (
     Amount,
@@ -80,7 +81,8 @@ def as_sources(value: Any) -> Any:
     return with_rows_held(value, Source.model_fields)
 
 
-Sources = Annotated[tuple[Source, ...], OneOrMany, BeforeValidator(as_sources), Field(min_length=1)]
+_AnySources = Annotated[tuple[Source, ...], OneOrMany, BeforeValidator(as_sources)]
+Sources = Annotated[_AnySources, Field(min_length=1)]
 
 
 class DataConfig(Section):
@@ -88,8 +90,9 @@ class DataConfig(Section):
 
     alternatives = (("eval", "eval_rows", "eval_fraction"),)
 
-    train: Sources
-    """A source or a list of them. A list of dicts is rows, unless each has only a source's keys."""
+    train: _AnySources = ()
+    """A source or a list of them. A list of dicts is rows, unless each has only a source's keys. Only a
+    `distrain.Trainer` does without."""
     eval: Sources | None = None
     """Sources to evaluate on, with the same keys as in `data.train`."""
     eval_rows: Count | None = None
@@ -126,6 +129,19 @@ class DataConfig(Section):
     """The token cache; all nodes must see it. Null: `distrain/` under `$XDG_CACHE_HOME` or `~/.cache`."""
     workers: PositiveCount | None = None
     """Tokenizing processes. Null: one per CPU core."""
+
+    def require_train(self) -> None:
+        if not self.train:
+            raise UserError(
+                "data.train is missing or empty. Name the data to train on, or give each step its rows with "
+                "distrain.Trainer."
+            )
+
+    @model_validator(mode="after")
+    def _has_rows_to_hold_out(self) -> Self:
+        if (self.eval_rows or self.eval_fraction) and not self.train:
+            raise ValueError("there is no data.train to hold rows out of; set that, or name the rows in data.eval")
+        return self
 
     @field_validator("train")
     @classmethod

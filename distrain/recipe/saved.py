@@ -24,6 +24,7 @@ FREE_TO_CHANGE = (
     "train.skip_steps",  # those that are still to come; `past_skips_changed` compares the rest
     "train.eval_every",
     "train.eval_at_start",
+    *("train.eval_tasks", "train.eval_task_limit"),
     "train.best.patience",
     "callbacks",
     "data.workers",

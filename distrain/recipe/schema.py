@@ -33,6 +33,10 @@ S = TypeVar("S", bound=Section)
 _LOOKS_LIKE_A_FILE = re.compile(r"\S*(/\S*|\.\w{2,8})")
 
 
+def _split_at_commas(texts: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(name.strip() for text in texts for name in text.split(",") if name.strip()))
+
+
 class BestConfig(Section):
     """The `train.best` keys: which checkpoint becomes the result, and early stopping."""
 
@@ -70,6 +74,10 @@ class TrainConfig(Section):
     one every tenth of the run, every epoch or every 500 steps, whichever is shortest."""
     eval_at_start: bool = False
     """Also evaluate before the first step, as step 0."""
+    eval_tasks: Annotated[Texts, AfterValidator(_split_at_commas)] = ()
+    """Tasks of lm-evaluation-harness, by name or YAML file, that each evaluation logs as `eval/TASK/METRIC`."""
+    eval_task_limit: PositiveCount | None = None
+    """Score only this many documents of each task, from its start."""
     best: BestConfig | None = None
     """Keep the checkpoint of the best evaluated step, and make `final/` of it. Setting any key below turns it on."""
 
@@ -281,7 +289,7 @@ class LogConfig(Section):
     sample_tokens: PositiveCount = 128
     """The most tokens in such an answer."""
 
-    def logs(self, step: int, last_step: int) -> bool:
+    def logs(self, step: int, last_step: int | None) -> bool:
         """Whether a step gets a console line, and what is too large to write at every step."""
         return step % self.every == 0 or step in (1, last_step)
 
@@ -303,7 +311,7 @@ class Recipe(Section):
     callbacks: Annotated[tuple[Function, ...], OneOrMany] = ()
     """Functions, or `"file.py:function"`, that get a `distrain.Step` after each step and its evaluation."""
     model: ModelConfig
-    data: DataConfig
+    data: DataConfig = DataConfig()
     objective: ObjectiveConfig = ObjectiveConfig()
     rollout: RolloutConfig = RolloutConfig()
     train: TrainConfig = TrainConfig()

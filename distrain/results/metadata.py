@@ -109,7 +109,7 @@ class ModelMetadata:
         return json.loads(bytes(self._files[GENERATION_CONFIG]))
 
     def write(self, folder: Path) -> None:
-        write_files(self._files, folder)
+        write_files(self._files | {NOTES: as_json(self.notes)}, folder)
 
     @functools.cached_property
     def _files(self) -> Files:
@@ -125,7 +125,7 @@ class ModelMetadata:
         else:
             files |= config_files(self.lazy_model.architecture, torch.float32)
         generation = self._generation_keys(files.get(GENERATION_CONFIG))
-        return files | {GENERATION_CONFIG: as_json(generation), NOTES: as_json(self.notes)}
+        return files | {GENERATION_CONFIG: as_json(generation)}
 
     def _generation_keys(self, stored: bytes | None) -> dict[str, Any]:
         """The base's with the run's stop tokens. As JSON, since transformers loads settings that it will not save."""

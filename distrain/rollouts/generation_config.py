@@ -41,7 +41,7 @@ class GenerationRules:
 
     def __init__(self, model: Any, keys: dict[str, Any], sampling: Sampling, tokenizer: Any) -> None:
         self.model, self.tokenizer, self.temperature = model, tokenizer, sampling.temperature
-        self.stop_tokens = stop_tokens(keys)
+        self.stop_tokens, self._own_stop_strings = stop_tokens(keys), sampling.stop_strings
         keys = {key: value for key, value in keys.items() if value is not None and sampling.obeys_generation_config}
         keys |= {} if sampling.top_p is None else {"top_p": sampling.top_p}
         neutral = _FOR_ANY_ROW | _FOR_ONE_ROW | (_WHEN_SAMPLING if self.temperature else {})
@@ -69,7 +69,11 @@ class GenerationRules:
         return self._processors_of(None, device)(ids_BL, logits_BV)
 
     def stops(self, draft: Draft) -> bool:
-        """As in transformers, a stop string may begin in the prompt."""
+        """As in transformers, a stop string of the generation config may begin in the prompt."""
+        if strings := self._own_stop_strings:
+            ending = self.tokenizer.decode(draft.ids[-max(len(each.encode()) for each in strings) - 1 :])
+            if any(each in ending for each in strings):
+                return True
         if draft.ids[-1] in self.stop_tokens or not self._stop_strings:
             return draft.ids[-1] in self.stop_tokens
         return bool(self._stop_strings(_ids([draft], torch.device("cpu")), None))

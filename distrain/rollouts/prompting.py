@@ -25,11 +25,15 @@ def check_prompts(model_class: Any, prompts: Sequence[Prompt], positions: int | 
             raise UserError(f"{name} has {len(prompt.ids)} tokens; the model takes from 1 to {positions - 1}.")
 
 
-def requests_for(prompts: Sequence[Prompt], max_new_tokens: int, n: int, key: Sequence[Any]) -> list[Request]:
-    """`key` is the seed, then whatever tells this call from others. Each prompt adds its place."""
+def check_counts(max_new_tokens: Any, n: Any) -> None:
     for name, value in {"max_new_tokens": max_new_tokens, "n": n}.items():
         if not isinstance(value, Integral) or value < 1:
             raise UserError(f"{name} must be a whole number of 1 or more, not {value!r}.")
+
+
+def requests_for(prompts: Sequence[Prompt], max_new_tokens: int, n: int, key: Sequence[Any]) -> list[Request]:
+    """`key` is the seed, then whatever tells this call from others. Each prompt adds its place."""
+    check_counts(max_new_tokens, n)
     seed, *call = key
     return [
         Request(prompt.ids, int(max_new_tokens), derive(seed, "sampling", *call, place), range(n))

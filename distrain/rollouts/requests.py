@@ -30,6 +30,7 @@ class Sampling:
     temperature: float = 0.0  # 0 takes the likeliest token
     top_p: float | None = None  # None: the generation config's if that is obeyed, else 1
     obeys_generation_config: bool = False  # its penalties, top-k, stop strings and so on
+    stop_strings: tuple[str, ...] = ()  # a sample also stops once its own text has one of these
 
     def __post_init__(self) -> None:
         if not (isinstance(self.temperature, Real) and 0 <= self.temperature < math.inf):

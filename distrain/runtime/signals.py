@@ -32,6 +32,7 @@ class StopRequest:
     def __init__(self, ranks: int) -> None:
         # Launchers pass a signal on to ranks that the terminal has already given it to, so theirs come twice.
         self._second_interrupt_ends = ranks == 1 and not has_launcher()
+        self.interrupts_at_once = False  # set while the user's code runs, which a lone process can leave safely
         self._received: list[int] = []
         self._first_received_at: float | None = None
         self._previous: dict[int, Any] = {}
@@ -47,7 +48,11 @@ class StopRequest:
             signal.signal(number, signal.SIG_IGN if self._received and not self._second_interrupt_ends else handler)
 
     def _note(self, number: int, _: FrameType | None) -> None:
-        if number == signal.SIGINT and number in self._received and self._second_interrupt_ends:
+        if (
+            number == signal.SIGINT
+            and self._second_interrupt_ends
+            and (number in self._received or self.interrupts_at_once)
+        ):
             raise KeyboardInterrupt
         self._received.append(number)
         self._first_received_at = self._first_received_at or time.monotonic()

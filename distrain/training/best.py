@@ -3,11 +3,13 @@
 import math
 from collections import defaultdict
 from collections.abc import Collection
+from dataclasses import replace
 
 from distrain.checkpoint.format import Progress
 from distrain.errors import UserError
 from distrain.objectives.base import Objective
 from distrain.recipe import BestConfig
+from distrain.training.eval_tasks import EvalTasks
 from distrain.training.setup import Job
 
 
@@ -31,16 +33,27 @@ def unknown_metric(settings: BestConfig, names: Collection[str]) -> UserError:
     )
 
 
-def check_metric(job: Job, objective: Objective) -> None:
+def with_mode_from(job: Job, tasks: EvalTasks | None) -> Job:
+    """Where `train.best` has no mode yet, a task may state its metric's direction."""
+    settings = job.recipe.train.best
+    if not (settings and tasks and not settings.mode and (mode := tasks.modes.get(settings.metric))):
+        return job
+    train = job.recipe.train.model_copy(update={"best": settings.model_copy(update={"mode": mode})})
+    return replace(job, recipe=job.recipe.model_copy(update={"train": train}))
+
+
+def check_metric(job: Job, objective: Objective, tasks: EvalTasks | None) -> None:
     """Refuses an unknown `train.best.metric` before step 1, unless user code might return it, or one without a mode."""
     settings, sets = job.recipe.train.best, job.corpus.eval
     if not settings:
         return
-    if not job.recipe.callbacks and (objective.knows_its_metrics or not sets):
+    may_be_unknown = sets and not objective.knows_its_metrics and not settings.metric.startswith("eval/")
+    if not (job.recipe.callbacks or may_be_unknown):
         ones: dict[str, float] = defaultdict(lambda: 1)
-        names = [*objective.eval_metrics(ones, ones), *(f"eval_loss/{rows.name}" for rows in sets if rows.name)]
-        if not sets or settings.metric not in names:
-            raise unknown_metric(settings, names if sets else [])
+        names = [*objective.eval_metrics(ones, ones)] if sets and objective.knows_its_metrics else []
+        names += [*(f"eval_loss/{rows.name}" for rows in sets if rows.name), *(tasks.modes if tasks else ())]
+        if settings.metric not in names:
+            raise unknown_metric(settings, names)
     if settings.mode is None:
         raise UserError(
             f"train.best.metric is {settings.metric}, and its name does not say whether higher is better. "

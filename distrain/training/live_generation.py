@@ -1,7 +1,7 @@
 """Generation from the model while it trains: for `log.samples`, callbacks, rollouts and the API."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from distrain.data.prompt_rows import Prompt, PromptEncoder
@@ -29,24 +29,36 @@ class LiveGenerator:
     def __init__(self, job: Job, metadata: ModelMetadata) -> None:
         self.job, self.metadata = job, metadata
         self.positions = job.spec.limits().max_positions
-        self.samples = self._checked(self._read_samples()) if job.recipe.log.samples else []
+        self._style = job.corpus.prompt_style
+        self.samples = self._read_samples()
         self._decoding: Decoding | None = None
 
     @functools.cached_property
     def encoder(self) -> PromptEncoder:
         if self.job.corpus.tokenizer is None:
             raise UserError("log.samples and generate need a tokenizer. Set model.tokenizer.")
-        return PromptEncoder(self.job.corpus.tokenizer, self.job.corpus.prompt_style)
+        return PromptEncoder(self.job.corpus.tokenizer, self._style)
 
     @functools.cached_property
     def stop_tokens(self) -> list[int]:
         return stop_tokens(self.metadata.generation_keys)
 
+    def use_style(self, style: dict[str, Any]) -> None:
+        """From now on, prompts are put in this way."""
+        if style != self._style:
+            self._style = style
+            vars(self).pop("encoder", None)
+            self.samples = self._read_samples()
+
     def _read_samples(self) -> list[Prompt]:
         samples = self.job.recipe.log.samples
         if file := self.job.recipe.log.samples_file:
-            return self.encoder.read(file, self.job.recipe.data)
-        return list(map(self.encoder.encode, [samples] if isinstance(samples, str) else samples))
+            return self._checked(self.encoder.read(file, self.job.recipe.data))
+        return self.read([samples] if isinstance(samples, str) else list(samples)) if samples else []
+
+    def read(self, prompts: Any) -> list[Prompt]:
+        """Text, messages or rows, as checked prompts."""
+        return self._checked(self.encoder.encode_all(prompts, self.job.recipe.data))
 
     def _checked(self, prompts: list[Prompt]) -> list[Prompt]:
         check_prompts(self.job.lazy_model.model_class, prompts, self.positions)
@@ -60,19 +72,20 @@ class LiveGenerator:
             self._decoding = next((each for each in by_rank if each.reason), by_rank[0])
         return self._decoding
 
-    def sampler(self, engine: Engine) -> LiveSampler:
+    def sampler(self, engine: Engine, generation_keys: Mapping[str, Any] | None = None) -> LiveSampler:
+        """`generation_keys` take the place of those in the model's generation_config.json."""
         job, decoding = self.job, self.decoding(engine.world)
         teacher = job.teacher.stats if job.teacher else None
         layout, optimizer = engine.context.layout, job.recipe.optim.name
         memory = beside_training(job.stats, decoding.cache, layout, job.machine, optimizer, teacher)
-        keys = self.metadata.generation_keys
+        keys = self.metadata.generation_keys | dict(generation_keys or {})
         return LiveSampler(engine, Decoder(engine.world, decoding, memory, self.positions, keys, job.corpus.tokenizer))
 
     def generate(
         self, engine: Engine, prompts: Any, *, max_new_tokens: int, n: int, sampling: Sampling, key: Sequence[Any]
     ) -> list[Sample]:
         """`n` samples for each prompt. `key` is the seed, then whatever tells this call from others."""
-        encoded = self._checked(self.encoder.encode_all(prompts, self.job.recipe.data))
+        encoded = self.read(prompts)
         completions = self.sampler(engine).sample(requests_for(encoded, max_new_tokens, n, key), sampling)
         return samples_of(encoded, completions, self.encoder.tokenizer, self.stop_tokens)
 

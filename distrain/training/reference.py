@@ -239,7 +239,11 @@ def _scores(module: TrainModule, rows: RowSource, ids: np.ndarray) -> Iterator[_
 
 def _rows_needed(job: Job) -> list[tuple[RowSource, np.ndarray]]:
     """The evaluation rows, and the training rows that the rest of the run will take."""
-    rows, end, ids = job.corpus.train, job.length.rows if job.trains else 0, np.empty(0, np.int64)
+    rows, end, ids = (
+        job.corpus.train,
+        job.length.rows if job.trains and job.recipe.data.train else 0,
+        np.empty(0, np.int64),
+    )
     for cursor in range(job.checkpoint.progress.cursor if job.checkpoint else 0, end, _IDS_AT_A_TIME):
         ids = np.union1d(ids, rows.pick(cursor, min(_IDS_AT_A_TIME, end - cursor)))
     return [(rows, ids), *((each, np.arange(len(each))) for each in job.corpus.eval)]

@@ -23,8 +23,10 @@ _SECONDS_BETWEEN_STATUS_WRITES = 2
 _IN_STATUS = ("loss", "tokens_per_s", "peak_memory_gib")
 
 
-def step_line(report: StepReport, seconds: float, peak_memory: int, peak_flops: float | None) -> dict[str, Any]:
-    """`peak_flops` is that of all ranks together."""
+def step_line(
+    report: StepReport, seconds: float, peak_memory: int, peak_flops: float | None, *, is_periodic: bool
+) -> dict[str, Any]:
+    """`peak_flops` is that of all ranks together. Only a periodic line has the experts' load, which is large."""
     line: dict[str, Any] = {
         "step": report.step,
         "loss": report.metrics["loss"],
@@ -41,13 +43,15 @@ def step_line(report: StepReport, seconds: float, peak_memory: int, peak_flops: 
         line["mfu"] = report.flops / seconds / peak_flops
     if report.skipped_because:
         line["skipped_because"] = report.skipped_because
-    return line | report.metrics
+    line |= report.metrics
+    if (load := line.pop("expert_load", None)) and is_periodic:
+        line["expert_load"] = [np.asarray(layer).round(3).tolist() for layer in load]
+    return line
 
 
 def stored_line(line: dict[str, Any]) -> dict[str, Any]:
     """A step's line as JSON values, for its checkpoint."""
-    load = {"expert_load": _rounded(line["expert_load"])} if "expert_load" in line else {}
-    return {key: None if _is_not_finite(value) else value for key, value in line.items()} | load
+    return {key: None if _is_not_finite(value) else value for key, value in line.items()}
 
 
 def restored_line(stored: dict[str, Any]) -> dict[str, Any]:
@@ -56,10 +60,6 @@ def restored_line(stored: dict[str, Any]) -> dict[str, Any]:
 
 def _is_not_finite(value: Any) -> bool:
     return isinstance(value, float) and not math.isfinite(value)
-
-
-def _rounded(expert_load: list[Any]) -> list[list[float]]:
-    return [np.asarray(layer).round(3).tolist() for layer in expert_load]
 
 
 class Reporter:
@@ -82,9 +82,8 @@ class Reporter:
     def step(self, line: dict[str, Any]) -> None:
         step = line["step"]
         is_periodic = self.settings.logs(step, self.steps)
-        load = line.pop("expert_load", None)
-        if load and is_periodic:  # on every line it would be most of the file
-            line["expert_load"] = _rounded(load)
+        if self.steps and step > self.steps:  # the user's loop has gone past the recipe's end
+            self.steps = self.status["steps"] = self.bar.total = None
         self._record(line)
         self.status["step"] = step
         self.bar.set_postfix_str(f"loss {line['loss']:.4f}", refresh=False)
@@ -143,14 +142,15 @@ class Reporter:
 
     def _words(self, line: dict[str, Any]) -> str:
         step = line["step"]
-        left = (time.monotonic() - self._started) / (step - self.first_step + 1) * (self.steps - step)
-        words = (
-            f"step {step}/{self.steps}  loss {line['loss']:.4f}  grad_norm {line['grad_norm']:.3g}  lr {line['lr']:.2e}"
-        )
+        words = f"step {step}/{self.steps}" if self.steps else f"step {step}"
+        words += f"  loss {line['loss']:.4f}  grad_norm {line['grad_norm']:.3g}  lr {line['lr']:.2e}"
         words += f"  {line['tokens_per_s']:,.0f} tokens/s"
         if "mfu" in line:
             words += f"  mfu {line['mfu']:.0%}"
         words += "".join(f"  {key} {value:.3f}" for key, value in line.items() if _is_extra_metric(key, value))
+        if not self.steps:
+            return words
+        left = (time.monotonic() - self._started) / (step - self.first_step + 1) * (self.steps - step)
         return f"{words}  ETA {tqdm.format_interval(left)}"
 
 

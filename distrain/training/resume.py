@@ -130,7 +130,7 @@ def _refuse_a_stale_final(recipe: Recipe, last: Checkpoint, folder: RunFolder) -
 def _may_go_on(recipe: Recipe, last: Checkpoint, folder: RunFolder) -> bool:
     """Whether the run was ended early, by a patience that has been raised or a callback that is gone or edited."""
     progress, best = last.progress, recipe.train.best
-    if not progress.finished_by or progress.step >= folder.status().get("steps", math.inf):
+    if not progress.finished_by or progress.step >= (folder.status().get("steps") or math.inf):
         return False
     if progress.finished_by == "train.best.patience":
         return bool(best and progress.evaluations_since_best < (best.patience or math.inf))
@@ -243,9 +243,8 @@ def begin(folder: RunFolder, start: ResumePoint, identity: Identity) -> None:
     if not is_vacant(folder.final) and (damage := result.damage(folder.final)):
         aside = set_aside(folder.final)
         log.warning("%s is damaged: %s. It will be written again; the old one is now %s.", folder.final, damage, aside)
-    elif not is_vacant(folder.final) and start.was_finished:
-        aside = folder.final.rename(unused_name(folder.final.with_name(f"final-step-{step}")))
-        log.info("The run was ended early at step %d, and now goes on. Its result of then is now %s.", step, aside)
+    elif start.was_finished:
+        set_the_result_aside(folder, step)
     store.clear_after(folder, step)
     if start.checkpoint and start.is_branch:
         branching.hold_origin(folder, start.checkpoint, start.recipe.checkpoint.resume_from or "")
@@ -253,3 +252,10 @@ def begin(folder: RunFolder, start: ResumePoint, identity: Identity) -> None:
     else:
         remove(folder.origin)
     identity.write(folder)
+
+
+def set_the_result_aside(folder: RunFolder, step: int) -> None:
+    """For a run that was finished at that step, and takes more."""
+    if not is_vacant(folder.final):
+        aside = folder.final.rename(unused_name(folder.final.with_name(f"final-step-{step}")))
+        log.info("The run was ended early at step %d, and now goes on. Its result of then is now %s.", step, aside)

@@ -4,7 +4,8 @@ import copy
 import logging
 import signal
 import time
-from contextlib import AbstractContextManager, nullcontext, suppress
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -21,8 +22,10 @@ from distrain.runtime.signals import StopRequest
 from distrain.runtime.world import World
 from distrain.training import best, resume, setup, summary
 from distrain.training.callback_runner import CallbackRunner
+from distrain.training.eval_tasks import EvalTasks
+from distrain.training.evaluation import Evaluation
 from distrain.training.final import best_step, write_final
-from distrain.training.intervals import checkpoint_is_due
+from distrain.training.intervals import checkpoint_is_due, evaluation_is_due
 from distrain.training.live_generation import LiveGenerator
 from distrain.training.ownership import Ownership
 from distrain.training.profiling import traced
@@ -38,6 +41,7 @@ from distrain.training.train_module import StepReport
 
 log = logging.getLogger(__name__)
 
+FINISHED_BY_THE_USER = "Trainer.finish"
 MOST_SKIPS_IN_A_ROW = 10
 SECONDS_TO_END_AN_EVALUATION = 5  # after a signal; a longer one is left to the resume
 _SECONDS_FOR_A_LAST_SAVE = 20
@@ -50,11 +54,12 @@ class _StoppedInEvaluation(Exception):
 class Run:
     """One start of a run on one rank. Creating it builds the train module, and changes nothing in the folder.
 
-    A loop calls `begin`, then `after_step` for each step, and last `finish`, `stop` or `fail`.
+    Within `watched`, a loop calls `begin`, then `after_step` for each step, and last `finish` or `stop`.
     """
 
     def __init__(self, start: Start, world: World, stop_request: StopRequest) -> None:
-        job, point, folder = start.job, start.point, start.folder
+        tasks = EvalTasks(start.job, world) if start.job.recipe.train.eval_tasks else None
+        job, point, folder = best.with_mode_from(start.job, tasks), start.point, start.folder
         self.job, self.recipe, self.folder, self.world = job, point.recipe, folder, world
         self.progress, self.stop_request = replace(copy.deepcopy(point.progress), unobserved=None), stop_request
         self._point, self._identity, self._mirror = point, start.identity, start.mirror
@@ -66,8 +71,9 @@ class Run:
         self.metadata = _metadata_of(start)
         notes = world.on_rank0(self.metadata.rehearse)
         self.generator = LiveGenerator(job, self.metadata)
+        self.follow_the_prompt_styles()
         try:
-            plan = self._build(notes)
+            plan = self._build(tasks, notes)
         except Exception as error:
             if not isinstance(error, UserError):
                 folder.mark_failed(_reason(error))
@@ -79,18 +85,20 @@ class Run:
         self.saver = Saver(writer, self.module.engine, saved_step, has_room_for_copy=plan.host.has_room_for_copy)
         self.rescue = Rescue(world, self._save)
         self.reporter: Reporter | None = None  # rank 0 has one, from `begin` on
+        self._has_begun = False
         self.stopped_by = reference.stopped_by if reference else None  # the signal that all ranks have agreed on
         peak_flops = hardware.peak_flops(world.device, job.machine.precision)
         self._peak_flops = peak_flops and peak_flops * world.size
 
-    def _build(self, notes: list[str]) -> setup.Plan:
+    def _build(self, tasks: EvalTasks | None, notes: list[str]) -> setup.Plan:
         job, point, reference = self.job, self._point, self.reference
         plan = setup.plan(job, self.world)
         if reference:
             reference.before_building()
         self.module = setup.build(job, plan, self.world)
         self.source = source_of(job, self.module, self.generator)
-        best.check_metric(job, self.module.objective)
+        self.evaluation = Evaluation(job, self.module, self.source, self.generator, tasks)
+        best.check_metric(job, self.module.objective, tasks)
         self._facts = summary.setup_of(job, plan, self.module.engine, notes)
         for line in summary.opening_lines(job, plan, self._facts):
             log.info(line)
@@ -113,20 +121,39 @@ class Run:
         limit = self.recipe.train.stop_at_step
         return self.stopped_by or ("train.stop_at_step" if limit and self.progress.step >= limit else None)
 
+    @contextmanager
+    def watched(self) -> Iterator[None]:
+        """A context in which a failure is recorded, and a finished step is saved first where that is safe."""
+        try:
+            with self.rescue:
+                yield
+        except BaseException as error:
+            self._fail(error)
+            raise
+
     def begin(self) -> None:
-        """Makes the folder that of a running run."""
+        """Makes the folder that of a running run, and runs the hooks that are due before the next step."""
         self.world.on_rank0(self._open_folder)
+        self._has_begun = True
         callbacks = CallbackRunner(self._functions, self.module.engine, self.generator)
-        self.hooks = StepHooks(
-            self.job,
-            self.module,
-            self.source,
-            callbacks,
-            self.generator,
-            self.progress,
-            self.reporter,
-            self._check_for_signal,
-        )
+        self.hooks = StepHooks(self.evaluation, callbacks, self.progress, self.reporter, self._check_for_signal)
+        self._catch_up()
+        self._step_ended = time.perf_counter()
+
+    def go_on(self) -> None:
+        """Before a step of the user's loop, which may follow what was once the run's last."""
+        if self.is_complete:
+            self.progress.finished_by = None
+            self.world.on_rank0(lambda: resume.set_the_result_aside(self.folder, self.progress.step))
+        if not self._has_begun:
+            self.begin()
+
+    def follow_the_prompt_styles(self) -> None:
+        """Without `data.train`, prompts are put as in most of the rows that the user's loop has given."""
+        encoder = self.job.corpus.encoder
+        if encoder and (style := encoder.prompt_style(self.progress.prompt_styles)):
+            self.metadata.notes = self.metadata.notes | {"prompt_style": style}
+            self.generator.use_style(style)
 
     def _open_folder(self) -> None:
         """Nothing is removed or written until now, when all the input has proved good."""
@@ -139,7 +166,7 @@ class Run:
         resume.begin(folder, point, self._identity)
         step = self.progress.step - bool(point.progress.unobserved)  # the last one whose lines are whole
         kept = step - (self.saver.saved_step is None)  # a first start does its evaluation of that step again
-        status = {"status": "running", "step": step, "steps": self.job.length.steps, "run_id": run_id}
+        status = {"status": "running", "step": step, "steps": self.job.last_step, "run_id": run_id}
         status |= {"setup": self._facts} | ({"jobs": jobs} if (jobs := restarts.job_attempts()) else {})
         status |= {"origin": self.progress.origin} if self.progress.origin else {}
         status["recipe"] = ownership.write_recipe(status)
@@ -151,8 +178,8 @@ class Run:
             self.reference.save(folder.reference_file, run_id)
         self._mirror.start()
 
-    def catch_up(self) -> None:
-        """Runs the hooks that are due before the next step: at a first start, or those that a failure left undone."""
+    def _catch_up(self) -> None:
+        """The evaluation of a first start, or the hooks that a failure left undone."""
         if self.stopped_by:
             return
         try:
@@ -162,7 +189,6 @@ class Run:
             self.stopped_by = str(stopped)
         if unobserved := self._point.progress.unobserved:
             self._observe(restored_line(unobserved))
-        self._step_ended = time.perf_counter()
 
     def profiling(self) -> AbstractContextManager[None]:
         """A context for the next step, which traces it if `log.profile` names it."""
@@ -170,16 +196,20 @@ class Run:
         is_traced = step == self.recipe.log.profile and self.world.rank == 0
         return traced(step, self.folder, self._identity.run_id) if is_traced else nullcontext()
 
-    def making_a_batch(self) -> AbstractContextManager[None]:
-        """A context that saves the latest step if the next one's rows cannot be made, as when a reward fails."""
-        is_unsaved = self.progress.step > self._point.progress.step
-        return self.rescue.covering(replace(self.progress)) if is_unsaved else nullcontext()
+    def keeping_the_step(self) -> AbstractContextManager[None]:
+        """A context for work that changes no weight, such as scoring samples. If it fails, the latest step is saved."""
+        return self.rescue.covering(replace(self.progress)) if self._has_new_steps else nullcontext()
+
+    @property
+    def _has_new_steps(self) -> bool:
+        return self.progress.step > self._point.progress.step
 
     def after_step(self, report: StepReport) -> dict[str, Any]:
-        """Saves the step if that is due, then logs it, evaluates and calls back. Returns this rank's line of it."""
-        signal_number, minutes_are_up, save_failed, peak_memory = self._agree()
+        """Saves the step if that is due, then logs it, evaluates and calls back. Returns its line."""
         began, self._step_ended = self._step_ended, time.perf_counter()
-        line = step_line(report, self._step_ended - began, peak_memory, self._peak_flops)
+        signal_number, minutes_are_up, save_failed, peak_memory, nanoseconds = self._agree(self._step_ended - began)
+        is_periodic = self.recipe.log.logs(report.step, self.job.length.steps)
+        line = step_line(report, nanoseconds / 1e9, peak_memory, self._peak_flops, is_periodic=is_periodic)
         if save_failed:
             self.saver.writer.wait()  # raises why
         self._fail_after_too_many_skips(line)
@@ -191,11 +221,11 @@ class Run:
             self.stopped_by = signal.Signals(signal_number).name
         return line
 
-    def _agree(self) -> list[int]:
-        """Shares a signal, the checkpoint timer, a failed save and the peak memory, so that all ranks act alike."""
+    def _agree(self, seconds: float) -> list[int]:
+        """The largest of all ranks' signals, checkpoint timers, failed saves, peak memory and times of the step."""
         saver, peak_memory = self.saver, hardware.peak_memory(self.world.device)
         own = [self.stop_request.signal_number, saver.minutes_are_up, saver.writer.failed, peak_memory]
-        return self.world.exchange(own).max(0).tolist()
+        return self.world.exchange([*own, round(seconds * 1e9)]).max(0).tolist()
 
     def _fail_after_too_many_skips(self, line: dict[str, Any]) -> None:
         progress = self.progress
@@ -247,19 +277,42 @@ class Run:
         """Returns once this step's checkpoint is whole."""
         self._save(self.progress)
 
-    def stop(self, reason: str) -> None:
-        """Saves the steps of this start, and leaves the run to be resumed."""
-        if self.progress.step > self._point.progress.step:
+    def save_new_steps(self) -> None:
+        """Unless this start has taken none. A folder without a checkpoint stays open to another recipe."""
+        if self._has_new_steps:
             self.save()
         self.saver.writer.wait()
+
+    def stop(self, reason: str) -> None:
+        """Saves, and leaves the run to be resumed."""
+        if not self._has_begun:
+            return
+        self.save_new_steps()
         fix = "With that key raised or null, the run" if reason == "train.stop_at_step" else "The same command"
         log.info("Stopped by %s after step %d. %s goes on from there.", reason, self.progress.step, fix)
         if self.reporter:
             self.reporter.close(status="stopped", stopped_by=reason)
         self.world.on_rank0(self._mirror.finish)
 
+    def end_here(self) -> None:
+        """Makes this step the last, for the user's loop. As any last step, it is saved and then evaluated."""
+        progress = self.progress
+        if progress.finished_by or progress.step == self.job.length.steps or self.stopped_by:
+            return
+        self.save()
+        is_evaluated = evaluation_is_due(self.job, progress) if progress.step else self.recipe.train.eval_at_start
+        if not is_evaluated:
+            replace(self.hooks, check_for_signal=lambda: None).evaluate_the_last_step()
+        progress.finished_by = progress.finished_by or FINISHED_BY_THE_USER
+        self.saver.amend(progress)
+
     def finish(self) -> None:
         """Saves the last step, and writes `final/`."""
+        if not self._has_begun:
+            log.info("The run in %s is already finished; its result is %s.", self.folder.path, self.folder.final)
+            self._mirror.start()  # an earlier start may have given up waiting for its last copy
+            self.world.on_rank0(self._mirror.finish)
+            return
         self.save()
         self.world.on_rank0(self._write_final)
         if self.reporter:
@@ -270,14 +323,14 @@ class Run:
     def _write_final(self) -> None:
         folder, progress, saving = self.folder, self.progress, self.recipe.checkpoint
         store.prune(folder, saving, progress)  # a kill may have cut the last one short
-        if progress.finished_by:
+        if progress.finished_by not in (None, FINISHED_BY_THE_USER):
             log.info("%s ended the run after step %d.", progress.finished_by, progress.step)
         chosen = best_step(folder, progress, self.recipe.train.best)
         step = progress.step if chosen is None else chosen
         write_final(folder, step, self.job.spec, self._identity.run_id, adapter_only=saving.adapter_only)
         log.info("Finished. The result is in %s", folder.final)
 
-    def fail(self, error: BaseException) -> None:
+    def _fail(self, error: BaseException) -> None:
         """Records the error. Unlike the other endings it is no collective, as the other ranks may be gone."""
         self.folder.mark_failed(_reason(error))
         with suppress(Exception):

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from distrain.checkpoint.identity import Identity
 from distrain.data import store_datasets
+from distrain.errors import UserError
 from distrain.recipe import Recipe
 from distrain.runtime import restarts
 from distrain.runtime.run_folder import RunFolder
@@ -33,15 +34,18 @@ class Start:
 
 
 @contextmanager
-def started(recipe: Recipe, world: World, *, overwrite: bool) -> Iterator[Start | None]:
-    """Holds the run's folder and its mirror for the block. It gives None if the run is finished."""
+def started(recipe: Recipe, world: World, *, overwrite: bool, takes_any_rows: bool = False) -> Iterator[Start | None]:
+    """Holds the run's folder and its mirror for the block.
+
+    It gives None if the run is finished, unless it `takes_any_rows` from the user's own loop, which may go on.
+    """
     folder = RunFolder(recipe.output_dir)
     try:
         world.on_rank0(folder.lock)
         with StallWatch(world, folder, recipe.layout.timeout_minutes):
             recipe = store_datasets(recipe)
             with mirror_of(recipe, folder, world.rank) as mirror:
-                start = _find_start(recipe, folder, mirror, world, overwrite=overwrite)
+                start = _find_start(recipe, folder, mirror, world, overwrite, takes_any_rows)
                 if start is None:  # an earlier start may have given up waiting for its last copy
                     mirror.start()
                     world.on_rank0(mirror.finish)
@@ -54,7 +58,9 @@ def _is_restarted_job(folder: RunFolder, mirror: NoMirror) -> bool:
     return restarts.is_restart_of(folder.status().get("jobs", {})) or mirror.is_restarted_job()
 
 
-def _find_start(recipe: Recipe, folder: RunFolder, mirror: NoMirror, world: World, *, overwrite: bool) -> Start | None:
+def _find_start(
+    recipe: Recipe, folder: RunFolder, mirror: NoMirror, world: World, overwrite: bool, takes_any_rows: bool
+) -> Start | None:
     world.on_rank0(lambda: remove_partial_files(folder))
     if overwrite and world.on_rank0(lambda: _is_restarted_job(folder, mirror)):
         log.info("This job has been restarted, so it resumes its own run; --overwrite was for its first start.")
@@ -64,11 +70,19 @@ def _find_start(recipe: Recipe, folder: RunFolder, mirror: NoMirror, world: Worl
     world.on_rank0(lambda: mirror.claim(overwrite=overwrite))
     run_id = world.on_rank0(lambda: Ownership(folder, recipe).claim(overwrite=overwrite))
     point = find_resume_point(recipe, folder, world, overwrite=overwrite)
-    if point.is_finished and not point.moves(point.recipe):
+    is_over = point.is_finished and not takes_any_rows
+    if is_over and not point.moves(point.recipe):
         return None
-    job = setup.prepare(point.recipe, world, checkpoint=point.checkpoint, is_branch=point.is_branch)
+    if takes_any_rows and point.is_finished and not point.checkpoint:
+        raise UserError(
+            f"The run in {folder.path} is finished, and has no checkpoint left to open. To go on from its result, "
+            f"choose a new output_dir and set model.path={folder.path}."
+        )
+    job = setup.prepare(
+        point.recipe, world, checkpoint=point.checkpoint, is_branch=point.is_branch, takes_any_rows=takes_any_rows
+    )
     identity = resume.identity_of(job, point, run_id, folder, world)  # it compares the content of moved inputs
-    if point.is_finished:
+    if is_over:
         return None
     inputs.check_base_model(job, folder, overwrite=overwrite, is_resume=bool(point.checkpoint and not point.is_branch))
     if point.is_branch:

@@ -7,26 +7,25 @@ from typing import Any
 from distrain.checkpoint.format import Progress
 from distrain.training import best
 from distrain.training.callback_runner import CallbackRunner
+from distrain.training.evaluation import Evaluation
 from distrain.training.intervals import evaluation_is_due
-from distrain.training.live_generation import LiveGenerator
 from distrain.training.reporting import Reporter
 from distrain.training.setup import Job
-from distrain.training.sources import BatchSource
-from distrain.training.train_module import TrainModule
 
 
 @dataclass(frozen=True)
 class StepHooks:
     """Observes the run between steps, and records in `progress` whether it is to finish. It changes no weight."""
 
-    job: Job
-    module: TrainModule
-    source: BatchSource
+    evaluation: Evaluation
     callbacks: CallbackRunner
-    generator: LiveGenerator
     progress: Progress
     reporter: Reporter | None  # only rank 0 has one
     check_for_signal: Callable[[], None]  # raises to leave a long evaluation
+
+    @property
+    def job(self) -> Job:
+        return self.evaluation.job
 
     def after_step(self, line: dict[str, Any] | None) -> bool:
         """`line` is the step's for metrics.jsonl; None before the first. Returns whether to save a checkpoint."""
@@ -39,7 +38,8 @@ class StepHooks:
             evaluation = self._evaluate(lines) if is_due else {}
             numbers, requests = self.callbacks.run({"step": step} | (line or {}) | evaluation)
             if numbers:
-                lines[-1:] = [(lines[-1] if lines else {"step": step}) | numbers]
+                lines[:] = lines or [{"step": step}]
+                lines[-1].update(numbers)
         finally:
             self._report(lines)
         if "stop" in requests and not is_due:
@@ -49,18 +49,25 @@ class StepHooks:
             progress.finished_by = "a callback"
         return self._is_best(evaluation | numbers, has_numbers=bool(numbers), is_due=is_due) or "save" in requests
 
+    def evaluate_the_last_step(self) -> None:
+        """For a run that the user's loop ends. No callback follows, as after a callback's own `stop`."""
+        lines: list[dict[str, Any]] = []
+        evaluation = self._evaluate(lines)
+        self._report(lines)
+        self._is_best(evaluation, has_numbers=False, is_due=False)
+
     def _evaluate(self, lines: list[dict[str, Any]]) -> dict[str, Any]:
         """Evaluates, and adds that line to `lines`. Pending lines are written first, because evaluation can be slow."""
-        step, sets, samples = self.progress.step, self.job.corpus.eval, self.generator.samples
-        if sets:
+        step, generator, evaluation = self.progress.step, self.evaluation.generator, {}
+        if self.job.is_evaluated:
             self._report(lines)
-            lines.append({"step": step, **self.source.evaluate(self.module, sets, step, self.check_for_signal)})
-        if samples:
-            with self.module.objective.language_model.as_stock():
-                answers = self.generator.answer(self.module.engine, samples, self.job.recipe.log.sample_tokens)
+            evaluation = {"step": step, **self.evaluation.of_the_recipe(step, self.check_for_signal)}
+            lines.append(evaluation)
+        if samples := generator.samples:
+            answers = generator.answer(self.evaluation.module.engine, samples, self.job.recipe.log.sample_tokens)
             if self.reporter:
                 self.reporter.samples(step, [prompt.text for prompt in samples], answers)
-        return lines[-1] if sets else {}
+        return evaluation
 
     def _report(self, lines: list[dict[str, Any]]) -> None:
         while lines and (line := lines.pop(0)):

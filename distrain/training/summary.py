@@ -87,10 +87,7 @@ def opening_lines(job: Job, plan: Plan, setup: dict[str, Any]) -> list[str]:
         "groups": "; ".join(
             f"{', '.join(group.match)} at {group.lr_scale:g}x the learning rate" for group in recipe.optim.groups
         ),
-        "length": (
-            f"{job.length.steps:,} steps of {in_words(recipe.train.global_batch_size, 'rows')}, "
-            f"{job.corpus.max_length:,} tokens per row at most"
-        ),
+        "length": _length_fact(job),
         "memory": f"about {setup['estimated_memory_gib']:.1f} of {job.machine.memory / hardware.GIB:.1f} GiB per rank",
     }
     return [f"{name:11} {fact}" for name, fact in facts.items() if fact] + [
@@ -127,13 +124,22 @@ def _objective_fact(job: Job, plan: Plan) -> str | None:
     return fact if objective.traits.has_dropout else f"{fact}; dropout is off"
 
 
+def _length_fact(job: Job) -> str:
+    recipe, longest = job.recipe, job.corpus.max_length
+    if recipe.data.train:
+        rows = in_words(recipe.train.global_batch_size, "rows")
+        return f"{job.length.steps:,} steps of {rows}, {longest:,} tokens per row at most"
+    steps = f"{job.last_step:,} steps" if job.last_step else "as many steps as your loop takes"
+    return f"{steps}, planned for rows of up to {longest:,} tokens (data.max_length)"
+
+
 def _best_fact(job: Job) -> str | None:
     if not (best := job.recipe.train.best):
         return None
     interval = evaluation_interval(job)
     every = {"epoch": "epoch", 1: "step"}.get(interval or 1, f"{interval} steps")
     fact = f"the step with the {'highest' if best.mode == 'max' else 'lowest'} {best.metric}"
-    return f"{fact}, evaluating every {every}" if job.corpus.eval else fact
+    return f"{fact}, evaluating every {every}" if job.is_evaluated else fact
 
 
 def warnings(job: Job) -> list[str]:
@@ -215,9 +221,13 @@ def _keys_without_effect(job: Job, plan: Plan) -> list[str]:
         "optim.betas": is_sgd and "the optimizer is sgd",
         "optim.eps": is_sgd and "the optimizer is sgd",
         "optim.min_lr_ratio": recipe.optim.schedule == "constant" and "the schedule is constant",
-        "train.eval_every": not job.corpus.eval and not recipe.log.samples and "there is no evaluation data",
+        "train.eval_every": (
+            (not job.is_evaluated and not recipe.log.samples and "there is no evaluation data")
+            or (recipe.train.eval_every == "epoch" and not recipe.data.train and "only data.train has epochs")
+        ),
+        "train.eval_task_limit": not recipe.train.eval_tasks and "there are no train.eval_tasks",
         "train.eval_at_start": (
-            not (job.corpus.eval or recipe.log.samples or recipe.callbacks) and "there is no evaluation data"
+            not (job.is_evaluated or recipe.log.samples or recipe.callbacks) and "there is no evaluation data"
         ),
         "log.sample_tokens": not recipe.log.samples and "there are no log.samples",
         "model.freeze": not job.lazy_model.frozen_by_recipe and "those weights are frozen already",

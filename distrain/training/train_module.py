@@ -3,7 +3,8 @@
 import functools
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -17,6 +18,7 @@ from distrain.data.row import Row
 from distrain.engines.base import Engine
 from distrain.engines.layer_norms import LayerNorms
 from distrain.objectives.base import Objective, Sums
+from distrain.objectives.given_loss import GivenLoss
 from distrain.optim import loss_scale, spikes
 from distrain.runtime.seeds import derive, seed_device
 from distrain.runtime.world import World
@@ -57,7 +59,7 @@ class TrainModule:
 
     @property
     def objective(self) -> Objective:
-        return self.engine.objective
+        return next(iter(self.engine.objective.stand_in), self.engine.objective)
 
     @property
     def world(self) -> World:
@@ -87,6 +89,19 @@ class TrainModule:
         return StepReport(
             step, lr, grad_norm, batch.counts["tokens"], progress.total_tokens, batch.flops, metrics, cause
         )
+
+    @contextmanager
+    def with_loss(self, loss: GivenLoss) -> Iterator["TrainModule"]:
+        """The module for a step on another loss. If that loss fails, the gradients are dropped and nothing changes."""
+        self.engine.objective.stand_in.append(loss)
+        try:
+            yield replace(self, loader=replace(self.loader, count=loss.count, annotators=[]))
+        except Exception as error:
+            if error is loss.error:
+                self.engine.update(0.0, 1.0, norm_limit=torch.tensor(-1.0, device=self.world.device))
+            raise
+        finally:
+            self.engine.objective.stand_in.clear()
 
     def passes_over(self, step: int) -> bool:
         return step in self.engine.context.recipe.train.skip_steps
@@ -159,23 +174,34 @@ class TrainModule:
         return metrics.pop(None) | {f"eval_loss/{name}": of_source["eval_loss"] for name, of_source in metrics.items()}
 
     def logprobs(self, rows: Sequence[Row]) -> list[torch.Tensor]:
-        """For each row, the log-probabilities of its learned tokens, on the CPU of every rank. Dropout is off."""
+        """For each row, the log-probabilities of its learned tokens, on the CPU of every rank."""
+        found: dict[int, np.ndarray] = {}
+
+        def add_logprobs(batch: MicroBatch) -> None:
+            values_N = batch.of_whole_rows(self.objective.language_model.predict(batch).log_probs.float()).cpu()
+            if batch.weight:
+                by_row = np.split(values_N.numpy(), np.cumsum([row.learned for row in batch.host_rows])[:-1])
+                found.update(zip(map(place_of, batch.host_rows), by_row, strict=True))
+
+        self.run_on(rows, add_logprobs)
+        whole = {place: values for share in self.world.gather(found) for place, values in share.items()}
+        return [torch.tensor(whole[place]) for place in range(len(rows))]
+
+    def run_on(self, rows: Sequence[Row], work: Callable[[MicroBatch], None]) -> None:
+        """Shares the rows among the ranks, and calls `work` on each micro-batch, without gradients or dropout.
+
+        `work` runs the model once, also on a dummy batch. `place_of` tells where a row stands in `rows`.
+        """
         numbered = RowList([replace(row, fields={_PLACE: place}) for place, row in enumerate(rows)])
         loader = replace(self.loader, count=lambda _: {}, annotators=[])  # the rows need not suit the objective
         was_training = self.objective.training
         self.objective.eval()
-        found: dict[Any, np.ndarray] = {}
         for batch in loader.micro_batches(loader.load(numbered, np.arange(len(rows)))):
-            values_N = self.engine.run(functools.partial(self._learned_logprobs, batch)).cpu().numpy()
-            if batch.weight:
-                by_row = np.split(values_N, np.cumsum([row.learned for row in batch.host_rows])[:-1])
-                found |= {row.fields[_PLACE]: values for row, values in zip(batch.host_rows, by_row, strict=True)}
+            self.engine.run(functools.partial(work, batch))
+            self.objective.language_model.take_routings(batch)  # so that no later pass takes them for its own
         self.objective.train(was_training)
-        found = {place: values for share in self.world.gather(found) for place, values in share.items()}
-        return [torch.tensor(found[place]) for place in range(len(rows))]
 
-    def _learned_logprobs(self, batch: MicroBatch) -> torch.Tensor:
-        language_model = self.objective.language_model
-        log_probs_N = language_model.predict(batch).log_probs
-        language_model.take_routings(batch)  # so that no later pass takes them for its own
-        return batch.of_whole_rows(log_probs_N.float())
+
+def place_of(row: Row) -> int:
+    """For a row of a micro-batch in `TrainModule.run_on`."""
+    return int(row.fields[_PLACE])

@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 def train(recipe: Recipe, *, overwrite: bool = False, raises_interrupt: bool = True) -> dict[str, Any]:
     """Returns what `status.json` then holds. Without `raises_interrupt`, Ctrl-C is a stop like any other."""
-    try:
+    with failures.explaining():
         world = join(recipe.layout.timeout_minutes)
         console.log_to(sys.stdout, silent=world.rank > 0)
         stop = StopRequest(world.size)
@@ -27,11 +27,6 @@ def train(recipe: Recipe, *, overwrite: bool = False, raises_interrupt: bool = T
         if raises_interrupt and any(world.gather(stop.is_interrupt)):
             raise KeyboardInterrupt
         return status
-    except Exception as error:
-        known = failures.explained(error)
-        if known is error:
-            raise
-        raise known from error
 
 
 def train_on(
@@ -51,24 +46,20 @@ def train_on(
 
 
 def _train(run: Run) -> None:
-    run.begin()
-    try:
-        with run.rescue:
-            run.catch_up()
-            fit(run)
-    except BaseException as error:
-        run.fail(error)
-        raise
+    with run.watched():
+        run.begin()
+        if reason := take_steps(run):
+            run.stop(reason)
+        else:
+            run.finish()
+    run.module.engine.close()
 
 
-def fit(run: Run) -> None:
-    """The recipe's own loop. It ends the run as finished or stopped."""
-    with closing(training_steps(run.module, run.source, run.job.schedule, run.progress, run.making_a_batch)) as steps:
+def take_steps(run: Run) -> str | None:
+    """The recipe's own loop. Returns what stopped it before its end, if anything."""
+    with closing(training_steps(run.module, run.source, run.job.schedule, run.progress, run.keeping_the_step)) as steps:
         while not (run.is_complete or run.reason_to_stop):
             with run.profiling():
                 report = next(steps)
             run.after_step(report)
-    if reason := run.stopped_by if run.is_complete else run.reason_to_stop:
-        run.stop(reason)
-    else:
-        run.finish()
+    return run.stopped_by if run.is_complete else run.reason_to_stop

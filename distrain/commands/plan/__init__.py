@@ -7,7 +7,8 @@ from typing import Any
 import torch
 
 from distrain.commands.plan.advice import changes_that_fit
-from distrain.commands.plan.assumptions import AssumedRows, assumed_job, expected_kernels
+from distrain.commands.plan.assumptions import assumed_job, expected_kernels
+from distrain.data.assumed_rows import AssumedRows
 from distrain.data.limits import DEFAULT_MAX_LENGTH
 from distrain.errors import UserError
 from distrain.planner.peak_memory import BYTES_PER_GIGABIT, USABLE_MEMORY_FRACTION, Machine
@@ -81,8 +82,9 @@ def _job_on_the_data(start: WouldStart, machine: Machine) -> Job:
     """A branch's sources go on where its origin left them."""
     recipe = start.recipe
     try:
-        corpus = start.corpus() if start.progress.origin else None
-        job = prepare(recipe, World(torch.device("cpu")), machine=machine, with_weights=False, corpus=corpus)
+        corpus = start.corpus() if start.progress.origin and recipe.data.train else None
+        options: dict[str, Any] = {"with_weights": False, "takes_any_rows": not recipe.data.train}
+        job = prepare(recipe, World(torch.device("cpu")), machine=machine, corpus=corpus, **options)
         return replace(job, length=start.length(corpus.train)) if corpus else job
     except UserError as error:
         if any(isinstance(source.path, str) and source.path in str(error) for source in recipe.data.train):

@@ -3,15 +3,14 @@
 import copy
 import math
 import re
-from collections import Counter
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from transformers import PreTrainedConfig
 
 from distrain.data import Corpus
+from distrain.data.assumed_rows import AssumedRows
 from distrain.data.encode.tokenizer import adapt_tokenizer, load_tokenizer
 from distrain.errors import UserError
 from distrain.kernels.base import KernelConfig
@@ -27,26 +26,6 @@ from distrain.training.setup.planning import kernel_trial
 _LARGEST_CHECKED_WHOLE = 5e7  # parameters
 _NARROW = 256  # no kernel depends on the width of the vocabulary or the MLP
 _SHORT_SCAN = 16  # Mamba's portable scan pads each row to a whole chunk, and takes gigabytes for one of 256
-
-
-@dataclass(frozen=True)
-class AssumedRows:
-    """Takes the place of `TrainRows`, with only the lengths known."""
-
-    mean_length: float
-    longest: int
-    rows_per_epoch: int = 1 << 30  # unknown, so the run is taken to be long
-
-    def size_counts(self, padded: bool) -> Counter[int]:
-        """Most are of the mean length, and the rest up to the longest."""
-        doubled = [1 << bits for bits in range(self.longest.bit_length()) if 1 << bits > self.mean_length]
-        return Counter({round(self.mean_length): self.rows_per_epoch}) + Counter({*doubled, self.longest})
-
-    def epochs(self, _: int) -> dict[str, float]:
-        return {}
-
-    def tokens(self, _: int) -> dict[str, int]:
-        return {}
 
 
 def assumed_job(recipe: Recipe, machine: Machine, row_tokens: int | None = None) -> Job:

@@ -49,7 +49,7 @@ class RecordEncoder:
     def __init__(self, tokenizer: Any, data: DataConfig, max_length: int) -> None:
         self.max_length, self._maker = max_length, ExampleMaker(tokenizer, data, max_length)
         self._tokenizer, self._data = tokenizer, data
-        self._drops_bad_rows = data.bad_rows == "drop"
+        self.data, self._drops_bad_rows = data, data.bad_rows == "drop"
         self._unknown: int | None = None
         if tokenizer is not None:
             in_other_use = (tokenizer.bos_token, tokenizer.eos_token, tokenizer.pad_token)

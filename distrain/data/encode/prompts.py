@@ -1,6 +1,7 @@
 """Prompts made from a row's fields, in training and afterwards."""
 
 import string
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -61,6 +62,18 @@ def with_inherited_style(data: DataConfig, earlier: dict[str, Any] | None) -> Da
         is_plain = set(earlier["formats"]) <= {form.text for form in PLAIN_FORMATS}
         inherited = {"prompt_style": "format", "prompt_format": None if is_plain else tuple(earlier["formats"])}
     return data.model_copy(update=inherited)
+
+
+def commonest_style(data: DataConfig, styles: Counter[str]) -> dict[str, Any] | None:
+    """The way in which most prompts were made, by the counts of encoded rows; None if there are none."""
+    formats = [style.removeprefix("format:") for style, _ in styles.most_common() if style.startswith("format:")]
+    formatted = sum(styles[f"format:{text}"] for text in formats)
+    if styles["chat"] and styles["chat"] >= max(formatted, styles["completion"]):
+        return {"kind": "chat", "template_kwargs": data.chat_template_kwargs}
+    if formatted and formatted >= styles["completion"]:
+        in_order = [text for text in data.prompt_format or [form.text for form in PLAIN_FORMATS] if text in formats]
+        return {"kind": "format", "formats": in_order}
+    return {"kind": "plain"} if styles["completion"] else None
 
 
 def text_prompt(

@@ -52,7 +52,12 @@ def find_logit_transform(trial: KernelTrial, kernels: KernelConfig) -> LogitTran
     return transform
 
 
-def short_rope_range(trial: KernelTrial) -> int:
-    """The length up to which a row's rotary frequencies do not depend on the longest row beside it."""
+def short_rope_range(trial: KernelTrial) -> int | None:
+    """The length up to which a row's rotary frequencies do not depend on the longest row beside it.
+
+    None if no row of the run can be longer.
+    """
     rope = getattr(trial.model.config.get_text_config(), "rope_parameters", None) or {}
-    return rope.get("original_max_position_embeddings", 0) if rope.get("rope_type") == "longrope" else trial.max_length
+    short = rope.get("original_max_position_embeddings", 0)
+    is_passed = trial.may_get_longer_rows or short < trial.max_length
+    return short if rope.get("rope_type") == "longrope" and is_passed else None

@@ -29,6 +29,7 @@ class KernelTrial:
     dtype: torch.dtype  # the run's compute dtype
     max_length: int
     row_length: int | None = None  # of nearly all the run's rows, if they share one
+    may_get_longer_rows: bool = False  # than `max_length`, from the user's loop or an evaluation task
     is_own_code: bool = False  # a user's class, or remote code
     has_pairs: bool = False  # whether each of the run's rows is two answers to one prompt
     turned_off: Collection[str] = ()  # keys of `layout.kernels`

@@ -5,8 +5,9 @@ from functools import partial
 
 import numpy as np
 
+from distrain.data.assumed_rows import AssumedRows
 from distrain.data.micro_batch import MicroBatch
-from distrain.data.row import Row
+from distrain.data.row import IGNORE_INDEX, Row
 from distrain.engines.activation_policy import ActivationPolicy
 from distrain.engines.base import EngineContext
 from distrain.engines.create import create_engine
@@ -69,6 +70,11 @@ def _dummy_step_batch(job: Job, plan: Plan, loader: BatchLoader) -> MicroBatch:
     if not plan.layout.compile:
         return loader.collate([])
     rows = job.corpus.train
+    if isinstance(rows, AssumedRows):
+        blank = np.zeros(round(rows.mean_length), np.int64)
+        return loader.collate(
+            [Row(blank, np.append(IGNORE_INDEX, blank[1:]))] * max(1, loader.micro_tokens // len(blank))
+        )
     ids = rows.pick(0, job.recipe.train.global_batch_size)
     if job.recipe.objective.takes_prompts:
         settings = job.recipe.rollout

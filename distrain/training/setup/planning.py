@@ -22,6 +22,7 @@ from distrain.optim.schedule import mean_over_the_run
 from distrain.planner import auto_layout, peak_memory
 from distrain.planner.activations import ActivationMeter
 from distrain.planner.host_memory import HostMemory, host_memory
+from distrain.planner.long_rows import with_unplanned_rows
 from distrain.planner.peak_memory import Workload
 from distrain.recipe.stages import step_reaching
 from distrain.runtime import hardware
@@ -100,6 +101,7 @@ def kernel_trial(job: Job, device: torch.device, config: transformers.PreTrained
         dtype,
         max_length,
         row_length=usual_length if count > lengths.total() / 2 else None,
+        may_get_longer_rows=job.takes_any_rows or bool(job.recipe.train.eval_tasks),
         has_pairs=job.recipe.objective.takes_pairs,
         is_own_code=job.runs_own_code,
         turned_off=job.recipe.layout.kernels_turned_off,
@@ -126,24 +128,33 @@ def plan_with(job: Job, kernels: KernelConfig) -> Plan:
     host = host if _saves_before_the_end(job) else replace(host, checkpoint_copy=0)
     if machine.device == "cpu" and host.checkpoint_copy and host.has_room_for_copy:
         memory["checkpoint copy"] = host.checkpoint_copy / machine.ranks_per_node
-    return Plan(kernels, layout, work, memory, peak_memory.fits(work, layout, machine), host)
+    fits = peak_memory.fits(work, layout, machine)
+    return Plan(
+        kernels,
+        with_unplanned_rows(work, layout) if job.takes_any_rows and job.trains else layout,
+        work,
+        memory,
+        fits,
+        host,
+    )
 
 
 def workload_of(job: Job, kernels: KernelConfig) -> Workload:
     corpus, dtype, is_padded = job.corpus, hardware.DTYPES[job.machine.precision], not kernels.packed
     longest = max(corpus.train.longest, _longest_document(job))
     row_counts = corpus.train.size_counts(is_padded)
+    keeps_its_reference = job.trains and job.recipe.objective.has_reference and not job.recipe.data.train
     return Workload(
         fitted_to_ranks(job.recipe, job.machine.ranks) if job.checkpoint else job.recipe,
         job.stats,
         kernels,
         ActivationMeter(job.lazy_model, job.stats, kernels, dtype, job.machine.device, longest),
-        job.length.steps,
+        job.last_step or 1,  # an unknown length may not repay a compilation
         mean_over_the_run(job.recipe.train, corpus.train.mean_length, job.length.steps),
         row_counts,
         largest_row=max(row_counts),
         largest_eval_row=max((max(rows.size_counts(is_padded)) for rows in corpus.eval), default=0),
-        teacher=job.teacher.stats if job.teacher else None,
+        teacher=job.teacher.stats if job.teacher else job.stats if keeps_its_reference else None,
     )
 
 
@@ -152,7 +163,7 @@ def refusal_of_long_rows(job: Job, plan: Plan) -> str | None:
 
     Whoever sets `data.max_length` has chosen that length, and may know better than the estimate.
     """
-    if job.recipe.data.max_length or not job.trains or (plan.fits and plan.host.fits):
+    if job.recipe.data.max_length or not (job.trains and job.recipe.data.train) or (plan.fits and plan.host.fits):
         return None
     if not (length := max_length_that_fits(job, plan.workload)):
         return None

@@ -52,6 +52,16 @@ class Job:
     groups: list[Group]
     trained_tokens: Sequence[int] = ()  # those whose embedding rows train beside LoRA adapters
     teacher: "Job | None" = None  # the objective's `live_model`, a teacher or a reference
+    takes_any_rows: bool = False  # from the user's own loop, beside any in the corpus
+
+    @property
+    def last_step(self) -> int | None:
+        """None where only the user's loop knows."""
+        return self.length.steps if self.recipe.data.train or self.recipe.train.steps else None
+
+    @property
+    def is_evaluated(self) -> bool:
+        return bool(self.corpus.eval or self.recipe.train.eval_tasks)
 
     @property
     def trains(self) -> bool:
@@ -76,6 +86,7 @@ def prepare(
     with_weights: bool = True,
     corpus: Corpus | None = None,
     frozen: bool = False,
+    takes_any_rows: bool = False,
     hub: Hub | None = None,
 ) -> Job:
     """`machine` and `corpus` are for a plan. Without weights, not even their files are looked at.
@@ -97,7 +108,9 @@ def prepare(
         spec.require_as_named()
     limits = limits_after(checkpoint, spec.limits(), recipe, is_branch=is_branch)
     positions = checkpoint.progress.data if checkpoint else None
-    corpus = corpus or prepare_corpus(pinned, limits, rank=world.rank, ranks=world.size, positions=positions)
+    corpus = corpus or prepare_corpus(
+        pinned, limits, rank=world.rank, ranks=world.size, positions=positions, needs_rows=not takes_any_rows
+    )
     spec.fit_to(corpus.tokenizer, has_images=bool(_images(corpus)))
     lazy_model = loading.starting_model(spec, recipe.seed, world if with_weights else None, checkpoint)
     trained_tokens = attach_lora(lazy_model, spec, corpus, added_tokens(recipe))
@@ -111,7 +124,11 @@ def prepare(
     if not lazy_model.trainable:
         fix = "Narrow model.freeze" if recipe.model.freeze else "Set model.lora"
         raise UserError(f"Every weight of this model is frozen, so there is nothing to train. {fix}.")
-    job = replace(_job(recipe, machine, spec, corpus, lazy_model, checkpoint), trained_tokens=trained_tokens)
+    job = replace(
+        _job(recipe, machine, spec, corpus, lazy_model, checkpoint),
+        trained_tokens=trained_tokens,
+        takes_any_rows=takes_any_rows,
+    )
     return _with_live_model(job, recipe, world, with_weights)
 
 
@@ -189,7 +206,7 @@ def prepare_other_model(job: Job, world: World, role: str, *, with_weights: bool
         lazy_model = _as_trained(spec, world)
     else:
         lazy_model = loading.starting_model(spec, recipe.seed, world if with_weights else None)
-    return _frozen_job(recipe, job.machine, spec, job.corpus, lazy_model)
+    return replace(_frozen_job(recipe, job.machine, spec, job.corpus, lazy_model), takes_any_rows=job.takes_any_rows)
 
 
 def _quantization_of(model: ModelConfig) -> dict[str, Any]:
