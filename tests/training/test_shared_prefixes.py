@@ -1,13 +1,16 @@
 """A pair's prompt is computed once, and nothing that is learned changes. test_losses.py holds it to plain PyTorch."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from distrain.data.images.files import ImageFile
 from distrain.data.micro_batch import collate
-from distrain.data.row import Row
+from distrain.data.row import Row, RowImage
 from distrain.data.shared_prefixes import find_shared_prefixes
 from distrain.kernels.base import KernelConfig
 from distrain.kernels.registry import PACKING
@@ -29,13 +32,21 @@ def row_of(documents):
 
 @settings(derandomize=True, max_examples=100, deadline=None)
 @given(st.lists(st.lists(documents, min_size=1, max_size=3), min_size=1, max_size=3))
-def test_tokens_are_shared_only_within_a_row_and_after_the_same_tokens(rows):
-    histories = [(at, *ids[: n + 1]) for at, row in enumerate(rows) for ids in row for n in range(len(ids))]
+def test_tokens_are_shared_only_after_the_same_tokens(rows):
+    histories = [tuple(ids[: n + 1]) for row in rows for ids in row for n in range(len(ids))]
     if places := find_shared_prefixes([row_of(row) for row in rows]):
         tokens, distinct = places
         assert [histories[token] for token in tokens[distinct]] == histories
-        if all(len(row) <= 2 for row in rows):
+        if sum(map(len, rows)) <= 2:
             assert len(tokens) == len(set(histories))
+
+
+def test_sharing_ends_where_the_images_differ():
+    def shared(*files):
+        images = [(RowImage(2, 4, 1, ImageFile.of(file)),) for file in files]
+        return 10 - len(find_shared_prefixes([replace(row_of([[5, 6, 7, 7, 8]]), images=each) for each in images])[0])
+
+    assert (shared(b"cat", b"cat"), shared(b"cat", b"dog")) == (5, 2)
 
 
 @pytest.mark.parametrize(
@@ -56,4 +67,4 @@ def test_the_layers_get_each_prompt_once(model_of):
     language_model = LanguageModel(model, KernelConfig({PACKING: None}), torch.float32, 64)
     rows = [row_of([[5, 6, 7, 8], [5, 6, 7, 9, 9]]), row_of([[5, 6], [5, 7]])]
     language_model.predict(collate(rows, packed=True, device=torch.device("cpu"), shares_prefixes=True))
-    assert seen == [6 + 3]
+    assert seen == [6 + 1]
