@@ -24,3 +24,6 @@ class AssumedRows:
 
     def tokens(self, _: int) -> dict[str, int]:
         return {}
+
+    def tokens(self, _: int) -> dict[str, int]:
+        return {}

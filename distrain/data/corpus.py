@@ -106,7 +106,7 @@ def _corpus(
         tokenizer=setup.tokenizer,
         max_length=max(setup.rules.window, longest),
         eval=split.eval,
-        train=TrainRows(split.train, recipe.seed if data.shuffle else None, positions),
+        train=TrainRows(split.train, recipe.seed if data.shuffle else None, positions, recipe.train.global_batch_size),
         stop_token_ids=list(dict.fromkeys(answer_stops + document_stops)),
         answer_stop_ids=answer_stops,
         prompt_style=commonest_style(data, sum((source.styles for source in train), Counter[str]()))

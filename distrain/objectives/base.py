@@ -28,6 +28,7 @@ STEP_FIELDS = (
     "lr",
     "skipped",
     "tokens",
+    "total_tokens",
     "step_time",
     "tokens_per_s",
     "peak_memory_gib",

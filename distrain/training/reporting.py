@@ -34,6 +34,7 @@ def step_line(
         "lr": report.lr,
         "skipped": report.skipped,
         "tokens": report.tokens,
+        "total_tokens": report.total_tokens,
         "flops": report.flops,
         "step_time": seconds,
         "tokens_per_s": report.tokens / seconds,
@@ -169,8 +170,9 @@ def _for_the_console(text: str) -> str:
 
 
 def _is_extra_metric(key: str, value: Any) -> bool:
-    """One of the objective's single numbers, other than `loss`."""
-    return key not in STEP_FIELDS and not isinstance(value, list | str) and not is_of_a_layer(key)
+    """One of the objective's single numbers, other than `loss`. Those of each layer or source would fill the line."""
+    is_a_part = is_of_a_layer(key) or key.startswith("loss/")
+    return key not in STEP_FIELDS and not isinstance(value, list | str) and not is_a_part
 
 
 def evaluation_words(line: dict[str, Any]) -> str:

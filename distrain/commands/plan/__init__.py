@@ -87,7 +87,7 @@ def _job_on_the_data(start: WouldStart, machine: Machine) -> Job:
         job = prepare(recipe, World(torch.device("cpu")), machine=machine, corpus=corpus, **options)
         return replace(job, length=start.length(corpus.train)) if corpus else job
     except UserError as error:
-        if any(isinstance(source.path, str) and source.path in str(error) for source in recipe.data.train):
+        if any(source.path in str(error) for source in recipe.data.train):
             raise UserError(f"{error}\nTo plan without the data, give a mean row length: --row-tokens 500") from error
         raise
 

@@ -17,6 +17,7 @@ from distrain.objectives.base import Teacher
 from distrain.objectives.create import create_objective
 from distrain.planner.auto_layout import ordinary_row
 from distrain.planner.peak_memory import evaluation_tile
+from distrain.recipe.stages import at_step
 from distrain.runtime import hardware
 from distrain.runtime.world import World
 from distrain.training.batch_loader import BatchLoader, RowList
@@ -36,6 +37,7 @@ def build(job: Job, plan: Plan, world: World) -> TrainModule:
         _build_teacher(job.teacher, plan, world) if job.teacher else BaseModelPass(model) if is_own_reference else None
     )
     objective = create_objective(job.recipe, model, job.balancing, teacher).train(job.trains)
+    objective.source_names = [source.name for source in job.recipe.data.train if source.name]
     ActivationPolicy(objective, layout, plan.kernels.tileable, evaluation_tile(plan.workload, layout), world).attach()
     dims = layout.parallel_dims(world.size, world.rank)
     engine = create_engine(
@@ -75,7 +77,7 @@ def _dummy_step_batch(job: Job, plan: Plan, loader: BatchLoader) -> MicroBatch:
         return loader.collate(
             [Row(blank, np.append(IGNORE_INDEX, blank[1:]))] * max(1, loader.micro_tokens // len(blank))
         )
-    ids = rows.pick(0, job.recipe.train.global_batch_size)
+    ids = rows.pick(0, at_step(job.recipe.train.global_batch_size, 1))
     if job.recipe.objective.takes_prompts:
         settings = job.recipe.rollout
         answered = RowList([_answered(rows.row(id), settings.max_new_tokens // 2, job) for id in ids.tolist()])
