@@ -24,6 +24,3 @@ class AssumedRows:
 
     def tokens(self, _: int) -> dict[str, int]:
         return {}
-
-    def tokens(self, _: int) -> dict[str, int]:
-        return {}

@@ -25,6 +25,7 @@ from distrain.recipe.section import (
     Texts,
 )
 from distrain.recipe.slurm_keys import SlurmConfig
+from distrain.recipe.stages import Staged
 from distrain.recipe.step_lists import Steps
 from distrain.runtime.local_paths import local_path
 
@@ -54,9 +55,10 @@ class TrainConfig(Section):
 
     alternatives = (("steps", "epochs", "tokens"),)
 
-    global_batch_size: PositiveCount = 32
+    global_batch_size: Staged[PositiveCount] = 32
     """Rows in one optimizer step, over all ranks; with rollouts, prompts. Gradient accumulation follows from it and
-    `layout.micro_tokens`."""
+    `layout.micro_tokens`.
+    It may be stages: `{1: 256, 2000: 1024}`, as `{first step: value}`."""
     steps: PositiveCount | None = None
     """The run's length in optimizer steps. With none of `steps`, `epochs` and `tokens` it is one epoch."""
     epochs: PositiveAmount | None = None
