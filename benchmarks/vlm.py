@@ -60,11 +60,11 @@ def processor_kwargs(tile: int) -> dict[str, Any]:
     return {"do_image_splitting": False, "size": edge, "max_image_size": edge, "image_seq_len": tokens}
 
 
-def rows(words: list[int], folder: Path) -> list[dict[str, Any]]:
+def rows(words: list[int], folder: Path, size: tuple[int, int] = (640, 480)) -> list[dict[str, Any]]:
     """Each has a JPEG of its own, and so many words, of which a third are the question."""
     draw, made = np.random.default_rng(0), []
     for number, length in enumerate(words):
-        _picture(draw).save(path := folder / f"{number}.jpg")
+        _picture(draw, size).save(path := folder / f"{number}.jpg")
         question, answer = (" ".join(draw.choice(_WORDS, n)) for n in (length // 3, length - length // 3))
         made.append(
             {
@@ -76,8 +76,8 @@ def rows(words: list[int], folder: Path) -> list[dict[str, Any]]:
     return made
 
 
-def _picture(draw: np.random.Generator) -> Image.Image:
-    picture = Image.new("RGB", (640, 480), "white")
+def _picture(draw: np.random.Generator, size: tuple[int, int]) -> Image.Image:
+    picture = Image.new("RGB", size, "white")
     for x, y, side, *colour in draw.integers(256, size=(12, 6)).tolist():
         ImageDraw.Draw(picture).ellipse((2 * x, y, 2 * x + side, y + side), tuple(colour))
     return picture

@@ -31,6 +31,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=[],
         help="field names in --prompts, as a source's columns: prompt=question,completion=answer",
     )
+    parser.add_argument(
+        "--image",
+        metavar="FILE",
+        action="append",
+        default=[],
+        help="at an <image> in PROMPT, else before it; repeatable",
+    )
     parser.add_argument("--system", metavar="TEXT", type=_text, help="the system prompt, for prompts that have none")
     parser.add_argument("-o", "--output", type=Path, metavar="OUT.jsonl", help="default: JSON lines on standard output")
     parser.add_argument("--max-new-tokens", type=positive_int, default=256, metavar="N", help="default: 256")
@@ -69,6 +76,8 @@ def run(args: argparse.Namespace) -> None:
         raise UserError("--top-p must be above 0 and at most 1.")
     if args.columns and args.prompts is None:
         raise UserError("--columns names the fields of a file. Add --prompts FILE, or remove it.")
+    if args.image and args.prompts:
+        raise UserError("--image goes with a PROMPT. In --prompts, give each row its images.")
     if (args.prompt is None) == (args.prompts is None):
         raise UserError("Give either a PROMPT or --prompts FILE.")
     if args.output:
@@ -80,7 +89,9 @@ def run(args: argparse.Namespace) -> None:
     model = SavedModel(args.source, base=args.base, system=args.system)
     columns = {ours: theirs for given in args.columns for ours, theirs in given.items()}
     prompts = (
-        model.encoder.read(args.prompts, model.data, columns) if args.prompts else [model.encoder.encode(args.prompt)]
+        model.encoder.read(args.prompts, model.data, columns)
+        if args.prompts
+        else [model.encoder.encode({"prompt": args.prompt, **({"images": args.image} if args.image else {})})]
     )
     samples = model.generate(prompts, args.max_new_tokens, args.n, args.temperature, args.top_p, args.seed)
     if cut := [len(sample.ids) for sample in samples if sample.is_cut_off]:

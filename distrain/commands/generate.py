@@ -14,6 +14,7 @@ import transformers
 from distrain.checkpoint.store import saved_recipe
 from distrain.commands.saved_runs import open_result
 from distrain.data.encode.tokenizer import load_tokenizer
+from distrain.data.images.processing import ImageProcessing
 from distrain.data.prompt_rows import Prompt, PromptEncoder
 from distrain.errors import UserError
 from distrain.models import loading
@@ -62,7 +63,8 @@ class SavedModel:
         self.world = world or World(hardware.default_device())
         self.tokenizer, self.positions = _tokenizer(self.spec), self.spec.limits().max_positions
         style = self.source.notes.get("prompt_style") or {"kind": "chat" if self.tokenizer.chat_template else "plain"}
-        self.encoder = PromptEncoder(self.tokenizer, style, system)
+        self.images = ImageProcessing.of(self.spec.limits(), self.tokenizer)
+        self.encoder = PromptEncoder(self.tokenizer, style, system, images=self.images)
         self._recipe = saved_recipe(Path(path))
 
     @property

@@ -11,8 +11,8 @@ from typing import Any
 
 from distrain.data.assumed_rows import USUAL_LENGTH, AssumedRows
 from distrain.data.bpe import trained_tokenizer
-from distrain.data.cache import Cache
-from distrain.data.encode.findings import CONTEXT, FOR_REWARDS
+from distrain.data.cache import Cache, key_of
+from distrain.data.encode.findings import CONTEXT, FOR_REWARDS, LOOSE_TOKEN
 from distrain.data.encode.prompt_maker import with_style_of_prompts
 from distrain.data.encode.prompts import PLAIN_FORMATS, commonest_style, with_inherited_style
 from distrain.data.encode.tokenizer import (
@@ -24,7 +24,10 @@ from distrain.data.encode.tokenizer import (
 )
 from distrain.data.fingerprints import source_fingerprints
 from distrain.data.history import DataHistory
+from distrain.data.images.processing import ImageProcessing
+from distrain.data.images.stored import ImageTotals
 from distrain.data.limits import ModelLimits
+from distrain.data.prompt_rows import PromptEncoder
 from distrain.data.read.folders import FolderRules, listed
 from distrain.data.read.sources import FoundSource, find_sources, rules_with_eval
 from distrain.data.row import LOSS_WEIGHT
@@ -59,6 +62,8 @@ class Corpus:
     # Of prompts: all that their rewards can read, in `data.train` and in `data.eval`.
     columns: dict[str, list[str]] = field(default_factory=dict)
     encoder: RowEncoder | None = None  # for rows in memory; a plan's assumed corpus has none
+    images: ImageProcessing | None = None  # None in a run without any, which then loads no tower
+    image_totals: ImageTotals = field(default_factory=ImageTotals)  # of all training and evaluation rows
 
 
 def prepare_corpus(
@@ -102,7 +107,7 @@ def _corpus(
     longest = max(source.rows.longest_sequence for source in setup.loaded)
     if recipe.objective.takes_prompts:
         longest = min(longest + recipe.rollout.max_new_tokens, setup.max_positions or sys.maxsize)
-    return Corpus(
+    corpus = Corpus(
         tokenizer=setup.tokenizer,
         max_length=max(setup.rules.window, longest),
         eval=split.eval,
@@ -117,8 +122,41 @@ def _corpus(
         largest_id=max(rows.largest_id for rows in setup.loaded),
         notes=split.history.as_json() | {"earlier_prompt_style": setup.earlier_style},
         columns=_columns(setup.loaded),
-        encoder=RowEncoder(recipe, setup.tokenizing.encoder, setup.rules),
     )
+    return _with_images(corpus, recipe, setup, may_come=False)
+
+
+def _with_images(corpus: Corpus, recipe: Recipe, setup: "_Setup", *, may_come: bool) -> Corpus:
+    """`may_come` says that a loop of the user's brings rows of its own."""
+    images = _images_in_use(recipe, setup, corpus.prompt_style, may_come)
+    return replace(
+        corpus,
+        images=images,
+        image_totals=sum((rows.images for rows in setup.loaded), ImageTotals()),
+        notes=corpus.notes | (setup.images.settings.as_notes() if setup.images else {}),
+        encoder=RowEncoder(recipe, setup.tokenizing.encoder, setup.rules, takes_images=images is not None),
+    )
+
+
+def _images_in_use(recipe: Recipe, setup: "_Setup", style: dict[str, Any], may_come: bool) -> ImageProcessing | None:
+    """The model's processor, if the rows or `log.samples` have images, or if any may come."""
+    images, data = setup.images, recipe.data
+    is_used = any(rows.images.images for rows in setup.loaded)
+    if images and not is_used and recipe.log.samples and setup.tokenizer is not None:
+        is_used = any(prompt.images for prompt in PromptEncoder(setup.tokenizer, style, images=images).samples(recipe))
+    if images and not is_used and may_come:
+        with suppress(UserError):  # the model still trains on text
+            images.require_usable()
+            is_used = True
+    if not (images and is_used):
+        for key in (key for key in ("max_pixels", "processor_kwargs") if getattr(data, key)):
+            log.info(f"data.{key} changes nothing, as no row has an image")
+        return None
+    for rows in setup.loaded:
+        rows.fields.refuse_any(LOOSE_TOKEN)
+    if data.max_pixels and images.has_a_fixed_size:
+        log.info("data.max_pixels saves no tokens, as this processor scales images up again; see data.processor_kwargs")
+    return images
 
 
 def _corpus_without_rows(recipe: Recipe, limits: ModelLimits, rank: int, ranks: int) -> Corpus:
@@ -129,7 +167,7 @@ def _corpus_without_rows(recipe: Recipe, limits: ModelLimits, rank: int, ranks: 
     answer_stops = [setup.tokenizer.convert_tokens_to_ids(token) for token in _stops_of_a_chat(encoder, setup)]
     documents = 2 if recipe.objective.takes_pairs else 1
     assumed: Any = AssumedRows(documents * min(USUAL_LENGTH, window), documents * window)
-    return Corpus(
+    corpus = Corpus(
         tokenizer=setup.tokenizer,
         max_length=max([window, *(source.rows.longest_sequence for source in loaded)]),
         eval=unsplit(loaded, setup.history).eval,
@@ -142,8 +180,8 @@ def _corpus_without_rows(recipe: Recipe, limits: ModelLimits, rank: int, ranks: 
         largest_id=max((rows.largest_id for rows in loaded), default=0),
         notes=setup.history.as_json() | {"earlier_prompt_style": setup.earlier_style},
         columns=_columns(loaded),
-        encoder=encoder,
     )
+    return _with_images(corpus, recipe, setup, may_come=True)
 
 
 def _stops_of_a_chat(encoder: RowEncoder, setup: "_Setup") -> list[str]:
@@ -239,7 +277,8 @@ class _Setup:
         eos = self.tokenizer.eos_token_id if self.tokenizer is not None else _configured_eos(limits)
         vocabulary = limits.vocabulary(self.tokenizer)
         self.rules = RowRules(data.max_length, window, limit, data.overlong, data.pack, vocabulary, eos, drops_bad_rows)
-        self.tokenizing = Tokenizing(self.sources, data, self.tokenizer, self.cache, limit.tokens)
+        self.images = ImageProcessing.of(limits, self.tokenizer, data)
+        self.tokenizing = Tokenizing(self.sources, data, self.tokenizer, self.cache, limit.tokens, self.images)
 
     def load(self, rank: int, ranks: int) -> tuple[list[SourceRows], dict[str, str]]:
         stored = self.tokenizing.run(rank, ranks)
@@ -250,6 +289,9 @@ class _Setup:
         for rows in loaded:  # `ignore` may change at a resume, unless that changes the rows
             if checksum := rows.counts["changed by ignore"]:
                 files[f"{rows.source.key}.ignore"] = str(checksum)
+            if rows.image_files and self.images:
+                files[f"{rows.source.key}.images"] = key_of(rows.image_files)
+                files["image processor"] = self.images.settings.fingerprint
         if any(source.has_pairs or source.has_prompts for source in self.sources):
             files["rows"] = "pairs" if self.sources[0].has_pairs else "prompts"
         return loaded, self.tokenizing.fingerprints | files

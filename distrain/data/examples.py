@@ -6,7 +6,6 @@ from pathlib import Path
 
 import numpy as np
 
-from distrain.data.windows import Stretch
 from distrain.data.cache import Cache, key_of, version_of
 from distrain.data.groups import members
 from distrain.data.limits import LengthLimit
@@ -15,6 +14,7 @@ from distrain.data.ranges import CHUNK_ROWS, chunks, size_counts
 from distrain.data.row import IGNORE_INDEX, Row
 from distrain.data.store import EXAMPLE, StoredPart, mapped
 from distrain.data.stored_fields import fields_of
+from distrain.data.windows import Stretch
 from distrain.runtime.files import read_json, write_json
 
 _ENTRY = np.dtype([("start", "<i8"), ("length", "<i4"), ("part", "<i4"), ("group", "<u8")])
@@ -69,7 +69,8 @@ class Examples:
         fields = fields_of(part.field_spans(start, start + length), length) if part.summary.fields else {}
         if part.summary.kind == "text":
             return Row(ids, np.concatenate([[IGNORE_INDEX], ids[1:]]), fields=fields)
-        return Row(ids, part.array("labels")[start : start + length].astype(np.int64), fields=fields)
+        images = part.images.within(start, length) if part.images else ()
+        return Row(ids, part.array("labels")[start : start + length].astype(np.int64), fields=fields, images=images)
 
     def _write_index(self, folder: Path) -> None:
         counts: Counter[str] = Counter()
@@ -91,9 +92,13 @@ class Examples:
         """Those that are kept, and the file of each."""
         entries = np.empty(len(examples), dtype=_ENTRY)
         entries["start"], entries["part"], entries["group"] = examples["start"], which, examples["group"]
-        entries["length"] = np.minimum(examples["length"], self._max_length)
+        entries["length"] = self._kept_lengths(examples, self._parts[which])
         keeps = self._keeps(examples, self._parts[which], counts)
         return entries[keeps], examples["file"][keeps]
+
+    def _kept_lengths(self, examples: np.ndarray, part: StoredPart) -> np.ndarray:
+        lengths = np.minimum(examples["length"], self._max_length)
+        return part.images.between_images(examples["start"], lengths) if part.images else lengths
 
     def _chunks(self) -> Iterator[tuple[int, np.ndarray]]:
         for which, part in enumerate(self._parts):
@@ -112,7 +117,9 @@ class Examples:
             return ~too_long
         has_target = examples["first_learned"] < self._max_length
         counts["cut"] += int((too_long & has_target).sum())
-        counts["cut tokens"] += int((examples["length"][too_long & has_target] - self._max_length).sum())
+        counts["cut tokens"] += int(
+            (examples["length"] - self._kept_lengths(examples, part))[too_long & has_target].sum()
+        )
         counts["no target left"] += int((~has_target).sum())
         return has_target
 
@@ -140,7 +147,7 @@ class Pairs(Examples):
 
     def _entries(self, examples: np.ndarray, which: int, counts: Counter[str]) -> tuple[np.ndarray, np.ndarray]:
         pairs, tokens = examples.reshape(-1, 2), self._parts[which].array("tokens")
-        starts, lengths = pairs["start"], np.minimum(pairs["length"], self._max_length)
+        starts, lengths = pairs["start"], self._kept_lengths(pairs, self._parts[which])
         longer = pairs[:, 0].copy()
         longer["length"], longer["first_learned"] = pairs["length"].max(1), pairs["first_learned"].max(1)
         differ = np.ones(len(pairs), dtype=bool)
@@ -158,7 +165,8 @@ class Pairs(Examples):
 
 def as_pair(chosen: Row, rejected: Row) -> Row:
     ids, labels = np.append(chosen.input_ids, rejected.input_ids), np.append(chosen.labels, rejected.labels)
-    return Row(ids, labels, np.array([0, len(chosen)]), chosen.fields)
+    images = (*chosen.images, *(image.moved(len(chosen)) for image in rejected.images))
+    return Row(ids, labels, np.array([0, len(chosen)]), chosen.fields, images=images)
 
 
 def _documents(part: StoredPart, chunk: slice) -> np.ndarray:

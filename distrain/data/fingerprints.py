@@ -12,7 +12,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from distrain.data.cache import Cache, key_of
-from distrain.data.parts import bundles_of
+from distrain.data.images.file_list import ImageFileList
+from distrain.data.parts import bundles_of, parts_of
 from distrain.data.read.flat import FlatFile
 from distrain.data.read.folders import FolderRules
 from distrain.data.read.sources import FoundSource, find_source, is_hub_name, rules_with_eval
@@ -20,9 +21,13 @@ from distrain.errors import UserError
 from distrain.recipe import DataConfig
 
 _FILES_NAMED_SINGLY = 16
-_SETTINGS = ("tokenizer", "template", "rows")  # the last only for preference pairs
+_SETTINGS = ("tokenizer", "template", "rows", "image processor")  # the last two only for pairs, and for images
 _READING, _READING_VERSION = "reading", "3"  # it rises when a correction changes the rows that some files give
-_SOURCE = re.compile(r"data\.(train|eval)\.\d+(\.ignore)?")
+_SOURCE = re.compile(r"data\.(train|eval)\.\d+(\.ignore|\.images)?")
+_CAUSES = {
+    "ignore": "it now leaves out other fields that are read",
+    "images": "the content of an image that its rows name has changed",
+}
 
 
 def is_read_differently(stored: Mapping[str, str]) -> bool:
@@ -57,12 +62,27 @@ def changed_content(before: Mapping[str, str], now: Mapping[str, str], *, has_mo
 def changed_files(before: Mapping[str, str], data: DataConfig, *, has_moved: bool = False) -> list[str]:
     """As `changed_content`, but with no tokenizer and no download. Data that is no longer there is passed over."""
     cache, before = Cache(data.cache_dir), with_corrected_files(before, data)
-    now = source_fingerprints((source, _digests(source, cache)) for source in _found(data, cache))
+    found = _found(data, cache)
+    now = source_fingerprints((source, _digests(source, cache)) for source in found)
+    of_images = {key: before.pop(key) for key in list(before) if key.endswith(".images")}
+    images = _image_fingerprints([source for source in found if f"{source.key}.images" in of_images], data, cache)
     if sum(map(bool, map(_SOURCE.fullmatch, now))) == len(data.train) + len(data.eval or ()):
         before = {key: value for key, value in before.items() if not key.endswith(".ignore")}
     else:
         before, now = ({key: side[key] for key in now if key in before} for side in (before, now))
-    return _changed_sources(before, now, has_moved)
+    return _changed_sources(before | {key: of_images[key] for key in images}, now | images, has_moved)
+
+
+def _image_fingerprints(sources: list[FoundSource], data: DataConfig, cache: Cache) -> dict[str, str]:
+    """Of the sources whose lists of image files the cache still has."""
+    fingerprints = {}
+    for source in sources:
+        lists = [
+            ImageFileList(part, cache.digests(part.paths), source.spec.limit, cache) for part in parts_of(source, data)
+        ]
+        if digests := list(filter(None, (each.digest() for each in lists))):
+            fingerprints[f"{source.key}.images"] = key_of(digests)
+    return fingerprints
 
 
 def with_corrected_files(before: Mapping[str, str], data: DataConfig) -> dict[str, str]:
@@ -120,8 +140,10 @@ def _changed_sources(before: Mapping[str, str], now: Mapping[str, str], has_move
         changed = [] if list(old.values()) == list(new.values()) else changed or ["data"]
     if not changed:
         return []
-    causes = ("it has other files, or the same in another order", "it now leaves out other fields that are read")
-    return _changed_entries(old, new) or [f"{key}: {causes[key.endswith('.ignore')]}" for key in changed]
+    causes = (
+        _CAUSES.get(key.rpartition(".")[2], "it has other files, or the same in another order") for key in changed
+    )
+    return _changed_entries(old, new) or [f"{key}: {cause}" for key, cause in zip(changed, causes, strict=True)]
 
 
 def _files(fingerprints: Mapping[str, str]) -> dict[str, str]:

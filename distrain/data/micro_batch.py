@@ -4,9 +4,8 @@ Shape suffixes, used throughout the package: B the batch dimension, L the sequen
 N learned tokens, R rows, D hidden size, V vocabulary, H heads, E experts, K experts chosen, S choices (T times K).
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -14,7 +13,7 @@ import torch
 from numpy.typing import ArrayLike
 from torch.nn import functional as F
 
-from distrain.data.row import IGNORE_INDEX, ImageInputs, Row
+from distrain.data.row import IGNORE_INDEX, Row
 from distrain.data.shared_prefixes import SharedPrefixes, find_shared_prefixes
 from distrain.runtime.parallel import ContextGroup
 
@@ -36,7 +35,6 @@ class MicroBatch:
     # 0 for a dummy batch. A rank without rows runs one, as sharded engines need every rank in every forward pass.
     weight: int
     shared_prefixes: SharedPrefixes | None = None  # only the model's layers see the difference
-    images: tuple[tuple[ImageInputs, ...], ...] = ()  # each document's, on the host; empty if none has any
     # With context parallelism, tensors `_BL` and `_N` have only this rank's tokens. All else describes the whole.
     context: ContextGroup | None = None
     learned_elsewhere: tuple[int, int] = (0, 0)  # how many tokens the group's other ranks learn, before and after
@@ -93,15 +91,6 @@ def document_lengths(row: Row) -> list[int]:
     return np.diff(row.starts, append=len(row)).tolist()
 
 
-def _images_by_document(rows: Sequence[Row]) -> tuple[tuple[ImageInputs, ...], ...]:
-    def decoded(row: Row, start: int, end: int) -> Iterator[ImageInputs]:
-        for image in (image for image in row.images if start <= image.start < end):
-            assert image.inputs is not None, "a row's images are decoded before it is collated"
-            yield image.inputs
-
-    return tuple(tuple(decoded(row, *bounds)) for row in rows for bounds in pairwise([*row.starts, len(row)]))
-
-
 def collate(rows: Sequence[Row], *, packed: bool, device: torch.device, shares_prefixes: bool = False) -> MicroBatch:
     """Packs the rows into one sequence, or else pads each document on the right. No rows give a dummy batch."""
     weight = 1 if rows else 0
@@ -132,7 +121,6 @@ def collate(rows: Sequence[Row], *, packed: bool, device: torch.device, shares_p
         host_rows=rows,
         weight=weight,
         shared_prefixes=SharedPrefixes(*(send(each, device) for each in places)) if places else None,
-        images=_images_by_document(rows) if any(row.images for row in rows) else (),
     )
 
 

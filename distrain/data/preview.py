@@ -24,7 +24,7 @@ def as_json(row: Row, is_pair: bool) -> dict[str, Any]:
     line: dict[str, Any] = {"input_ids": row.input_ids.tolist(), "labels": row.labels.tolist()}
     if is_pair:
         line["rejected_start"] = int(row.starts[1])
-    return line | {name: np.asarray(value).tolist() for name, value in row.fields.items()}
+    return line | _images_as_json(row) | {name: np.asarray(value).tolist() for name, value in row.fields.items()}
 
 
 def show_rows(rows: list[tuple[str, Row]], tokenizer: Any, stream: TextIO, are_pairs: bool = False) -> None:
@@ -45,7 +45,7 @@ def show_rows(rows: list[tuple[str, Row]], tokenizer: Any, stream: TextIO, are_p
         facts = [f"{len(row):,} tokens", f"{row.learned:,} learned", *_numbers(row), *filter(None, [origin])]
         console.print(Text(f"\n{title}: {', '.join(facts)}", style="bold"))
         text = Text()
-        for piece, learned in _runs(row, tokenizer):
+        for piece, learned in _runs_with_images(row, tokenizer):
             text.append(piece if in_colour or not learned else f"⟦{piece}⟧", style="green" if learned else "dim")
         console.print(text)
 
@@ -60,14 +60,39 @@ def _numbers(row: Row) -> Iterator[str]:
 
 def _sides(pair: Row) -> list[tuple[str, Row]]:
     parts = {"chosen": slice(pair.starts[1]), "rejected": slice(pair.starts[1], None)}
-    return [(name, Row(pair.input_ids[part], pair.labels[part], fields=pair.fields)) for name, part in parts.items()]
+    return [(name, _part_of(pair, part)) for name, part in parts.items()]
+
+
+def _part_of(row: Row, tokens: slice) -> Row:
+    start, end, _ = tokens.indices(len(row))
+    images = tuple(image.moved(-start) for image in row.images if start <= image.start < end)
+    return Row(row.input_ids[tokens], row.labels[tokens], fields=row.fields, images=images)
+
+
+def _images_as_json(row: Row) -> dict[str, Any]:
+    """Each image's path, or null if the row embeds it, and the range of its tokens."""
+    images = [
+        {"path": None if image.file.is_embedded else image.file.as_value(), "start": image.start, "end": image.end}
+        for image in row.images
+    ]
+    return {"images": images} if images else {}
+
+
+def _runs_with_images(row: Row, tokenizer: Any) -> list[tuple[str, bool]]:
+    runs, done = [], 0
+    for image in row.images:
+        runs += _runs(_part_of(row, slice(done, image.start)), tokenizer) if image.start > done else []
+        name = "embedded" if image.file.is_embedded else image.file.name.replace("\x1b", "␛")
+        runs.append((f"[image {name}: {image.end - image.start:,} tokens]", False))
+        done = image.end
+    return runs + (_runs(_part_of(row, slice(done, None)), tokenizer) if done < len(row) else [])
 
 
 def _runs(row: Row, tokenizer: Any) -> list[tuple[str, bool]]:
     """The row's text, in stretches that are all learned or all not."""
     half = _SHOWN_TOKENS // 2
     if len(row) > _SHOWN_TOKENS + half:
-        head, tail = (Row(row.input_ids[part], row.labels[part]) for part in (slice(half), slice(-half, None)))
+        head, tail = (_part_of(row, part) for part in (slice(half), slice(-half, None)))
         gap = (f" [… {len(row) - 2 * half:,} tokens …] ", False)
         return [*_runs(head, tokenizer), gap, *_runs(tail, tokenizer)]
     learned = row.labels != IGNORE_INDEX

@@ -3,13 +3,16 @@
 import base64
 import datetime
 import json
+import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from decimal import Decimal
 from typing import Any
 
 import numpy as np
+from PIL import Image
 
+from distrain.data.images.files import encode
 from distrain.data.row import Row
 
 # What every reward function may take, so that no column can have these names.
@@ -55,6 +58,8 @@ def prompt_row(row: Row, record: bytes, place: str) -> PromptRow:
 def _tagged(value: Any) -> Any:
     if isinstance(value, np.ndarray | np.generic):
         return value.tolist()
+    if isinstance(value, Image.Image | os.PathLike):
+        return encode(value) if isinstance(value, Image.Image) else os.fspath(value)
     for kind, (as_text, _) in _TYPES.items():
         if isinstance(value, kind):
             return {_TAG: kind.__name__, "value": as_text(value)}

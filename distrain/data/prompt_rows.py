@@ -2,8 +2,9 @@
 
 import json
 import logging
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import IO, Any
 
 import numpy as np
@@ -13,20 +14,23 @@ from distrain.data.encode import messages
 from distrain.data.encode.chats import Renderers
 from distrain.data.encode.content import Message
 from distrain.data.encode.findings import Findings
+from distrain.data.encode.image_marks import RecordImages, as_shown
+from distrain.data.encode.images import NO_PROCESSOR, ImageEncoder, ReadImage
 from distrain.data.encode.layouts import read_row
 from distrain.data.encode.prompts import PLAIN_FORMATS, PromptFormat, after_system, first_fitting, formatted
 from distrain.data.encode.text import TextEncoder
 from distrain.data.encode.token_ids import SpecialIds, ids_and_labels
 from distrain.data.encode.unused import account_for_fields
 from distrain.data.encode.values import Values, as_list
+from distrain.data.images.processing import ImageProcessing
 from distrain.data.read.fields import CHAT_FIELDS, FieldNames, fold, pandas_layout
 from distrain.data.read.formats import read_records
 from distrain.data.read.records import DataFile, Passage, Record, RowError
 from distrain.data.read.sources import find_source
 from distrain.data.read.suspect_fields import MEDIA_CAUSE
-from distrain.data.row import IGNORE_INDEX
+from distrain.data.row import IGNORE_INDEX, RowImage
 from distrain.errors import UserError
-from distrain.recipe import DataConfig, Source
+from distrain.recipe import DataConfig, Recipe, Source
 
 log = logging.getLogger(__name__)
 
@@ -41,6 +45,12 @@ class Prompt:
     text: str
     ids: list[int]
     expected: str | None = None
+    images: tuple[RowImage, ...] = ()
+
+    @cached_property
+    def image_column(self) -> dict[str, list[str]]:
+        """What a row of these ids needs beside them."""
+        return {"images": [image.file.as_value() for image in self.images]} if self.images else {}
 
 
 class PromptNames(FieldNames):
@@ -85,7 +95,16 @@ class _Columns:
 class PromptEncoder:
     """Makes prompts for one model. `style` is its `Corpus.prompt_style`; `system` is for prompts that have none."""
 
-    def __init__(self, tokenizer: Any, style: dict[str, Any], system: str | None = None) -> None:
+    def __init__(
+        self,
+        tokenizer: Any,
+        style: dict[str, Any],
+        system: str | None = None,
+        *,
+        images: ImageProcessing | None = None,
+        image_refusal: str = NO_PROCESSOR,
+    ) -> None:
+        self._images = ImageEncoder(images, image_refusal)
         self.tokenizer, self.style, self.system = tokenizer, style, system
         self.formats = [PromptFormat(text) for text in style.get("formats", ())]
         self._encoder = TextEncoder(tokenizer)
@@ -96,9 +115,20 @@ class PromptEncoder:
         """`prompt` is text, a list of messages, or a row."""
         row = prompt if isinstance(prompt, dict) else {"prompt": prompt}
         try:
-            return self._of_row(read_row(row, Findings(PromptNames({}, self._fields))))
+            values = read_row(row, Findings(PromptNames({}, self._fields)))
+            encoded = self._of_row(values)
+            for name in row.keys() - values.taken:  # media that would be left out
+                values.findings.check(name, row[name])
+            return encoded
         except RowError as error:
             raise UserError(f"Cannot make the prompt: {error}.") from None
+
+    def samples(self, recipe: Recipe) -> list[Prompt]:
+        """Those of `log.samples`."""
+        if file := recipe.log.samples_file:
+            return self.read(file, recipe.data)
+        samples = recipe.log.samples
+        return self.encode_all([samples] if isinstance(samples, str) else samples, recipe.data)
 
     def encode_all(self, prompts: Any, data: DataConfig | None) -> list[Prompt]:
         """`prompts` is a list of what `encode` takes, a table of rows, or one prompt. `data` is as in `read`."""
@@ -122,7 +152,7 @@ class PromptEncoder:
         for file in found.files:
             for number, row in _rows_in(file, names.readable):
                 try:
-                    prompts.append(self._of_whole_row(row, names))
+                    prompts.append(self._of_whole_row(row, names, file.folder))
                 except RowError as error:
                     raise file.error(number, pandas_layout(row) or str(error)) from None
         if not prompts:
@@ -131,9 +161,9 @@ class PromptEncoder:
             log.warning(f"{found.label}: {warning}")
         return prompts
 
-    def _of_whole_row(self, row: dict[str, Any], columns: "_Columns") -> Prompt:
+    def _of_whole_row(self, row: dict[str, Any], columns: "_Columns", folder: str = "") -> Prompt:
         """It refuses fields that the model should see, and that would not reach the prompt."""
-        values = read_row(row, Findings(columns.names_in(row)))
+        values = read_row(row, Findings(columns.names_in(row), RecordImages(folder)))
         prompt = self._of_row(values)
         account_for_fields(values, is_learned=False)
         return prompt
@@ -149,11 +179,18 @@ class PromptEncoder:
         if name == "chosen" and not is_chat:
             raise RowError(f"it is not clear where the prompt in this pair ends. {_HELP}")
         if self.style.get("kind") == "chat" and not is_chat and self._is_rendered(values):
-            return Prompt(values.text(name), self._encoder.opened(self._encoder.encode(values.text(name))), expected)
+            return self._of_text(values.text(name), values, expected)
         if is_chat or self.style.get("kind") == "chat":
-            return self._of_chat(messages.prompt_chat(values, name), expected)
-        ids = self._encoder.opened(self._encoder.encode(self._as_text(values)))
-        return Prompt(values.text(name), ids, expected)
+            return self._of_chat(messages.prompt_chat(values, name), values, expected)
+        return self._of_text(self._as_text(values), values, expected)
+
+    def _of_text(self, text: str, values: Values, expected: str | None) -> Prompt:
+        text, images = self._images.in_prompt(text, values)
+        ids = self._encoder.opened(self._encoder.encode(text))
+        return self._prompt(values.text(values.shape), ids, expected, images)
+
+    def _prompt(self, text: str, ids: list[int], expected: str | None, images: Sequence[ReadImage]) -> Prompt:
+        return Prompt(text, ids, expected, self._images.placed(np.array(ids), images) if images else ())
 
     def _is_rendered(self, values: Values) -> bool:
         """As in training, a `prompt` of text that is already in the template's format does not get it twice."""
@@ -172,15 +209,18 @@ class PromptEncoder:
         is_asked_for = values.theirs.get("system") == messages.SYSTEM_FLAG and not (form and "system" in form.fields)
         return after_system(values, text) if is_plain or is_asked_for else text
 
-    def _of_chat(self, chat: messages.Chat, expected: str | None) -> Prompt:
+    def _of_chat(self, chat: messages.Chat, values: Values, expected: str | None) -> Prompt:
         if chat.messages and chat.messages[-1]["role"] == "assistant":
             expected = _said(chat.messages.pop())
         text = next((message["content"] for message in reversed(chat.messages) if message["role"] == "user"), "")
-        turns = self._renderers.of(chat.variables)
+        turns, images = self._renderers.of(chat.variables), self._images.in_chat(chat, values)
         turns.prepare(chat)
         rendered = turns.template.render(chat.messages, chat.tools, prompt=True)
         turns.check_prompt(chat, len(chat.messages), rendered)
-        return Prompt(text, self._encoder.encode(rendered), expected)
+        if images:
+            self._images.require_rendered(chat, turns.template)
+        (rendered,), _ = self._images.expanded([rendered], images)
+        return self._prompt(as_shown(text), self._encoder.encode(rendered), expected, images)
 
     def _of_ids(self, values: Values) -> Prompt:
         """The last run of learned tokens is the answer."""
@@ -189,7 +229,8 @@ class PromptEncoder:
         starts = np.flatnonzero(is_learned[1:] & ~is_learned[:-1]) + 1
         cut = starts[-1] if len(starts) and starts[-1] > 1 else len(ids)
         expected = self.tokenizer.decode(ids[cut:][is_learned[cut:]], skip_special_tokens=True)
-        return Prompt(self.tokenizer.decode(ids[:cut]), ids[:cut].tolist(), expected or None)
+        images = self._images.in_ids(ids[:cut], values)
+        return Prompt(self.tokenizer.decode(ids[:cut]), ids[:cut].tolist(), expected or None, images)
 
 
 def _listed(prompts: Any) -> list[Any]:

@@ -94,6 +94,11 @@ class FieldReport:
                 "to one that can spell this text, or list what it lacks in model.new_tokens."
             )
 
+    def refuse_any(self, kind: str) -> None:
+        """For a finding that is a mistake only beside other rows."""
+        for finding in self._of_kind(kind):
+            raise UserError(f"{self._places[finding]}: {finding.reason}.")
+
     def notes(self) -> list[str]:
         counted = [text.format(n=f"{self._totals[name]:,}") for name, text in _NOTED.items() if self._totals[name]]
         return counted + [self._line(finding) for finding in self._of_kind(NOTE)]

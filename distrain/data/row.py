@@ -50,6 +50,10 @@ class Row:
     def learned(self) -> int:
         return int(np.count_nonzero(self.labels != IGNORE_INDEX))
 
+    def end_within(self, tokens: int) -> int:
+        """Where to truncate the row to so many tokens at most, without cutting through an image."""
+        return next((image.start for image in self.images if image.start < tokens < image.end), tokens)
+
     def with_inputs(self, inputs: Mapping[ImageFile, ImageInputs]) -> Self:
         """With those of its images decoded that `inputs` has."""
         images = tuple(replace(image, inputs=inputs.get(image.file, image.inputs)) for image in self.images)

@@ -12,14 +12,15 @@ from typing import Any, Self
 import numpy as np
 
 from distrain.data.encode.encoder import RecordEncoder, format_fields
-from distrain.data.encode.findings import DROPPED, WARNING
+from distrain.data.encode.findings import DROPPED, LOOSE_TOKEN, WARNING
+from distrain.data.encode.images import NO_TOWER
 from distrain.data.encode.prompt_maker import RewardedPromptNames, TrainingPromptNames
 from distrain.data.encode.prompts import commonest_style
 from distrain.data.encode.shapes import Encoded, TokenizedExample
 from distrain.data.examples import as_pair
 from distrain.data.limits import past_the_vocabulary
 from distrain.data.prompt_examples import prompt_row
-from distrain.data.read.fields import FieldNames, NumberFields, PairNames, fold
+from distrain.data.read.fields import IMAGE_FIELDS, FieldNames, NumberFields, PairNames, fold
 from distrain.data.read.in_memory import plain_rows
 from distrain.data.read.records import DataFile, Record
 from distrain.data.report import count_warnings
@@ -89,7 +90,8 @@ _LIST = _GivenList(Path("rows"), "json")
 class RowEncoder:
     """Encodes rows in memory as a recipe's files are encoded, except that no texts are joined into one row."""
 
-    def __init__(self, recipe: Recipe, encoder: RecordEncoder, rules: RowRules) -> None:
+    def __init__(self, recipe: Recipe, encoder: RecordEncoder, rules: RowRules, *, takes_images: bool = False) -> None:
+        self._takes_images = takes_images
         self._recipe, self._encoder, self._rules = recipe, encoder, rules
         self._sources = [*recipe.data.train, *(recipe.data.eval or ())]
         self._warned: set[str] = set()
@@ -113,6 +115,7 @@ class RowEncoder:
         for columns, some in itertools.groupby(records, lambda record: self._columns_for(record[1])):
             batch = [(0, _LIST, Record(index, content, 0)) for index, content in some]
             encoded = self._encoder.encode(list(batch), self._names(columns, numbers))
+            self._check_images(encoded)
             for index, pieces in itertools.groupby(encoded.pieces, lambda piece: piece[1]):
                 examples = [example for _, _, example in pieces]
                 result.by_record[index] = self._rows_of(examples, _LIST.place(index), encoded.counts)
@@ -123,12 +126,19 @@ class RowEncoder:
             refuse_idle_weights(self._recipe, "rows")
         return result
 
+    def _check_images(self, encoded: Encoded) -> None:
+        for index in (index for _, index, example in encoded.pieces if example.images and not self._takes_images):
+            raise _LIST.error(index, f"it {NO_TOWER}")
+        for (kind, _, reason), (_, _, index) in encoded.tally.entries.items():
+            if kind == LOOSE_TOKEN and self._takes_images:
+                raise _LIST.error(index, reason)
+
     def _columns_for(self, record: dict[str, Any]) -> dict[str, str]:
         """The `columns` of the first of the recipe's sources whose fields the record has."""
         present = set(map(fold, record))
         for source in self._sources:
             fitting = {ours: theirs for ours, theirs in source.columns.items() if fold(theirs) in present}
-            numbers = {LOSS_WEIGHT, *map(fold, number_fields(self._recipe, are_needed=False).names)}
+            numbers = {LOSS_WEIGHT, *IMAGE_FIELDS, *map(fold, number_fields(self._recipe, are_needed=False).names)}
             if "input_ids" in present or any(fold(ours) not in numbers for ours in source.columns.keys() - fitting):
                 fitting = {ours: theirs for ours, theirs in fitting.items() if fold(ours) in numbers}
             if fitting:
@@ -168,7 +178,7 @@ class RowEncoder:
             return sides
         if overlong == "error":
             raise limit.refusal(place, str(longest))
-        cut = [_part_of(row, slice(limit.tokens)) for row in sides]
+        cut = [_part_of(row, slice(row.end_within(limit.tokens))) for row in sides]
         outcome = "dropped" if overlong == "drop" else "cut" if all(row.learned for row in cut) else "no target left"
         counts[outcome] += 1
         counts["cut tokens"] += longest - limit.tokens if outcome == "cut" else 0
@@ -191,7 +201,7 @@ class RowEncoder:
 def _as_row(example: TokenizedExample) -> Row:
     ids = example.ids.astype(np.int64)
     labels = np.append(IGNORE_INDEX, ids[1:]) if example.labels is None else example.labels.astype(np.int64)
-    return Row(ids, labels, fields=example.fields)
+    return Row(ids, labels, fields=example.fields, images=example.images)
 
 
 def _windows(document: Row, width: int) -> Iterator[Row]:
@@ -200,4 +210,5 @@ def _windows(document: Row, width: int) -> Iterator[Row]:
 
 def _part_of(row: Row, tokens: slice) -> Row:
     fields = {name: value[tokens] if isinstance(value, np.ndarray) else value for name, value in row.fields.items()}
-    return Row(row.input_ids[tokens], np.append(IGNORE_INDEX, row.labels[tokens][1:]), fields=fields)
+    images = tuple(image for image in row.images if image.end <= tokens.stop)  # a row with any is cut only at its end
+    return Row(row.input_ids[tokens], np.append(IGNORE_INDEX, row.labels[tokens][1:]), fields=fields, images=images)

@@ -8,7 +8,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from distrain.data.cache import Cache, key_of
+from distrain.data.encode.findings import LOOSE_MARK
 from distrain.data.examples import Examples, Pairs, Prompts
+from distrain.data.images.stored import ImageTotals
 from distrain.data.limits import LengthLimit, past_the_vocabulary
 from distrain.data.ranges import Ranges
 from distrain.data.read.fields import fold
@@ -57,6 +59,10 @@ class SourceRows:
             for name in ("counts", "styles", "stops")
         )
         self.numbers = {name for part in parts for name in part.summary.fields}  # those that any row has
+        self.images = sum((part.image_totals for part in parts), ImageTotals())
+        self.image_files = [part.image_files for part in parts if part.image_files]
+        if self.images.images:
+            self.fields.refuse_any(LOOSE_MARK)
         self.kind, self.cache, self._rules = "text" if self.is_text else "examples", cache, rules
         self.rows: Windows | Examples
         self.file_sizes: list[tuple[str, int]]  # each file's hash, with its examples or its tokens
@@ -131,6 +137,9 @@ class SourceRows:
             shapes = ["as they are" if shape == _SHAPE_NAMES["completion"] else shape for shape in shapes]
         unit = "prompts" if self.source.has_prompts else "pairs" if self.source.has_pairs else "rows"
         log.info(f"{self.source.title}: {len(self.rows):,} {unit}, {self.rows.tokens:,} tokens ({', '.join(shapes)})")
+        if count := self.images.images // (2 if self.source.has_pairs else 1):
+            mean = self.images.tokens / self.images.images
+            log.info(f"{self.source.title}: {count:,} image(s), of {mean:,.0f} tokens on average")
         if self.counts["several rows"]:
             log.info(
                 f"{self.label}: {self.counts['several rows']:,} chat(s) became several rows, "

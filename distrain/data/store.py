@@ -9,6 +9,7 @@ examples.bin  examples: an `EXAMPLE` for each
 field-N.bin   for the Nth of the summary's fields, a `FIELD_ENTRY` for each example or document that has it
 listed.bin    the numbers of the fields that are lists
 records.bin   prompts: each one's record, and in record-ends.bin where it ends
+image*.bin    see images/stored.py
 summary.json  a `Summary`
 """
 
@@ -30,6 +31,7 @@ from distrain.data.cache import version_of
 from distrain.data.encode.findings import Tally
 from distrain.data.encode.shapes import Encoded, TokenizedExample
 from distrain.data.groups import HEAD_TOKENS, group_of_ids
+from distrain.data.images.stored import IMAGE_ARRAYS, ImageTotals, ImageWriter, StoredImages
 from distrain.data.parts import Part
 from distrain.data.row import IGNORE_INDEX
 from distrain.data.stored_fields import FIELD_ENTRY, NOT_LISTED, FieldSpan, entries_between
@@ -57,6 +59,7 @@ class Summary:
     stops: dict[str, int] = field(default_factory=dict)
     findings: list[list[Any]] = field(default_factory=list)  # a `Finding`, its count, and its first file and line
     fields: list[str] = field(default_factory=list)  # the numbers that any row has
+    images: dict[str, Any] = field(default_factory=dict)  # an `ImageTotals`
 
 
 @lru_cache(maxsize=256)  # each map holds a file open
@@ -68,15 +71,18 @@ def mapped(path: Path, dtype: Any, offset: int = 0, version: str = "") -> np.nda
 class StoredPart:
     """A part whose tokens are in the cache."""
 
-    def __init__(self, part: Part, folder: Path, digests: list[str]) -> None:
-        self.part, self.folder, self.digests = part, folder, digests
+    def __init__(self, part: Part, folder: Path, digests: list[str], image_files: str | None = None) -> None:
+        """`image_files` is the digest of its `ImageFileList`, if it has one."""
+        self.part, self.folder, self.digests, self.image_files = part, folder, digests, image_files
         self.summary = Summary(**read_json(folder / "summary.json"))
         self._version = version_of(folder)
         dtypes = {"tokens": self.summary.dtype, "labels": "<i4", "examples": EXAMPLE}
         dtypes |= {"ends": "<i8", "places": _PLACE, "groups": "<u8", "listed": "<f4"}
         dtypes |= {"records": "u1", "record-ends": "<i8"}
         dtypes |= {f"field-{number}": FIELD_ENTRY for number in range(len(self.summary.fields))}
-        self._files = {name: (folder / f"{name}.bin", dtype) for name, dtype in dtypes.items()}
+        self._files = {name: (folder / f"{name}.bin", dtype) for name, dtype in (dtypes | IMAGE_ARRAYS).items()}
+        self.image_totals = ImageTotals(**self.summary.images)
+        self.images = StoredImages(self.array, folder, part.files) if self.image_totals.images else None
 
     def array(self, name: str) -> np.ndarray:
         return mapped(*self._files[name], 0, self._version)
@@ -111,6 +117,7 @@ class PartWriter(ExitStack):
         self._files: dict[str, IO[bytes]] = {}
         self._listed = 0  # numbers in listed.bin
         self._record_bytes = 0
+        self.images = ImageWriter(self._append)
         self._append("tokens", np.empty(0))
 
     def add(self, encoded: Encoded) -> None:
@@ -119,6 +126,7 @@ class PartWriter(ExitStack):
             setattr(summary, name, dict(Counter(getattr(summary, name)) + getattr(encoded, name)))
         for finding, entry in encoded.tally.entries.items():
             self._tally.add(finding, *entry)
+        self.images.add_files(encoded.image_files)
         if not encoded.pieces:
             return
         pieces = [piece for _, _, piece in encoded.pieces]
@@ -132,6 +140,9 @@ class PartWriter(ExitStack):
         else:
             self._add_examples(encoded, starts, lengths)
         self._add_fields(pieces, starts)
+        for start, (file_index, _, piece) in zip(starts.tolist(), encoded.pieces, strict=True):
+            if piece.images:
+                self.images.add(piece.images, summary.tokens + start, file_index)
         if pieces[0].record:
             self._add_records([piece.record for piece in pieces])
         if summary.dtype == "uint16" and summary.largest_id >= 1 << 16:
@@ -140,7 +151,7 @@ class PartWriter(ExitStack):
         summary.tokens += len(ids)
 
     def finish(self, records: int) -> None:
-        self.summary.records = records
+        self.summary.records, self.summary.images = records, dataclasses.asdict(self.images.totals)
         self.summary.findings = [[*finding, *entry] for finding, entry in self._tally.entries.items()]
         (self.folder / "summary.json").write_text(json.dumps(dataclasses.asdict(self.summary)))
 

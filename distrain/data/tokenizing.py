@@ -1,5 +1,6 @@
 """Fills the cache. Each rank takes whichever part is neither done nor locked, until none is left."""
 
+import itertools
 import logging
 import os
 import time
@@ -14,6 +15,8 @@ from tqdm import tqdm
 from distrain.data.cache import Cache, identity_of, is_whole, key_of
 from distrain.data.encode.encoder import RecordEncoder
 from distrain.data.encode.tokenizer import tokenizer_fingerprint
+from distrain.data.images.file_list import ImageFileList
+from distrain.data.images.processing import ImageProcessing
 from distrain.data.parts import Part, PartReader, parts_of
 from distrain.data.peers import Peers
 from distrain.data.read.sources import FoundSource
@@ -49,17 +52,30 @@ class Tokenizing:
     """The work of tokenizing all of a recipe's sources into the cache, shared among the ranks."""
 
     def __init__(
-        self, sources: list[FoundSource], data: DataConfig, tokenizer: Any, cache: Cache, max_length: int
+        self,
+        sources: list[FoundSource],
+        data: DataConfig,
+        tokenizer: Any,
+        cache: Cache,
+        max_length: int,
+        images: ImageProcessing | None = None,
     ) -> None:
         self.data, self.cache, self.source_count = data, cache, len(sources)
-        self.encoder = RecordEncoder(tokenizer, data, max_length)
+        self.encoder = RecordEncoder(tokenizer, data, max_length, images)
+        self.processor_key = images.settings.fingerprint if images else None
         self.narrow = tokenizer is None or len(tokenizer) <= 1 << 16
         self.fingerprints = {
             "tokenizer": tokenizer_fingerprint(tokenizer),
             "template": key_of(getattr(tokenizer, "chat_template", None), data.chat_template_kwargs),
         }
         self.settings = key_of(
-            _CACHE_FORMAT, self.fingerprints, data.prompt_format, data.learn, data.prompt_style, data.bad_rows
+            _CACHE_FORMAT,
+            self.fingerprints,
+            data.prompt_format,
+            data.learn,
+            data.prompt_style,
+            data.bad_rows,
+            images and [images.settings.token_id],
         )
         self.jobs = [job for index, source in enumerate(sources) for job in _jobs(index, source, data)]
         self.files_tokenized = self.tokens_made = 0
@@ -120,9 +136,9 @@ class Tokenizing:
         """Whether the job is done, going only by what needs neither a lock nor a read of the data."""
         while part := job.next_part:
             digests = self.cache.remembered_digests(part.paths)
-            if digests is None or not (folder := self._cached(part, digests, job.left)):
+            if digests is None or not (stored := self._cached(part, digests, job.left)):
                 return False
-            job.stored.append(StoredPart(part, folder, digests))
+            job.stored.append(stored)
         return True
 
     def _try(self, job: _Job) -> bool:
@@ -138,31 +154,44 @@ class Tokenizing:
                 return False
         return True
 
-    def _folder(self, part: Part, digests: list[str], limit: int | None, has_cut_chats: bool) -> Path:
+    def _folder(
+        self, part: Part, digests: list[str], limit: int | None, has_cut_chats: bool, image_files: str | None
+    ) -> Path:
         length = self.encoder.max_length if has_cut_chats else None
-        return self.cache.root / "tokens" / key_of(self.settings, digests, part.reading, limit, length)
+        images = image_files and (image_files, self.processor_key)
+        return self.cache.root / "tokens" / key_of(self.settings, digests, part.reading, limit, length, images)
 
-    def _cached(self, part: Part, digests: list[str], limit: int | None) -> Path | None:
-        return next(filter(is_whole, (self._folder(part, digests, limit, cut) for cut in (False, True))), None)
+    def _cached(self, part: Part, digests: list[str], limit: int | None) -> StoredPart | None:
+        """The tokens of rows with images also depend on the processor, and on what their files hold now."""
+        image_files = ImageFileList(part, digests, limit, self.cache).digest() if self.processor_key else None
+        for images, cut in itertools.product({None, image_files}, (False, True)):
+            if is_whole(folder := self._folder(part, digests, limit, cut, images)):
+                return StoredPart(part, folder, digests, images)
+        return None
 
     def _tokenized(self, part: Part, limit: int | None, lock_name: str) -> StoredPart:
         identity = identity_of(part.paths)
         digests = self.cache.digests(part.paths)
-        if not (folder := self._cached(part, digests, limit)):
-            reader = PartReader(part, limit, self.bar.update)
-            with self.cache.building(lock_name) as partial:
-                with PartWriter(part, partial, self.narrow) as writer:
-                    for encoded in self.workers.encode(reader.batches(), part.names):
-                        writer.add(encoded)
-                        self._after_batch(part, writer.summary.tokens)
-                    writer.finish(reader.records)
-                if identity != identity_of(part.paths):
-                    raise UserError(f"{part.paths[0]} changed while it was read. Start again once it is written.")
-                folder = self._folder(part, digests, limit, "cut messages" in writer.summary.counts)
-                self.cache.publish(partial, folder)
-            self.files_tokenized += len(part.files)
-            self.tokens_made += writer.summary.tokens
-        return StoredPart(part, folder, digests)
+        if stored := self._cached(part, digests, limit):
+            return stored
+        file_list = ImageFileList(part, digests, limit, self.cache)
+        file_list.report_a_change()
+        reader = PartReader(part, limit, self.bar.update)
+        with self.cache.building(lock_name) as partial:
+            with PartWriter(part, partial, self.narrow) as writer:
+                for encoded in self.workers.encode(reader.batches(), part.names):
+                    writer.add(encoded)
+                    self._after_batch(part, writer.summary.tokens)
+                writer.finish(reader.records)
+            if identity != identity_of(part.paths):
+                raise UserError(f"{part.paths[0]} changed while it was read. Start again once it is written.")
+            has_images = writer.images.totals.images or writer.images.has_files
+            image_files = file_list.move_from(partial) if has_images else None
+            folder = self._folder(part, digests, limit, "cut messages" in writer.summary.counts, image_files)
+            self.cache.publish(partial, folder)
+        self.files_tokenized += len(part.files)
+        self.tokens_made += writer.summary.tokens
+        return StoredPart(part, folder, digests, image_files)
 
     def _after_batch(self, part: Part, tokens: int) -> None:
         self.peers.check()

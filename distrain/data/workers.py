@@ -10,6 +10,7 @@ import math
 import multiprocessing
 import os
 import signal
+import sys
 import threading
 import time
 from collections import deque
@@ -113,6 +114,8 @@ class Workers:
 def _become_worker(encoder: RecordEncoder, parent: int) -> None:
     global _encoder
     _encoder = encoder
+    if torch := sys.modules.get("torch"):  # an image processor may use it, and its threads do not survive a fork
+        torch.set_num_threads(1)
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent answers Ctrl-C
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     threading.Thread(target=_end_with, args=(parent,), daemon=True).start()

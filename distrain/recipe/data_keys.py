@@ -3,7 +3,7 @@
 import os
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, field_validator, model_validator
 
 from distrain.errors import UserError
 from distrain.recipe.given_rows import GivenRows, is_data_frame, is_list_of_dicts, with_rows_held
@@ -123,12 +123,17 @@ class DataConfig(Section):
     """Which tokens of an example count in the loss. `answers` is completion-only (assistant-only) loss."""
     fields: _FieldNames = ()
     """Numeric fields that every row has, for a loss function to read as `tokens.fields[NAME]`."""
+    max_pixels: PositiveCount | None = None
+    """Larger images are scaled down to this area. Null: as in the run that this one starts from, else the processor's
+    own limit."""
+    processor_kwargs: dict[str, JsonValue] = Field(default_factory=dict)
+    """Settings to change in the model's processor, such as `do_image_splitting`. The result's processor has them."""
     shuffle: bool = True
     """False takes the rows in file order."""
     cache_dir: Annotated[PathText, AfterValidator(local_path)] | None = None
     """The token cache; all nodes must see it. Null: `distrain/` under `$XDG_CACHE_HOME` or `~/.cache`."""
     workers: PositiveCount | None = None
-    """Tokenizing processes. Null: one per CPU core."""
+    """Tokenizing processes, and threads that decode images. Null: one per CPU core."""
 
     def require_train(self) -> None:
         if not self.train:
@@ -161,7 +166,7 @@ class DataConfig(Section):
             raise ValueError("evaluation reads every row once; remove the weights")
         return sources
 
-    @field_validator("chat_template_kwargs")
+    @field_validator("chat_template_kwargs", "processor_kwargs")
     @classmethod
     def _flags_are_not_text(cls, variables: dict[str, Any]) -> dict[str, Any]:
         """An override's `False` and YAML's `no` are read as text, which a template takes as true."""

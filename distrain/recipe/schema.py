@@ -5,7 +5,7 @@ import os
 import re
 from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import AfterValidator, Field, JsonValue, model_validator
 
 from distrain.recipe.data_keys import DataConfig
 from distrain.recipe.metric_names import Mode, mode_by_name
@@ -286,8 +286,8 @@ class LogConfig(Section):
     """Steps between logging each layer's gradient, weight and update norms."""
     profile: PositiveCount | None = None
     """Write a PyTorch profiler trace of this step."""
-    samples: tuple[str, ...] | PathText = ()
-    """Prompts, or a file of them, to answer greedily at each evaluation."""
+    samples: tuple[str | dict[str, JsonValue], ...] | PathText = ()
+    """Prompts (texts or rows), or a file of them, to answer greedily at each evaluation."""
     sample_tokens: PositiveCount = 128
     """The most tokens in such an answer."""
 

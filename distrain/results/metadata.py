@@ -120,6 +120,8 @@ class ModelMetadata:
             recipe = self.spec.recipe
             keeps_its_config = bool(recipe.path and not recipe.tokenizer and not recipe.lora)
             files = with_tokenizer(files, self.corpus.tokenizer, recipe.trust_remote_code, keeps_its_config)
+        if self.corpus.images:
+            files |= {name: as_json(keys) for name, keys in self.corpus.images.changed_files().items()}
         if self.lazy_model.adapter and self.source:
             files |= self.lazy_model.adapter.config_files(self.source.path, self.source.revision)
         else:

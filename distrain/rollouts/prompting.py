@@ -62,4 +62,5 @@ def text_of(ids: Sequence[int], tokenizer: Any, stop_tokens: Collection[int], *,
 
 
 def _row(prompt: Prompt, completion: Completion) -> dict[str, Any]:
-    return {"input_ids": [*prompt.ids, *completion.ids], "labels": [IGNORE_INDEX] * len(prompt.ids) + completion.ids}
+    labels = [IGNORE_INDEX] * len(prompt.ids) + completion.ids
+    return {"input_ids": [*prompt.ids, *completion.ids], "labels": labels, **prompt.image_column}

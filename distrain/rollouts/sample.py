@@ -17,4 +17,4 @@ class Sample:
     is_cut_off: bool
     """Whether it ran out of tokens before the model stopped."""
     row: dict[str, Any] = field(repr=False)
-    """`input_ids` and `labels` for training, which learn exactly `ids`."""
+    """`input_ids` and `labels` for training, which learn exactly `ids`; and the prompt's `images`, if it has any."""

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from distrain.data.encode.images import NO_PROCESSOR, NO_TOWER
 from distrain.data.prompt_rows import Prompt, PromptEncoder
 from distrain.engines.base import Engine
 from distrain.errors import UserError
@@ -37,7 +38,8 @@ class LiveGenerator:
     def encoder(self) -> PromptEncoder:
         if self.job.corpus.tokenizer is None:
             raise UserError("log.samples and generate need a tokenizer. Set model.tokenizer.")
-        return PromptEncoder(self.job.corpus.tokenizer, self._style)
+        corpus, refusal = self.job.corpus, NO_TOWER if self.job.spec.limits().processor_source else NO_PROCESSOR
+        return PromptEncoder(corpus.tokenizer, self._style, images=corpus.images, image_refusal=refusal)
 
     @functools.cached_property
     def stop_tokens(self) -> list[int]:
@@ -51,10 +53,7 @@ class LiveGenerator:
             self.samples = self._read_samples()
 
     def _read_samples(self) -> list[Prompt]:
-        samples = self.job.recipe.log.samples
-        if file := self.job.recipe.log.samples_file:
-            return self._checked(self.encoder.read(file, self.job.recipe.data))
-        return self.read([samples] if isinstance(samples, str) else list(samples)) if samples else []
+        return self._checked(self.encoder.samples(self.job.recipe)) if self.job.recipe.log.samples else []
 
     def read(self, prompts: Any) -> list[Prompt]:
         """Text, messages or rows, as checked prompts."""

@@ -118,7 +118,7 @@ class RolloutSource:
             yield from self._scored(self._sampled(prompts, 1, Sampling(temperature=0), step), step)
 
     def _sampled(self, rows: Sequence[Row], samples: int, sampling: Sampling, step: int) -> list[Group]:
-        prompts = [Prompt("", row.input_ids.tolist()) for row in rows]
+        prompts = [Prompt("", row.input_ids.tolist(), images=row.images) for row in rows]
         requests = requests_for(
             prompts, self.settings.max_new_tokens, samples, (self.job.recipe.seed, step, "rollouts")
         )

@@ -190,7 +190,7 @@ def test_a_tool_call_may_end_in_its_own_stop_token(bench):
         (CHATML, {"messages": turns("a", 7.5)}, r"'messages\[1\].content' is a number"),
         (CHATML, {"messages": turns("a", None)}, r"'messages\[1\].content' is null"),
         (CHATML, {"messages": turns("a", "b", weight=0.5)}, "weight' is 0.5"),
-        (CHATML, {"messages": turns([{"type": "image"}], "b")}, "not a text part"),
+        (CHATML, {"messages": turns([{"type": "image"}], "b")}, "no image processor"),
         (CHATML, {"conversation": [{"human": None, "assistant": "b"}]}, r"'conversation\[0\].human' is null"),
         (CHATML, {"messages": "Hi"}, "'messages' is text, but must be a list"),
         (CHATML + OPEN, tool_chat({}), "does not render 'tools'"),

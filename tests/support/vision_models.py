@@ -114,11 +114,17 @@ def _save_tokenizer(folder, family):
     return tokenizer
 
 
-def save_vision_model(folder, family, **changes):
+def save_processor(folder, family):
+    """Returns the tokenizer."""
     tokenizer = _save_tokenizer(folder, family)
     processor, own, of_images = _PROCESSORS[family]
     (folder / "processor_config.json").write_text(json.dumps(own | {"processor_class": processor}))
     (folder / "preprocessor_config.json").write_text(json.dumps(of_images | {"processor_class": processor}))
+    return tokenizer
+
+
+def save_vision_model(folder, family, **changes):
+    tokenizer = save_processor(folder, family)
     model_type, keys = _config_keys(family)
     config = transformers.AutoConfig.for_model(model_type, **keys | changes)
     for role, token in _TOKENS.get(family, _QWEN_TOKENS).items():

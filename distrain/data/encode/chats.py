@@ -2,9 +2,11 @@
 
 import inspect
 import itertools
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+from distrain.data.encode.images import ReadImage
 from distrain.data.encode.messages import Chat
 from distrain.data.encode.template import MARK, ChatTemplate, shared_start
 from distrain.data.encode.text import TextEncoder
@@ -31,6 +33,7 @@ class RenderedChat(NamedTuple):
     stops: list[str]  # the tokens that close its answers, the last answer's first
     cut_messages: int = 0  # those that lie past `max_length`, and were not rendered
     group: int | None = None  # the key of the rows' group
+    images: Sequence[ReadImage] = ()  # each row has the first so many
 
 
 class Renderers:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from distrain.data.encode.findings import Findings
+from distrain.data.encode.image_marks import IMAGE_PARTS, is_image_part
 from distrain.data.encode.values import as_text, from_json_text, wrong_type
 from distrain.data.read.records import RowError
 
@@ -16,7 +17,7 @@ _REASONING = ("thinking", "reasoning", "reasoning_text", "reasoningContent")
 _CALL = ("tool_use", "toolUse", "functionCall", "function_call", "tool_call")
 _RESULT = ("tool_result", "toolResult", "functionResponse", "function_response")
 _WITHOUT_TEXT = ("cachePoint", "redacted_thinking")
-_KINDS = (*_TEXT, *_REASONING, *_CALL, *_RESULT, *_WITHOUT_TEXT)
+_KINDS = (*_TEXT, *_REASONING, *_CALL, *_RESULT, *_WITHOUT_TEXT, *IMAGE_PARTS)
 _IDS = ("tool_use_id", "toolUseId", "call_id", "id")
 
 
@@ -44,10 +45,12 @@ def read_parts(parts: list[Any], name: str, place: str, findings: Findings) -> C
             content.reasoning += _text(part, kind, here)
         elif kind in _TEXT:
             content.texts.append(_text(part, kind, here))
+        elif is_image_part(kind, part):
+            content.texts.append(findings.images.mark(part, here))
         elif kind in _WITHOUT_TEXT:
             continue
         else:
-            raise RowError(f"field {here!r} is not a text part but {kind!r}, and only text can be learned")
+            raise RowError(f"field {here!r} is not a text part or an image but {kind!r}, which cannot be learned")
         for other in sorted(part):
             findings.unused(f"{name}.{other}", part[other])
     return content

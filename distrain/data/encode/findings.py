@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+from distrain.data.encode.image_marks import RecordImages
 from distrain.data.read.fields import MEDIA, FieldNames, fold, is_blank
 from distrain.data.read.records import RowError
 from distrain.data.read.suspect_fields import CONTEXT_FIELD, is_content, last_word, strings_in
@@ -11,6 +12,8 @@ NUMBERS, FOR_REWARDS = "numbers for the loss", "for the rewards"
 NOTE, WARNING = "note", "warning"
 DOUBT = "doubt"  # may be chance in one record; a source in which most have it is refused
 DROPPED = "dropped"  # refused, under data.bad_rows=drop
+LOOSE_MARK = "loose mark"  # `<image>` in a row without images; refused if its source has any
+LOOSE_TOKEN = "loose token"  # the model's own token for an image, outside one; refused if the run has any
 _MOST_OF_A_KIND = 100  # records may each have fields of their own
 
 
@@ -25,8 +28,8 @@ class Finding(NamedTuple):
 class Findings:
     """The findings of one record. It refuses an unused field that looks as if it changes what is learned."""
 
-    def __init__(self, names: FieldNames) -> None:
-        self.names = names
+    def __init__(self, names: FieldNames, images: RecordImages | None = None) -> None:
+        self.names, self.images = names, images or RecordImages()
         self.found: dict[tuple[str, str, str], None] = {}  # each a `Finding`, in order
 
     def add(self, kind: str, field: str, reason: str = "") -> None:
@@ -46,7 +49,7 @@ class Findings:
 
     def check(self, field: str, value: Any) -> None:
         if cause := self.names.refusal_cause("image" if value is MEDIA else field, value):
-            self.refuse(field, cause)
+            self.refuse(field, cause.replace("NAME", field))
 
     def refuse(self, field: str, cause: str) -> None:
         """Unless the source ignores the field."""

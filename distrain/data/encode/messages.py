@@ -167,6 +167,7 @@ class Chat:
             self._add_result(item | {"content": result_text(content, name, f"{place}.{key}", self.findings)}, place)
             return
         if isinstance(content, list):
+            self.findings.images.has_parts |= role == "user"
             parts = read_parts(content, f"{name}.{key}", f"{place}.{key}", self.findings)
             content, calls = "".join(parts.texts), calls + self._opened(_tool_calls(parts.calls, place))
             if parts.reasoning:

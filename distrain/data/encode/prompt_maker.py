@@ -6,6 +6,7 @@ import numpy as np
 
 from distrain.data.encode import messages
 from distrain.data.encode.findings import CONTEXT, FOR_REWARDS, LEARNED, UNUSED, Findings
+from distrain.data.encode.image_marks import IMAGE, NUMBERED_IMAGE, as_parts
 from distrain.data.encode.layouts import read_row
 from distrain.data.encode.numbers import numbers_on
 from distrain.data.encode.prompts import PLAIN_FORMATS
@@ -13,6 +14,7 @@ from distrain.data.encode.shapes import Encoded, TokenizedExample
 from distrain.data.encode.unused import account_for_fields
 from distrain.data.encode.values import Values
 from distrain.data.groups import group_of_texts
+from distrain.data.images.processing import ImageProcessing
 from distrain.data.prompt_examples import REWARD_ARGUMENTS, packed_record
 from distrain.data.prompt_rows import PromptEncoder, PromptNames
 from distrain.data.read.fields import CHAT_FIELDS
@@ -57,10 +59,10 @@ def with_style_of_prompts(data: DataConfig, earlier: dict[str, Any] | None, toke
 class PromptMaker(PromptEncoder):
     """Turns one record into an example without targets, which keeps the record for the rewards."""
 
-    def __init__(self, tokenizer: Any, data: DataConfig) -> None:
+    def __init__(self, tokenizer: Any, data: DataConfig, images: ImageProcessing | None) -> None:
         plain = [form.text for form in PLAIN_FORMATS] if data.prompt_style == "format" else []
         style = {"kind": data.prompt_style, "template_kwargs": data.chat_template_kwargs}
-        super().__init__(tokenizer, style | {"formats": data.prompt_format or plain})
+        super().__init__(tokenizer, style | {"formats": data.prompt_format or plain}, images=images)
 
     def draft(self, record: dict[str, Any], findings: Findings, out: Encoded) -> tuple[list[TokenizedExample], Fields]:
         values = read_row(record, findings)
@@ -72,9 +74,9 @@ class PromptMaker(PromptEncoder):
             return [], {}
         self._count_style(values, chat, out)
         texts = [message["content"] for message in chat.messages] if chat else self._texts_in(values, prompt.text)
-        ids = np.array(prompt.ids, np.int32)
-        labels, kept = np.full_like(ids, IGNORE_INDEX), _record(values, chat.messages if chat else prompt.text)
-        return [TokenizedExample(ids, labels, group=group_of_texts(texts), record=kept)], numbers
+        ids, group = np.array(prompt.ids, np.int32), group_of_texts([*texts, *(i.file.digest for i in prompt.images)])
+        labels, kept = np.full_like(ids, IGNORE_INDEX), _record(values, _with_parts(chat) if chat else prompt.text)
+        return [TokenizedExample(ids, labels, group=group, record=kept, images=prompt.images)], numbers
 
     def _texts_in(self, values: Values, prompt: str) -> list[str]:
         """Those that make a prompt of text, without any format's, so that its copies in other styles are one group."""
@@ -102,6 +104,14 @@ def _chat_in(values: Values) -> messages.Chat | None:
     if chat.messages and chat.messages[-1]["role"] == "assistant":
         chat.messages.pop()
     return chat
+
+
+def _with_parts(chat: messages.Chat) -> list[dict[str, Any]]:
+    """The messages for a reward to read. A content that had parts for images has them again, without the images."""
+    return [
+        each | {"content": as_parts(NUMBERED_IMAGE.sub(IMAGE, each["content"]))} if IMAGE in each["content"] else each
+        for each in chat.messages
+    ]
 
 
 def _record(values: Values, prompt: Any) -> bytes:

@@ -4,7 +4,7 @@ import itertools
 import json
 import os
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -14,6 +14,7 @@ from distrain.data.encode import messages, pairs
 from distrain.data.encode.chats import RenderedChat, Renderers, Span, render_chat
 from distrain.data.encode.content import Message
 from distrain.data.encode.findings import DOUBT, Findings, Tally
+from distrain.data.encode.images import ImageEncoder, ReadImage
 from distrain.data.encode.layouts import read_row
 from distrain.data.encode.numbers import numbers_on
 from distrain.data.encode.prompts import PromptFormat, after_system, text_prompt
@@ -24,10 +25,11 @@ from distrain.data.encode.token_ids import SpecialIds, read_token_ids
 from distrain.data.encode.tools import function_of
 from distrain.data.encode.unused import account_for_fields
 from distrain.data.encode.values import Values
-from distrain.data.groups import group_of_shared_start, group_of_texts
+from distrain.data.groups import group_of_ids, group_of_shared_start, group_of_texts
+from distrain.data.images.processing import ImageProcessing
 from distrain.data.read.fields import PAIR_FIELDS, REASONING_FIELDS
 from distrain.data.read.records import Passage, RowError
-from distrain.data.row import IGNORE_INDEX, Fields
+from distrain.data.row import IGNORE_INDEX, Fields, RowImage
 from distrain.recipe import DataConfig
 
 _SAID = ("tool_calls", "function_calls", "refusal", *REASONING_FIELDS)
@@ -46,6 +48,7 @@ class TokenizedExample:
     document_ends: list[int] = field(default_factory=list)
     group: int | None = None  # the key of its group, from the record's texts; None: from the ids
     fields: Fields = field(default_factory=dict)  # as a `Row`'s
+    images: tuple[RowImage, ...] = ()
     record: bytes = b""  # of a prompt to answer: its `packed_record`
 
 
@@ -61,12 +64,14 @@ class Encoded:
     styles: Counter[str] = field(default_factory=Counter)  # rows by the way that their prompt was made
     stops: Counter[str] = field(default_factory=Counter)  # rows by the token that closes their answers
     tally: Tally = field(default_factory=Tally)
+    image_files: list[tuple[int, str, str]] = field(default_factory=list)  # as in an `ImageFileList`
 
 
 class ExampleMaker:
     """Turns one record into examples, by its shape."""
 
-    def __init__(self, tokenizer: Any, data: DataConfig, max_length: int) -> None:
+    def __init__(self, tokenizer: Any, data: DataConfig, max_length: int, images: ImageProcessing | None) -> None:
+        self.images = ImageEncoder(images)
         self.tokenizer, self.learn, self.max_length = tokenizer, data.learn, max_length
         self.style, self._special = data.prompt_style, SpecialIds.of(tokenizer)
         self.formats = [PromptFormat(text) for text in data.prompt_format or ()]
@@ -87,16 +92,18 @@ class ExampleMaker:
         draft: Draft
         if tokens:
             out.styles["ids"] += 1
+            images = self.images.in_ids(tokens.ids, values)
             out.counts["with context"] += bool(np.count_nonzero(tokens.labels[1:] == IGNORE_INDEX))
-            draft = _learnable([TokenizedExample(tokens.ids, tokens.labels)], out)
+            draft = _learnable([_with_images(TokenizedExample(tokens.ids, tokens.labels), images)], out)
         elif values.shape == "text":
             draft = self.document(Passage(_document_text(values)), out, split_at_eos=False)
         elif values.shape == "pair":
             draft = self._pair(values, out)
         elif chat := self._as_chat(values):
+            read = self.images.in_chat(chat, values)
             account_for_fields(values)  # a field that is refused explains more than the template's error
             group = group_of_texts(_texts_of(chat.messages))
-            return self._rendered(_without_empty_answers(chat, out), out)._replace(group=group), numbers
+            return self._rendered(_without_empty_answers(chat, out), out, read)._replace(group=group), numbers
         else:
             draft = self._example_of_text(values, out)
         account_for_fields(values)
@@ -153,7 +160,8 @@ class ExampleMaker:
 
     def _example_of_text(self, values: Values, out: Encoded) -> list[TokenizedExample]:
         field = "output" if values.shape == "instruction" or "completion" not in values.values else "completion"
-        prompt, said = self._prompt(values, out), values.text(field)
+        prompt, images = self.images.in_prompt(self._prompt(values, out), values)
+        said = values.text(field)
         answer = spelled_out(reasoning, said) if (reasoning := values.reasoning()) else said
         if self._is_empty(answer, out):
             return []
@@ -161,7 +169,7 @@ class ExampleMaker:
             out.counts["empty prompt"] += 1
             return []
         group = group_of_texts([*self._asked_texts(values), said])
-        return [self._completion(prompt, answer, out, group)]
+        return [self._completion(prompt, answer, out, group, images)]
 
     def _asked_texts(self, values: Values) -> list[str]:
         """The texts of a prompt without any format's, so that a later run in another format finds the same group."""
@@ -191,15 +199,17 @@ class ExampleMaker:
         draft: Draft
         if is_chat:
             better, worse = pairs.both_chats(values)
+            images = self._images_of_pair(better, worse, values)
             asked_messages = (m for at, m in enumerate(better.messages) if at in better.unlearned)
             group = group_of_texts(_texts_of(asked_messages))
-            chosen, rejected = map(self._rendered, (_without_empty_answers(better, out), worse), noticed)
+            chosen, rejected = map(self._rendered, (_without_empty_answers(better, out), worse), noticed, [images] * 2)
             if len(chosen.rows) > 1 or len(rejected.rows) > 1:
                 raise RowError(
                     "an answer of the pair has several turns, and the chat template rewrites the earlier ones, so "
                     "they make no single row. Set data.learn=last_answer, or set data.chat_template"
                 )
-            draft = RenderedChat(chosen.rows + rejected.rows if chosen.rows and rejected.rows else [], [], group=group)
+            rows = chosen.rows + rejected.rows if chosen.rows and rejected.rows else []
+            draft = RenderedChat(rows, [], group=group, images=images)
         else:
             draft = self._text_pair(values, asked, noticed)
             if not all(map(_has_target, draft)):
@@ -209,17 +219,26 @@ class ExampleMaker:
         out.stops += noticed[0].stops | noticed[1].stops
         return draft
 
+    def _images_of_pair(self, better: messages.Chat, worse: messages.Chat, values: Values) -> list[ReadImage]:
+        images, others = (self.images.in_chat(chat, values) for chat in (better, worse))
+        if [image.file.digest for image in images] != [image.file.digest for image in others]:
+            raise RowError("the pair's two chats have different images. A pair is one prompt and two answers")
+        return images
+
     def _text_pair(self, values: Values, asked: str | None, noticed: list[Encoded]) -> list[TokenizedExample]:
         if asked or self.formats:
             values.shape = {"prompt": "completion", None: "formatted"}.get(asked, "instruction")
             prompt = self._prompt(values, noticed[0])
             if prompt != values.values.get(asked or ""):
                 pairs.drop_repeated_prompt(values, prompt)
+            prompt, images = self.images.in_prompt(prompt, values)
             answers = [values.text(side) for side in PAIR_FIELDS]
             if self._is_empty(answers[0], noticed[0]):
                 return []
             group = group_of_texts(self._asked_texts(values))
-            return [self._completion(prompt, text, out, group) for text, out in zip(answers, noticed, strict=True)]
+            return [
+                self._completion(prompt, text, out, group, images) for text, out in zip(answers, noticed, strict=True)
+            ]
         pairs.refuse_unread_prompt(values)
         texts = [values.text(side) for side in PAIR_FIELDS]
         if self.style == "chat" and not all(map(self._is_rendered, texts)):
@@ -253,33 +272,54 @@ class ExampleMaker:
         """Under the chat style, a prompt is left as it is only if the template has already rendered it."""
         return "chat" if self.style == "chat" else "completion"
 
-    def _completion(self, prompt: str, completion: str, out: Encoded, group: int) -> TokenizedExample:
+    def _completion(
+        self, prompt: str, completion: str, out: Encoded, group: int, images: Sequence[ReadImage]
+    ) -> TokenizedExample:
         # A stop token within an answer would teach the model to stop there.
         completion = as_plain_text(without_final(completion, self._stops), self._stops)
         asked, answer = self.text.encode_in_turn([prompt, completion])
         out.stops[self.eos_text] += 1
         out.counts["prompt ends in a space"] += prompt.endswith(" ")
-        return _example([(self.text.opened(asked), self.learn == "all"), (self._ended(answer), True)], group)
+        example = _example([(self.text.opened(asked), self.learn == "all"), (self._ended(answer), True)], group)
+        return _with_images(example, self.images.placed(example.ids, images))
 
-    def _rendered(self, chat: messages.Chat, out: Encoded) -> RenderedChat:
+    def _rendered(self, chat: messages.Chat, out: Encoded, images: Sequence[ReadImage]) -> RenderedChat:
         turns = self._renderers.of(chat.variables)
         rendered = render_chat(chat, turns, self.text, self.learn, self.max_length)
+        if images:
+            self.images.require_rendered(chat, turns.template)
         out.styles["chat"] += 1
         out.stops.update(rendered.stops)
         out.counts["several rows"] += len(rendered.rows) > 1
         out.counts["cut messages"] += rendered.cut_messages
         out.counts["no stop in template"] += bool(rendered.rows) and turns.template.stop is None
-        return rendered
+        return rendered._replace(images=images) if images else rendered
 
     def tokenized(self, draft: Draft, fields: Fields, out: Encoded) -> list[TokenizedExample]:
         if isinstance(draft, RenderedChat):
-            draft = _learnable([self._spans(row, draft.group) for row in draft.rows], out)
+            draft = _learnable([self._spans(row, draft) for row in draft.rows], out)
         return [replace(example, fields=fields) for example in draft] if fields else draft
 
-    def _spans(self, spans: list[Span], group: int | None) -> TokenizedExample:
+    def _spans(self, spans: list[Span], chat: RenderedChat) -> TokenizedExample:
         spans = [span for span in spans if span.text]
-        encoded = self.text.encode_in_turn([span.text for span in spans])
-        return _example([(ids, span.learned) for ids, span in zip(encoded, spans, strict=True)], group)
+        texts, images = self.images.expanded([span.text for span in spans], chat.images)
+        encoded = self.text.encode_in_turn(texts)
+        example = _example([(ids, span.learned) for ids, span in zip(encoded, spans, strict=True)], chat.group)
+        return _with_images(example, self.images.placed(example.ids, images), chat.images)
+
+
+def _with_images(
+    example: TokenizedExample, images: tuple[RowImage, ...], of_record: Sequence[ReadImage] = ()
+) -> TokenizedExample:
+    """Their tokens are never learned. Rows with the same words are copies only if their images are the same too."""
+    if not (images or of_record):
+        return example
+    assert example.labels is not None
+    for image in images:
+        example.labels[image.start : image.end] = IGNORE_INDEX
+    words = group_of_ids(example.ids) if example.group is None else example.group
+    group = group_of_texts([str(words), *(image.file.digest for image in of_record or images)])
+    return replace(example, images=images, group=group)
 
 
 def _texts_of(chat: Iterable[Message]) -> Iterator[str]:

@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from distrain.data.encode.content import Message
+from distrain.data.encode.image_marks import IMAGE, as_parts
 from distrain.data.encode.reasoning import ReasoningFormat, with_reasoning
 from distrain.data.read.records import RowError
 
@@ -28,9 +29,13 @@ class ChatTemplate:
         self.tokenizer, self.variables = tokenizer, variables
 
     def render(self, messages: list[Message], tools: list[Message] | None = None, *, prompt: bool = False) -> str:
-        if self._takes_only_parts:
-            messages = list(map(_as_parts, messages))
-        return self._apply(messages, tools, prompt)
+        """Where the template knows no images, their marks pass through it as text."""
+        return self._apply(list(map(self._as_taken, messages)), tools, prompt)
+
+    def _as_taken(self, message: Message) -> Message:
+        if IMAGE in message["content"] and self._renders_images:
+            return message | {"content": as_parts(message["content"])}
+        return _as_parts(message) if self._takes_only_parts else message
 
     def try_render(self, messages: list[Message], tools: list[Message] | None = None, *, prompt: bool = False) -> str:
         try:
@@ -200,6 +205,17 @@ class ChatTemplate:
 
         marked = {"role": "user", "content": MARK}
         return not shows(marked) and shows(_as_parts(marked))
+
+    @cached_property
+    def _renders_images(self) -> bool:
+        def rendered(content: str) -> str:
+            try:
+                return self._apply([*self.question[:-1], _QUESTION | {"content": as_parts(content)}], None, True)
+            except RowError:
+                return ""
+
+        with_image = rendered(IMAGE + MARK)
+        return MARK in with_image and with_image != rendered(MARK) and not re.search("[\"']type[\"']", with_image)
 
     @cached_property
     def _added(self) -> list[str]:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from distrain.data.encode.content import Message
 from distrain.data.encode.findings import CONTEXT, LEARNED, UNUSED
+from distrain.data.encode.image_marks import IMAGE
 from distrain.data.encode.messages import Chat
 from distrain.data.encode.reasoning import USUAL_TAGS, spelled_out, without_gap
 from distrain.data.encode.template import MARK, OTHER_TEMPLATE, ChatTemplate, shared_start
@@ -293,6 +294,8 @@ def _shows(rendered: str, text: str) -> bool:
     """Whether `text` is in `rendered`. A template may trim, quote or escape it."""
     if text.strip() in rendered:
         return True
+    if IMAGE in text:
+        return all(_shows(rendered, piece) for piece in text.split(IMAGE))
     return json.dumps(text)[1:-1] in rendered or _NOT_LETTERS.sub("", text) in _NOT_LETTERS.sub("", rendered)
 
 

@@ -1,5 +1,6 @@
 """An image's file, and the one place where it is decoded."""
 
+import base64
 import io
 import math
 import os
@@ -50,9 +51,9 @@ class ImageFile:
             raise BadImage("has changed since its row was read")
         return data
 
-    def as_value(self) -> str | bytes:
+    def as_value(self) -> str:
         """As a row's `images` column would hold it."""
-        return self.read() if self.is_embedded else str(self.path.absolute())
+        return as_data_uri(self.read()) if self.is_embedded else str(self.path.absolute())
 
 
 def find(name: str, folder: str) -> Path:
@@ -75,6 +76,10 @@ def read_bytes(path: Path, span: tuple[int, int] | None = None) -> bytes:
             return file.read(size)
     except OSError as error:
         raise BadImage(f"cannot be read ({error.strerror})") from None
+
+
+def as_data_uri(data: bytes) -> str:
+    return f"data:application/octet-stream;base64,{base64.b64encode(data).decode()}"
 
 
 def digest_of(data: bytes) -> str:

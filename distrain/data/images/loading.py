@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from distrain.errors import UserError
-from distrain.runtime.files import json_object_in, write_json
+from distrain.runtime.files import json_object_in
 
 PROCESSOR_FILE, IMAGE_PROCESSOR_FILE = "processor_config.json", "preprocessor_config.json"
 
@@ -47,8 +47,8 @@ def is_image_setting(image_processor: Any, name: str) -> bool:
     return name in getattr(getattr(image_processor, "valid_kwargs", None), "__annotations__", ())
 
 
-def write_changes(folder: Path, processor: Any, changes: Mapping[str, Any]) -> None:
-    """Into the copies of the base's files that `folder` has."""
+def changed_files(folder: str, processor: Any, changes: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+    """What the files in `folder` would hold with these changes, by their names."""
     whole, of_images = processor_files(folder)
     for name, value in changes.items():
         if not is_image_setting(processor.image_processor, name):
@@ -56,9 +56,8 @@ def write_changes(folder: Path, processor: Any, changes: Mapping[str, Any]) -> N
             continue
         for settings in filter(None, (whole.get("image_processor"), of_images)):
             settings[name] = value
-    for name, settings in ((PROCESSOR_FILE, whole), (IMAGE_PROCESSOR_FILE, of_images)):
-        if changes and settings:
-            write_json(folder / name, settings)
+    files = {PROCESSOR_FILE: whole, IMAGE_PROCESSOR_FILE: of_images}
+    return {name: settings for name, settings in files.items() if changes and settings}
 
 
 def _load(folder: str, tokenizer: Any, changes: Mapping[str, Any], trust_remote_code: bool) -> Any:

@@ -9,7 +9,6 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
-from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -38,6 +37,7 @@ class ImageSettings:
     max_pixels: int | None = None
     processor_kwargs: Mapping[str, Any] = field(default_factory=dict)
     trust_remote_code: bool = False
+    token_id: int | None = None  # as in `ModelLimits`
 
     @classmethod
     def of(cls, limits: ModelLimits, data: DataConfig | None = None) -> Self | None:
@@ -47,7 +47,7 @@ class ImageSettings:
         earlier = (limits.notes.get("data") or {}).get("images") or {}
         max_pixels = (data and data.max_pixels) or earlier.get("max_pixels")
         changes = earlier.get("processor_kwargs", {}) | (data.processor_kwargs if data else {})
-        return cls(limits.processor_source, max_pixels, changes, limits.trust_remote_code)
+        return cls(limits.processor_source, max_pixels, changes, limits.trust_remote_code, limits.image_token_id)
 
     def as_notes(self) -> dict[str, Any]:
         """What a later run inherits, for `data` in distrain.json."""
@@ -79,6 +79,11 @@ class ImageProcessing:
     def __init__(self, settings: ImageSettings, tokenizer: Any) -> None:
         self.settings, self.tokenizer = settings, tokenizer
         self.expansion = lru_cache(_REMEMBERED_SIZES)(self._expansion)  # by an image's width and height
+
+    @classmethod
+    def of(cls, limits: ModelLimits, tokenizer: Any, data: DataConfig | None = None) -> Self | None:
+        settings = ImageSettings.of(limits, data)
+        return cls(settings, tokenizer) if settings else None
 
     @property
     def processor(self) -> Any:
@@ -134,6 +139,14 @@ class ImageProcessing:
         """Whether an image's tokens are the same beside others. Some processors number them, or join their markers."""
         return self._is_as_stock(f"{_BEFORE}\n{self.marked_placeholder * 2}\n{_AFTER}", _TRIAL_SIZES)
 
+    @property
+    def has_a_fixed_size(self) -> bool:
+        """Whether an image that is scaled down before the processor still gets as many tokens as a large one."""
+        if self._loaded.max_pixels is None:
+            return False
+        side = math.isqrt(self._loaded.max_pixels)
+        return _probe(self.processor, (side, side)) == _probe(self.processor, (32, 32))
+
     def inputs(self, file: ImageFile) -> ImageInputs:
         """Decodes an image. Threads may call this at once."""
         try:
@@ -158,9 +171,9 @@ class ImageProcessing:
         """All that the processor gives for the same row as `sample`, the inputs for its text too."""
         return _process(self.processor, self.marked_placeholder, [self._scaled(_noise(width, height, seed))])
 
-    def write_settings(self, folder: Path) -> None:
-        """Puts the recipe's changes into a result's copy of the processor, so that it is served as it was trained."""
-        loading.write_changes(folder, self.processor, self._loaded.changes)
+    def changed_files(self) -> dict[str, dict[str, Any]]:
+        """The processor's files with the recipe's changes, by which a result is served as it was trained."""
+        return loading.changed_files(self.settings.folder, self.processor, self._loaded.changes)
 
     def require_usable(self) -> None:
         """Refuses a processor whose tokens for a row are not the template's with each placeholder expanded."""

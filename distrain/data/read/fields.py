@@ -17,8 +17,9 @@ MASKS = ("completion_mask", "assistant_masks")  # TRL's
 REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 MESSAGE_SWITCHES = ("weight", "loss", "loss_scale", "loss_weight", "train", "training")  # as other trainers name it
 PAIR_FIELDS = ("chosen", "rejected")
+IMAGE_FIELDS = ("images", "image")
 PANDAS_CALL = 'Save the table with df.to_json(path, orient="records", lines=True), or with df.to_parquet(path)'
-MEDIA = NotImplemented  # stands for a table's image, audio or video, which is never decoded; it survives pickling
+MEDIA = NotImplemented  # stands for a table's column of media that is not read; it survives pickling
 # The first that fits is taken: Alpaca rows also have a `text`, and many chats a `prompt`.
 _SHAPES = (
     ("ids", ("input_ids",)),
@@ -32,7 +33,7 @@ _SHAPES = (
 )
 _TEMPLATE_FIELDS = ("tools", "functions", "chat_template_kwargs")
 _ASKING_FIELDS = (*CHAT_FIELDS, "prompt", "instruction", "input")
-_PROMPT_FIELDS = frozenset((*_ASKING_FIELDS, "context", "system", "history", *_TEMPLATE_FIELDS))
+_PROMPT_FIELDS = frozenset((*_ASKING_FIELDS, "context", "system", "history", *_TEMPLATE_FIELDS, *IMAGE_FIELDS))
 _OUR_FIELDS = _PROMPT_FIELDS | {name for _, needed in _SHAPES for name in needed}
 _OUR_FIELDS |= {"labels", "attention_mask", *MASKS, *REASONING_FIELDS}
 
@@ -153,14 +154,15 @@ class FieldNames:
     @property
     def maps_texts(self) -> bool:
         """Whether `columns` chooses any of the fields that a row's tokens are made of."""
-        return bool(self.columns.keys() - self.numbers.keys())
+        return bool(self.columns.keys() - self.numbers.keys() - {*IMAGE_FIELDS})
 
     def how_to_ignore(self, field: str) -> str:
         return f"add {field!r} to the source's ignore"
 
     def ignoring_nothing(self) -> Self:
-        names = copy.copy(self)
-        names.ignored, names.skipped, names._renamings = set(), set(), {}
+        """But for images, which have a fingerprint of their own."""
+        names, kept = copy.copy(self), self.skipped & {*IMAGE_FIELDS}
+        names.ignored, names.skipped, names._renamings = kept, kept, {}
         return names
 
     def ignores(self, field: str) -> bool:

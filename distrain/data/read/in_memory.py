@@ -1,9 +1,7 @@
 """Data in memory (a `Dataset`, a DataFrame, a list of dicts) is saved in the cache by content, and read from there."""
 
-import base64
 import datetime
 import decimal
-import io
 import json
 import os
 from collections.abc import Iterable, Iterator, Mapping
@@ -13,6 +11,7 @@ from typing import Any
 import xxhash
 
 from distrain.data.cache import Cache
+from distrain.data.images.files import as_data_uri, encode
 from distrain.data.read.folders import choose_split
 from distrain.data.read.records import TOO_DEEP
 from distrain.errors import UserError
@@ -103,10 +102,9 @@ def _as_json(value: Any) -> Any:
     if isinstance(value, os.PathLike | datetime.date):
         return str(value)
     if hasattr(value, "getexif"):  # a PIL image
-        value.save(encoded := io.BytesIO(), "TIFF" if value.mode == "CMYK" else "PNG", exif=value.getexif())
-        value = encoded.getvalue()
+        value = encode(value)
     if isinstance(value, bytes | bytearray):
-        return f"data:application/octet-stream;base64,{base64.b64encode(value).decode()}"
+        return as_data_uri(bytes(value))
     return {"type": type(value).__name__}
 
 

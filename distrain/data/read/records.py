@@ -36,6 +36,11 @@ class DataFile:
         name = Path(self.path.stem) if self.compression else self.path
         return self.format == "text" and name.suffix.lower() in (".txt", ".text", ".raw", ".tokens", ".md", ".markdown")
 
+    @property
+    def folder(self) -> str:
+        """Where the relative paths in its rows start."""
+        return str(self.path.absolute().parent)
+
     def open(self) -> IO[bytes]:
         try:
             return self.path.open("rb")

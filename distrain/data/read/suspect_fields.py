@@ -18,7 +18,10 @@ PAIRS = (
     "belongs to a preference pair, and this run learns one answer to a row. "
     "Set objective.name to dpo, ipo, simpo or orpo, or save only the good answers"
 )
-MEDIA_CAUSE = "holds images, audio or video, and only text can be learned. Remove such rows"
+MEDIA_CAUSE = (
+    "holds images, audio or video that the row would lack. Audio and video cannot be learned, and images go with a "
+    'prompt or chat, in one field that columns may name: {"images": "NAME"}. Correct that'
+)
 _LABEL = "may mark a bad answer. Keep only the rows to learn"
 _VERDICT = "marks a bad answer. Keep only the rows to learn"
 _EXCLUDED = "marks something as bad or not to be learned. Remove what it marks"
@@ -41,6 +44,11 @@ def _is_true(value: Any) -> bool:
 
 def _is_false(value: Any) -> bool:
     return _spelled(value) in _FALSE
+
+
+def holds_media(value: Any) -> bool:
+    """For a field with the name of one: a flag is only metadata."""
+    return _spelled(value[:16] if isinstance(value, str) else value) not in (*_TRUE, *_FALSE)
 
 
 def _is_numeric(value: Any) -> bool:
@@ -104,7 +112,7 @@ _SUSPECT_FIELDS = (
     SuspectField(
         r"(image|img|audio|video)s?(_(url|path|file|bytes|base64)s?)?|pixel_values\w*|input_features",
         MEDIA_CAUSE,
-        lambda value: _spelled(value) not in (*_TRUE, *_FALSE),
+        holds_media,
     ),
 )
 

@@ -6,8 +6,10 @@ from functools import partial
 import numpy as np
 
 from distrain.data.assumed_rows import AssumedRows
+from distrain.data.images.decoding import ImageDecoder
 from distrain.data.micro_batch import MicroBatch
 from distrain.data.row import IGNORE_INDEX, Row
+from distrain.data.workers import usable_cores
 from distrain.engines.activation_policy import ActivationPolicy
 from distrain.engines.base import EngineContext
 from distrain.engines.create import create_engine
@@ -46,10 +48,17 @@ def build(job: Job, plan: Plan, world: World) -> TrainModule:
     of_teacher = plan.teacher_kernels.several_rows_up_to if plan.teacher_kernels.one_row_per_micro_batch else None
     micro_tokens = min(layout.micro_tokens, of_teacher or layout.micro_tokens)
     context = dims.context_group(engine.timeout)
-    loader = BatchLoader(world, dims, plan.kernels, micro_tokens, job.stats, objective.count, context)
+    loader = BatchLoader(
+        world, dims, plan.kernels, micro_tokens, job.stats, objective.count, context, images=_decoder(job, world)
+    )
     if job.trains:
         engine.start(job.checkpoint, _dummy_step_batch(job, plan, loader))
     return TrainModule(engine, loader)
+
+
+def _decoder(job: Job, world: World) -> ImageDecoder | None:
+    threads = job.recipe.data.workers or usable_cores(world.local_size)
+    return ImageDecoder(job.corpus.images, threads) if job.corpus.images else None
 
 
 def _build_teacher(teacher: Job, plan: Plan, world: World) -> Teacher:

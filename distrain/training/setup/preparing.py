@@ -13,6 +13,7 @@ from distrain.checkpoint import MANIFEST, MODEL_FOLDER, store
 from distrain.checkpoint.format import Checkpoint, Progress
 from distrain.data import Corpus, ModelLimits, prepare_corpus, prepare_eval
 from distrain.data.encode.tokenizer import added_tokens
+from distrain.data.images.processing import ImageProcessing
 from distrain.engines.layout import candidates, fitted_to_ranks
 from distrain.errors import UserError
 from distrain.models import loading
@@ -68,8 +69,8 @@ class Job:
         return self.stats.all.trainable > 0
 
     @property
-    def images(self) -> Any:
-        return _images(self.corpus)
+    def images(self) -> ImageProcessing | None:
+        return self.corpus.images
 
     @property
     def runs_own_code(self) -> bool:
@@ -111,12 +112,12 @@ def prepare(
     corpus = corpus or prepare_corpus(
         pinned, limits, rank=world.rank, ranks=world.size, positions=positions, needs_rows=not takes_any_rows
     )
-    spec.fit_to(corpus.tokenizer, has_images=bool(_images(corpus)))
+    spec.fit_to(corpus.tokenizer, has_images=bool(corpus.images))
     lazy_model = loading.starting_model(spec, recipe.seed, world if with_weights else None, checkpoint)
     trained_tokens = attach_lora(lazy_model, spec, corpus, added_tokens(recipe))
     if recipe.model.path or recipe.model.adapter:  # a new model has no weights but those that train
-        lazy_model.freeze_vision(recipe.model.train_vision if _images(corpus) else False)
-    if _images(corpus):
+        lazy_model.freeze_vision(recipe.model.train_vision if corpus.images else False)
+    if corpus.images:
         _require_vision_to_train(lazy_model, recipe.model)
     lazy_model.freeze(recipe.model.freeze)
     if frozen:
@@ -130,10 +131,6 @@ def prepare(
         takes_any_rows=takes_any_rows,
     )
     return _with_live_model(job, recipe, world, with_weights)
-
-
-def _images(corpus: Corpus) -> Any:
-    return getattr(corpus, "images", None)
 
 
 def _require_vision_to_train(lazy_model: LazyModel, model: ModelConfig) -> None:
@@ -173,7 +170,7 @@ def prepare_evaluation(
         spec.require_as_named()
     corpus = prepare_eval(pinned, replace(spec.limits(), is_same_run=is_same_run), rank=world.rank, ranks=world.size)
     stored_vocabulary = spec.config.get_text_config().vocab_size
-    spec.fit_to(corpus.tokenizer, has_images=bool(_images(corpus)))
+    spec.fit_to(corpus.tokenizer, has_images=bool(corpus.images))
     assert spec.source
     spec.source = spec.source.fetched(world)
     is_changed = any(getattr(recipe.model, key) for key in ("quantize", "config_overrides", "adapter", "upcycle"))
@@ -197,7 +194,7 @@ def prepare_other_model(job: Job, world: World, role: str, *, with_weights: bool
     else:
         spec.require_as_named()
     require_same_tokens(spec, job.spec, job.corpus, set() if is_teacher else added_tokens(recipe), key)
-    if _images(job.corpus):
+    if job.corpus.images:
         spec.add_vision()
         require_same_processor(spec, job.spec, key)
     if not is_teacher:  # a teacher must not grow a made-up row
