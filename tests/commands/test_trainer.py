@@ -130,8 +130,9 @@ def fails_on_long_rows(tokens):
 
 def loop_with_mistakes(recipe):
     rank, errors = int(os.environ.get("RANK", 0)), []
+    with_scale = [row | {"scale": 2.0} for row in ROWS]
     mistakes = [
-        lambda: trainer.step(ROWS[:2], loss=fails_on_long_rows),
+        lambda: trainer.step(with_scale[:2], loss=fails_on_long_rows),
         lambda: trainer.step(ROWS[rank:]),
         lambda: trainer.step([ROWS[0] | {"loss_weight": rank}]),
         lambda: trainer.step([{"input_ids": [3, 4 + 1000 * rank]}]),
@@ -144,7 +145,7 @@ def loop_with_mistakes(recipe):
             errors.append(str(raised.value))
         if rank:
             trainer.model(IDS)
-        line = trainer.step([row | {"scale": 2.0} for row in ROWS], loss=scaled, lr=RATE / 2)
+        line = trainer.step(with_scale, loss=scaled, lr=RATE / 2)
         trainer.step(ROWS)
         found = [each.tolist() for each in trainer.logprobs(ROWS)]
         trainer.finish()
