@@ -15,7 +15,7 @@ def balance_across_ranks(
     `attention_cost` is what a token pays for each token in its row, relative to all else that it costs.
     `other_costs` are those of each row's images, in tokens.
     """
-    costs = lengths * (1 + attention_cost * lengths) + other_costs
+    costs = _costs(lengths, attention_cost, other_costs)
     assignment: list[list[int]] = [[] for _ in range(ranks)]
     loads = [(0.0, rank) for rank in range(ranks)]
     order = np.argsort(-costs, kind="stable")
@@ -42,11 +42,17 @@ def pack_sequences(lengths: Sequence[int], limit: int, at_least: int = 1) -> lis
     return groups
 
 
-def split_in_order(costs: np.ndarray, parts: int) -> list[list[int]]:
-    """Runs of neighbouring rows with about equal costs, for rows that share their prompts. A run may be empty."""
-    middles = np.cumsum(costs) - costs / 2
-    ends = np.searchsorted(middles, np.arange(1, parts) * costs.sum() / parts)
+def split_in_order(
+    lengths: np.ndarray, ranks: int, attention_cost: float, other_costs: np.ndarray | float = 0
+) -> list[list[int]]:
+    """As `balance_across_ranks`, but each rank gets a run of neighbouring rows."""
+    costs = _costs(lengths, attention_cost, other_costs)
+    ends = np.searchsorted(np.cumsum(costs) - costs / 2, np.arange(1, ranks) * costs.sum() / ranks)
     return [run.tolist() for run in np.split(np.arange(len(costs)), ends)]
+
+
+def _costs(lengths: np.ndarray, attention_cost: float, other_costs: np.ndarray | float) -> np.ndarray:
+    return lengths * (1 + attention_cost * lengths) + other_costs
 
 
 def pack_in_order(lengths: Sequence[int], limit: int) -> list[list[int]]:

@@ -52,11 +52,14 @@ CHUNKED_HEAD = Kernel(
     apply=lambda forward, transform: forward.use_chunked_head(transform),
 )
 SHARED_PREFIXES = Kernel(
-    name="shared prefixes (a pair's prompt is computed twice)",
+    name="shared prefixes (a prompt is computed for each of its answers)",
     part="prefixes",
     label="computed once",
-    # Only pairs: they train without dropout, whose masks two documents must not share.
-    is_available=lambda trial, chosen: trial.has_pairs and chosen.packed and not chosen.needs_whole_documents,
+    # Only pairs and samples: they train without dropout, whose masks two documents must not share.
+    is_available=lambda trial, chosen: (
+        (trial.has_pairs or trial.has_groups) and chosen.packed and not chosen.needs_whole_documents
+    ),
+    setting=lambda trial, _: trial.has_groups,  # whether the batch loader keeps neighbouring rows together
     check=packing_checks.check_shared_prefixes,
     apply=lambda *_: None,  # micro-batches bring them
 )

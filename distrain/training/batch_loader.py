@@ -10,7 +10,7 @@ import numpy as np
 
 from distrain.data.images.decoding import Decoded, ImageDecoder
 from distrain.data.micro_batch import MicroBatch, collate, collate_share, document_lengths
-from distrain.data.packing import balance_across_ranks, group_padded, pack_sequences
+from distrain.data.packing import balance_across_ranks, group_padded, pack_in_order, pack_sequences, split_in_order
 from distrain.data.row import Row
 from distrain.kernels.base import KernelConfig
 from distrain.models.stats import ModelStats
@@ -94,7 +94,8 @@ class BatchLoader:
         lengths = source.lengths(ids)
         pixels = np.array([distinct_pixels(source.row(id)) for id in ids.tolist()]) if self.images else np.zeros(1)
         costs = self.stats.relative_attention_cost, self.stats.relative_pixel_cost * pixels
-        assignment = balance_across_ranks(lengths, self.dims.row_groups, *costs)
+        assign = split_in_order if self._keeps_order else balance_across_ranks
+        assignment = assign(lengths, self.dims.row_groups, *costs)
         rows = [source.row(int(ids[position])) for position in assignment[self.dims.row_group]]
         for annotate in self.annotators:
             rows = annotate(rows)
@@ -117,6 +118,11 @@ class BatchLoader:
         )
 
     @property
+    def _keeps_order(self) -> bool:
+        """Whether neighbouring rows share their prompt, which a micro-batch that has them computes once."""
+        return bool(self.kernels.setting("prefixes")) and not self.context
+
+    @property
     def _limit(self) -> int:
         """The tokens of a micro-batch of several rows. A longer row has one to itself."""
         if self.kernels.one_row_per_micro_batch:
@@ -125,6 +131,8 @@ class BatchLoader:
 
     def _group(self, documents: list[list[int]], tokens_of_busiest_rank: int) -> list[list[int]]:
         limit = self._limit
+        if self._keeps_order:
+            return pack_in_order([sum(row) for row in documents], limit)
         if self.kernels.packed:
             return pack_sequences([sum(row) for row in documents], limit, math.ceil(tokens_of_busiest_rank / limit))
         return group_padded([(len(row), max(row)) for row in documents], limit)

@@ -32,6 +32,7 @@ class KernelTrial:
     may_get_longer_rows: bool = False  # than `max_length`, from the user's loop or an evaluation task
     is_own_code: bool = False  # a user's class, or remote code
     has_pairs: bool = False  # whether each of the run's rows is two answers to one prompt
+    has_groups: bool = False  # whether neighbouring rows are samples of one prompt
     turned_off: Collection[str] = ()  # keys of `layout.kernels`
     images: ImageTrial | None = None  # if the run has any
     wants_working_weights: bool = False

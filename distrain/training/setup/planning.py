@@ -103,6 +103,7 @@ def kernel_trial(job: Job, device: torch.device, config: transformers.PreTrained
         row_length=usual_length if count > lengths.total() / 2 else None,
         may_get_longer_rows=job.takes_any_rows or bool(job.recipe.train.eval_tasks),
         has_pairs=job.recipe.objective.takes_pairs,
+        has_groups=job.recipe.objective.takes_prompts and job.recipe.rollout.samples > 1,
         is_own_code=job.runs_own_code,
         turned_off=job.recipe.layout.kernels_turned_off,
         images=ImageTrial(dummy, job.images, device, max_length) if job.images else None,
