@@ -95,6 +95,8 @@ def _print_step(start: "WouldStart", corpus: "Corpus", args: argparse.Namespace)
     from distrain.data.preview import as_json, show_rows
 
     train, are_pairs = corpus.train, start.recipe.objective.takes_pairs
+    if changed := start.changes_to_the_rows(corpus):
+        log.warning(f"The run in {start.recipe.output_dir} may have had other rows than these: {changed[0]}")
     ids = start.ids_of_step(train, args.step).tolist()
     sources = Counter(train.origin(id)[0] for id in ids)
     log.info(f"step {args.step:,}: " + ", ".join(f"{count:,} row(s) of {name}" for name, count in sources.items()))
@@ -107,9 +109,8 @@ def _print_step(start: "WouldStart", corpus: "Corpus", args: argparse.Namespace)
             print(json.dumps(as_json(train.row(id), are_pairs) | {"source": source}))
         else:
             place = origins.of(stretches)
-            shown.append(
-                (f"from {place}" if place.startswith(f"{source},") else f"from {source}: {place}", train.row(id))
-            )
+            named = place if place.startswith(f"{source},") else f"{source}: {place}"
+            shown.append((f"from {named}", train.row(id)))
     show_rows(shown, corpus.tokenizer, sys.stdout, are_pairs)
 
 

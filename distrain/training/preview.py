@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from distrain.checkpoint import MANIFEST, store
-from distrain.checkpoint.format import Progress
-from distrain.data import Corpus, ModelLimits, TrainRows, prepare_corpus, store_datasets
+from distrain.checkpoint.format import Checkpoint, Progress
+from distrain.data import Corpus, ModelLimits, TrainRows, changed_content, prepare_corpus, store_datasets
 from distrain.errors import UserError
 from distrain.models.spec import model_limits
 from distrain.optim.schedule import RunLength, run_length
@@ -16,7 +16,9 @@ from distrain.recipe.saved import as_started, changes, saved_form
 from distrain.recipe.stages import at_step, total_over
 from distrain.runtime.run_folder import RunFolder
 from distrain.training.branching import progress_of_a_branch
-from distrain.training.setup.preparing import limits_after
+from distrain.training.setup.preparing import data_fingerprints, limits_after
+
+_ORDER_KEYS = ("data.", "seed", "train.global_batch_size")
 
 
 class WouldStart(NamedTuple):
@@ -25,6 +27,7 @@ class WouldStart(NamedTuple):
     recipe: Recipe
     limits: ModelLimits
     progress: Progress
+    own: Checkpoint | None  # the newest in `output_dir`, also where the recipe no longer matches it
 
     def corpus(self) -> Corpus:
         return prepare_corpus(self.recipe, self.limits, positions=self.progress.data)
@@ -32,6 +35,14 @@ class WouldStart(NamedTuple):
     def length(self, rows: TrainRows) -> RunLength:
         step, cursor = self.progress.step, self.progress.cursor
         return run_length(self.recipe.train, rows.rows_per_epoch, rows.mean_length, step, cursor)
+
+    def changes_to_the_rows(self, corpus: Corpus) -> list[str]:
+        """How this recipe and its files differ from those of the run in `output_dir`, as far as it decides the rows."""
+        if not self.own:
+            return []
+        keys = [line for line in changes(self.own.recipe, saved_form(self.recipe)) if line.startswith(_ORDER_KEYS)]
+        before = data_fingerprints(self.own.fingerprints) | {"tokenizer": corpus.fingerprints["tokenizer"]}
+        return keys or changed_content(before, corpus.fingerprints)
 
     def ids_of_step(self, rows: TrainRows, step: int) -> np.ndarray:
         """The rows that a step of the run took, or will take."""
@@ -55,15 +66,16 @@ def as_it_would_start(recipe: Recipe) -> WouldStart:
     """No weights are read."""
     recipe = store_datasets(recipe)
     newest = RunFolder(recipe.output_dir).newest_checkpoint()
-    if newest and (own := store.try_to_open(newest)):
+    own = store.try_to_open(newest) if newest else None
+    if own:
         resumed = as_started(recipe, own.recipe, own.identity.unset)
         if not changes(own.recipe, saved_form(resumed)):  # else it can only start again
             limits = limits_after(own, model_limits(resumed.model), resumed, is_branch=False)
-            return WouldStart(resumed, limits, own.progress)
+            return WouldStart(resumed, limits, own.progress, own)
     origin = None
     if recipe.checkpoint.resume_from:
         place = Path(recipe.checkpoint.resume_from).expanduser()
         path = place if (place / MANIFEST).is_file() else RunFolder(place).newest_checkpoint()
         origin = store.try_to_open(path) if path else None
     progress = progress_of_a_branch(origin, origin.path, recipe) if origin else Progress()
-    return WouldStart(recipe, limits_after(origin, model_limits(recipe.model), recipe, is_branch=True), progress)
+    return WouldStart(recipe, limits_after(origin, model_limits(recipe.model), recipe, is_branch=True), progress, own)

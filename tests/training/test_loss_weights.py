@@ -1,13 +1,16 @@
 """`loss_weight` and `data.fields` under every kind of objective, against plain PyTorch."""
 
 import math
+import sys
 
 import pytest
 import torch
 from torch.nn import functional as F
 
 from distrain.cli import main
-from tests.support import oracle, tiny
+from distrain.objectives.token_objective import TokenObjective
+from distrain.recipe import objective_keys
+from tests.support import gpu, oracle, tiny
 from tests.support.runs import EPS, RATE, Trial
 from tests.training.test_losses import ALONE, PAIRS, learned_logits, on_ranks, pair_loss, tokenized, train_and_resume
 
@@ -29,7 +32,7 @@ def weighted_rows():
 
 def at_learned_tokens(row, name):
     labels = torch.tensor(row["labels"])
-    return torch.tensor(row.get(name, 1.0)).expand(len(labels))[1:][labels[1:] != -100]
+    return torch.tensor(row.get(name, 1.0), dtype=torch.float32).expand(len(labels))[1:][labels[1:] != -100]
 
 
 def assert_trains_weighted_and_evaluates_plain(trial, rows, row_loss):
@@ -74,6 +77,26 @@ def test_weights_on_tokens(tmp_path, model_of, name, kind, keys, first, then):
     assert_trains_weighted_and_evaluates_plain(trial, trial.rows, row_loss)
 
 
+class Shifted(TokenObjective):
+    def token_losses(self, tokens):
+        return -tokens.logprobs * tokens.fields["shift"], {"shift": tokens.fields["shift"]}
+
+
+def test_an_objective_is_one_class_and_one_entry(tmp_path, model_of, monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "distrain.objectives.shifted", sys.modules[__name__])
+    traits = objective_keys.ObjectiveTraits("shifted:Shifted", fields=("shift",))
+    monkeypatch.setitem(objective_keys._TRAITS, "shifted", traits)
+    plain = Trial(tmp_path / "plain", model_of("llama"), objective__name="shifted")
+    assert "line 1: field 'shift' is null or missing" in plain.refusal(capsys)
+    trial = Trial(tmp_path, model_of("llama"), weighted_rows(), objective__name="shifted", data__train__0__name="all")
+
+    def row_loss(model, row, rows):
+        losses = F.cross_entropy(*learned_logits(model, row), reduction="none")
+        return row["shift"] * losses @ at_learned_tokens(row, "loss_weight") / oracle.targets_in(rows)
+
+    assert_trains_weighted_and_evaluates_plain(trial.train(), trial.rows, row_loss)
+
+
 @pytest.mark.slow
 def test_weights_on_pairs(tmp_path):
     weights, model = [2, -0.5, None, 0, 1.5], tiny.save_text_model(tmp_path / "model")
@@ -94,3 +117,13 @@ def test_verify_allows_for_weights(tmp_path, model_of):
 def test_weights_on_the_models_own_loss_are_refused(tmp_path, model_of, capsys):
     trial = Trial(tmp_path, model_of("mixtral"), weighted_rows())
     assert "a loss_weight cannot apply" in trial.refusal(capsys, moe__balance="model")
+
+
+@pytest.mark.gpu
+def test_weights_and_the_losses_of_sources_add_no_host_sync(tmp_path, model_of):
+    trial = Trial(tmp_path, model_of("llama"), weighted_rows(), data__train__0__name="all", train__precision="bf16")
+    assert gpu.train(trial).keys() <= {gpu.USUAL_WAIT}
+    model, rows = oracle.load(trial.model), trial.rows
+    losses = [F.cross_entropy(*learned_logits(model, row), reduction="none") for row in rows]
+    total = sum(each @ at_learned_tokens(row, "loss_weight") for each, row in zip(losses, rows, strict=True))
+    assert trial.steps()[0]["loss/all"] == pytest.approx(total.item() / oracle.targets_in(rows), abs=0.03)

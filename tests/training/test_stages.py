@@ -36,7 +36,9 @@ def staged(folder, model, **keys):
 def output_of(capsys, command, trial, *flags):
     capsys.readouterr()
     assert main([command, *trial.words(*flags), "--json"]) == 0
-    return [json.loads(line) for line in capsys.readouterr().out.splitlines()]
+    printed = capsys.readouterr()
+    assert "other rows" not in printed.err
+    return [json.loads(line) for line in printed.out.splitlines()]
 
 
 def assert_data_shows(capsys, trial, step):
@@ -83,6 +85,8 @@ def test_a_branch_goes_on_through_the_stages_and_a_plan_counts_them(tmp_path, mo
         assert (plan["steps"], plan["passes"]) == (6, {"web": pytest.approx(8 / 7), "code": 2})
         assert plan["tokens_by_source"] == {"web": round(103 * 8 / 7), "code": 172}
     assert "train.global_batch_size.4: was 4, is 8" in run.refusal(capsys, train__global_batch_size__4=8)
+    assert main(["data", *run.words("--step=2", seed=1)]) == 0
+    assert "may have had other rows than these: seed: was 0" in capsys.readouterr().err
     branch.train(train__stop_at_step=3).train()
     for ours, theirs in zip(branch.steps(), run.steps()[2:], strict=True):
         assert (ours["total_tokens"], ours["loss"]) == (theirs["total_tokens"], pytest.approx(theirs["loss"]))
