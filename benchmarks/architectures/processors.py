@@ -8,14 +8,13 @@ import inspect
 import itertools
 import json
 import re
-import string
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from tokenizers import Tokenizer, decoders, models
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers.models.auto import image_processing_auto, processing_auto
 
 from benchmarks.architectures import shrink
@@ -29,7 +28,6 @@ _LIKE = {
     **{"fast_vlm": "llava", "diffusion_gemma": "gemma4"},
     **{"qwen2_5_omni_thinker": "qwen2_5_omni", "qwen3_omni_moe_thinker": "qwen3_omni_moe"},
 }
-_LETTERS = string.ascii_letters + string.digits + " \n.,:?_-"
 _ROLE = re.compile(r"""tokenizer(?:\.|, ["'])(\w+_token)(?:_id)?\b""")
 _LITERAL = re.compile(r"""["'](<[^"'\s{}<>]+>|\[[A-Z_]+\]|\|[A-Z]+\|)["']""")
 _PLAIN_ROLES = {"bos_token": "<s>", "eos_token": "</s>", "pad_token": "<pad>"}
@@ -55,12 +53,12 @@ def processor_classes(model_type: str) -> tuple[Any, Any]:
 
 
 def _tokenizer(processor_class: Any) -> Any:
-    """A token a letter, and each special token that the processor's code names or asks its tokenizer for."""
+    """A token a byte, and each special token that the processor's code names or asks its tokenizer for."""
     source = inspect.getsource(inspect.getmodule(processor_class))
     roles = {role: f"<|{role}|>" for role in sorted(set(_ROLE.findall(source)) - _PLAIN_ROLES.keys() - {"add_bos_token", "add_eos_token"})}
     reserved = [*_PLAIN_ROLES.values(), *(f"<unused{id_}>" for id_ in range(3, shrink.FIRST_PLAIN_TOKEN))]
-    backend = Tokenizer(models.BPE({symbol: id_ for id_, symbol in enumerate([*reserved, *_LETTERS])}, []))
-    backend.decoder = decoders.Fuse()
+    backend = Tokenizer(models.BPE({symbol: id_ for id_, symbol in enumerate([*reserved, *sorted(pre_tokenizers.ByteLevel.alphabet())])}, []))
+    backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, extra_special_tokens=roles, **_PLAIN_ROLES)
     tokenizer.add_tokens(sorted(set(_LITERAL.findall(source))), special_tokens=True)
     return tokenizer
@@ -76,13 +74,15 @@ def _settings_to_try(model: Any, classes: tuple[Any, Any]) -> list[tuple[dict[st
     patches |= {"merge_size": vision.get("spatial_merge_size"), "image_grid_pinpoints": keys.get("image_grid_pinpoints")}
     side = vision.get("image_size")
     side = side[0] if isinstance(side, list | tuple) else side
+    if side and isinstance(patch := vision.get("patch_size"), int):
+        own |= {"num_image_tokens": (side // patch) ** 2}
     square = {"height": side, "width": side}
     sizes = [{"size": square, "crop_size": square}, {"size": {"shortest_edge": side}, "crop_size": square}]
     if "max_image_size" in classes[1].valid_kwargs.__annotations__:
         sizes = [{"size": {"longest_edge": 2 * (side or 0)}, "max_image_size": {"longest_edge": side}}]
         sizes += [{"max_image_size": side}]
     found = []
-    for of_images in [*(size | patches for size in sizes if side), patches, {}]:
+    for of_images in [*(size | patches for size in sizes if side), patches, patches | {"temporal_patch_size": 1}, {}]:
         for class_tokens in (0, 1):
             settings = own | {"num_additional_image_tokens": class_tokens}
             known = classes[1].valid_kwargs.__annotations__

@@ -40,5 +40,7 @@ _SMALL_TILES = {"vision_config": {"image_size": 56, "patch_size": 14}}
 FOR_IMAGES = {
     "aria": {"vision_config": {"image_size": 490, "patch_size": 14}},
     **dict.fromkeys(("aya_vision", "idefics3", "smolvlm", "ovis2"), _SMALL_TILES),
+    "mllama": {"vision_config": {"intermediate_layers_indices": [0], "vision_output_dim": 320, "image_size": 56}},
+    "vipllava": {"vision_feature_layers": [-2, -1]},
     "gemma3": _SMALL_TILES | {"mm_tokens_per_image": 4},
 }

@@ -16,10 +16,12 @@ from benchmarks.architectures.published import FOR_IMAGES, PUBLISHED
 
 VOCABULARY = 256
 FIRST_PLAIN_TOKEN = 64  # special tokens lie below
+VOCABULARY_WITH_IMAGES = 512  # a token for each byte, and the processor's
 MOST_PARAMETERS = 30e6
 
 CLASS_NAMES = {**modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, **modeling_auto.MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES}
 
+_IN_PIXELS = ("window_size", "image_size")
 _DEPTH = r"(num_|n_)?(hidden_|decoder_|encoder_|transformer_)?(layers?|blocks)|depth"
 _WIDTH = r"hidden_size|d_model|n_embd|emb_dim|embed_dim|dim|width"
 _HEADS = r"(num_|n_)?(decoder_|encoder_)?(attention_)?heads?"
@@ -54,10 +56,10 @@ def full_size_config(model_type: str) -> Any:
 def tiny_model(model_type: str, *, for_images: bool = False) -> Any:
     config = full_size_config(model_type)
     build, keys = model_class(model_type), config.to_dict()
-    window = (keys.get("vision_config") or {}).get("window_size")
+    in_pixels = {key: value for key, value in (keys.get("vision_config") or {}).items() if key in _IN_PIXELS}
     _narrow(keys)
     if for_images:
-        _fit_tower(keys, window, FOR_IMAGES.get(model_type, {}))
+        _fit_tower(keys, in_pixels, FOR_IMAGES.get(model_type, {}))
     deep = _on_meta(build, type(config), keys)
     for part in _parts(keys):
         keys = _shallowest(build, type(config), keys, part, _kinds(deep))
@@ -70,11 +72,13 @@ def tiny_model(model_type: str, *, for_images: bool = False) -> Any:
     return model
 
 
-def _fit_tower(keys: dict[str, Any], window: int | None, changes: dict[str, Any]) -> None:
-    """Many default configs join a tower and a text model of different widths. A tower's window is in pixels."""
+def _fit_tower(keys: dict[str, Any], in_pixels: dict[str, Any], changes: dict[str, Any]) -> None:
+    """Many default configs join a tower and a text model of different widths. An image needs many tokens."""
     vision, text = keys.get("vision_config") or {}, keys.get("text_config") or keys
     output = "out_hidden_size" if "out_hidden_size" in vision else "hidden_size" if "embed_dim" in vision else None
-    vision |= ({output: text.get("hidden_size")} if output else {}) | ({"window_size": window} if window else {})
+    vision |= ({output: text.get("hidden_size")} if output else {}) | in_pixels
+    text |= dict.fromkeys(_find(text, "vocab_size(_per_layer_input)?"), VOCABULARY_WITH_IMAGES)
+    text |= {key: max(text[key], 8192) for key in _find(text, "max_position_embeddings")}
     vision |= changes.get("vision_config", {})
     keys |= {key: value for key, value in changes.items() if key != "vision_config"}
 

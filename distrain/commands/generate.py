@@ -28,6 +28,7 @@ from distrain.results.export import round_as_exported
 from distrain.results.result_form import stop_tokens
 from distrain.rollouts.check import Decoding, choose_decoding
 from distrain.rollouts.decoder import Decoder
+from distrain.rollouts.media import with_images
 from distrain.rollouts.prompting import check_prompts, requests_for, samples_of
 from distrain.rollouts.requests import Completion, Request, Sampling
 from distrain.rollouts.sample import Sample
@@ -80,7 +81,8 @@ class SavedModel:
         sampling = Sampling(temperature, top_p, obeys_generation_config=True)
         requests = requests_for(prompts, max_new_tokens, n, key=[int(seed)])
         check_prompts(self.spec.model_class, prompts, self.positions)
-        lazy_model = loading.reopen(self.source, self.spec)
+        lazy_model = loading.reopen(self.source, self.spec, with_vision=any(prompt.images for prompt in prompts))
+        requests = with_images(requests, prompts, lazy_model.model, self.images)
         keys = self._generation_keys(lazy_model)
         return samples_of(
             prompts, self._sample(lazy_model, keys, requests, sampling), self.tokenizer, stop_tokens(keys)

@@ -59,6 +59,7 @@ class ImageForward:
 
     def __init__(self, model: Any) -> None:
         self.model, self.token_id = model, placeholder_id(model.config)
+        self.pad_id = getattr(model.config.get_text_config(), "pad_token_id", None) or 0
         in_towers = vision_modules(model)
         self._own_modules = [module for module in model.modules() if module not in in_towers]
         accepted = inspect.signature(model.forward).parameters
@@ -155,12 +156,11 @@ class ImageForward:
         if not is_stray_BL.any():
             yield {}
             return
-        pad, first = self.model.config.get_text_config().pad_token_id or 0, int(is_placeholder_BL.argmax())
-        strays_BL = send(is_stray_BL, device)
+        strays_BL, first = send(is_stray_BL, device), int(is_placeholder_BL.argmax())
         with self.model.get_input_embeddings().register_forward_pre_hook(
             lambda _, args: torch.where(strays_BL, args[0].flatten()[first], args[0])
         ):
-            yield {"input_ids": send(np.where(is_stray_BL, pad, ids_BL), device)}
+            yield {"input_ids": send(np.where(is_stray_BL, self.pad_id, ids_BL), device)}
 
 
 class _TakesFeatures:

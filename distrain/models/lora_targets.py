@@ -84,7 +84,7 @@ def _vision_targets(model: Any, lora: LoraConfig, part: Part) -> dict[str, Any]:
     layers = {
         name: layer
         for name, layer in linear_layers(model, part).items()
-        if _is_one_matmul(layer) and name not in passed_by and not _inside(name, attention)
+        if type(layer).forward is nn.Linear.forward and name not in passed_by and not _inside(name, attention)
     }
     wanted = [target for target in lora.targets or () if not target.startswith("!")]
     excepted = [target[1:] for target in lora.targets or () if target.startswith("!")]

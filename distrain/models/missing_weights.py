@@ -91,4 +91,4 @@ def _names_in_the_base(source: ModelSource, spec: ModelSpec) -> Collection[str]:
         saved = read_config(next(each for each in source.lineage() if not each.is_adapter)).get("architectures") or ()
         if model_class.__name__ not in saved:
             model_class = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(stored.config), None)
-    return build_meta_model(model_class, stored.config).state_dict().keys() if model_class else ()
+    return build_meta_model(model_class, stored.config, with_vision=True).state_dict().keys() if model_class else ()

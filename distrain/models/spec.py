@@ -145,6 +145,8 @@ class ModelSpec:
 
     def add_vision(self) -> None:
         architecture = self.architecture
+        if self.recipe.upcycle is not None:
+            raise UserError("model.upcycle makes a model of text alone. Remove it, or the rows with images.")
         if self.recipe.path is None:
             if self.recipe.train_vision is not True:
                 raise UserError("A new model's tower starts at random, and has to train. Set model.train_vision=true.")

@@ -38,13 +38,12 @@ def mark_parts(model: Any, names: Collection[str]) -> None:
 
 
 def _projectors_within(tower: nn.Module, width: int) -> Iterator[str]:
-    """The modules that come after the tower's own layers, and end at the text model's width."""
-    has_passed_layers = False
+    """The modules that end at the text model's width, other than the tower's embedding and its own layers."""
     for name, child in tower.named_children():
+        has_attention = any("Attention" in type(module).__name__ for module in child.modules())
         linear = [module for module in child.modules() if isinstance(module, nn.Linear)]
-        if has_passed_layers and any(layer.out_features == width for layer in linear):
+        if "embed" not in name and not has_attention and any(layer.out_features == width for layer in linear):
             yield name
-        has_passed_layers |= any(isinstance(module, nn.ModuleList) for module in child.modules())
 
 
 def part_of(model: nn.Module, name: str) -> Part | None:

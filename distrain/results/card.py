@@ -21,6 +21,8 @@ TOKEN_ROWS = (
 )
 DORA = "vLLM does not load a DoRA adapter: serve `distrain export --merge`."
 
+_OF_PROCESSORS = ("processor_config.json", "preprocessor_config.json")
+
 
 def model_card(
     notes: dict[str, Any],
@@ -36,8 +38,9 @@ def model_card(
     """
     facts = notes["card"]
     adapted = source.base if form is not Form.MODEL else None
+    sees = is_multimodal(lazy_model.model_class) and any(b"image_processor" in files.get(n, b"") for n in _OF_PROCESSORS)
     parts = [
-        f"---\n{yaml.safe_dump(_header(facts, adapted), sort_keys=False)}---",
+        f"---\n{yaml.safe_dump(_header(facts, adapted, sees), sort_keys=False)}---",
         f"# {_title(facts, adapted) or lazy_model.model_class.__name__}",
         f"Made with distrain{' on ' + _data(facts) if facts.get('data') else ''}.{_first_base(facts)}",
         _table("setting", facts.get("settings", {}) | {"dtype": notes["precision"]}),
@@ -50,13 +53,13 @@ def model_card(
     return redact("\n\n".join(filter(None, parts))) + "\n"
 
 
-def _header(facts: Facts, adapted: ModelSource | None) -> dict[str, Any]:
+def _header(facts: Facts, adapted: ModelSource | None, sees: bool) -> dict[str, Any]:
     stages = facts.get("earlier", [])
     ancestors = [(facts.get("base"), facts.get("commit")), *((stage["name"], stage["commit"]) for stage in stages)]
     nearest_on_hub = next((name for name, commit in reversed(ancestors) if commit), None)
     header = {
         "library_name": "peft" if adapted else "transformers",
-        "pipeline_tag": "text-generation",
+        "pipeline_tag": "image-text-to-text" if sees else "text-generation",
         "base_model": adapted.hub_name if adapted else nearest_on_hub,
         "datasets": list(dict.fromkeys(name for stage in [*stages, facts] for name in stage.get("datasets", []))),
         "tags": ["distrain", "lora"] if adapted else ["distrain"],
