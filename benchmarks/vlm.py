@@ -49,8 +49,8 @@ _SPECIAL_TOKENS = [
 ]
 _TEMPLATE = (
     "<|im_start|>{% for message in messages %}{{ message.role }} {% if message.content is string %}"
-    "{{ message.content }}{% else %}{% for part in message.content %}{{ part.text or '<image>' }}{% endfor %}{% endif %}"
-    "<end_of_utterance>{% endfor %}{% if add_generation_prompt %}assistant {% endif %}"
+    "{{ message.content }}{% else %}{% for part in message.content %}{{ part.text or '<image>' }}{% endfor %}"
+    "{% endif %}<end_of_utterance>{% endfor %}{% if add_generation_prompt %}assistant {% endif %}"
 )
 
 

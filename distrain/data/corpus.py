@@ -291,7 +291,7 @@ class _Setup:
                 files[f"{rows.source.key}.ignore"] = str(checksum)
             if rows.image_files and self.images:
                 files[f"{rows.source.key}.images"] = key_of(rows.image_files)
-                files["image processor"] = self.images.settings.fingerprint
+                files["image processor"] = self.images.fingerprint
         if any(source.has_pairs or source.has_prompts for source in self.sources):
             files["rows"] = "pairs" if self.sources[0].has_pairs else "prompts"
         return loaded, self.tokenizing.fingerprints | files

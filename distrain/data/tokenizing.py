@@ -62,7 +62,7 @@ class Tokenizing:
     ) -> None:
         self.data, self.cache, self.source_count = data, cache, len(sources)
         self.encoder = RecordEncoder(tokenizer, data, max_length, images)
-        self.processor_key = images.settings.fingerprint if images else None
+        self.processor_key = images.settings.cache_key if images else None
         self.narrow = tokenizer is None or len(tokenizer) <= 1 << 16
         self.fingerprints = {
             "tokenizer": tokenizer_fingerprint(tokenizer),

@@ -34,6 +34,8 @@ def training_steps(
                 with making_a_batch():
                     whole, own = reader.read(step, progress.cursor)
                 prefetch = partial(reader.prefetch, step + 1, progress.cursor + whole.taken)
+                if module.loader.images:  # threads then have this whole step to decode the next one's
+                    prefetch()
                 report = take_step(module, whole, own, schedule.lr(step), progress, prefetch)
             progress.data = source.position(progress.cursor)
             yield report
@@ -69,7 +71,7 @@ class _Reader:
 
     def prefetch(self, step: int, cursor: int) -> None:
         """A row that cannot be read fails its own step, and not the one before, which may yet be saved."""
-        if self.source.may_read_ahead and step <= self.last_step:
+        if self.source.may_read_ahead and step <= self.last_step and step not in self._ahead:
             with suppress(Exception):
                 self._ahead = {step: self.read(step, cursor)}
 

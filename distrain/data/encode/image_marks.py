@@ -8,6 +8,7 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
+from distrain.data.read.fields import is_blank
 from distrain.data.read.records import RowError
 
 IMAGE = "\ufde0\ufde1"  # of code points that Unicode leaves to programs
@@ -35,7 +36,7 @@ class RecordImages:
         """Takes what it reads out of `part`."""
         self.has_marks, index = True, part.pop("index", None)
         holders = {key: part.pop(key) for key in (*_ENCODED, *_HOLDERS) if key in part}
-        image = image_in(holders, place) if any(value not in ("", {}) for value in holders.values()) else index
+        image = image_in(holders, place) if not all(map(is_blank, holders.values())) else index
         if image is None:
             return IMAGE
         known = next((at for at, other in enumerate(self.in_parts) if other is image or other == image), None)
@@ -52,9 +53,11 @@ def is_image_part(kind: Any, part: dict[str, Any]) -> bool:
 
 def image_in(value: Any, place: str) -> Any:
     """The path, URI, bytes or PIL image within the objects that providers and `datasets` wrap it in."""
+    if hasattr(value, "shape"):
+        raise RowError(f"field {place!r} is an array, which may be laid out in several ways. Give a PIL image")
     if not isinstance(value, dict):
         return value
-    key = next((key for key in (*_ENCODED, *_HOLDERS) if value.get(key) not in (None, "", b"")), None)
+    key = next((key for key in (*_ENCODED, *_HOLDERS) if not is_blank(value.get(key))), None)
     if key is None:
         raise RowError(f"field {place!r} holds no path, data URI or bytes of an image. Correct it, or remove the row")
     is_base64 = key in _ENCODED and isinstance(value[key], str) and not value[key].startswith("data:")

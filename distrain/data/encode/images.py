@@ -155,7 +155,7 @@ class ImageEncoder:
         if self._processing is None:
             values.findings.refuse(field, self._refusal)
         given = from_json_text(values.take(name))
-        if not isinstance(given, list | tuple):
+        if not isinstance(given, list | tuple) and getattr(given, "ndim", None) != 1:  # as pandas holds a list
             return [image_in(given, field)]
         return [image_in(item, f"{field}[{at}]") for at, item in enumerate(given)]
 

@@ -98,7 +98,8 @@ def decode(data: bytes) -> Image.Image:
             raise BadImage(f"has {image.width:,} x {image.height:,} pixels, more than the limit of {MAX_PIXELS:,}")
         is_animated = image.format != "MPO" and getattr(image, "is_animated", False)  # an MPO is a photo with previews
         image.load()
-        ImageOps.exif_transpose(image, in_place=True)
+        with suppress(Exception):  # the picture is whole even if its EXIF data is not
+            ImageOps.exif_transpose(image, in_place=True)
         image = _in_rgb(image)
     except (BadImage, MemoryError):
         raise

@@ -27,7 +27,7 @@ def has_processor(folder: str | Path) -> bool:
     )
 
 
-def load_processor(folder: str, tokenizer: Any, changes: Mapping[str, Any], trust_remote_code: bool) -> Any:
+def load_processor(folder: str, tokenizer: Any, trust_remote_code: bool, changes: Mapping[str, Any]) -> Any:
     """`changes` are to the settings of the processor and of its image processor."""
     try:
         return _load(folder, copy.deepcopy(tokenizer), changes, trust_remote_code)  # some add tokens to it
@@ -57,7 +57,7 @@ def changed_files(folder: str, processor: Any, changes: Mapping[str, Any]) -> di
         for settings in filter(None, (whole.get("image_processor"), of_images)):
             settings[name] = value
     files = {PROCESSOR_FILE: whole, IMAGE_PROCESSOR_FILE: of_images}
-    return {name: settings for name, settings in files.items() if changes and settings}
+    return {name: settings for name, settings in files.items() if settings}
 
 
 def _load(folder: str, tokenizer: Any, changes: Mapping[str, Any], trust_remote_code: bool) -> Any:

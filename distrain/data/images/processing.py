@@ -4,11 +4,12 @@ No architecture is named here. The tokens are found by giving the processor a bl
 """
 
 import copy
+import json
 import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -55,7 +56,7 @@ class ImageSettings:
         return {"images": notes} if any(notes.values()) else {}
 
     @property
-    def fingerprint(self) -> str:
+    def cache_key(self) -> str:
         return key_of(loading.processor_files(self.folder), self.max_pixels, sorted(self.processor_kwargs.items()))
 
 
@@ -173,6 +174,15 @@ class ImageProcessing:
 
     def changed_files(self) -> dict[str, dict[str, Any]]:
         """The processor's files with the recipe's changes, by which a result is served as it was trained."""
+        return self._files if self._loaded.changes else {}
+
+    @property
+    def fingerprint(self) -> str:
+        """The same whether a change is the recipe's, or already in the files, as it is in a checkpoint's."""
+        return key_of(json.dumps(self._files, sort_keys=True), self._loaded.max_pixels)
+
+    @property
+    def _files(self) -> dict[str, dict[str, Any]]:
         return loading.changed_files(self.settings.folder, self.processor, self._loaded.changes)
 
     def require_usable(self) -> None:
@@ -228,30 +238,29 @@ class ImageProcessing:
         settings, changes = self.settings, dict(self.settings.processor_kwargs)
         if self.tokenizer is None:
             raise UserError("Rows with images need the model's tokenizer, and it has none. Set model.tokenizer.")
-        folder = settings.folder
-        processor = loading.load_processor(folder, self.tokenizer, changes, settings.trust_remote_code)
-        if settings.max_pixels and (limit := _own_limit(processor, settings.max_pixels)):
-            changes |= limit
-            return _Loaded(
-                loading.load_processor(folder, self.tokenizer, changes, settings.trust_remote_code), changes, None
-            )
-        return _Loaded(processor, changes, settings.max_pixels)
+        load = partial(loading.load_processor, settings.folder, self.tokenizer, settings.trust_remote_code)
+        processor = load(changes)
+        limit = _own_limit(processor, settings.max_pixels) if settings.max_pixels else {}
+        if limit is None:
+            return _Loaded(processor, changes, settings.max_pixels)
+        return _Loaded(load(changes | limit) if limit else processor, changes | limit, None)
 
 
-def _own_limit(processor: Any, max_pixels: int) -> dict[str, Any]:
-    """The settings by which the processor keeps to `max_pixels` itself; none if images are to be scaled before it."""
-    size = {
-        name: value for name, value in dict(getattr(processor.image_processor, "size", None) or {}).items() if value
-    }
-    if loading.is_image_setting(processor.image_processor, "max_pixels"):
-        has_minimum = loading.is_image_setting(processor.image_processor, "min_pixels")
-        is_too_high = has_minimum and size.get("shortest_edge", 0) > max_pixels
+def _own_limit(processor: Any, max_pixels: int) -> dict[str, Any] | None:
+    """The changes by which the processor keeps to `max_pixels` itself; None if images must be scaled before it."""
+    image_processor, side = processor.image_processor, math.isqrt(max_pixels)
+    size = {name: value for name, value in dict(getattr(image_processor, "size", None) or {}).items() if value}
+    if loading.is_image_setting(image_processor, "max_pixels"):
+        is_too_high = (
+            loading.is_image_setting(image_processor, "min_pixels") and size.get("shortest_edge", 0) > max_pixels
+        )
         return {"max_pixels": max_pixels} | ({"min_pixels": max_pixels} if is_too_high else {})
-    side = math.isqrt(max_pixels)
-    if size.keys() == {"longest_edge"} and side < (longest := size["longest_edge"]):
-        scales_up_again = _probe(processor, (side, side)) == _probe(processor, (longest, longest))
-        return {"size": {"longest_edge": side}} if scales_up_again else {}
-    return {}
+    if size.keys() != {"longest_edge"}:
+        return None
+    if side >= (longest := size["longest_edge"]):
+        return {}
+    scales_up_again = _probe(processor, (side, side)) == _probe(processor, (longest, longest))
+    return {"size": {"longest_edge": side}} if scales_up_again else None
 
 
 def _placeholder(processor: Any) -> str:
