@@ -14,6 +14,7 @@ from distrain.runtime.failures import explained
 
 _FILE_MODULE_PREFIX = "_distrain_file_"
 _FRAMES_SHOWN = 4
+_BEING_RUN: list[ModuleType] = []
 
 
 def run_file(path: Path) -> ModuleType:
@@ -23,7 +24,11 @@ def run_file(path: Path) -> ModuleType:
     module.__file__ = str(path.resolve())
     sys.modules[name] = module  # transformers reads a model class's source through its module
     _make_importable(path.resolve().parent)
-    exec(compile(path.read_bytes(), module.__file__, "exec"), module.__dict__)
+    _BEING_RUN.append(module)
+    try:
+        exec(compile(path.read_bytes(), module.__file__, "exec"), module.__dict__)
+    finally:
+        _BEING_RUN.pop()
     return module
 
 
@@ -45,7 +50,7 @@ def find_code(reference: Any, key: str) -> Any:
     place, _, name = reference.rpartition(":")
     _make_importable(Path.cwd())
     try:
-        module = run_file(Path(place)) if place.endswith(".py") else importlib.import_module(place)
+        module = _module_of(Path(place)) if place.endswith(".py") else importlib.import_module(place)
         found = functools.reduce(getattr, name.split("."), module)
     except (ImportError, OSError, AttributeError, SyntaxError, ValueError) as error:
         raise UserError(
@@ -55,6 +60,13 @@ def find_code(reference: Any, key: str) -> Any:
     if not callable(found):
         raise UserError(f"{key}: {reference} is a {type(found).__name__}. Name a function or a class.")
     return found
+
+
+def _module_of(file: Path) -> ModuleType:
+    """The script that is running is not run again: it would start its training or evaluation again, without end."""
+    running = [sys.modules["__main__"], *_BEING_RUN]
+    same = (each for each in running if Path(getattr(each, "__file__", None) or "").resolve() == file.resolve())
+    return next(same, None) or run_file(file)
 
 
 class UserFunction:

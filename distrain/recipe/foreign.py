@@ -39,13 +39,13 @@ OURS_FOR_THEIRS = {
     "data.eval": "eval_file|validation_file test_datasets eval_dataset dataset_test_split",
     "data.eval_fraction": "val_set_size|val_size validation_split_percentage test_size",
     "data.max_length": "max_seq_length|max_length|block_size|model_max_length|sequence_len|cutoff_len max_seq_len "
-    "seq_len max_prompt_length max_completion_length",
+    "seq_len max_prompt_length",
     "data.overlong": "excess_length_strategy",
     "data.learn": "train_on_inputs|train_on_prompt mask_history assistant_only_loss completion_only_loss",
     "data.chat_template (by default the tokenizer's)": "chat_template|chat_template_path|template|template_name "
     "chat_template_jinja",
     "data.chat_template_kwargs": "chat_template_kwargs enable_thinking",
-    "data.shuffle": "train_sampling_strategy disable_shuffling|curriculum_sampling",
+    "data.shuffle": "train_sampling_strategy disable_shuffling|curriculum_sampling shuffle_dataset",
     "data.cache_dir": "dataset_prepared_path tokenized_path",
     "data.workers": "tokenize_num_workers|preprocessing_num_workers|dataset_num_proc|dataset_processes "
     "dataloader_num_workers",
@@ -57,6 +57,12 @@ OURS_FOR_THEIRS = {
     "objective.sft_weight": "pref_ftx|rpo_alpha cpo_alpha loss_weights|dpo_loss_weights",
     "objective.reference": "ref_model",
     "objective.teacher": "teacher_model_name_or_path",
+    "objective.rewards": "reward_funcs",
+    "objective.reward_weights": "reward_weights",
+    "objective.scale_rewards": "scale_rewards",
+    "rollout.samples": "num_generations",
+    "rollout.max_new_tokens": "max_completion_length",
+    "rollout.temperature": "temperature",
     "train.global_batch_size": "batch_size train_batch_size",
     "train.global_batch_size (rows per step, over all GPUs) and layout.micro_tokens (tokens per micro-batch)": (
         "per_device_train_batch_size|micro_batch_size per_device_eval_batch_size gradient_accumulation_steps"
@@ -106,6 +112,10 @@ OURS_FOR_THEIRS = {
     "no key: sequence packing is always on, but a batch counts examples; raise train.global_batch_size to match": (
         "packing|sample_packing|neat_packing"
     ),
+    "no key: each step samples from the current weights, and makes one update": "num_iterations steps_per_generation "
+    "generation_batch_size",
+    "no key: only rollout.temperature shapes the distribution that is sampled": "top_p top_k min_p repetition_penalty "
+    "generation_kwargs",
     "no key: stop tokens are found in the chat template, and learned": "eot_tokens",
     "no key: only text is learned, and rows with images, audio or video are refused": "processor_type "
     "image_max_pixels video_max_pixels",

@@ -101,7 +101,7 @@ def facts_of(source: ModelSource, saved_at: Path | None = None) -> Facts:
         key: line[key]
         for line in lines
         for key in line
-        if re.match("loss$|eval_loss|eval_reward_accuracy|perplexity", key)
+        if re.match("loss$|eval_loss|eval_reward($|/|_accuracy)|perplexity", key)
     }
     length = {"steps": step - origin.get("first_step", 0), "tokens": sum(e.get("tokens", 0) for e in lines) or None}
     return origin | {

@@ -24,11 +24,16 @@ _NOT_NEEDED = re.compile(
     |use_unsloth|\w+_kernels?|cut_cross_entropy|(model|tokenizer)_type|dataset_prepared_path|fsdp_version|pad_to_\w+
     |padding_free|packing_strategy|precompute_ref_\w+|disable_dropout|ref_model_(mixup_alpha|sync_steps)
     |quantize_moe_experts|experts_implementation|use_(scatter|sonic)moe|skip_prepare_dataset|low_cpu_mem_usage|device_map
+    |use_vllm|vllm_\w+|cache_implementation|use_transformers_\w+|transformers_continuous_\w+|ds3_gather_for_generation
+    |log_(completions|multimodal|unique_prompts)|num_completions_to_print|epsilon(_high)?|delta|(sapo|vespo)_\w+
+    |entropy_(target|coef_\w+)|importance_sampling_level|use_bias_correction_kl|num_generations_eval
     |discopop_tau|f_alpha_divergence_coef|assistant_only_loss|dataset_dir""",
     re.VERBOSE,
 )
 _AS_HERE: Keys = {"truncation_mode": "keep_start", "f_divergence_type": "reverse_kl", "mix_strategy": "concat"}
 _AS_HERE |= {"chat_template": "tokenizer_default", "dataset_text_field": "text", "simpo_gamma": 0.5}
+_AS_HERE |= dict.fromkeys(("top_p", "repetition_penalty", "num_iterations", "top_entropy_quantile"), 1)
+_AS_HERE |= {"multi_objective_aggregation": "sum_then_normalize"}
 # Each trainer is known by these keys, and has these defaults where they are not Trainer's.
 _TRAINERS: dict[str, tuple[str, Keys]] = {
     "Axolotl": (

@@ -7,12 +7,12 @@ from distrain.errors import UserError
 from distrain.recipe.section import Amount, PositiveAmount
 
 _LOSSES = {"sigmoid": "dpo", "sigmoid_norm": "dpo", "ipo": "ipo", "simpo": "simpo", "orpo": "orpo"}
-_DISTILLATION = "distillation of another kind (objective.name=distill learns your rows from a teacher's logits)"
+_DISTILLATION = "distillation of another kind (write objective.name=distill, with or without on_policy, by hand)"
 # TRL's files name no trainer, so the keys of its other config classes tell, even when they are null.
 _OTHER_TRL_CONFIGS = {
     "lmbda teacher_model_name_or_path teacher_server_urls": _DISTILLATION,
     "desirable_weight undesirable_weight": "KTO",
-    "num_generations reward_model_path reward_funcs num_ppo_epochs": "online reinforcement learning",
+    "num_generations reward_model_path reward_funcs num_ppo_epochs": "online reinforcement learning of another kind than GRPO",
     "center_rewards_coefficient step_separator": "a reward model",
 }
 _OTHER_KINDS = {
@@ -92,4 +92,4 @@ def _name(theirs: Arguments) -> str | None:
 
 
 def _refuse(theirs: Arguments, kind: str) -> NoReturn:
-    raise UserError(f"{theirs.path} is for {kind}, and distrain trains only sft, pretrain, dpo, ipo, simpo and orpo.")
+    raise UserError(f"{theirs.path} is for {kind}, and distrain trains only sft, pretrain, dpo, ipo, simpo, orpo and, from TRL's files, grpo.")

@@ -9,6 +9,7 @@ from distrain.commands.convert.arguments import Arguments, Keys, Name, given
 from distrain.commands.convert.data import data_keys
 from distrain.commands.convert.model import model_keys
 from distrain.commands.convert.objective import objective_keys
+from distrain.commands.convert.reinforcement import grpo_keys, is_grpo, prompt_keys, prompts_per_step
 from distrain.errors import UserError
 from distrain.recipe.section import Amount, Fraction, PositiveAmount, PositiveCount, Texts
 
@@ -28,24 +29,28 @@ _METRICS = {"loss": "loss", "rewards/accuracies": "reward_accuracy", "rewards/ma
 
 
 def recipe_keys(theirs: Arguments, ranks: int) -> Keys:
-    objective = objective_keys(theirs)
+    sections = grpo_keys(theirs) if is_grpo(theirs) else {"objective": objective_keys(theirs)}
+    objective, rollout = sections["objective"], sections.get("rollout")
     length, data, model = _length(theirs), data_keys(theirs), model_keys(theirs)
     if objective and data.get("learn") == "all":
         del data["learn"]
         theirs.leave("train_on_inputs", "a preference loss counts only the answers")
+    batch = _global_batch(theirs, ranks)
+    if rollout:
+        batch, data = prompts_per_step(theirs, batch, rollout["samples"]), data | prompt_keys(theirs)
     log_every = _interval(theirs, "logging_steps", length, 500)
     return {
         "output_dir": theirs.take("output_dir", str, "trainer_output"),
         "seed": theirs.take("seed", int, 42),
         "model": model,
         "data": data,
-        "objective": objective,
+        **sections,
         "train": {
-            "global_batch_size": _global_batch(theirs, ranks),
+            "global_batch_size": batch,
             **length,
             "precision": _precision(theirs),
             **_evaluation(theirs, any(key.startswith("eval") for key in data), length, log_every),
-            **given(eval_at_start=theirs.take("eval_on_start", bool) or None, best=_best(theirs)),
+            **given(eval_at_start=theirs.take("eval_on_start", bool) or None, best=_best(theirs, "reward" if rollout else "loss")),
         },
         "optim": _optim(theirs) | _lora_plus(theirs, model),
         "layout": _layout(theirs),
@@ -107,12 +112,15 @@ def _strategy(theirs: Arguments, kind: str, default: str) -> str:
     return theirs.take(f"{kind}_strategy", Literal["no", "steps", "epoch", "best"], default)
 
 
-def _best(theirs: Arguments) -> Keys | None:
+def _best(theirs: Arguments, usual: str) -> Keys | None:
     patience = theirs.take("early_stopping_patience", int) or None
     if not (theirs.take("load_best_model_at_end", bool) or patience):
         return None
-    metric = theirs.take("metric_for_best_model", str, "loss").removeprefix("eval_")
-    if metric not in _METRICS:
+    metric = theirs.take("metric_for_best_model", str, usual).removeprefix("eval_")
+    if usual != "loss" and metric == "loss":
+        theirs.leave("metric_for_best_model greater_is_better", f"an evaluation has no loss; the recipe has eval_{usual}")
+        return given(metric=f"eval_{usual}", patience=patience)
+    if metric not in (*_METRICS, usual):
         theirs.notes.append(f"train.best.metric is eval_{metric}: add a callback that returns it.")
     is_max = theirs.take("greater_is_better", bool, not metric.endswith("loss"))
     return given(metric=f"eval_{_METRICS.get(metric, metric)}", mode="max" if is_max else "min", patience=patience)

@@ -19,17 +19,21 @@ from distrain.commands.plot.axes import positions
 from distrain.commands.plot.curves import Curves, ExpertLoad
 
 PANELS = {
+    "reward": "Reward (dots: held out)",
     "loss": "Training loss",
     "eval_loss": "Evaluation loss",
     "mtp_loss": "Multi-token prediction loss",
     "reward_accuracy": "Reward accuracy (dots: held out)",
     "reward_margin": "Reward margin (dots: held out)",
-    "kl": "KL from the teacher (dots: held out)",
+    "kl": "KL from the teacher or reference (dots: held out)",
+    "completion_tokens": "Tokens in a sample (dots: held out)",
+    "tied_groups": "Share of groups that tie",
     "lr": "Learning rate",
     "grad_norm": "Gradient norm",
     "tokens_per_s": "Tokens per second",
 }
 _NOISY = {"loss", "mtp_loss", "grad_norm", "tokens_per_s", "reward_accuracy", "reward_margin", "kl"}
+_NOISY |= {"reward", "completion_tokens", "tied_groups"}
 _LAYER_NAMES = 12  # on a panel's axis
 _STYLE = {
     "text.parse_math": False,  # a $ in a run's name is a $

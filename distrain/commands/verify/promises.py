@@ -22,6 +22,7 @@ from distrain.runtime.files import read_json
 
 _SAMPLED_ROWS = 200
 _SGD_TOLERANCE = 1e-3
+_SAMPLER_GAP_FACTOR = 5  # on the tolerance: single tokens' errors do not cancel, as they do in a loss
 # The running mean of the gradient, as AdamW, Muon, and bitsandbytes' 8-bit and 32-bit optimizers name it.
 _MEAN_GRADIENTS = ("exp_avg", "momentum", "absmax1", "state1")
 
@@ -40,8 +41,13 @@ def _tolerance(trials: Trials) -> float:
 
 def _largest_difference(found: list[dict[str, Any]], expected: list[dict[str, Any]]) -> float:
     steps = zip(found, expected, strict=False)
-    pairs = [(ours[key], theirs[key]) for ours, theirs in steps for key in ("loss", "grad_norm")]
+    pairs = [(ours[key], theirs[key]) for ours, theirs in steps for key in _compared(theirs)]
     return max(np.inf if None in pair else abs(pair[0] - pair[1]) / max(abs(pair[1]), 1e-12) for pair in pairs)
+
+
+def _compared(line: dict[str, Any]) -> tuple[str, ...]:
+    """A policy gradient's loss is a sum of terms that nearly cancel, so its relative error says nothing."""
+    return ("reward" if "reward" in line else "loss", "grad_norm")
 
 
 def _rows(trials: Trials, cursor: int, count: int) -> list[Row]:
@@ -60,10 +66,13 @@ def splitting(trials: Trials) -> Finding:
         return Finding(None, "model.adapter has dropout, whose masks differ with the split.")
     if trials.job.balancing.method == "model":
         return Finding(None, "moe.balance=model is outside this promise: the model's own loss depends on the split.")
-    difference = _largest_difference(trials.split.steps, trials.whole.steps)
+    may_draw_others = trials.samples and trials.job.machine.precision != "fp32"  # once rounding has moved the weights
+    steps = trials.split.steps[: 1 if may_draw_others else 2]
+    difference = _largest_difference(steps, trials.whole.steps)
     return Finding(
         difference <= _tolerance(trials),
-        f"With one row per micro-batch, the loss and gradient norm of two steps differ by {difference:.1e} at most "
+        f"With one row per micro-batch, the {_compared(steps[0])[0]} and gradient norm of "
+        f"{'two steps' if len(steps) > 1 else 'a step'} differ by {difference:.1e} at most "
         f"from those with {trials.plan.layout.micro_tokens:,} tokens per micro-batch "
         f"({_tolerance(trials):g} is allowed in {trials.job.machine.precision}).",
     )
@@ -71,17 +80,22 @@ def splitting(trials: Trials) -> Finding:
 
 def inference(trials: Trials) -> Finding:
     corpus = trials.job.corpus
-    rows = _rows(trials, 0, min(_SAMPLED_ROWS, corpus.train.rows_per_epoch))
+    rows = trials.samples.rows if trials.samples else _rows(trials, 0, min(_SAMPLED_ROWS, corpus.train.rows_per_epoch))
     bos = getattr(corpus.tokenizer, "bos_token_id", None)
     doubled = sum(len(row) > 1 and row.input_ids[0] == row.input_ids[1] == bos for row in rows)
     stopping = sum(bool(np.isin(row.labels, corpus.stop_token_ids).any()) for row in rows)
     learned = sum(int((row.labels != IGNORE_INDEX).sum()) for row in rows) / sum(map(len, rows))
     saved = read_json(trials.whole.folder.final / "generation_config.json").get("eos_token_id")
     unsaved = set(corpus.stop_token_ids) - set(saved if isinstance(saved, list) else [saved])
+    holds, of_sampler = stopping > 0 or not corpus.answer_stop_ids, ""
+    if trials.samples:  # they are too short to be sure of a stop token
+        gap = max(line["sampler_gap"] for line in trials.whole.steps)
+        holds = gap <= _SAMPLER_GAP_FACTOR * _tolerance(trials)
+        of_sampler = f" The sampler's log-probabilities are {gap:.1e} from the trainer's, on average."
     return Finding(
-        not doubled and not unsaved and (stopping > 0 or not corpus.answer_stop_ids),
+        not doubled and not unsaved and holds,
         f"Of {len(rows)} rows, {doubled} begin with two BOS and {stopping} learn a stop token; {learned:.0%} of their "
-        f"tokens are learned. The saved model stops at {saved}, and training at {corpus.stop_token_ids}.",
+        f"tokens are learned. The saved model stops at {saved}, and training at {corpus.stop_token_ids}.{of_sampler}",
     )
 
 
@@ -143,7 +157,7 @@ def saving(trials: Trials) -> Finding:
         )
     if _has_dropout(trials):
         return Finding(None, "model.adapter has dropout, so a training step's loss is not the saved model's.")
-    rows = _rows(trials, total_over(batch, 0, 2), at_step(batch, 3))
+    rows = trials.samples.rows if trials.samples else _rows(trials, total_over(batch, 0, 2), at_step(batch, 3))
     rows = list(map(job.images.decoded, rows)) if job.images else rows
     losses = stock_losses(trials.whole.checkpoint(2).path, job.spec, rows, trials.world.device)
     stock, trained = (_of_chosen_answers if job.recipe.objective.takes_pairs else _of_all_tokens)(trials, rows, losses)
@@ -157,6 +171,8 @@ def saving(trials: Trials) -> Finding:
 def _of_all_tokens(trials: Trials, rows: list[Row], losses: list[np.ndarray]) -> tuple[float, float]:
     """The mean cross-entropy in stock libraries, and in training. Where that is the loss, it has the rows' weights."""
     line, losses_N = trials.whole.steps[2], np.concatenate(losses)
+    if trials.samples:
+        return losses_N.mean(), trials.samples.cross_entropy
     if "cross_entropy" not in line:
         losses_N = losses_N * np.concatenate([row.learned_values(LOSS_WEIGHT, 1.0) for row in rows])
     trained = line.get("cross_entropy", line["loss"])

@@ -6,6 +6,7 @@ import math
 import re
 import signal
 import sys
+import zlib
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -14,6 +15,7 @@ from typing import Any
 import torch
 
 from distrain.checkpoint.format import WEIGHTS, Checkpoint, Progress
+from distrain.data.row import Row
 from distrain.engines.base import Engine
 from distrain.errors import UserError
 from distrain.models.config_keys import refuse_idle_keys
@@ -25,11 +27,12 @@ from distrain.runtime.run_folder import RunFolder
 from distrain.runtime.signals import StopRequest
 from distrain.runtime.world import World
 from distrain.training import trainer
+from distrain.training.rollout_source import source_outside_a_run
 from distrain.training.setup import build, plan, prepare
-from distrain.training.sources import CorpusSource
 from distrain.training.train_module import TrainModule
 
 STEPS = 3
+_MOST_SAMPLES, _MOST_NEW_TOKENS = 4, 32
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,14 @@ class Outcome:
 
     def checkpoint(self, step: int) -> Checkpoint:
         return Checkpoint(self.folder.checkpoint(step))
+
+
+@dataclass(frozen=True)
+class Samples:
+    """The rows of a step of rollouts, and the mean cross-entropy that the trainer gives their sampled tokens."""
+
+    rows: list[Row]
+    cross_entropy: float
 
 
 class Trials:
@@ -66,6 +77,7 @@ class Trials:
         self.stopped = self._run("resumed", stop=stop)
         self.resumed = self._run("resumed")
         self._probe_the_update()
+        self.samples = self._sample_step_3() if self.recipe.objective.takes_prompts else None
         self._log()
 
     def _log(self, *, silent: bool = False) -> None:
@@ -90,10 +102,20 @@ class Trials:
         self.sgd_step_ratio = self._sgd_step_ratio(module) if shows_gradient else None
 
     def _step_at_lr_1(self, module: TrainModule, divisor: float = 1) -> float:
-        whole = CorpusSource(self.job).batch(1, 0)
+        whole = source_outside_a_run(self.job, module).batch(1, 0)
         batch = module.loader.load(whole.rows, whole.ids)
-        counts: dict[str, Any] = {name: count * divisor for name, count in batch.counts.items()}
+        counts: dict[str, Any] = {name: count * divisor for name, count in {**batch.counts, **whole.counts}.items()}
         return module.step(replace(batch, counts=counts), 1.0, Progress(loss_scale=1.0)).grad_norm
+
+    def _sample_step_3(self) -> Samples:
+        """As the unbroken run did, from its checkpoint of step 2."""
+        gc.collect()
+        checkpoint = self.whole.checkpoint(2)
+        job = prepare(self.recipe, self.world, checkpoint=checkpoint)
+        module = build(job, plan(job, self.world), self.world)
+        whole = source_outside_a_run(job, module).batch(STEPS, checkpoint.progress.cursor)
+        rows = [whole.rows.row(id) for id in whole.ids.tolist()]
+        return Samples(rows, -torch.cat(module.logprobs(rows)).mean().item())
 
     def _sgd_step_ratio(self, module: TrainModule) -> float:
         """SGD keeps no state that shows a gradient, but at lr=1 the weights move by the clipped gradient's norm."""
@@ -141,4 +163,20 @@ def _shortened(recipe: Recipe, ranks: int) -> Recipe:
     ]
     if recipe.layout.deepspeed:  # its values are tied to the recipe's
         overrides = [word for word in overrides if not word.startswith(("train.global_batch_size", "optim."))]
-    return load_recipe(recipe, overrides)
+    shortened = load_recipe(recipe, overrides)
+    return _with_short_rollouts(shortened) if recipe.objective.takes_prompts else shortened
+
+
+def _with_short_rollouts(recipe: Recipe) -> Recipe:
+    """The user's rewards are called, but weigh nothing: they may all tie, or differ from one call to the next."""
+    objective, rollout = recipe.objective, recipe.rollout
+    if objective.rewards:
+        weights = (0.0,) * len(objective.rewards)
+        objective = objective.model_copy(update={"rewards": (*objective.rewards, checksum), "reward_weights": (*weights, 1.0)})
+    short = {"samples": min(rollout.samples, _MOST_SAMPLES), "max_new_tokens": min(rollout.max_new_tokens, _MOST_NEW_TOKENS)}
+    return recipe.model_copy(update={"objective": objective, "rollout": rollout.model_copy(update=short)})
+
+
+def checksum(completion_ids: list[list[int]]) -> list[float]:
+    """A reward that tells any two different samples apart."""
+    return [zlib.crc32(str(ids).encode()) / 2**32 for ids in completion_ids]
