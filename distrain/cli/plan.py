@@ -60,6 +60,7 @@ def _lines(plan: dict[str, Any]) -> list[str]:
         ("rows", f"{plan['mean_row_tokens']:,} tokens on average, and up to {plan['largest_row_tokens']:,}"),
         *(("epochs" if at == 0 else "", line) for at, line in enumerate(_sources(plan))),
         ("time", "gpu" in plan and _time(plan)),
+        ("sampling", "kv_cache_gib" in plan and _sampling(plan)),
         ("checkpoint", f"{plan['checkpoint_gib']:,.2f} GiB each"),
         ("layout", _overrides(plan)),
         ("traffic", _traffic(plan)),
@@ -104,6 +105,12 @@ def _time(plan: dict[str, Any]) -> str:
     cause = "as the network allows only" if plan["network_bound"] else "assuming"
     speed = f"{plan['tokens_per_second']:,.0f} tokens/s, {cause} {plan['mfu']:.0%} MFU"
     return f"about {plan['hours']:,.2f} hours at {speed}" if plan["hours"] else speed
+
+
+def _sampling(plan: dict[str, Any]) -> str:
+    samples = f"{plan['samples_per_rank']:,} samples a rank and step, {plan['samples_at_once']:,} at a time"
+    time = f", in about {plan['sampling_seconds']:,.1f} s" if "sampling_seconds" in plan else ""
+    return f"{samples}, with a KV cache of {plan['kv_cache_gib']:,.2f} GiB{time}, if all take rollout.max_new_tokens"
 
 
 def _host(plan: dict[str, Any]) -> str:

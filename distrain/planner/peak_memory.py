@@ -1,6 +1,7 @@
 """The memory planner: estimates one rank's peak under a layout, from a model's shapes."""
 
 import math
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
@@ -78,12 +79,26 @@ class Workload:
     def mean_batch(self) -> int:
         """The rows of a typical step. Time and traffic go by this, and memory by the largest."""
         steps = max(self.steps, 1)
-        return round(total_over(self.recipe.train.global_batch_size, 0, steps) / steps)
+        return round(total_over(self.recipe.train.global_batch_size, 0, steps) / steps) * self.rows_per_record
 
     @property
     def largest_batch(self) -> int:
         stages = stages_of(self.recipe.train.global_batch_size)
-        return max(rows for step, rows in stages.items() if step <= max(self.steps, 1))
+        return max(rows for step, rows in stages.items() if step <= max(self.steps, 1)) * self.rows_per_record
+
+    @property
+    def rows_per_record(self) -> int:
+        """A prompt becomes a row for each of its samples."""
+        return self.recipe.rollout.samples if self.recipe.objective.takes_prompts else 1
+
+    def with_answers(self, tokens: int, most: int) -> "Workload":
+        """Of prompts, once each is followed by so many sampled tokens, up to `most` in all."""
+        counts: Counter[int] = Counter()
+        for size, count in self.row_counts.items():
+            counts[min(size + tokens, most)] += count
+        largest_eval_row = self.largest_eval_row and min(self.largest_eval_row + tokens, most)
+        sizes = {"mean_row": min(self.mean_row + tokens, most), "largest_eval_row": largest_eval_row}
+        return replace(self, row_counts=counts, largest_row=max(counts), **sizes)  # type: ignore[arg-type]
 
     def up_to(self, size: int) -> "Workload":
         """Of the micro-batches that train on no larger row."""
@@ -154,7 +169,7 @@ def _in_evaluation(work: Workload, layout: Layout, machine: Machine) -> dict[str
         "activations": _ALIVE_FRACTION * layer,
         "head": _head(work, layout, machine, tokens),
         **_tower(work, layout, machine, tokens, _ALIVE_FRACTION * layer),
-        **({"teacher": _teacher(work.teacher, layout, machine, tokens, layer)} if work.teacher else {}),
+        **({_role(work): _teacher(work.teacher, layout, machine, tokens, layer)} if work.teacher else {}),
         "runtime": RUNTIME_BYTES[machine.device],
     }
 
@@ -176,7 +191,7 @@ def _in_training(work: Workload, layout: Layout, machine: Machine) -> dict[str, 
         "activations": activations,
         "head": head,
         **_tower(work, layout.for_row(work.largest_row), machine, tokens, activations + head),
-        **({"teacher": _teacher(work.teacher, layout, machine, tokens, activations + head)} if work.teacher else {}),
+        **({_role(work): _teacher(work.teacher, layout, machine, tokens, activations + head)} if work.teacher else {}),
         "runtime": RUNTIME_BYTES[machine.device],
     }
 
@@ -189,6 +204,10 @@ def _tower(work: Workload, layout: Layout, machine: Machine, tokens: int, of_tex
         work.images, work.stats, tokens, machine.device, machine.itemsize, recomputes=bool(layout.recompute)
     )
     return {"tower": kept + max(0, in_a_call - of_text)}
+
+
+def _role(work: Workload) -> str:
+    return work.recipe.objective.traits.live_model or "reference"
 
 
 def _teacher(stats: ModelStats, layout: Layout, machine: Machine, tokens: int, students: float) -> float:

@@ -8,6 +8,7 @@ import torch
 
 from distrain.commands.plan.advice import changes_that_fit
 from distrain.commands.plan.assumptions import assumed_job, expected_kernels
+from distrain.commands.plan.sampling import SamplingForecast
 from distrain.data.assumed_rows import AssumedRows
 from distrain.data.limits import DEFAULT_MAX_LENGTH
 from distrain.errors import UserError
@@ -46,11 +47,13 @@ def forecast(
     recipe = start.recipe
     job = assumed_job(recipe, machine, row_tokens) if row_tokens else _job_on_the_data(start, machine)
     plan = plan_with(job, expected_kernels(job))
+    if sampling := SamplingForecast.of(job, plan):
+        plan = replace(plan, memory=plan.memory | sampling.parts())
     fits, rows = plan.fits and plan.host.fits, job.corpus.train
     has_length = not isinstance(rows, AssumedRows) or recipe.train.steps or recipe.train.tokens
-    tokens = round(job.length.rows * plan.workload.mean_row) if has_length else None
+    tokens = round(job.length.rows * plan.workload.rows_per_record * plan.workload.mean_row) if has_length else None
     network = _network(plan, machine)
-    time = _time(job, plan, card, tokens) if card and machine.precision != "fp32" else {}
+    time = _time(job, plan, card, tokens, sampling) if card and machine.precision != "fp32" else {}
     return {
         "layout": {key: value for key, value in asdict(plan.layout).items() if key != "long_rows"},
         **_rows(job, plan),
@@ -67,6 +70,7 @@ def forecast(
         "passes": rows.epochs(job.length.rows),
         "tokens_by_source": rows.tokens(job.length.rows),
         "checkpoint_gib": plan.workload.checkpoint_bytes() / GIB,
+        **(sampling.facts() if sampling else {}),
         **network,
         **time,
         "notes": [
@@ -74,6 +78,7 @@ def forecast(
             *plan_notes(job, plan),
             *_network_notes(time, network["network_seconds"]),
             *_assumed_rows_notes(job),
+            *(sampling.notes() if sampling else ()),
         ],
     }
 
@@ -125,10 +130,11 @@ def _network(plan: Plan, machine: Machine) -> dict[str, Any]:
     }
 
 
-def _time(job: Job, plan: Plan, card: Gpu, tokens: int | None) -> dict[str, Any]:
+def _time(job: Job, plan: Plan, card: Gpu, tokens: int | None, sampling: SamplingForecast | None) -> dict[str, Any]:
     work, rows = plan.workload, job.corpus.train
     step = step_time(work, plan.layout, job.machine)
-    seconds = step.seconds
+    of_sampling = {"sampling_seconds": sampling.seconds(card)} if sampling else {}
+    seconds = step.seconds + sum(of_sampling.values())
     if job.recipe.objective.has_reference:  # the reference model sees each pair once, before the first step
         flops = job.stats.forward_flops_per_token(work.mean_document) * min(1, rows.rows_per_epoch / job.length.rows)
         seconds += step.compute * flops / flops_per_token(work)
@@ -137,6 +143,7 @@ def _time(job: Job, plan: Plan, card: Gpu, tokens: int | None) -> dict[str, Any]
         "gpu": card.name,
         "mfu": step.mfu * step.compute / step.seconds,
         "compute_seconds": step.compute,
+        **of_sampling,
         "network_bound": step.is_network_bound,
         "tokens_per_second": speed,
         "hours": tokens and tokens / speed / 3600,

@@ -16,6 +16,7 @@ from distrain.training.setup import Job, Plan, prepare
 from distrain.training.setup.planning import max_length_that_fits, workload_of
 
 _MOST_RANKS = 1024
+_FEWEST_NEW_TOKENS = 128
 _KEYS_THAT_COST_MEMORY = (
     *("engine", "micro_tokens", "shard_ranks"),
     *("recompute", "tile_tokens", "offload_activations", "context_parallel"),
@@ -26,7 +27,7 @@ Attempts = Iterator[tuple[str, Workload, Machine]]  # the least change first
 
 def changes_that_fit(job: Job, plan: Plan) -> list[str]:
     """Any one of them is enough."""
-    found = [_first_that_fits(attempts(job, plan)) for attempts in (_left_to_auto, _more_ranks, _offloaded)]
+    found = [_first_that_fits(attempts(job, plan)) for attempts in (_left_to_auto, _more_ranks, _offloaded, _shorter_samples)]
     length = max_length_that_fits(job, plan.workload)
     found += [f"data.max_length={length}" if length else None, _first_that_fits(_adapted(job, plan))]
     return [change for change in found if change]
@@ -59,6 +60,13 @@ def _offloaded(job: Job, plan: Plan) -> Attempts:
     for offload in ("optimizer", "all"):
         work = replace(plan.workload, recipe=changed(job.recipe, "layout", offload=offload))
         yield f"layout.offload={offload}", work, job.machine
+
+
+def _shorter_samples(job: Job, plan: Plan) -> Attempts:
+    tokens = job.recipe.rollout.max_new_tokens if job.recipe.objective.takes_prompts else 0
+    while (tokens := tokens // 2) >= _FEWEST_NEW_TOKENS:
+        shorter = replace(job, recipe=changed(job.recipe, "rollout", max_new_tokens=tokens))
+        yield f"rollout.max_new_tokens={tokens}", workload_of(shorter, plan.kernels), job.machine
 
 
 def _adapted(job: Job, plan: Plan) -> Attempts:

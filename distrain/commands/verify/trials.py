@@ -27,8 +27,11 @@ from distrain.runtime.run_folder import RunFolder
 from distrain.runtime.signals import StopRequest
 from distrain.runtime.world import World
 from distrain.training import trainer
-from distrain.training.rollout_source import source_outside_a_run
-from distrain.training.setup import build, plan, prepare
+from distrain.training.live_generation import LiveGenerator
+from distrain.training.rollout_source import source_of
+from distrain.training.sources import BatchSource
+from distrain.results.metadata import ModelMetadata
+from distrain.training.setup import Job, build, plan, prepare
 from distrain.training.train_module import TrainModule
 
 STEPS = 3
@@ -102,7 +105,7 @@ class Trials:
         self.sgd_step_ratio = self._sgd_step_ratio(module) if shows_gradient else None
 
     def _step_at_lr_1(self, module: TrainModule, divisor: float = 1) -> float:
-        whole = source_outside_a_run(self.job, module).batch(1, 0)
+        whole = _source(self.job, module).batch(1, 0)
         batch = module.loader.load(whole.rows, whole.ids)
         counts: dict[str, Any] = {name: count * divisor for name, count in {**batch.counts, **whole.counts}.items()}
         return module.step(replace(batch, counts=counts), 1.0, Progress(loss_scale=1.0)).grad_norm
@@ -113,7 +116,7 @@ class Trials:
         checkpoint = self.whole.checkpoint(2)
         job = prepare(self.recipe, self.world, checkpoint=checkpoint)
         module = build(job, plan(job, self.world), self.world)
-        whole = source_outside_a_run(job, module).batch(STEPS, checkpoint.progress.cursor)
+        whole = _source(job, module).batch(STEPS, checkpoint.progress.cursor)
         rows = [whole.rows.row(id) for id in whole.ids.tolist()]
         return Samples(rows, -torch.cat(module.logprobs(rows)).mean().item())
 
@@ -128,6 +131,11 @@ class Trials:
             decayed = before[shard.key].double() * (1 - group.lr_scale * group.weight_decay)
             squares += ((shard.values.cpu().double() - decayed) / group.lr_scale).square().sum().item()
         return math.sqrt(sum(self.world.gather(squares))) / expected
+
+
+def _source(job: Job, module: TrainModule) -> BatchSource:
+    metadata = ModelMetadata(job.spec, job.lazy_model, job.corpus, job.machine.precision, job.checkpoint)
+    return source_of(job, module, LiveGenerator(job, metadata))
 
 
 def _nonzero_sums(engine: Engine) -> dict[tuple[str, int], float]:
