@@ -59,6 +59,7 @@ class Corpus:
     fields: dict[str, dict[str, list[str]]]  # by source: the fields that are learned, context, unused and so on
     largest_id: int = 0  # in any training or evaluation row; of flat files, only the sampled blocks are looked at
     notes: dict[str, Any] = field(default_factory=dict)  # what a later run inherits, for `data` in distrain.json
+    new_tokens: int = 0  # the most that are sampled after each row, where the rows are prompts
     # Of prompts: all that their rewards can read, in `data.train` and in `data.eval`.
     columns: dict[str, list[str]] = field(default_factory=dict)
     encoder: RowEncoder | None = None  # for rows in memory; a plan's assumed corpus has none
@@ -105,8 +106,7 @@ def _corpus(
     eos = [] if setup.rules.eos is None else [setup.rules.eos]
     document_stops = eos if any(source.is_text for source in train) or not answer_stops else []
     longest = max(source.rows.longest_sequence for source in setup.loaded)
-    if recipe.objective.takes_prompts:
-        longest = min(longest + recipe.rollout.max_new_tokens, setup.max_positions or sys.maxsize)
+    longest = min(longest + new_tokens_of(recipe), max(longest, setup.max_positions or sys.maxsize))
     corpus = Corpus(
         tokenizer=setup.tokenizer,
         max_length=max(setup.rules.window, longest),
@@ -121,6 +121,7 @@ def _corpus(
         fields={rows.source.title: rows.fields.by_role(data.learn == "all") for rows in setup.loaded},
         largest_id=max(rows.largest_id for rows in setup.loaded),
         notes=split.history.as_json() | {"earlier_prompt_style": setup.earlier_style},
+        new_tokens=new_tokens_of(recipe),
         columns=_columns(setup.loaded),
     )
     return _with_images(corpus, recipe, setup, may_come=False)
@@ -179,6 +180,7 @@ def _corpus_without_rows(recipe: Recipe, limits: ModelLimits, rank: int, ranks: 
         fields={rows.source.title: rows.fields.by_role(setup.data.learn == "all") for rows in loaded},
         largest_id=max((rows.largest_id for rows in loaded), default=0),
         notes=setup.history.as_json() | {"earlier_prompt_style": setup.earlier_style},
+        new_tokens=new_tokens_of(recipe),
         columns=_columns(loaded),
     )
     return _with_images(corpus, recipe, setup, may_come=True)
@@ -202,6 +204,10 @@ def _style_without_rows(setup: "_Setup") -> dict[str, Any]:
     if data.prompt_style == "chat" or (is_open and setup.given_template):
         return {"kind": "chat", "template_kwargs": data.chat_template_kwargs}
     return {"kind": "plain"}
+
+
+def new_tokens_of(recipe: Recipe) -> int:
+    return recipe.rollout.max_new_tokens if recipe.objective.takes_prompts else 0
 
 
 def _columns(sources: list[SourceRows]) -> dict[str, list[str]]:

@@ -27,10 +27,11 @@ def require_same_tokens(other: ModelSpec, own: ModelSpec, corpus: Corpus, may_la
         raise UserError(f"{name} has another tokenizer than the run: {difference}. Choose a model with the same one.")
     if (
         limits.max_positions
-        and corpus.train.longest > limits.max_positions
+        and corpus.train.longest + corpus.new_tokens > limits.max_positions
         and corpus.max_length > limits.max_positions
     ):
-        raise UserError(f"{name} has {limits.max_positions:,} positions. Set data.max_length to that or less.")
+        keys = "data.max_length and rollout.max_new_tokens to add up" if corpus.new_tokens else "data.max_length"
+        raise UserError(f"{name} has {limits.max_positions:,} positions. Set {keys} to that or less.")
 
 
 def require_same_processor(other: ModelSpec, own: ModelSpec, key: str) -> None:

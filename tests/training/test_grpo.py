@@ -70,7 +70,9 @@ def test_the_weights_are_plain_pytorchs_on_the_same_samples(tmp_path, alone, tri
     trial, model = alone(job), oracle.load(alone(job).model)
     if "model__lora" in trial.keys:
         model = with_adapter(trial.model, trial_of(job, tmp_path, train__steps=1, optim__lr=0).train().out / "final")
-        assert "reference" not in distrain.plan(distrain.load_recipe(trial.file, trial.words()[1:]))["memory_by_part_gib"]
+        assert (
+            "reference" not in distrain.plan(distrain.load_recipe(trial.file, trial.words()[1:]))["memory_by_part_gib"]
+        )
     assert_trained_like(trial, model, JOBS[job][1], oracle.load(trial.model))
 
 
@@ -159,13 +161,27 @@ def test_the_gradient_is_trls(tmp_path, alone, sampling_model, loss_type, averag
     rows = trial.oracle_rows(1)
     settings = {"num_generations": 4, "max_completion_length": NEW_TOKENS, "temperature": 0.8, "beta": beta}
     settings |= {"per_device_train_batch_size": 8, "gradient_accumulation_steps": 2, "shuffle_dataset": False}
-    settings |= {"optim": "sgd", "learning_rate": 1, "max_grad_norm": 0, "lr_scheduler_type": "constant", "max_steps": 1}
-    settings |= {"use_cpu": True, "bf16": False, "report_to": [], "save_strategy": "no", "gradient_checkpointing": False}
+    settings |= {
+        "optim": "sgd",
+        "learning_rate": 1,
+        "max_grad_norm": 0,
+        "lr_scheduler_type": "constant",
+        "max_steps": 1,
+    }
+    settings |= {
+        "use_cpu": True,
+        "bf16": False,
+        "report_to": [],
+        "save_strategy": "no",
+        "gradient_checkpointing": False,
+    }
     drawn = {"prompt_ids": [row["prompt_ids"] for row in rows], "completion_ids": [row["ids"] for row in rows]}
     trainer = trl.GRPOTrainer(
         oracle.load(model),
         [rollouts.low_ids, rollouts.length],
-        trl.GRPOConfig(tmp_path / "trl", loss_type=loss_type, scale_rewards=scaled, reward_weights=rollouts.WEIGHTS, **settings),
+        trl.GRPOConfig(
+            tmp_path / "trl", loss_type=loss_type, scale_rewards=scaled, reward_weights=rollouts.WEIGHTS, **settings
+        ),
         datasets.Dataset.from_list(trial.rows),
         processing_class=AutoTokenizer.from_pretrained(model, pad_token="<pad>"),
         rollout_func=lambda *_: drawn | {"logprobs": None},
@@ -174,7 +190,9 @@ def test_the_gradient_is_trls(tmp_path, alone, sampling_model, loss_type, averag
         trainer.ref_model.load_state_dict(oracle.load(reference).state_dict())
     trainer.train()
     assert trial.steps()[0]["grad_norm"] > 0.01
-    torch.testing.assert_close(oracle.load(trial.out / "final").state_dict(), trainer.model.state_dict(), atol=2e-6, rtol=0)
+    torch.testing.assert_close(
+        oracle.load(trial.out / "final").state_dict(), trainer.model.state_dict(), atol=2e-6, rtol=0
+    )
 
 
 def test_a_step_of_tied_groups_runs_no_row_and_is_an_update(tmp_path, sampling_model, capsys):

@@ -92,4 +92,6 @@ def _name(theirs: Arguments) -> str | None:
 
 
 def _refuse(theirs: Arguments, kind: str) -> NoReturn:
-    raise UserError(f"{theirs.path} is for {kind}, and distrain trains only sft, pretrain, dpo, ipo, simpo, orpo and, from TRL's files, grpo.")
+    raise UserError(
+        f"{theirs.path} is for {kind}, and distrain trains only sft, pretrain, dpo, ipo, simpo, orpo and, from TRL's files, grpo."
+    )

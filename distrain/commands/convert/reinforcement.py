@@ -27,7 +27,12 @@ def grpo_keys(theirs: Arguments) -> Keys:
     scale = theirs.take("scale_rewards", bool | Name, True)
     if scale == "batch":
         theirs.leave("scale_rewards", "rewards are scaled within each group, or not at all")
-    objective = {"name": "grpo", **_rewards(theirs), "average": _AVERAGES[loss], "scale_rewards": scale not in (False, "none")}
+    objective = {
+        "name": "grpo",
+        **_rewards(theirs),
+        "average": _AVERAGES[loss],
+        "scale_rewards": scale not in (False, "none"),
+    }
     if beta := theirs.take("beta", Amount):
         objective["beta"] = beta
     if beta and theirs.given.get("use_bias_correction_kl") is False:

@@ -50,7 +50,10 @@ def recipe_keys(theirs: Arguments, ranks: int) -> Keys:
             **length,
             "precision": _precision(theirs),
             **_evaluation(theirs, any(key.startswith("eval") for key in data), length, log_every),
-            **given(eval_at_start=theirs.take("eval_on_start", bool) or None, best=_best(theirs, "reward" if rollout else "loss")),
+            **given(
+                eval_at_start=theirs.take("eval_on_start", bool) or None,
+                best=_best(theirs, "reward" if rollout else "loss"),
+            ),
         },
         "optim": _optim(theirs) | _lora_plus(theirs, model),
         "layout": _layout(theirs),
@@ -118,7 +121,9 @@ def _best(theirs: Arguments, usual: str) -> Keys | None:
         return None
     metric = theirs.take("metric_for_best_model", str, usual).removeprefix("eval_")
     if usual != "loss" and metric == "loss":
-        theirs.leave("metric_for_best_model greater_is_better", f"an evaluation has no loss; the recipe has eval_{usual}")
+        theirs.leave(
+            "metric_for_best_model greater_is_better", f"an evaluation has no loss; the recipe has eval_{usual}"
+        )
         return given(metric=f"eval_{usual}", patience=patience)
     if metric not in (*_METRICS, usual):
         theirs.notes.append(f"train.best.metric is eval_{metric}: add a callback that returns it.")

@@ -27,7 +27,9 @@ Attempts = Iterator[tuple[str, Workload, Machine]]  # the least change first
 
 def changes_that_fit(job: Job, plan: Plan) -> list[str]:
     """Any one of them is enough."""
-    found = [_first_that_fits(attempts(job, plan)) for attempts in (_left_to_auto, _more_ranks, _offloaded, _shorter_samples)]
+    found = [
+        _first_that_fits(attempts(job, plan)) for attempts in (_left_to_auto, _more_ranks, _offloaded, _shorter_samples)
+    ]
     length = max_length_that_fits(job, plan.workload)
     found += [f"data.max_length={length}" if length else None, _first_that_fits(_adapted(job, plan))]
     return [change for change in found if change]
@@ -63,9 +65,9 @@ def _offloaded(job: Job, plan: Plan) -> Attempts:
 
 
 def _shorter_samples(job: Job, plan: Plan) -> Attempts:
-    tokens = job.recipe.rollout.max_new_tokens if job.recipe.objective.takes_prompts else 0
+    tokens = job.corpus.new_tokens
     while (tokens := tokens // 2) >= _FEWEST_NEW_TOKENS:
-        shorter = replace(job, recipe=changed(job.recipe, "rollout", max_new_tokens=tokens))
+        shorter = replace(job, corpus=replace(job.corpus, new_tokens=tokens))
         yield f"rollout.max_new_tokens={tokens}", workload_of(shorter, plan.kernels), job.machine
 
 

@@ -11,6 +11,7 @@ from transformers import PreTrainedConfig
 
 from distrain.data import Corpus
 from distrain.data.assumed_rows import AssumedRows
+from distrain.data.corpus import new_tokens_of
 from distrain.data.encode.tokenizer import adapt_tokenizer, load_tokenizer
 from distrain.errors import UserError
 from distrain.kernels.base import KernelConfig
@@ -47,7 +48,7 @@ def assumed_job(recipe: Recipe, machine: Machine, row_tokens: int | None = None)
         recipe = changed(recipe, "model", config_overrides=recipe.model.config_overrides | {"vocab_size": size})
     documents = 2 if recipe.objective.takes_pairs else 1  # each is the prompt and one answer
     rows: Any = AssumedRows(documents * (row_tokens or longest), documents * longest)
-    corpus = Corpus(tokenizer, longest, [], rows, [], [], {}, {}, {})
+    corpus = Corpus(tokenizer, longest, [], rows, [], [], {}, {}, {}, new_tokens=new_tokens_of(recipe))
     return prepare(recipe, World(torch.device("cpu")), machine=machine, with_weights=False, corpus=corpus)
 
 

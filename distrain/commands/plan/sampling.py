@@ -32,7 +32,9 @@ class SamplingForecast:
         if not job.recipe.objective.takes_prompts:
             return None
         cache, teacher = _cache_size(job.lazy_model.config), job.teacher.stats if job.teacher else None
-        return cls(job, plan, beside_training(job.stats, cache, plan.layout, job.machine, job.recipe.optim.name, teacher))
+        return cls(
+            job, plan, beside_training(job.stats, cache, plan.layout, job.machine, job.recipe.optim.name, teacher)
+        )
 
     @property
     def _samples(self) -> int:

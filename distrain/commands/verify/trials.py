@@ -22,6 +22,7 @@ from distrain.models.config_keys import refuse_idle_keys
 from distrain.models.spec import ModelSpec
 from distrain.recipe import Recipe, load_recipe
 from distrain.recipe.stages import at_step
+from distrain.results.metadata import ModelMetadata
 from distrain.runtime import console
 from distrain.runtime.run_folder import RunFolder
 from distrain.runtime.signals import StopRequest
@@ -29,9 +30,8 @@ from distrain.runtime.world import World
 from distrain.training import trainer
 from distrain.training.live_generation import LiveGenerator
 from distrain.training.rollout_source import source_of
-from distrain.training.sources import BatchSource
-from distrain.results.metadata import ModelMetadata
 from distrain.training.setup import Job, build, plan, prepare
+from distrain.training.sources import BatchSource
 from distrain.training.train_module import TrainModule
 
 STEPS = 3
@@ -180,8 +180,13 @@ def _with_short_rollouts(recipe: Recipe) -> Recipe:
     objective, rollout = recipe.objective, recipe.rollout
     if objective.rewards:
         weights = (0.0,) * len(objective.rewards)
-        objective = objective.model_copy(update={"rewards": (*objective.rewards, checksum), "reward_weights": (*weights, 1.0)})
-    short = {"samples": min(rollout.samples, _MOST_SAMPLES), "max_new_tokens": min(rollout.max_new_tokens, _MOST_NEW_TOKENS)}
+        objective = objective.model_copy(
+            update={"rewards": (*objective.rewards, checksum), "reward_weights": (*weights, 1.0)}
+        )
+    short = {
+        "samples": min(rollout.samples, _MOST_SAMPLES),
+        "max_new_tokens": min(rollout.max_new_tokens, _MOST_NEW_TOKENS),
+    }
     return recipe.model_copy(update={"objective": objective, "rollout": rollout.model_copy(update=short)})
 
 

@@ -1,6 +1,7 @@
 """From a job to a `Plan`: the kernels that pass their checks, and the fastest layout that fits."""
 
 import math
+import sys
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -100,7 +101,7 @@ def kernel_trial(job: Job, device: torch.device, config: transformers.PreTrained
         device,
         dtype,
         max_length,
-        row_length=usual_length if count > lengths.total() / 2 else None,
+        row_length=usual_length if count > lengths.total() / 2 and not job.corpus.new_tokens else None,
         may_get_longer_rows=job.takes_any_rows or bool(job.recipe.train.eval_tasks),
         has_pairs=job.recipe.objective.takes_pairs,
         has_groups=job.recipe.objective.takes_prompts and job.recipe.rollout.samples > 1,
@@ -117,7 +118,8 @@ def length_bound(job: Job, length: int) -> int:
 
 def _longest_document(job: Job) -> int:
     corpus = job.corpus
-    return min(corpus.max_length, max([corpus.train.longest, *(rows.longest for rows in corpus.eval)]))
+    longest = max([corpus.train.longest, *(rows.longest for rows in corpus.eval)])
+    return min(corpus.max_length, longest + corpus.new_tokens)
 
 
 def plan_with(job: Job, kernels: KernelConfig) -> Plan:
@@ -145,7 +147,7 @@ def workload_of(job: Job, kernels: KernelConfig) -> Workload:
     longest = max(corpus.train.longest, _longest_document(job))
     row_counts = corpus.train.size_counts(is_padded)
     keeps_its_reference = job.trains and job.recipe.objective.has_reference and not job.recipe.data.train
-    return Workload(
+    work = Workload(
         fitted_to_ranks(job.recipe, job.machine.ranks) if job.checkpoint else job.recipe,
         job.stats,
         kernels,
@@ -157,6 +159,8 @@ def workload_of(job: Job, kernels: KernelConfig) -> Workload:
         largest_eval_row=max((max(rows.size_counts(is_padded)) for rows in corpus.eval), default=0),
         teacher=job.teacher.stats if job.teacher else job.stats if keeps_its_reference else None,
     )
+    positions = job.spec.limits().max_positions or sys.maxsize
+    return work.with_answers(corpus.new_tokens, positions) if corpus.new_tokens else work
 
 
 def refusal_of_long_rows(job: Job, plan: Plan) -> str | None:
@@ -181,6 +185,8 @@ def refusal_of_long_rows(job: Job, plan: Plan) -> str | None:
 
 def max_length_that_fits(job: Job, work: Workload) -> int | None:
     """The largest power of two for `data.max_length` that cuts rows and with which the run fits."""
+    if job.corpus.new_tokens:  # it bounds only the prompts
+        return None
     longest, documents = _longest_document(job), 2 if job.recipe.objective.takes_pairs else 1
     size_per_token = max(documents, max(work.largest_row, work.largest_eval_row) / longest)
 
