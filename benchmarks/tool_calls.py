@@ -15,9 +15,9 @@ from typing import Any
 from transformers.utils import get_json_schema
 
 from benchmarks.chat_templates import template_files, tokenizer_for
+from distrain.data.encode.call_format import CallFormat
 from distrain.data.encode.template import ChatTemplate, shared_start
 from distrain.errors import UserError
-from distrain.rollouts.call_format import CallFormat
 
 
 def forecast(city: str, days: int = 1, hours: list[float] | None = None, options: dict[str, Any] | None = None) -> str:

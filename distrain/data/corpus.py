@@ -12,6 +12,7 @@ from typing import Any
 from distrain.data.assumed_rows import USUAL_LENGTH, AssumedRows
 from distrain.data.bpe import trained_tokenizer
 from distrain.data.cache import Cache, key_of
+from distrain.data.encode.call_format import CallFormat
 from distrain.data.encode.findings import CONTEXT, FOR_REWARDS, LOOSE_TOKEN
 from distrain.data.encode.prompt_maker import with_style_of_prompts
 from distrain.data.encode.prompts import PLAIN_FORMATS, commonest_style, with_inherited_style
@@ -36,9 +37,10 @@ from distrain.data.selections import EvalSet
 from distrain.data.source_rows import RowRules, SourceRows, check_vocabulary
 from distrain.data.splits import Split, split_rows, unsplit
 from distrain.data.tokenizing import Tokenizing
+from distrain.data.tool_prompts import call_format_of, offering
 from distrain.data.train_rows import TrainRows
 from distrain.errors import UserError
-from distrain.recipe import DataConfig, ObjectiveConfig, Recipe, TrainedTokenizer
+from distrain.recipe import DataConfig, ObjectiveConfig, Recipe, RolloutConfig, TrainedTokenizer
 from distrain.runtime.files import read_json
 
 log = logging.getLogger(__name__)
@@ -65,6 +67,7 @@ class Corpus:
     encoder: RowEncoder | None = None  # for rows in memory; a plan's assumed corpus has none
     images: ImageProcessing | None = None  # None in a run without any, which then loads no tower
     image_totals: ImageTotals = field(default_factory=ImageTotals)  # of all training and evaluation rows
+    call_format: CallFormat | None = None  # with `rollout.tools`
 
 
 def prepare_corpus(
@@ -124,7 +127,20 @@ def _corpus(
         new_tokens=new_tokens_of(recipe),
         columns=_columns(setup.loaded),
     )
-    return _with_images(corpus, recipe, setup, may_come=False)
+    return _with_images(_with_tools(corpus, recipe, setup), recipe, setup, may_come=False)
+
+
+def _with_tools(corpus: Corpus, recipe: Recipe, setup: "_Setup") -> Corpus:
+    """A call may end in a stop token of its own."""
+    if not recipe.rollout.tools:
+        if recipe.rollout.max_turns != RolloutConfig().max_turns:
+            log.info("rollout.max_turns changes nothing without rollout.tools")
+        return corpus
+    first = corpus.train.row(int(corpus.train.pick(0, 1)[0])).input_ids.tolist() if recipe.data.train else None
+    call_format = call_format_of(setup.tokenizer, setup.data, first)
+    stop = setup.tokenizer.convert_tokens_to_ids(call_format.stop)
+    stops, of_answers = (list(dict.fromkeys([*ids, stop])) for ids in (corpus.stop_token_ids, corpus.answer_stop_ids))
+    return replace(corpus, call_format=call_format, stop_token_ids=stops, answer_stop_ids=of_answers)
 
 
 def _with_images(corpus: Corpus, recipe: Recipe, setup: "_Setup", *, may_come: bool) -> Corpus:
@@ -183,7 +199,7 @@ def _corpus_without_rows(recipe: Recipe, limits: ModelLimits, rank: int, ranks: 
         new_tokens=new_tokens_of(recipe),
         columns=_columns(loaded),
     )
-    return _with_images(corpus, recipe, setup, may_come=True)
+    return _with_images(_with_tools(corpus, recipe, setup), recipe, setup, may_come=True)
 
 
 def _stops_of_a_chat(encoder: RowEncoder, setup: "_Setup") -> list[str]:
@@ -275,6 +291,7 @@ class _Setup:
             _report_files(source)
         self.tokenizer = _tokenizer(recipe, limits, found.get("train", []), self.cache)
         if takes_prompts:
+            data = offering(recipe.rollout.tools, data) if recipe.rollout.tools else data
             self.data = data = _for_prompts(data, self.earlier_style, self.tokenizer)
             limit = limits.prompt_limit(data.max_length)
         self.given_template = getattr(self.tokenizer, "chat_template", None)

@@ -36,7 +36,7 @@ KNOWN_BY_CONTENT = (
     *("model.path", "model.config", "model.tokenizer", "objective.teacher"),
     *("data.train.N.path", "data.eval.N.path", "data.chat_template"),
 )
-LEARNED_FUNCTION_LISTS = ("objective.rewards",)  # the user's functions that decide what is learned
+LEARNED_FUNCTION_LISTS = ("objective.rewards", "rollout.tools")  # the user's functions that decide what is learned
 FUNCTION_LISTS = (*LEARNED_FUNCTION_LISTS, "callbacks")
 SHELL_KEYS = ("setup", "args")  # of the `slurm` section
 MODEL_KEYS = ("model.path", "model.adapter", "objective.teacher", "objective.reference")

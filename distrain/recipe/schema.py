@@ -168,7 +168,7 @@ class KernelsConfig(Section):
     batches: bool = True
     """Sequence packing. Without it rows are padded, and attention is the model's own."""
     prefixes: bool = True
-    """Computing a preference pair's prompt once. Without it each answer has its own copy."""
+    """Computing a preference pair's or a group's prompt once. Without it each answer has its own copy."""
     attention: bool = True
     """All of the GPU's attention kernels. Without them packed rows use SDPA, a document at a time."""
     gqa: bool = True
@@ -191,6 +191,8 @@ class KernelsConfig(Section):
     """The chunked head. Without it all logits are made at once."""
     weights: bool = True
     """Half-precision working weights, cast once a step (DDP). Without them autocast casts in each micro-batch."""
+    sampler: bool = True
+    """Sampling in batches. Without it each sample is drawn alone, through the model's own `generate`."""
     allocator: bool = True
     """Expandable segments in the CUDA allocator, unless you set `PYTORCH_ALLOC_CONF`."""
 

@@ -29,10 +29,11 @@ class Notices:
                 f"raise rollout.samples ({settings.samples}) or rollout.temperature ({settings.temperature:g})."
             )
         if steps := self._streak("cut off", metrics["cut_off"] >= NEARLY_ALL, CUT_OFF_STEPS):
+            turns = f" or rollout.max_turns ({settings.max_turns})" if settings.tools else ""
             log.warning(
                 f"In the last {steps} step(s) nearly all samples were cut off before they stopped "
-                f"({metrics['cut_off']:.0%} now). Raise rollout.max_new_tokens ({settings.max_new_tokens:,}), or ask "
-                "for shorter answers."
+                f"({metrics['cut_off']:.0%} now). Raise rollout.max_new_tokens ({settings.max_new_tokens:,})"
+                f"{turns}, or ask for shorter answers."
             )
 
     def _streak(self, name: str, holds: bool, needed: int) -> int:

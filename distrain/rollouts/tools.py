@@ -6,8 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from distrain.data.encode.call_format import CallFormat
 from distrain.data.encode.content import Message
-from distrain.rollouts.call_format import CallFormat
 from distrain.rollouts.concurrency import ConcurrentCalls
 from distrain.runtime.secrets import redact
 from distrain.runtime.world import World

@@ -65,7 +65,9 @@ class LiveGenerator:
 
     def decoding(self, world: World) -> Decoding:
         """The first call checks the sampler. If that fails on one rank, all do without what failed."""
-        if self._decoding is None:
+        if self._decoding is None and "sampler" in self.job.recipe.layout.kernels_turned_off:
+            self._decoding = Decoding(reason="layout.kernels turns it off")
+        elif self._decoding is None:
             lazy_model = self.job.lazy_model
             by_rank = world.gather(choose_decoding(lazy_model.model_class, lazy_model.config, world.device))
             self._decoding = next((each for each in by_rank if each.reason), by_rank[0])

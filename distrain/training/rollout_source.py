@@ -12,6 +12,7 @@ from distrain.data.encode.findings import FOR_REWARDS
 from distrain.data.prompt_examples import PromptRow
 from distrain.data.prompt_rows import Prompt
 from distrain.data.row import Row
+from distrain.data.tool_prompts import find_tools
 from distrain.errors import UserError
 from distrain.objectives.on_policy import count_samples
 from distrain.rollouts.episodes import run_episodes
@@ -20,6 +21,7 @@ from distrain.rollouts.notices import Notices
 from distrain.rollouts.prompting import check_prompts, requests_for, text_of
 from distrain.rollouts.requests import Sampler, Sampling
 from distrain.rollouts.rewards import RewardError, Rewards
+from distrain.rollouts.tools import Tools
 from distrain.training.batch_loader import RowList
 from distrain.training.live_generation import LiveGenerator
 from distrain.training.setup import Job
@@ -51,6 +53,9 @@ class RolloutSource:
         check_prompts(job.lazy_model.model_class, [], None)
         self.sampler: Sampler = generator.sampler(module.engine)
         self.rewards = Rewards(self.objective.rewards, self.objective.reward_weights)
+        self.tools: Tools | None = None
+        if call_format := job.corpus.call_format:
+            self.tools = Tools(find_tools(self.settings.tools), call_format, self.settings.max_turns, self.world)
         self.columns = [name for roles in job.corpus.fields.values() for name in roles.get(FOR_REWARDS, ())]
         self.notices = Notices(self.settings, job.length.steps)
         self._check_rewards()
@@ -120,9 +125,9 @@ class RolloutSource:
     def _sampled(self, rows: Sequence[Row], samples: int, sampling: Sampling, step: int) -> list[Group]:
         prompts = [Prompt("", row.input_ids.tolist(), images=row.images) for row in rows]
         requests = requests_for(
-            prompts, self.settings.max_new_tokens, samples, (self.job.recipe.seed, step, "rollouts")
+            prompts, self.settings.max_new_tokens, samples, (self.job.recipe.seed, step - 1, 0)
         )
-        by_prompt = run_episodes(self.sampler, requests, sampling)
+        by_prompt = run_episodes(self.sampler, requests, sampling, self.tools, self.generator.positions)
         tokenizer, stops = self.job.corpus.tokenizer, self.generator.stop_tokens
         return [
             Group(

@@ -93,13 +93,15 @@ class Run:
     def _build(self, tasks: EvalTasks | None, notes: list[str]) -> setup.Plan:
         job, point, reference = self.job, self._point, self.reference
         plan = setup.plan(job, self.world)
+        samples = job.recipe.objective.takes_prompts or job.recipe.log.samples
+        decoding = self.generator.decoding(self.world) if samples else None  # checked while the memory is still free
         if reference:
             reference.before_building()
         self.module = setup.build(job, plan, self.world)
         self.source = source_of(job, self.module, self.generator)
         self.evaluation = Evaluation(job, self.module, self.source, self.generator, tasks)
         best.check_metric(job, self.module.objective, tasks)
-        self._facts = summary.setup_of(job, plan, self.module.engine, notes)
+        self._facts = summary.setup_of(job, plan, self.module.engine, notes, decoding)
         for line in summary.opening_lines(job, plan, self._facts):
             log.info(line)
         for warning in summary.warnings(job):

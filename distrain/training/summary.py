@@ -12,6 +12,7 @@ from distrain.modules.moe import moe_blocks
 from distrain.recipe.classes import reference_to
 from distrain.recipe.stages import in_words, stages_of
 from distrain.results import card
+from distrain.rollouts.check import Decoding
 from distrain.runtime import hardware
 from distrain.training.intervals import evaluation_interval
 from distrain.training.setup import Job, Plan
@@ -30,7 +31,9 @@ def parameter_counts(job: Job) -> dict[str, int]:
     return counts
 
 
-def setup_of(job: Job, plan: Plan, engine: Engine, notes: Sequence[str] = ()) -> dict[str, Any]:
+def setup_of(
+    job: Job, plan: Plan, engine: Engine, notes: Sequence[str] = (), decoding: Decoding | None = None
+) -> dict[str, Any]:
     world, stats = engine.world, job.stats
     return {
         "ranks": world.size,
@@ -45,7 +48,7 @@ def setup_of(job: Job, plan: Plan, engine: Engine, notes: Sequence[str] = ()) ->
         "trainable_share": stats.all.trainable / stats.all.count,
         "objective": reference_to(job.recipe.objective.name),
         "balance": job.balancing.method,
-        "kernels": plan.kernels.describe(stats.moe_layers > 0),
+        "kernels": plan.kernels.describe(stats.moe_layers > 0) | ({"sampler": decoding.label} if decoding else {}),
         "max_length": job.corpus.max_length,
         "estimated_memory_gib": sum(plan.memory.values()) / hardware.GIB,
         "host_memory_gib": plan.host.needed / hardware.GIB,
@@ -54,6 +57,7 @@ def setup_of(job: Job, plan: Plan, engine: Engine, notes: Sequence[str] = ()) ->
             *loading_notes(job.lazy_model, job.spec),
             *notes,
             *plan.kernels.notes,
+            *(decoding.notes if decoding else ()),
             *engine.notes,
             *_notes(job, plan),
         ],

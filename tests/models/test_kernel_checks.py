@@ -102,7 +102,7 @@ def test_flash_attention_3_is_taken_where_it_works(kernels_of, monkeypatch, work
 
 def test_every_kernel_has_a_switch():
     switches = {kernel.switch or kernel.part for kernel in registry.KERNELS}
-    assert switches == {*KernelsConfig.model_fields, "compile"}
+    assert switches | {"sampler"} == {*KernelsConfig.model_fields, "compile"}
 
 
 @pytest.mark.gpu

@@ -4,10 +4,10 @@ import pytest
 
 from benchmarks import tool_calls
 from benchmarks.chat_templates import template_files, tokenizer_for
+from distrain.data.encode.call_format import CallFormat
 from distrain.data.encode.template import ChatTemplate
-from distrain.data.encode.tool_schemas import find_tools, schema_of
+from distrain.data.tool_prompts import find_tools, schema_of
 from distrain.errors import UserError
-from distrain.rollouts.call_format import CallFormat
 
 ONE_OF_EACH_FORM = "qwen3 qwen3_coder llama3_1 gptoss mistral_large_4 deepseekv3_v2 glm4moe gemma4 lfm2_2_5 inkling"
 

@@ -56,7 +56,8 @@ def with_inherited_style(data: DataConfig, earlier: dict[str, Any] | None) -> Da
         return data
     inherited: dict[str, Any] = {}
     if earlier["kind"] == "chat":
-        variables = earlier.get("template_kwargs", {}) | data.chat_template_kwargs
+        variables = {name: value for name, value in earlier.get("template_kwargs", {}).items() if name != "tools"}
+        variables |= data.chat_template_kwargs  # without `rollout.tools`, which each run names for itself
         inherited = {"prompt_style": "chat", "chat_template_kwargs": variables}
     elif earlier["kind"] == "format" and not data.chat_template:
         is_plain = set(earlier["formats"]) <= {form.text for form in PLAIN_FORMATS}

@@ -1,4 +1,4 @@
-"""What a prompt says of a Python function that the model may call."""
+"""The functions of `rollout.tools`, and how prompts offer them to the model."""
 
 import functools
 import inspect
@@ -7,9 +7,35 @@ from typing import Any
 
 from transformers.utils import chat_template_utils as docstrings
 
+from distrain.data.encode.call_format import CallFormat
 from distrain.data.encode.content import Message
+from distrain.data.encode.template import OTHER_TEMPLATE, ChatTemplate
 from distrain.errors import UserError
+from distrain.recipe import DataConfig
 from distrain.recipe.classes import find_code, reference_to
+
+
+def offering(tools: Sequence[Any], data: DataConfig) -> DataConfig:
+    """`data` with the tools as a variable of the chat template, for the rows that list none of their own."""
+    if data.prompt_format or data.prompt_style not in ("auto", "chat"):
+        raise UserError(
+            "rollout.tools needs prompts in the chat template. Remove data.prompt_format and data.prompt_style."
+        )
+    variables = data.chat_template_kwargs | {"tools": [schema_of(each) for each in find_tools(tools).values()]}
+    return data.model_copy(update={"prompt_style": "chat", "chat_template_kwargs": variables})
+
+
+def call_format_of(tokenizer: Any, data: DataConfig, first_prompt: Sequence[int] | None) -> CallFormat:
+    """`data` is from `offering`. Some templates list no tools, and leave that to the system prompt."""
+    schemas = data.chat_template_kwargs["tools"]
+    call_format = CallFormat(ChatTemplate(tokenizer, data.chat_template_kwargs), schemas)
+    prompt = None if first_prompt is None else tokenizer.decode(first_prompt)
+    if prompt is not None and not any(each["function"]["name"] in prompt for each in schemas):
+        raise UserError(
+            "rollout.tools: the first prompt names none of the tools, so the model would not know of them. Describe "
+            f"them in a system message, or, if the chat template does not list tools, {OTHER_TEMPLATE}."
+        )
+    return call_format
 
 
 def find_tools(references: Sequence[Any]) -> dict[str, Callable[..., Any]]:

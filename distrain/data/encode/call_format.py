@@ -6,12 +6,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from distrain.data.encode.content import Message
-from distrain.data.encode.template import MARK, OTHER_TEMPLATE, ChatTemplate, shared_start
-from distrain.data.encode.text import TextEncoder, as_plain_text
-from distrain.data.read.records import RowError
-from distrain.errors import UserError
-from distrain.rollouts.call_syntax import (
+from distrain.data.encode.call_syntax import (
     ARGUMENTS,
     CALL_ID,
     NUMBER,
@@ -22,6 +17,11 @@ from distrain.rollouts.call_syntax import (
     literal,
     loosely,
 )
+from distrain.data.encode.content import Message
+from distrain.data.encode.template import MARK, OTHER_TEMPLATE, ChatTemplate, shared_start
+from distrain.data.encode.text import TextEncoder, as_plain_text
+from distrain.data.read.records import RowError
+from distrain.errors import UserError
 
 _ASKED = "QzXaskedXzQ"
 _UNFINISHED_TAG = re.compile(r"<[^<>]*\Z")
