@@ -169,6 +169,8 @@ class KernelsConfig(Section):
     """Sequence packing. Without it rows are padded, and attention is the model's own."""
     prefixes: bool = True
     """Computing a preference pair's or a group's prompt once. Without it each answer has its own copy."""
+    images: bool = True
+    """Running the tower once for each image, unpadded. Without it the model gets a micro-batch's images at once."""
     attention: bool = True
     """All of the GPU's attention kernels. Without them packed rows use SDPA, a document at a time."""
     gqa: bool = True

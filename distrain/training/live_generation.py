@@ -14,8 +14,9 @@ from distrain.results.result_form import stop_tokens
 from distrain.rollouts.check import Decoding, choose_decoding
 from distrain.rollouts.decoder import Decoder
 from distrain.rollouts.live_sampler import LiveSampler
+from distrain.rollouts.media import with_images
 from distrain.rollouts.prompting import check_prompts, requests_for, samples_of
-from distrain.rollouts.requests import Sampling
+from distrain.rollouts.requests import Request, Sampling
 from distrain.rollouts.sample import Sample
 from distrain.runtime.world import World
 from distrain.training.setup import Job
@@ -82,12 +83,16 @@ class LiveGenerator:
         keys = self.metadata.generation_keys | dict(generation_keys or {})
         return LiveSampler(engine, Decoder(engine.world, decoding, memory, self.positions, keys, job.corpus.tokenizer))
 
+    def requests(self, prompts: Sequence[Prompt], max_new_tokens: int, n: int, key: Sequence[Any]) -> list[Request]:
+        requests = requests_for(prompts, max_new_tokens, n, key)
+        return with_images(requests, prompts, self.job.lazy_model.model, self.job.images)
+
     def generate(
         self, engine: Engine, prompts: Any, *, max_new_tokens: int, n: int, sampling: Sampling, key: Sequence[Any]
     ) -> list[Sample]:
         """`n` samples for each prompt. `key` is the seed, then whatever tells this call from others."""
         encoded = self.read(prompts)
-        completions = self.sampler(engine).sample(requests_for(encoded, max_new_tokens, n, key), sampling)
+        completions = self.sampler(engine).sample(self.requests(encoded, max_new_tokens, n, key), sampling)
         return samples_of(encoded, completions, self.encoder.tokenizer, self.stop_tokens)
 
     def answer(self, engine: Engine, prompts: Sequence[Any], new_tokens: int) -> list[str]:

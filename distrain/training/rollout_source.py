@@ -18,7 +18,7 @@ from distrain.objectives.on_policy import count_samples
 from distrain.rollouts.episodes import run_episodes
 from distrain.rollouts.groups import Group, reward_metrics, sample_metrics, spread_metrics
 from distrain.rollouts.notices import Notices
-from distrain.rollouts.prompting import check_prompts, requests_for, text_of
+from distrain.rollouts.prompting import check_prompts, text_of
 from distrain.rollouts.requests import Sampler, Sampling
 from distrain.rollouts.rewards import RewardError, Rewards
 from distrain.rollouts.tools import Tools
@@ -124,7 +124,7 @@ class RolloutSource:
 
     def _sampled(self, rows: Sequence[Row], samples: int, sampling: Sampling, step: int) -> list[Group]:
         prompts = [Prompt("", row.input_ids.tolist(), images=row.images) for row in rows]
-        requests = requests_for(
+        requests = self.generator.requests(
             prompts, self.settings.max_new_tokens, samples, (self.job.recipe.seed, step - 1, 0)
         )
         by_prompt = run_episodes(self.sampler, requests, sampling, self.tools, self.generator.positions)
