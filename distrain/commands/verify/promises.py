@@ -157,12 +157,16 @@ def saving(trials: Trials) -> Finding:
         )
     if _has_dropout(trials):
         return Finding(None, "model.adapter has dropout, so a training step's loss is not the saved model's.")
+    objective, logged = job.recipe.objective, trials.whole.steps[2].keys()
+    if not (objective.is_default or trials.samples or logged & {"cross_entropy", "reward_chosen"}):
+        return Finding(None, f"{objective.kind} logs no cross_entropy to compare with that of the saved model.")
     rows = trials.samples.rows if trials.samples else _rows(trials, total_over(batch, 0, 2), at_step(batch, 3))
     rows = list(map(job.images.decoded, rows)) if job.images else rows
     losses = stock_losses(trials.whole.checkpoint(2).path, job.spec, rows, trials.world.device)
-    stock, trained = (_of_chosen_answers if job.recipe.objective.takes_pairs else _of_all_tokens)(trials, rows, losses)
+    stock, trained = (_of_chosen_answers if objective.takes_pairs else _of_all_tokens)(trials, rows, losses)
+    size = max(abs(stock), np.concatenate(losses).mean())  # weights of both signs may cancel
     return Finding(
-        bool(abs(stock - trained) <= _tolerance(trials) * abs(stock)),
+        bool(abs(stock - trained) <= _tolerance(trials) * size),
         f"Exported after step 2 and run in stock libraries, each document alone, the model gives step 3's rows a "
         f"cross-entropy of {stock:.5f}; training saw {trained:.5f}.",
     )
