@@ -29,7 +29,9 @@ OURS_FOR_THEIRS = {
     "model.lora.rslora": "use_rslora|peft_use_rslora",
     "model.lora.dora": "use_dora|peft_use_dora",
     "model.adapter": "adapter_name_or_path|lora_model_dir create_new_adapter",
-    "model.freeze": "unfrozen_parameters freeze_trainable_layers freeze_trainable_modules freeze_extra_modules",
+    "model.freeze": "unfrozen_parameters freeze_trainable_layers freeze_trainable_modules freeze_extra_modules "
+    "freeze_language_model",
+    "model.train_vision": "freeze_vision_tower freeze_multi_modal_projector freeze_mm_modules",
     "data.train": "train_file|dataset_name datasets|pretraining_dataset dataset dataset_dir train_dataset data_files",
     "data.train.subset": "dataset_config_name|dataset_config",
     "data.train.split": "dataset_train_split",
@@ -45,6 +47,8 @@ OURS_FOR_THEIRS = {
     "data.chat_template (by default the tokenizer's)": "chat_template|chat_template_path|template|template_name "
     "chat_template_jinja",
     "data.chat_template_kwargs": "chat_template_kwargs enable_thinking",
+    "data.max_pixels": "image_max_pixels|max_pixels image_size",
+    "data.processor_kwargs": "processor_kwargs image_min_pixels crop_to_patches image_do_pan_and_scan",
     "data.shuffle": "train_sampling_strategy disable_shuffling|curriculum_sampling shuffle_dataset",
     "data.cache_dir": "dataset_prepared_path tokenized_path",
     "data.workers": "tokenize_num_workers|preprocessing_num_workers|dataset_num_proc|dataset_processes "
@@ -117,8 +121,9 @@ OURS_FOR_THEIRS = {
     "no key: only rollout.temperature shapes the distribution that is sampled": "top_p top_k min_p repetition_penalty "
     "generation_kwargs",
     "no key: stop tokens are found in the chat template, and learned": "eot_tokens",
-    "no key: only text is learned, and rows with images, audio or video are refused": "processor_type "
-    "image_max_pixels video_max_pixels",
+    "no key: rows with audio or video are refused": "video_max_pixels video_min_pixels video_fps audio_sampling_rate",
+    "no key: the model's own processor is used": "processor_type",
+    "no key: an image's path starts at the file of its row, else at the working directory": "media_dir",
     "no key: a run resumes when it is started again": "auto_resume_from_checkpoints",
     "no key: rows are never padded": "padding_free group_by_length pad_to_sequence_len pad_to_multiple_of",
     "no key: the last, short batch is kept": "dataloader_drop_last",

@@ -205,6 +205,14 @@ HUB_ROWS = {"path": "org/rows", "name": "en", "split": "train[:5%]", "type": "ch
             FACTORY | {"stage": "dpo", "pref_ftx": 0.5, "adapter_name_or_path": "saves/sft", "eval_on_start": True},
             {"objective.sft_weight": 0.5, "model.adapter": "saves/sft", "train.eval_at_start": True},
         ),
+        (
+            FACTORY | {"dataset": "photos", "freeze_multi_modal_projector": False},
+            {"data.train.0.columns": {"images": "files"}, "data.max_pixels": 768**2, "model.train_vision": "projector"},
+        ),
+        (
+            AXOLOTL | {"processor_type": "AutoProcessor", "image_size": 512},
+            {"data.max_pixels": 512**2, "model.train_vision": True},
+        ),
         (FIREFLY | {"task_type": "dpo", "template_name": None}, {"objective.name": "dpo", "optim.lr": 2e-4}),
         (
             {"loss_type": ["sigmoid_norm", "sft"], "loss_weights": [1, 0.2], "load_best_model_at_end": True}
@@ -217,7 +225,8 @@ HUB_ROWS = {"path": "org/rows", "name": "en", "split": "train[:5%]", "type": "ch
 def test_keys_mean_what_they_mean_to_other_trainers(convert, arguments, expected):
     Path("data").mkdir()
     orca = {"hf_hub_url": "org/orca", "columns": {"prompt": "question", "system": "system"}}
-    Path("data/dataset_info.json").write_text(json.dumps({"chats": {"file_name": "chats.json"}, "orca": orca}))
+    files = {"chats": {"file_name": "chats.json"}, "photos": {"file_name": "p.json", "columns": {"images": "files"}}}
+    Path("data/dataset_info.json").write_text(json.dumps(files | {"orca": orca}))
     said = convert(arguments).out
     assert converted(*expected) == expected
     assert "Not carried over" not in said

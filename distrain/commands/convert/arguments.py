@@ -27,7 +27,7 @@ _NOT_NEEDED = re.compile(
     |use_vllm|vllm_\w+|cache_implementation|use_transformers_\w+|transformers_continuous_\w+|ds3_gather_for_generation
     |log_(completions|multimodal|unique_prompts)|num_completions_to_print|epsilon(_high)?|delta|(sapo|vespo)_\w+
     |entropy_(target|coef_\w+)|importance_sampling_level|use_bias_correction_kl|num_generations_eval
-    |discopop_tau|f_alpha_divergence_coef|assistant_only_loss|dataset_dir""",
+    |discopop_tau|f_alpha_divergence_coef|assistant_only_loss|dataset_dir|processor_type""",
     re.VERBOSE,
 )
 _AS_HERE: Keys = {"truncation_mode": "keep_start", "f_divergence_type": "reverse_kl", "mix_strategy": "concat"}

@@ -14,11 +14,23 @@ _FILE_READERS = ("json", "csv", "parquet", "arrow", "text")  # as a path, these 
 # Our names for the fields that an entry names. LLaMA-Factory's `prompt` is an instruction.
 _AXOLOTL_COLUMNS = {"field": "text", "text_column": "text"} | {
     f"field_{name}": name
-    for name in ("messages", "tools", "system", "instruction", "input", "output", "prompt", "chosen", "rejected")
+    for name in (
+        "messages",
+        "tools",
+        "system",
+        "instruction",
+        "input",
+        "output",
+        "prompt",
+        "chosen",
+        "rejected",
+        "images",
+    )
 }
 _FACTORY_COLUMNS = {"prompt": "instruction", "query": "input", "response": "output"} | {
-    name: name for name in ("messages", "tools", "system", "history", "chosen", "rejected")
+    name: name for name in ("messages", "tools", "system", "history", "chosen", "rejected", "images")
 }
+_FACTORY_MAX_PIXELS = 768 * 768
 _SHAPES_READ_AS_THERE = (None, "chat_template", "chat_template.default", "sharegpt", "completion", "pretrain")
 # Keys of an entry, and the values for which they ask for what is done here anyway.
 _READ_ANYWAY = {
@@ -46,6 +58,8 @@ def data_keys(theirs: Arguments) -> Keys:
         learn="all" if learns_all else "last_answer" if theirs.take("mask_history", bool) else None,
         chat_template=_template(theirs),
         chat_template_kwargs=theirs.take("chat_template_kwargs", dict[str, Any], {}) | thinking,
+        max_pixels=_max_pixels(theirs),
+        processor_kwargs=theirs.take("processor_kwargs", dict[str, Any]),
         shuffle=_shuffle(theirs),
         workers=theirs.take("tokenize_num_workers", int) or None,
     )
@@ -129,6 +143,8 @@ def _registered(theirs: Arguments, setting: str) -> list[Keys]:
             cause = f"{folder / 'dataset_info.json'} gives no file or hub name for it. Convert where LLaMA-Factory runs"
             source = {"path": theirs.fill_in(f"the path of the data set {name}", f"./path/to/{name}", cause)}
         columns = entry["columns"] if isinstance(entry.get("columns"), dict) else {}
+        if columns.get("images"):
+            theirs.defaults["image_max_pixels"] = _FACTORY_MAX_PIXELS
         if entry.get("num_samples"):
             theirs.reasons[f"num_samples of {name}"] = "see a source's limit and weight"
         sources.append(source | _columns({ours[key]: field for key, field in columns.items() if key in ours}))
@@ -142,6 +158,16 @@ def _columns(columns: Keys) -> Keys:
 def _shortest(sources: list[Keys]) -> Any:
     short = [source if len(source) > 1 else source["path"] for source in sources]
     return short[0] if len(short) == 1 else short or None
+
+
+def _max_pixels(theirs: Arguments) -> int | None:
+    """Axolotl's `image_size` is a side, or a width and a height."""
+    if size := theirs.take("image_size", PositiveCount | tuple[PositiveCount, PositiveCount]):
+        theirs.notes.append(
+            "data.max_pixels is the area of image_size. Larger images are scaled down, and keep their shape."
+        )
+        return size * size if isinstance(size, int) else size[0] * size[1]
+    return theirs.take("image_max_pixels", PositiveCount)
 
 
 def _template(theirs: Arguments) -> str | None:

@@ -45,6 +45,7 @@ def model_keys(theirs: Arguments) -> Keys:
         quantize=quantize,
         lora=lora,
         freeze=_freeze(theirs, mode, path),
+        train_vision=_train_vision(theirs, path, has_adapters=bool(lora or adapter)),
     )
 
 
@@ -125,10 +126,29 @@ def _freeze(theirs: Arguments, mode: str | None, path: str) -> list[str] | None:
     if mode == "freeze" and (frozen := _all_but_some_layers(theirs, path)):
         return frozen
     trained = {name.strip("^.*$") for name in theirs.take("unfrozen_parameters", Texts, ())}
-    if mode != "freeze" and (not trained or trained >= {"model.language_model", "lm_head"}):  # towers never train
+    if mode != "freeze" and (not trained or trained >= {"model.language_model", "lm_head"}):  # see `_train_vision`
         return None
     cause = "the file says what trains, and this key takes all but that, as in ['*', '!layers.2?', '!lm_head']"
     return [theirs.fill_in("model.freeze", "weights_to_freeze", cause)]
+
+
+def _train_vision(theirs: Arguments, path: str, *, has_adapters: bool) -> bool | str | None:
+    """LLaMA-Factory freezes the tower and the projector by default. The others train all that they load."""
+    if theirs.trainer == "LLaMA-Factory":
+        tower, projector = (
+            not theirs.take(f"freeze_{part}", bool, True) for part in ("vision_tower", "multi_modal_projector")
+        )
+        if tower and not projector:
+            theirs.notes.append(
+                "model.train_vision=True trains the projector too. To keep it, name it in model.freeze."
+            )
+        return True if tower else "projector" if projector else None
+    has_tower = theirs.given.get("processor_type") or "vision_config" in _local_config(path)
+    if theirs.take("freeze_mm_modules", bool) or not has_tower or theirs.spelled("unfrozen_parameters"):
+        return None
+    if has_adapters:
+        theirs.notes.append("Only the language model gets adapters. For the vision tower's too, add train_vision=True.")
+    return None if has_adapters else True
 
 
 def _all_but_some_layers(theirs: Arguments, path: str) -> list[str] | None:
