@@ -61,6 +61,7 @@ class Corpus:
     fields: dict[str, dict[str, list[str]]]  # by source: the fields that are learned, context, unused and so on
     largest_id: int = 0  # in any training or evaluation row; of flat files, only the sampled blocks are looked at
     notes: dict[str, Any] = field(default_factory=dict)  # what a later run inherits, for `data` in distrain.json
+    longest_sequence: int = 0  # with its samples, where the rows are prompts
     new_tokens: int = 0  # the most that are sampled after each row, where the rows are prompts
     # Of prompts: all that their rewards can read, in `data.train` and in `data.eval`.
     columns: dict[str, list[str]] = field(default_factory=dict)
@@ -113,6 +114,7 @@ def _corpus(
     corpus = Corpus(
         tokenizer=setup.tokenizer,
         max_length=max(setup.rules.window, longest),
+        longest_sequence=longest,
         eval=split.eval,
         train=TrainRows(split.train, recipe.seed if data.shuffle else None, positions, recipe.train.global_batch_size),
         stop_token_ids=list(dict.fromkeys(answer_stops + document_stops)),
@@ -367,10 +369,10 @@ def _with_numbers(source: FoundSource, recipe: Recipe) -> FoundSource:
 
 
 def _report_files(source: FoundSource) -> None:
-    paths = [file.path for file in source.files]
-    if paths not in ([], [Path(source.spec.path)]) and not source.is_in_the_cache:
+    paths, labels = [file.path for file in source.files], [file.label for file in source.files]
+    if labels not in ([], [str(Path(source.spec.path))], [source.spec.path]) and not source.is_in_the_cache:
         suffixes = ", ".join(f"{n:,} {suffix}" for suffix, n in Counter(path.suffix for path in paths).most_common())
-        log.info(f"{source.title}: reading {listed(paths)} ({suffixes})")
+        log.info(f"{source.title}: reading {listed(labels)} ({suffixes})")
     for note in source.notes:
         log.info(f"{source.title}: {note}")
     for warning in source.warnings:

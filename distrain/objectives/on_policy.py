@@ -29,7 +29,6 @@ class Grpo(Objective):
     """
 
     knows_its_metrics = False  # an evaluation's are the rewards'
-    weighs_by_importance = False  # for samples that other code drew, whose probabilities differ from the model's
 
     def count(self, rows: Sequence[Row]) -> dict[str, int]:
         return {"targets": sum(row.learned for row in rows)} | count_samples(rows)
@@ -39,7 +38,7 @@ class Grpo(Objective):
         log_probs_N = self.language_model.predict(batch).log_probs_at(self.rollout.temperature)
         gaps_N = log_probs_N.detach() - batch.token_field(SAMPLER_LOG_PROB)
         losses_N = -batch.token_field(ADVANTAGE) * log_probs_N
-        if self.weighs_by_importance:
+        if self.rollout.server:  # its probabilities differ a little from the model's
             losses_N = losses_N * gaps_N.exp().clamp(max=MOST_IMPORTANCE)
         sums = {"sampler_gap": gaps_N.abs().sum()}
         if reference_N is not None:

@@ -1,8 +1,23 @@
 """The recipe's `rollout` keys. The docstrings are the text of docs/reference.md."""
 
 from typing import Annotated
+from urllib.parse import urlsplit
 
-from distrain.recipe.section import Function, OneOrMany, PositiveAmount, PositiveCount, Section
+from pydantic import AfterValidator
+
+from distrain.recipe.section import Function, OneOrMany, PathText, PositiveAmount, PositiveCount, Section
+from distrain.runtime.local_paths import local_path
+
+
+def _web_address(text: str) -> str:
+    try:
+        parts = urlsplit(text)
+        is_whole = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:  # its message may quote a password
+        is_whole = False
+    if not is_whole:
+        raise ValueError("needs a URL such as http://node-7:8000, with any / in a password written as %2F")
+    return text
 
 
 class RolloutConfig(Section):
@@ -18,3 +33,11 @@ class RolloutConfig(Section):
     """Functions, or `"file.py:function"`, that the model may call. Their results are context, and never learned."""
     max_turns: PositiveCount = 8
     """With `tools`, the most answers in a sample. The calls in the last one are not made."""
+    server: Annotated[str, AfterValidator(_web_address)] | None = None
+    """The URL of a vLLM or SGLang server that samples in place of the training ranks."""
+    weights_dir: Annotated[PathText, AfterValidator(local_path)] | None = None
+    """Where each step's weights are put for the server. It and all ranks must see this path. Null: `output_dir`."""
+    concurrency: PositiveCount = 256
+    """The most requests that are at the server at once. Each is one sample."""
+    max_sampler_gap: PositiveAmount = 0.15
+    """With a server, a `sampler_gap` above this ends the run."""

@@ -27,6 +27,7 @@ FREE_TO_CHANGE = (
     *("train.eval_tasks", "train.eval_task_limit"),
     "train.best.patience",
     "callbacks",
+    *("rollout.server", "rollout.weights_dir", "rollout.concurrency", "rollout.max_sampler_gap"),
     "data.workers",
     "data.cache_dir",
     *("data.train.N.ignore", "data.eval.N.ignore"),  # the fingerprints tell if it changes the rows
@@ -40,7 +41,7 @@ LEARNED_FUNCTION_LISTS = ("objective.rewards", "rollout.tools")  # the user's fu
 FUNCTION_LISTS = (*LEARNED_FUNCTION_LISTS, "callbacks")
 SHELL_KEYS = ("setup", "args")  # of the `slurm` section
 MODEL_KEYS = ("model.path", "model.adapter", "objective.teacher", "objective.reference")
-ADDRESS_KEYS = (*MODEL_KEYS, "data.train", "data.eval", "checkpoint.mirror")
+ADDRESS_KEYS = (*MODEL_KEYS, "data.train", "data.eval", "checkpoint.mirror", "rollout.server")
 _LISTED_CHANGES = 20
 
 

@@ -53,10 +53,12 @@ def job_folder(recipe: Recipe) -> RunFolder:
 
 def editable_scripts() -> dict[str, str]:
     """The sbatch files of launch/, by name."""
-    return {name: _editable(name, nodes) for name, nodes in [("one_node.sbatch", 1), ("multi_node.sbatch", 4)]}
+    server = "\n\n" + _SUPERVISE.with_name("rollout_server.sh").read_text(encoding="utf-8").rstrip()
+    kinds = [("one_node.sbatch", 1, ""), ("multi_node.sbatch", 4, ""), ("rollout_server.sbatch", 2, server)]
+    return {name: _editable(name, nodes, before_ranks) for name, nodes, before_ranks in kinds}
 
 
-def _editable(name: str, nodes: int) -> str:
+def _editable(name: str, nodes: int, before_ranks: str) -> str:
     place = {"job-name": "distrain", "output": "%x-%j.log"}
     return _script(
         usage=f"""\
@@ -71,7 +73,8 @@ def _editable(name: str, nodes: int) -> str:
 output_dir=$(srun --export=ALL --nodes=1 --ntasks=1 --ntasks-per-node=1 "${srun_options[@]}" \\
     "${python[@]}" -m distrain.slurm "$@")
 """
-        + _PATHS,
+        + _PATHS
+        + before_ranks,
     )
 
 

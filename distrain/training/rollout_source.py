@@ -32,9 +32,9 @@ LOGGED_GROUPS = 4  # of a step, in rollouts.jsonl
 _EVAL_PROMPTS_PER_RANK = 128  # at a time
 
 
-def source_of(job: Job, module: TrainModule, generator: LiveGenerator) -> BatchSource:
+def source_of(job: Job, module: TrainModule, generator: LiveGenerator, sampler: Sampler | None = None) -> BatchSource:
     """The batch source that the job's objective needs."""
-    return RolloutSource(job, module, generator) if job.recipe.objective.takes_prompts else CorpusSource(job)
+    return RolloutSource(job, module, generator, sampler) if job.recipe.objective.takes_prompts else CorpusSource(job)
 
 
 class RolloutSource:
@@ -46,12 +46,13 @@ class RolloutSource:
 
     may_read_ahead = False
 
-    def __init__(self, job: Job, module: TrainModule, generator: LiveGenerator) -> None:
+    def __init__(self, job: Job, module: TrainModule, generator: LiveGenerator, sampler: Sampler | None = None) -> None:
+        """Without `sampler`, the training ranks sample."""
         self.job, self.world, self.generator = job, module.world, generator
         self.objective, self.settings = job.recipe.objective, job.recipe.rollout
         self.prompts = CorpusSource(job)
         check_prompts(job.lazy_model.model_class, [], None)
-        self.sampler: Sampler = generator.sampler(module.engine)
+        self.sampler = sampler or generator.sampler(module.engine)
         self.rewards = Rewards(self.objective.rewards, self.objective.reward_weights)
         self.tools: Tools | None = None
         if call_format := job.corpus.call_format:

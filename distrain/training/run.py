@@ -34,6 +34,7 @@ from distrain.training.reporting import Reporter, restored_line, step_line, stor
 from distrain.training.rescue import Rescue
 from distrain.training.rollout_source import source_of
 from distrain.training.saver import Saver
+from distrain.training.server_sampler import ServerSampler
 from distrain.training.setup.preparing import REFERENCE_MODEL
 from distrain.training.start import Start
 from distrain.training.step_hooks import StepHooks
@@ -98,7 +99,11 @@ class Run:
         if reference:
             reference.before_building()
         self.module = setup.build(job, plan, self.world)
-        self.source = source_of(job, self.module, self.generator)
+        self._server: ServerSampler | None = None
+        if self.recipe.rollout.server:
+            self._server = ServerSampler(self.module, self.generator, self._identity, lambda: self.progress.step)
+            notes = [*notes, self._server.description]
+        self.source = source_of(job, self.module, self.generator, self._server)
         self.evaluation = Evaluation(job, self.module, self.source, self.generator, tasks)
         best.check_metric(job, self.module.objective, tasks)
         self._facts = summary.setup_of(job, plan, self.module.engine, notes, decoding)
@@ -219,6 +224,9 @@ class Run:
         if is_last or minutes_are_up or checkpoint_is_due(self.job, self.progress):
             self._save(self._before_observing(line), background=not is_last)
         self._observe(line)
+        if self._server:
+            with self.making_a_batch():
+                self._server.check_gap(line.get("sampler_gap", 0))
         if signal_number and not self.is_complete:
             self.stopped_by = signal.Signals(signal_number).name
         return line
@@ -290,6 +298,7 @@ class Run:
         if not self._has_begun:
             return
         self.save_new_steps()
+        self._leave_the_server()
         fix = "With that key raised or null, the run" if reason == "train.stop_at_step" else "The same command"
         log.info("Stopped by %s after step %d. %s goes on from there.", reason, self.progress.step, fix)
         if self.reporter:
@@ -316,6 +325,7 @@ class Run:
             self.world.on_rank0(self._mirror.finish)
             return
         self.save()
+        self._leave_the_server()
         self.world.on_rank0(self._write_final)
         if self.reporter:
             finished_by = self.progress.finished_by
@@ -339,6 +349,11 @@ class Run:
             self.saver.writer.wait(seconds=_SECONDS_FOR_A_LAST_SAVE)  # a save that is under way may still finish
         if self.reporter:
             self.reporter.close_as_failed(_reason(error))
+        self._leave_the_server()
+
+    def _leave_the_server(self) -> None:
+        if self._server:
+            self._server.close()
 
 
 def _metadata_of(start: Start) -> ModelMetadata:

@@ -173,12 +173,13 @@ class TrainModule:
         metrics = {name: objective.eval_metrics(sums[name], counts[name]) for name in sums}
         return metrics.pop(None) | {f"eval_loss/{name}": of_source["eval_loss"] for name, of_source in metrics.items()}
 
-    def logprobs(self, rows: Sequence[Row]) -> list[torch.Tensor]:
+    def logprobs(self, rows: Sequence[Row], temperature: float = 1.0) -> list[torch.Tensor]:
         """For each row, the log-probabilities of its learned tokens, on the CPU of every rank."""
         found: dict[int, np.ndarray] = {}
 
         def add_logprobs(batch: MicroBatch) -> None:
-            values_N = batch.of_whole_rows(self.objective.language_model.predict(batch).log_probs.float()).cpu()
+            predictions = self.objective.language_model.predict(batch)
+            values_N = batch.of_whole_rows(predictions.log_probs_at(temperature).float()).cpu()
             if batch.weight:
                 by_row = np.split(values_N.numpy(), np.cumsum([row.learned for row in batch.host_rows])[:-1])
                 found.update(zip(map(place_of, batch.host_rows), by_row, strict=True))

@@ -13,6 +13,7 @@ import pytest
 from benchmarks.shapes import SHAPES
 from distrain.runtime.bundled import bundled
 from tests.cluster.emulated_slurm import wait_until
+from tests.support.ranks import free_port
 
 pytestmark = pytest.mark.slow
 
@@ -201,6 +202,37 @@ def test_an_editable_script_finds_the_run_folder_in_the_recipe(slurm, workdir):
     end = slurm.wait_for_end(job)
     assert (end["JobState"], end["Restarts"]) == ("COMPLETED", "0")  # it has read that the run is finished
     assert Path(f"distrain-{job}.log").read_text() == ""
+
+
+FAKE_VLLM = f"""\
+echo "$SLURMD_NODENAME $SLURM_STEP_GPUS" >served
+exec {sys.executable} -m http.server --bind 127.0.0.1 "$PORT" 2>/dev/null
+"""
+RANK_THAT_ASKS_THE_SERVER = f"""\
+trap "" USR1
+{STAND_IN} "$@"
+[ "$2" = distrain ] || exit 0
+echo "$SLURMD_NODENAME ${{@: -1}}" >ranks
+curl --silent --fail "http://127.0.0.1:$PORT/health"
+"""
+
+
+def test_a_rollout_server_has_its_own_node_and_outlasts_the_warning(slurm, workdir):
+    write_recipe("finish")
+    Path("run").mkdir()
+    Path("health").touch()
+    Path("vllm").write_text(FAKE_VLLM)
+    Path("rank").write_text(RANK_THAT_ASKS_THE_SERVER)
+    script = (bundled("launch") / "rollout_server.sbatch").read_text()
+    Path("job.sbatch").write_text(script.replace("vllm serve", "sh vllm serve").replace("(python)", "(bash rank)"))
+    options = ["--parsable", "--ntasks-per-node=2", "--gpus-per-node=2"]
+    port = str(free_port())
+    job = slurm.run("sbatch", *options, "job.sbatch", "recipe.json", MODEL="model", PORT=port, no_proxy="127.0.0.1")
+    wait_for_start(0)
+    warn(slurm, job)
+    assert slurm.wait_for_end(job)["JobState"] == "COMPLETED", Path(f"distrain-{job}.log").read_text()
+    assert Path("served").read_text() == "n1 0,1\n"
+    assert Path("ranks").read_text() == f"n2 rollout.server=http://n1:{port}\n"
 
 
 def test_a_failing_setup_line_starts_no_rank(slurm, workdir):
