@@ -103,12 +103,12 @@ def save_random_model(keys: dict[str, Any], folder: Path) -> None:
     transformers.AutoModelForImageTextToText.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
 
 
-def trl_trainer(model: str, tile: int, rows: list[dict[str, Any]], arguments: dict[str, Any], **common: Any) -> Any:
+def trl_trainer(path: str, tile: int, rows: list[dict[str, Any]], arguments: dict[str, Any], **common: Any) -> Any:
     import datasets
     import transformers
     import trl
 
-    processor = transformers.AutoProcessor.from_pretrained(model, **processor_kwargs(tile))
+    processor = transformers.AutoProcessor.from_pretrained(path, **processor_kwargs(tile))
     dataset = datasets.Dataset.from_list(rows).cast_column("images", datasets.List(datasets.Image()))
     workers = 0 if arguments["use_cpu"] else 8  # a CPU has no core to spare for them
     config = trl.SFTConfig(**arguments, max_length=None, dataloader_num_workers=workers)
