@@ -6,10 +6,10 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from distrain.errors import UserError
-from distrain.recipe.stages import at_step
 from distrain.data import EvalSet
 from distrain.data.row import Row
+from distrain.errors import UserError
+from distrain.recipe.stages import at_step
 from distrain.training.batch_loader import RowList, RowSource
 from distrain.training.setup import Job
 from distrain.training.train_module import TrainModule

@@ -86,7 +86,7 @@ def test_a_deepspeed_file_must_suit_every_stage(tmp_path):
     deepspeed_config.check(file, recipe, 2, "fp32", 10, 0)
     for setting in ('{"train_batch_size": 8}', '{"train_micro_batch_size_per_gpu": 4}'):
         file.write_text(setting)
-        with pytest.raises(UserError, match="train.global_batch_size.*12"):
+        with pytest.raises(UserError, match=r"global_batch_size.*12"):
             deepspeed_config.check(file, recipe, 2, "fp32", 10, 0)
 
 
