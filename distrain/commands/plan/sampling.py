@@ -31,7 +31,7 @@ class SamplingForecast:
     def of(cls, job: Job, plan: Plan) -> "SamplingForecast | None":
         if not job.recipe.objective.takes_prompts:
             return None
-        cache, teacher = _cache_size(job.lazy_model.config), job.teacher.stats if job.teacher else None
+        cache, teacher = cache_size(job.lazy_model.config), job.teacher.stats if job.teacher else None
         return cls(
             job, plan, beside_training(job.stats, cache, plan.layout, job.machine, job.recipe.optim.name, teacher)
         )
@@ -73,7 +73,7 @@ class SamplingForecast:
         return batches * new_tokens * token + prefill / (_PREFILL_MFU * job.machine.peak_flops)
 
 
-def _cache_size(config: Any) -> CacheSize:
+def cache_size(config: Any) -> CacheSize:
     """From the config, as the sampler's own measurement would run the whole model. Recurrent state is left out."""
     text = config.get_text_config()
     attending = [layer for layer in DynamicCache(config=text).layers if hasattr(layer, "keys")]
