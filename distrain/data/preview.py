@@ -1,14 +1,17 @@
 """Shows rows to a person."""
 
 import io
+import json
 from collections.abc import Iterator
 from typing import Any, TextIO
 
 import numpy as np
 
+from distrain.data.prompt_examples import PromptRow
 from distrain.data.row import IGNORE_INDEX, Row
 
 _PERCENTILES = (0, 50, 90, 99, 100)
+_SHOWN_CHARACTERS = 200  # of a prompt's column
 _SHOWN_TOKENS = 600  # of a longer row, the middle is left out
 
 
@@ -24,6 +27,8 @@ def as_json(row: Row, is_pair: bool) -> dict[str, Any]:
     line: dict[str, Any] = {"input_ids": row.input_ids.tolist(), "labels": row.labels.tolist()}
     if is_pair:
         line["rejected_start"] = int(row.starts[1])
+    if isinstance(row, PromptRow):
+        line["columns"] = json.loads(json.dumps(_columns(row), default=str))
     return line | _images_as_json(row) | {name: np.asarray(value).tolist() for name, value in row.fields.items()}
 
 
@@ -36,18 +41,30 @@ def show_rows(rows: list[tuple[str, Row]], tokenizer: Any, stream: TextIO, are_p
         stream.reconfigure(errors="backslashreplace")  # a terminal that is not UTF-8 still gets the rest
     console = Console(file=stream, soft_wrap=True)
     in_colour = console.color_system is not None and not console.no_color
-    if rows:
+    if rows and isinstance(rows[0][1], PromptRow):
+        console.print(Text("The model learns from its own answers to these prompts. Its rewards get their columns."))
+    elif rows:
         console.print(Text(f"Learned tokens are {'green' if in_colour else 'within ⟦ ⟧'}."))
     titled = [(f"row {number}", origin, row) for number, (origin, row) in enumerate(rows, 1)]
     if are_pairs:
         titled = [(f"{title}, {name}", origin, side) for title, origin, row in titled for name, side in _sides(row)]
     for title, origin, row in titled:
-        facts = [f"{len(row):,} tokens", f"{row.learned:,} learned", *_numbers(row), *filter(None, [origin])]
+        facts = [f"{len(row):,} tokens", *_learned(row), *_numbers(row), *filter(None, [origin])]
         console.print(Text(f"\n{title}: {', '.join(facts)}", style="bold"))
         text = Text()
         for piece, learned in _runs_with_images(row, tokenizer):
             text.append(piece if in_colour or not learned else f"⟦{piece}⟧", style="green" if learned else "dim")
         console.print(text)
+        for name, value in _columns(row).items():
+            console.print(Text(f"{name}: {value}"[:_SHOWN_CHARACTERS].replace("\x1b", "␛"), style="cyan"))
+
+
+def _columns(row: Row) -> dict[str, Any]:
+    return {name: row.columns[name] for name in row.other_columns} if isinstance(row, PromptRow) else {}
+
+
+def _learned(row: Row) -> list[str]:
+    return [] if isinstance(row, PromptRow) else [f"{row.learned:,} learned"]
 
 
 def _numbers(row: Row) -> Iterator[str]:

@@ -67,6 +67,7 @@ OURS_FOR_THEIRS = {
     "rollout.samples": "num_generations",
     "rollout.max_new_tokens": "max_completion_length",
     "rollout.temperature": "temperature",
+    "rollout.max_turns": "max_tool_calling_iterations",
     "train.global_batch_size": "batch_size train_batch_size",
     "train.global_batch_size (rows per step, over all GPUs) and layout.micro_tokens (tokens per micro-batch)": (
         "per_device_train_batch_size|micro_batch_size per_device_eval_batch_size gradient_accumulation_steps"

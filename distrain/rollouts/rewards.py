@@ -22,7 +22,7 @@ from distrain.rollouts.groups import Group, Scores
 
 KEY = "objective.rewards"
 _OUR_METRICS = re.compile(
-    "|".join([*STEP_FIELDS, "reward|reward_std|completion_tokens|cut_off|tied_groups|sampler_gap|kl"])
+    "|".join([*STEP_FIELDS, "rollouts|reward|reward_std|completion_tokens|cut_off|tied_groups|sampler_gap|kl"])
 )
 _FRAMES_SHOWN = 4
 _ROWS_NAMED = 3
@@ -43,7 +43,7 @@ class _Call:
 
     def __call__(self) -> Any:
         """Its result may have to be awaited."""
-        columns = self.reward.columns_among(self.columns)
+        columns = self.reward.columns_among(self.columns, {row.prompt_field for row in self.rows})
         given = {name: [row.columns.get(name) for row in self.rows] for name in columns}
         given |= {
             "prompts": [row.prompt for row in self.rows],
@@ -118,9 +118,10 @@ class Reward:
         self._needed = [each.name for each in named if each.default is each.empty]
         self._bound = function.keywords if isinstance(function, functools.partial) else {}
 
-    def columns_among(self, columns: Collection[str]) -> list[str]:
-        """Those that it gets. One that it needs and that is not among them, such as the prompt's own, is added."""
-        return [name for name in dict.fromkeys([*columns, *self._needed]) if name not in self._bound]
+    def columns_among(self, columns: Collection[str], prompt_fields: Collection[str | None]) -> list[str]:
+        """Those that it gets. The one that holds the prompt is `prompts`, unless it is also asked for by its name."""
+        asked_for = [*self._needed, *self._named.intersection(prompt_fields)]
+        return [name for name in dict.fromkeys([*columns, *asked_for]) if name not in self._bound]
 
     def takes(self, keyword: str) -> bool:
         return self._takes_any or keyword in self._named

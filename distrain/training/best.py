@@ -47,11 +47,17 @@ def check_metric(job: Job, objective: Objective, tasks: EvalTasks | None) -> Non
     settings, sets = job.recipe.train.best, job.corpus.eval
     if not settings:
         return
-    may_be_unknown = sets and not objective.knows_its_metrics and not settings.metric.startswith("eval/")
+    usual = job.recipe.objective.traits.best_metric
+    is_absent = settings.metric.startswith("eval/") or (
+        settings.metric.startswith("eval_loss") and usual != "eval_loss"
+    )
+    may_be_unknown = sets and not objective.knows_its_metrics and not is_absent
     if not (job.recipe.callbacks or may_be_unknown):
         ones: dict[str, float] = defaultdict(lambda: 1)
-        names = [*objective.eval_metrics(ones, ones)] if sets and objective.knows_its_metrics else []
-        names += [*(f"eval_loss/{rows.name}" for rows in sets if rows.name), *(tasks.modes if tasks else ())]
+        names = (
+            [*objective.eval_metrics(ones, ones)] if sets and objective.knows_its_metrics else [usual] if sets else []
+        )
+        names += [*(f"{usual}/{rows.name}" for rows in sets if rows.name), *(tasks.modes if tasks else ())]
         if settings.metric not in names:
             raise unknown_metric(settings, names)
     if settings.mode is None:

@@ -4,6 +4,7 @@ import logging
 import math
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from distrain.checkpoint import MANIFEST, store
 from distrain.checkpoint.format import Checkpoint, Progress
@@ -65,13 +66,18 @@ def find_resume_point(recipe: Recipe, folder: RunFolder, world: World, *, overwr
             return _resumed(recipe, checkpoint, folder)
     if recipe.checkpoint.resume_from:
         origin = branching.branch_point(recipe, folder, world, overwrite=overwrite)
-        has_same_objective = origin.recipe["objective"]["name"] == saved_form(recipe)["objective"]["name"]
+        has_same_objective = _objective_in(origin.recipe) == _objective_in(saved_form(recipe))
         # Its data may differ, and another objective has other defaults.
         inherited = [key for key in origin.identity.unset if has_same_objective and not key.startswith("data.")]
         kept = _going_on(recipe, replace(origin.identity, unset=inherited), origin)
         branching.refuse_other_model_keys(origin, kept)
         return ResumePoint(kept, unset_keys(recipe), origin, is_branch=True, overwrites=overwrite)
     return ResumePoint(recipe, unset_keys(recipe), overwrites=overwrite)
+
+
+def _objective_in(keys: dict[str, Any]) -> tuple[str, bool]:
+    """The keys of a saved recipe that the objective's defaults follow."""
+    return keys["objective"]["name"], bool(keys["objective"].get("on_policy"))
 
 
 def _going_on(recipe: Recipe, before: Identity, checkpoint: Checkpoint | None) -> Recipe:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from itertools import chain
 from typing import Any, cast
 
 import numpy as np
@@ -63,10 +64,13 @@ class RolloutSource:
 
     def _check_rewards(self) -> None:
         for rows, columns in self.job.corpus.columns.items():
-            for reward in self.rewards.functions:
-                reward.require_columns(columns, rows)
+            self._require_columns(columns, rows)
         for name in {each.name for each in self.job.corpus.eval} & {each.name for each in self.rewards.functions}:
             raise UserError(f"eval_reward/{name} would be both a source's and a function's. Rename the source.")
+
+    def _require_columns(self, columns: list[str], rows: str) -> None:
+        for reward in self.rewards.functions:
+            reward.require_columns(columns, rows)
 
     def batch(self, step: int, cursor: int) -> GlobalBatch:
         prompts = self.prompts.batch(step, cursor)
@@ -144,6 +148,8 @@ class RolloutSource:
         if not self.objective.rewards:
             return groups
         world, columns = self.world, [*self.columns, *(name for each in groups for name in each.prompt.other_columns)]
+        known = chain(*self.job.corpus.columns.values(), *(each.prompt.columns for each in groups))
+        self._require_columns(list(dict.fromkeys(known)), "those given")
         try:
             own: Any = self.rewards.score(groups[world.rank :: world.size], columns, self._trainer_state(steps_done))
         except RewardError as error:

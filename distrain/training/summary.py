@@ -125,13 +125,18 @@ def _objective_fact(job: Job, plan: Plan) -> str | None:
         held = "sharded" if plan.layout.for_a_teacher().engine == "fsdp" else "whole on each rank"
         precision = job.teacher.recipe.model.quantize or job.machine.precision
         fact += f" ({job.teacher.stats.all.count:,} parameters, {precision}, {held})"
+    elif objective.traits.live_model:
+        fact += " (on the same base weights)"
     return fact if objective.traits.has_dropout else f"{fact}; dropout is off"
 
 
 def _length_fact(job: Job) -> str:
     recipe, longest = job.recipe, job.corpus.max_length
     if recipe.data.train:
-        rows = in_words(recipe.train.global_batch_size, "rows")
+        rows = in_words(recipe.train.global_batch_size, "prompts" if job.corpus.new_tokens else "rows")
+        if job.corpus.new_tokens:
+            samples = f"{recipe.rollout.samples} sample(s) of up to {job.corpus.new_tokens:,} tokens"
+            return f"{job.length.steps:,} steps of {rows}, each with {samples}"
         return f"{job.length.steps:,} steps of {rows}, {longest:,} tokens per row at most"
     steps = f"{job.last_step:,} steps" if job.last_step else "as many steps as your loop takes"
     return f"{steps}, planned for rows of up to {longest:,} tokens (data.max_length)"
@@ -265,7 +270,7 @@ def _stages_never_reached(job: Job) -> list[str]:
 
 def _notes(job: Job, plan: Plan) -> list[str]:
     notes = _keys_without_effect(job, plan) + _stages_never_reached(job) + plan_notes(job, plan)
-    notes += [f"the teacher is {note}" for note in plan.teacher_kernels.notes]
+    notes += [f"the {job.recipe.objective.traits.live_model} is {note}" for note in plan.teacher_kernels.notes]
     objective, lora = job.recipe.objective, job.recipe.model.lora
     if lora and lora.dropout and not objective.traits.has_dropout:
         notes.append(f"model.lora.dropout has no effect: dropout is off under {objective.kind}")

@@ -321,7 +321,8 @@ def test_the_configs_of_the_installed_trl(convert):
         (trl.DPOConfig, {"loss_type": ["ipo"]}, "ipo"),
         (CPOConfig, {"loss_type": "simpo"}, "simpo"),
         (ORPOConfig, {}, "orpo"),
-        *((other, {}, None) for other in (CPOConfig, trl.KTOConfig, trl.GRPOConfig, trl.RewardConfig)),
+        (trl.GRPOConfig, {}, "grpo"),
+        *((other, {}, None) for other in (CPOConfig, trl.KTOConfig, trl.RLOOConfig, trl.RewardConfig)),
     ]:
         Path("args.py").unlink(missing_ok=True)
         said = convert(json.loads(config(use_cpu=True, bf16=False, **keys).to_json_string()))
@@ -329,6 +330,22 @@ def test_the_configs_of_the_installed_trl(convert):
             assert converted("objective.name") == {"objective.name": name} and "no such setting" not in said.out
         else:
             assert said.status == 2 and "distrain trains only" in said.err
+
+
+def test_a_grpo_file_of_trl(convert):
+    keys = {"num_generations": 4, "per_device_train_batch_size": 8, "gradient_accumulation_steps": 3, "beta": 0.04}
+    keys |= {"loss_type": "dr_grpo", "scale_rewards": "none", "temperature": 0.9, "top_p": 0.9, "num_iterations": 2}
+    said = convert(
+        keys | {"reward_funcs": ["accuracy_reward", "my.file.form"], "reward_weights": [1, 0.5]}, "--ranks", "2"
+    )
+    expected = {
+        "objective.rewards": ["trl.rewards:accuracy_reward", "my.file:form"],
+        **{"objective.reward_weights": [1, 0.5], "objective.average": "constant", "objective.scale_rewards": False},
+        **{"rollout.samples": 4, "rollout.max_new_tokens": 512, "rollout.temperature": 0.9, "objective.beta": 0.04},
+        **{"train.global_batch_size": 12, "optim.lr": 1e-6, "data.prompt_style": "plain", "data.max_length": None},
+    }
+    assert converted(*expected) == expected
+    assert "top_p: only rollout.temperature" in said.out and "num_iterations: each step samples" in said.out
 
 
 def test_text_stays_text_and_secrets_stay_out(convert):

@@ -69,7 +69,9 @@ def test_eval_plot_and_wandb(trial, tmp_path):
     panel = draw(read_runs([trial.out])).axes[0]
     assert panel.get_title("left").startswith("Reward")
     assert list(panel.lines[0].get_ydata()) == [line["reward"] for line in trial.steps()]
-    tables = [json.loads(file.read_text()) for file in trial.out.glob("wandb/offline-run-*/files/media/table/rollouts*")]
+    tables = [
+        json.loads(file.read_text()) for file in trial.out.glob("wandb/offline-run-*/files/media/table/rollouts*")
+    ]
     last = next(table for table in tables if table["data"][0][0] == 3)
     rewards = [row[last["columns"].index("reward")] for row in last["data"]]
     assert rewards == [reward for group in trial.rollouts()[-4:] for reward in group["rewards"]]

@@ -7,7 +7,7 @@ from transformers import AutoTokenizer
 
 from distrain.cli import main
 from distrain.runtime.bundled import bundled
-from tests.support import oracle, tiny
+from tests.support import oracle, rollouts, tiny
 from tests.support.quiet import run_without_warning
 
 pytestmark = pytest.mark.slow
@@ -95,6 +95,15 @@ def test_distill(tmp_path):
     status = run("distill", tmp_path / "run", *models, "data.chat_template=firefly", "optim.lr=5e-3")
     first = json.loads((tmp_path / "run/metrics.jsonl").read_text().splitlines()[0])
     assert status["eval_kl"] < first["eval_kl"] and status["eval_loss"] < first["eval_loss"]
+
+
+def test_grpo(tmp_path):
+    """A random model never adds right. With many stop tokens it does stop, and learns to be brief."""
+    stand_ins = [f"model.path={rollouts.save_model(tmp_path / 'model')}", "data.chat_template=chatml"]
+    short = ["train.steps=8", "data.eval_rows=8", "optim.lr=2e-2"]
+    status = run("grpo", tmp_path / "run", *stand_ins, *short)
+    first = json.loads((tmp_path / "run/metrics.jsonl").read_text().splitlines()[1])
+    assert status["reward/brief"] > first["reward/brief"] + 0.1 and "eval_reward/final_number" in status
 
 
 def test_upcycle(tmp_path):

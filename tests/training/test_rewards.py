@@ -184,11 +184,20 @@ def test_a_function_gets_what_trl_gives_and_its_evaluation_chooses_the_best(tmp_
     }
     keys["data"]["shuffle"] = False
     status = distrain.train(keys)
-    assert [(step, steps, len(given["prompts"])) for step, steps, given in calls] == [(0, 2, 4), (1, 2, 1), (1, 2, 4), (2, 2, 1)]
+    assert [(step, steps, len(given["prompts"])) for step, steps, given in calls] == [
+        (0, 2, 4),
+        (1, 2, 1),
+        (1, 2, 4),
+        (2, 2, 1),
+    ]
     given = calls[0][2]
     texts, chats = given.pop("completions")[::2], given.pop("completion_ids")
     assert isinstance(texts[0], str) and [message["role"] for message in texts[1]] == ["assistant"] and len(chats) == 4
-    assert given == {"prompts": ["Say 1"] * 2 + [chat] * 2, "Answer": [1, 1, None, None], "tests": [None] * 2 + [{"n": [2]}] * 2}
+    assert given == {
+        "prompts": ["Say 1"] * 2 + [chat] * 2,
+        "Answer": [1, 1, None, None],
+        "tests": [None] * 2 + [{"n": [2]}] * 2,
+    }
     first = json.loads((tmp_path / "rollouts.jsonl").read_text().splitlines()[0])
     assert first["first"] == [ids[0] for ids in chats[:2]] and status["verdicts"] == status["eval_verdicts"] == 3
     greedy = calls[3][2]["completion_ids"][0][0] / 259
@@ -204,10 +213,17 @@ def fails_at_step_3(kind, folder, trainer_state, **others):
 
 @pytest.mark.slow
 def test_a_reward_that_fails_on_one_rank_costs_no_step(tmp_path, model):
-    trial = RolloutTrial(tmp_path, model, objective__rewards=[f"{__name__}:fails_at_step_3"], objective__reward_weights=None)
+    trial = RolloutTrial(
+        tmp_path, model, objective__rewards=[f"{__name__}:fails_at_step_3"], objective__reward_weights=None
+    )
     started = trial.start(2)
     assert started.wait() == [1, 1] and trial.checkpoints() == [2] and trial.status()["status"] == "failed"
-    assert started.output.count(f"fails_at_step_3 failed with ValueError: no judge, for the prompt of {trial.data}, line 2") == 1
+    assert (
+        started.output.count(
+            f"fails_at_step_3 failed with ValueError: no judge, for the prompt of {trial.data}, line 2"
+        )
+        == 1
+    )
     (tmp_path / "fixed").touch()
     assert [line["step"] for line in trial.train().steps()] == [1, 2, 3]
     assert [line["step"] for line in trial.rollouts()] == [1] * 4 + [2] * 4 + [3] * 4
@@ -217,7 +233,10 @@ def test_a_reward_that_fails_on_one_rank_costs_no_step(tmp_path, model):
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
-        ({"objective__rewards": "distrain.rewards:final_number", "objective__reward_weights": 1}, "takes 'answer', but no row"),
+        (
+            {"objective__rewards": "distrain.rewards:final_number", "objective__reward_weights": 1},
+            "takes 'answer', but no row",
+        ),
         ({"data__eval_rows": 1, "train__best__metric": "eval_loss"}, "They give: eval_reward"),
     ],
     ids=["column", "best"],

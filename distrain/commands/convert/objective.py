@@ -12,7 +12,7 @@ _DISTILLATION = "distillation of another kind (write objective.name=distill, wit
 _OTHER_TRL_CONFIGS = {
     "lmbda teacher_model_name_or_path teacher_server_urls": _DISTILLATION,
     "desirable_weight undesirable_weight": "KTO",
-    "num_generations reward_model_path reward_funcs num_ppo_epochs": "online reinforcement learning of another kind than GRPO",
+    "num_generations reward_model_path reward_funcs num_ppo_epochs": "reinforcement learning other than GRPO",
     "center_rewards_coefficient step_separator": "a reward model",
 }
 _OTHER_KINDS = {
@@ -93,5 +93,6 @@ def _name(theirs: Arguments) -> str | None:
 
 def _refuse(theirs: Arguments, kind: str) -> NoReturn:
     raise UserError(
-        f"{theirs.path} is for {kind}, and distrain trains only sft, pretrain, dpo, ipo, simpo, orpo and, from TRL's files, grpo."
+        f"{theirs.path} is for {kind}, and distrain trains only sft, pretrain, dpo, ipo, simpo and orpo from such a "
+        "file, and grpo from one of TRL's."
     )

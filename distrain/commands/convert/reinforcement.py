@@ -42,6 +42,11 @@ def grpo_keys(theirs: Arguments) -> Keys:
         "max_new_tokens": theirs.take("max_completion_length", PositiveCount),
         "temperature": theirs.take("temperature", PositiveAmount, 1.0),
     }
+    if iterations := theirs.take("max_tool_calling_iterations", PositiveCount):
+        rollout["max_turns"] = iterations + 1
+        theirs.notes.append("Fill in rollout.tools: the file does not name them.")
+    if theirs.given.get("use_vllm"):
+        theirs.notes.append("The training ranks sample. For vLLM, start a server and set rollout.server.")
     return {"objective": objective, "rollout": rollout}
 
 
