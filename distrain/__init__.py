@@ -33,6 +33,17 @@ from distrain.training.callbacks import Step
 
 if TYPE_CHECKING:
     from distrain.commands.trainer import Trainer
+else:
+
+    def __getattr__(name: str) -> Any:
+        """`Trainer` imports torch, so it is itself imported at its first use."""
+        if name != "Trainer":
+            raise AttributeError(f"module 'distrain' has no attribute {name!r}")
+        prepare_environment()
+        from distrain.commands.trainer import Trainer
+
+        return Trainer
+
 
 __all__ = [
     "BestConfig",
@@ -75,15 +86,6 @@ class _DefaultTopP(int):
 _DEFAULT_TOP_P = _DefaultTopP(1)
 
 
-def __getattr__(name: str) -> Any:
-    if name != "Trainer":
-        raise AttributeError(f"module 'distrain' has no attribute {name!r}")
-    prepare_environment()
-    from distrain.commands.trainer import Trainer
-
-    return Trainer
-
-
 @contextmanager
 def _session() -> Iterator[None]:
     """torch takes seconds to import, so each function imports its work within this, once its recipe is checked."""
@@ -122,10 +124,10 @@ def generate(
     """
     with _session():
         from distrain.commands.generate import generate
-        from distrain.runtime.world import join
+        from distrain.commands.session import meet_for
 
-        given_top_p, world = None if top_p is _DEFAULT_TOP_P else top_p, join(LayoutConfig().timeout_minutes)
-        return generate(run, prompts, max_new_tokens, n, temperature, given_top_p, seed, world)
+        arguments = (prompts, max_new_tokens, n, temperature, None if top_p is _DEFAULT_TOP_P else top_p, seed)
+        return generate(run, *arguments, meet_for("distrain.generate", run, *arguments))
 
 
 def evaluate(run: _Recipe, rows: Any = None) -> dict[str, Any]:
@@ -135,21 +137,31 @@ def evaluate(run: _Recipe, rows: Any = None) -> dict[str, Any]:
     """
     with _session():
         from distrain.commands.evaluate import evaluate_model, recipe_of_run, with_other_rows
+        from distrain.commands.session import meet_for
 
+        meet_for("distrain.evaluate", run, rows)
         is_run = not isinstance(run, Recipe | dict) and Path(run).is_dir()
         recipe, of_run = recipe_of_run(Path(run)) if is_run else (load_recipe(run), None)  # type: ignore[arg-type]
         return evaluate_model(recipe if rows is None else with_other_rows(recipe, rows), of_run=of_run)
 
 
 def export(
-    run: _Path, out: _Path, merge: bool = False, dtype: str | None = None, *, adapter_only: bool = False
+    run: _Path,
+    out: _Path,
+    merge: bool = False,
+    dtype: str | None = None,
+    *,
+    adapter_only: bool = False,
+    average: int | None = None,
 ) -> None:
     """Write a run or a checkpoint to the new folder `out`, for stock libraries. `dtype` is bf16, fp16 or fp32."""
     with _session():
         from distrain.commands.export import export_run
+        from distrain.commands.session import meet_for
 
         name = dtype and str(dtype).removeprefix("torch.")
-        export_run(fspath(run), Path(out), merge=merge, adapter_only=adapter_only, dtype=name)
+        options: dict[str, Any] = {"merge": merge, "dtype": name, "adapter_only": adapter_only, "average": average}
+        meet_for("distrain.export", run, out, options).on_rank0(lambda: export_run(fspath(run), Path(out), **options))
 
 
 def plan(recipe: _Recipe, ranks: int = 1, gpu: str | None = None) -> dict[str, Any]:

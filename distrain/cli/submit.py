@@ -33,6 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     recipe = load_recipe(args.recipe, args.overrides)
+    recipe.data.require_train()
     _refuse_hidden_secrets(recipe.slurm)
     from distrain.data import store_datasets
 

@@ -2,14 +2,13 @@
 
 import signal
 import sys
-import weakref
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, Literal, NoReturn, TypeVar
 
 import torch
 
-from distrain.commands.session import session
+from distrain.commands.session import open_trainers, session
 from distrain.errors import RunError, UserError
 from distrain.recipe import Recipe
 from distrain.runtime import console, failures
@@ -17,14 +16,14 @@ from distrain.runtime.digests import digest_of
 from distrain.runtime.signals import StopRequest
 from distrain.runtime.world import join
 from distrain.training.live_model import LiveModel
-from distrain.training.meetings import Arrival, Meetings, are_alike
+from distrain.training.meetings import Arrival, Meetings, are_alike, mismatch
 from distrain.training.run import FINISHED_BY_THE_USER, Run
 from distrain.training.start import started
 
 T = TypeVar("T")
 
 FINISHED = "finished"
-_RUN_THE_MODEL, _CLOSED = "model", "Trainer.close"
+_RUN_THE_MODEL, _CLOSED = "trainer.model", "Trainer.close"
 
 
 class LeaveBlock(SystemExit):
@@ -36,13 +35,13 @@ class OpenRun:
 
     def __init__(self, recipe: Recipe, *, overwrite: bool) -> None:
         self.ended_by: str | None = None  # `FINISHED`, or what stopped the run
+        self._run: Run | None = None
+        self._are_together = False  # in a failure
         # What is held until the trainer is closed, and what only until the run ends: its folder and the signals.
         self._held, self._running = ExitStack(), ExitStack()
-        self._run: Run | None = None
         self._held.enter_context(session())
+        self._held.push(self._forget_the_run)
         self._held.enter_context(self._running)
-        self._release = weakref.finalize(self, self._held.close)
-        self._release.atexit = False  # type: ignore[misc]
         with self._closing_on_failure():
             self.world = join(recipe.layout.timeout_minutes)
             self._stop = StopRequest(self.world.size)
@@ -57,6 +56,8 @@ class OpenRun:
         self._running.enter_context(run.watched())
         self._model = LiveModel(run.module.engine, lambda name: self._meet(_RUN_THE_MODEL + name))
         self._meetings = Meetings(run.module.engine, self._model, _RUN_THE_MODEL)
+        open_trainers.append((self.world, self._meet))
+        self._held.callback(open_trainers.remove, open_trainers[-1])
         if not start.point.is_finished:  # else it stays as it is, unless the loop takes another step
             run.begin()
         self._meetings.begin("the loop around the Trainer")
@@ -84,22 +85,37 @@ class OpenRun:
                 arguments = read(run)
             except Exception as raised:
                 error = raised
-            signal_name = self._meet(name, repr(error) if error else digest_of(arguments))
+            signal_name = self._meet(
+                f"trainer.{name}", repr(error) if error else self.world.size > 1 and digest_of(arguments)
+            )
             if error:
                 raise error
-            if kind != "saves" and (reason := run.stopped_by or signal_name):
+            if kind != "saves" and not self.ended_by and (reason := run.stopped_by or signal_name):
                 self.stop(reason)
             if kind == "trains":
                 self._require_steps_left()
-            with self._closing_on_failure(), run.keeping_the_step() if kind == "reads" else nullcontext():
+            with self._reading() if kind == "reads" else self._closing_on_failure():
                 yield arguments
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        """No weight changes, so the step is saved if this fails. Ctrl-C ends it at once on a lone process."""
+        with self._closing_on_failure(), self.run.keeping_the_step(), suppress(KeyboardInterrupt):
+            self._stop.interrupts_at_once = True
+            try:
+                yield
+                return
+            finally:
+                self._stop.interrupts_at_once = False
+        self.stop(signal.SIGINT.name)
 
     def _require_steps_left(self) -> None:
         if self.run.progress.finished_by not in (None, FINISHED_BY_THE_USER):
             self.stop(FINISHED)
-        if self.ended_by == FINISHED:
-            raise UserError("This Trainer has finished its run. To take more steps, create another.")
-        if reason := self.run.reason_to_stop:
+        if self.ended_by in (FINISHED, signal.SIGINT.name):
+            ending = "finished" if self.ended_by == FINISHED else "stopped"
+            raise UserError(f"This Trainer has {ending} its run. To take more steps, create another.")
+        if reason := self.ended_by or self.run.reason_to_stop:
             self.stop(reason)
 
     @contextmanager
@@ -119,7 +135,6 @@ class OpenRun:
         try:
             yield
         except BaseException:
-            self._forget_the_run()
             with self._held:
                 raise
 
@@ -130,8 +145,8 @@ class OpenRun:
         with self._closing_on_failure(), self.run.keeping_the_step():
             arrivals = self._meetings.meet(Arrival(call, arguments, (number, failure)))
         numbers, failed = zip(*(each.value for each in arrivals), strict=True)
-        if any(failed) or not are_alike(arrivals):
-            parting = _parting(arrivals, failed)
+        failures_by_rank = (RunError(f"Rank {rank} has failed: {each}") for rank, each in enumerate(failed) if each)
+        if parting := next(failures_by_rank, None) or (not are_alike(arrivals) and mismatch(arrivals)):
             if any(each.call is None for each in arrivals):
                 self._save_and_fail(error if error and failure else parting)
             raise parting
@@ -141,6 +156,7 @@ class OpenRun:
         with self._closing_on_failure():
             if not self.ended_by:
                 self.run.save_new_steps()
+            self._are_together = True
             raise error
 
     def end(self, reason: str) -> None:
@@ -172,34 +188,20 @@ class OpenRun:
                     self.stop(reason)
                 self.end(reason or _CLOSED)
         finally:
-            if self._run:  # after a failure, an engine that closes could wait for ranks that are gone
-                self._run.module.engine.close()
-            self._forget_the_run()
-            self._release()
+            self.release()
 
-    def _forget_the_run(self) -> None:
+    def release(self) -> None:
+        """Lets go of everything, and saves nothing."""
+        self._held.close()
+
+    def _forget_the_run(self, failure: type[BaseException] | None, *_: object) -> None:
+        """After a failure, an engine that closes could wait for ranks that are gone."""
+        if self._run and (not failure or self.world.size == 1 or self._are_together):
+            self._run.module.engine.close()
+        self._run = None
         for name in ("_model", "_meetings"):
             vars(self).pop(name, None)
-        self._run = None
 
 
 def _is_a_stop(error: BaseException) -> bool:
     return isinstance(error, KeyboardInterrupt) or (isinstance(error, SystemExit) and not error.code)
-
-
-def _parting(arrivals: list[Arrival], failed: tuple[str | None, ...]) -> Exception:
-    """The one error of all ranks, when they are not about to do the same."""
-    for rank, failure in enumerate(failed):
-        if failure:
-            return RunError(f"Rank {rank} has failed: {failure}")
-    first = arrivals[0]
-    rank, other = next((rank, each) for rank, each in enumerate(arrivals) if not are_alike([first, each]))
-    if first.call == other.call:
-        found = f"Rank {rank} passed other rows or arguments to trainer.{first.call} than rank 0"
-    else:
-        ours, theirs = (f"called trainer.{each.call}" if each.call else "closed the trainer" for each in (first, other))
-        found = f"Rank 0 {ours}, but rank {rank} {theirs}"
-    return UserError(
-        f"{found}. Every rank must make the same calls with the same arguments, as distrain divides the work. "
-        "Give all ranks the whole batch, and seed any random choice of rows alike."
-    )

@@ -2,14 +2,18 @@
 
 import gc
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
 import torch
 import transformers
 
+from distrain.recipe import LayoutConfig
 from distrain.runtime import console, failures
+from distrain.runtime.digests import digest_of
 from distrain.runtime.process_groups import end_lone_process_group
+from distrain.runtime.world import World, join
+from distrain.training.meetings import Arrival, are_alike, mismatch
 
 
 class _Sessions:
@@ -42,3 +46,18 @@ def session() -> Iterator[None]:
     """A context for each function of the Python API, and for the life of a `Trainer`."""
     with _sessions, failures.explaining():
         yield
+
+
+# Each open trainer's world, and its way to meet the ranks, which may be in a call of its own or leaving its block.
+open_trainers: list[tuple[World, Callable[[str, int], object]]] = []
+
+
+def meet_for(call: str, *arguments: object) -> World:
+    """Joins any other ranks, and makes sure that they are about to make the same call."""
+    world, meet = open_trainers[-1] if open_trainers else (join(LayoutConfig().timeout_minutes), None)
+    console.log_to(sys.stderr, silent=world.rank > 0)
+    if world.size > 1 and meet:
+        meet(call, digest_of(arguments))
+    elif world.size > 1 and not are_alike(arrivals := world.gather(Arrival(call, digest_of(arguments)))):
+        raise mismatch(arrivals)
+    return world

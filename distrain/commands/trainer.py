@@ -1,5 +1,6 @@
 """`distrain.Trainer`: a run whose loop is the user's."""
 
+import weakref
 from collections.abc import Callable, Mapping
 from functools import partial
 from numbers import Integral
@@ -33,6 +34,7 @@ class Trainer:
         if not checked.data.train and (checked.train.epochs or checked.train.tokens):
             raise UserError("train.epochs and train.tokens need data.train to measure. Set train.steps instead.")
         self._open = OpenRun(checked, overwrite=overwrite)
+        weakref.finalize(self, self._open.release).atexit = False
         self._progress, self._tokenizer = self._open.run.progress, self._open.run.job.corpus.tokenizer
         self._calls_in_this_step = 0
 

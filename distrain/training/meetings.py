@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from distrain.engines.base import Engine
-from distrain.errors import RunError
+from distrain.errors import RunError, UserError
 from distrain.runtime import failures
 from distrain.training.live_model import LiveModel
 
@@ -21,6 +21,21 @@ class Arrival:
 
 def are_alike(arrivals: list[Arrival]) -> bool:
     return all((each.call, each.arguments) == (arrivals[0].call, arrivals[0].arguments) for each in arrivals)
+
+
+def mismatch(arrivals: list[Arrival]) -> UserError:
+    """The one error of all ranks, when a script's are not about to do the same."""
+    first = arrivals[0]
+    rank, other = next((rank, each) for rank, each in enumerate(arrivals) if not are_alike([first, each]))
+    if first.call == other.call:
+        found = f"Rank {rank} passed other rows or arguments to {first.call} than rank 0"
+    else:
+        ours, theirs = (f"called {each.call}" if each.call else "closed the trainer" for each in (first, other))
+        found = f"Rank 0 {ours}, but rank {rank} {theirs}"
+    return UserError(
+        f"{found}. Every rank must make the same calls with the same arguments, as distrain divides the work. "
+        "Give all ranks the whole batch, and seed any random choice of rows alike."
+    )
 
 
 class Meetings:

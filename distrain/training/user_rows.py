@@ -44,6 +44,8 @@ def read_step(run: Run, rows: Any, loss: Any, lr: Any, metrics: Any) -> GivenSte
         raise UserError(
             f'loss is {loss!r}. Give a function, or "file.py:function"; the recipe names any other objective.'
         )
+    if loss and run.job.balancing.method == "model":
+        raise UserError("moe.balance=model trains on the model's own loss, in place of loss. Remove one.")
     given_loss = None if loss is None else GivenLoss(run.module.objective, loss)
     encoded = _encoded(run.job, rows, given_loss.settings if given_loss else run.job.recipe.objective)
     name = reference_to(loss) and reference_to(loss).rpartition(":")[2]

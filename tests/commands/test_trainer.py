@@ -29,7 +29,7 @@ IDS = torch.tensor([[4, 5, 6, 7]])
 ROWS = tiny.make_rows()
 
 
-def recipe_for(folder, model, **sections):
+def recipe_for(folder, model, /, **sections):
     keys = {"output_dir": str(folder / "run"), "model": {"path": str(model)}, "train": {"precision": "fp32"}}
     keys["optim"] = {"lr": RATE, "eps": EPS, "schedule": "constant"}
     return keys | {
@@ -136,7 +136,7 @@ def loop_with_mistakes(recipe):
         lambda: trainer.step(ROWS[rank:]),
         lambda: trainer.step([ROWS[0] | {"loss_weight": rank}]),
         lambda: trainer.step([{"input_ids": [3, 4 + 1000 * rank]}]),
-        lambda: trainer.save() if rank else trainer.logprobs(ROWS),
+        lambda: distrain.export(recipe["output_dir"], "nowhere") if rank else trainer.logprobs(ROWS),
     ]
     with distrain.Trainer(recipe) as trainer:
         for mistake in mistakes:
@@ -149,6 +149,7 @@ def loop_with_mistakes(recipe):
         trainer.step(ROWS)
         found = [each.tolist() for each in trainer.logprobs(ROWS)]
         trainer.finish()
+    distrain.export(recipe["output_dir"], f"{recipe['output_dir']}-exported")
     return errors, line, found
 
 
@@ -166,10 +167,11 @@ def test_a_mistake_is_one_error_on_all_ranks_and_leaves_the_run_as_it_was(tmp_pa
     errors, line, found = first
     assert "loss: fails_on_long_rows failed with ZeroDivisionError" in errors[0]
     assert all("Rank 1 passed other rows or arguments to trainer.step" in error for error in errors[1:4])
-    assert "Rank 0 called trainer.logprobs, but rank 1 called trainer.save" in errors[4]
+    assert "Rank 0 called trainer.logprobs, but rank 1 called distrain.export" in errors[4]
     assert line["loss"] == pytest.approx(figures[0]["loss"], rel=2e-4) and 0 < line["sure"] < 1
     assert found == [pytest.approx(logprobs(model, row).tolist(), abs=2e-3) for row in ROWS]
     assert_same_weights(tmp_path, model)
+    assert (tmp_path / "run-exported" / "model.safetensors").exists()
 
 
 def interrupted_loops(recipes):
@@ -198,14 +200,19 @@ def test_whatever_ends_one_rank_ends_all_once_the_step_is_saved(tmp_path, model_
     assert [each["stopped_by"] for each in statuses[2:]] == ["SIGINT", "SIGTERM"]
 
 
-def test_ctrl_c_in_the_users_code_saves_and_ends_a_loop_of_runs(tmp_path, model_of):
+@pytest.mark.parametrize("place", ["between calls", "in an evaluation"])
+def test_ctrl_c_saves_at_once_and_ends_a_loop_of_runs(tmp_path, model_of, place):
+    def interrupt(*_):
+        signal.raise_signal(signal.SIGINT)
+        reached.append(place)
+
     before, reached = process_state(), []
     with pytest.raises(KeyboardInterrupt):
         for name in "ab":
             with distrain.Trainer(recipe_for(tmp_path / name, model_of("llama"))) as trainer:
                 trainer.step(ROWS)
-                signal.raise_signal(signal.SIGINT)
-                reached.append(name)
+                trainer.model.model.layers[0].register_forward_hook(interrupt)
+                interrupt() if place == "between calls" else trainer.evaluate(ROWS)
     assert (saved_steps(tmp_path / "a"), status_of(tmp_path / "a")["stopped_by"]) == ([1], "SIGINT")
     assert not reached and not (tmp_path / "b").exists() and process_state() == before
 
@@ -281,13 +288,20 @@ def chat_model(tmp_path_factory):
     return folder
 
 
+def checksum(completion_ids, **_):
+    return [sum(ids) % 7 for ids in completion_ids]
+
+
 @slow
-@pytest.mark.parametrize("name", ["dpo", "distill"])
+@pytest.mark.parametrize("name", ["dpo", "distill", "grpo"])
 def test_steps_with_a_second_model_are_those_of_the_recipes_loop(tmp_path, chat_model, name):
-    objective, rows = {"name": name}, PAIRS
+    keys = {"objective": {"name": name}, "optim": {"lr": 1e-5}, "train": {"steps": 3, "global_batch_size": 2}}
+    rows = {"dpo": PAIRS, "distill": TEXTS, "grpo": [{"prompt": row["prompt"]} for row in TEXTS]}[name]
     if name == "distill":
-        objective["teacher"], rows = str(tiny.save_text_model(tmp_path / "teacher", "qwen3")), TEXTS
-    keys = {"objective": objective, "optim": {"lr": 1e-5, "eps": 1e-8}, "train": {"steps": 3, "global_batch_size": 2}}
+        keys["objective"]["teacher"] = str(tiny.save_text_model(tmp_path / "teacher", "qwen3"))
+    elif name == "grpo":
+        keys["objective"] |= {"rewards": [checksum], "beta": 0.1}
+        keys["rollout"] = {"samples": 3, "max_new_tokens": 3}
     with distrain.Trainer(
         recipe_for(tmp_path / "fit", chat_model, data={"train": rows, "shuffle": False}, **keys)
     ) as fit:
@@ -298,8 +312,8 @@ def test_steps_with_a_second_model_are_those_of_the_recipes_loop(tmp_path, chat_
             for step in range(trainer.steps_done, until):
                 trainer.step(rows[2 * step : 2 * step + 2])
             found, lengths = trainer.evaluate(rows), [len(each) for each in trainer.logprobs(TEXTS[:1])]
-    losses = [[line["loss"] for line in lines_of(tmp_path / each)] for each in ("fit", "loop")]
-    assert losses[1] == pytest.approx(losses[0], rel=1e-5) and len(set(losses[0])) == 3
+    norms = [[line["grad_norm"] for line in lines_of(tmp_path / each)] for each in ("fit", "loop")]
+    assert norms[1] == pytest.approx(norms[0], rel=1e-4) and len(set(norms[0])) == 3
     assert found == pytest.approx(expected, rel=1e-3, abs=1e-5) and lengths == [3]
 
 

@@ -132,14 +132,15 @@ def plan_with(job: Job, kernels: KernelConfig) -> Plan:
     if machine.device == "cpu" and host.checkpoint_copy and host.has_room_for_copy:
         memory["checkpoint copy"] = host.checkpoint_copy / machine.ranks_per_node
     fits = peak_memory.fits(work, layout, machine)
-    return Plan(
-        kernels,
-        with_unplanned_rows(work, layout) if job.takes_any_rows and job.trains else layout,
-        work,
-        memory,
-        fits,
-        host,
-    )
+    if job.trains and job.takes_any_rows and _may_exceed_the_plan(job):
+        layout = with_unplanned_rows(work, layout)
+    return Plan(kernels, layout, work, memory, fits, host)
+
+
+def _may_exceed_the_plan(job: Job) -> bool:
+    """Whether a row of the user's loop can be longer than any that the corpus has or assumes."""
+    limit = job.spec.limits().example_limit(job.recipe.data.max_length).tokens
+    return limit * (2 if job.recipe.objective.takes_pairs else 1) > job.corpus.train.longest
 
 
 def workload_of(job: Job, kernels: KernelConfig) -> Workload:
