@@ -225,7 +225,7 @@ class Run:
             self._save(self._before_observing(line), background=not is_last)
         self._observe(line)
         if self._server:
-            with self.making_a_batch():
+            with self.keeping_the_step():
                 self._server.check_gap(line.get("sampler_gap", 0))
         if signal_number and not self.is_complete:
             self.stopped_by = signal.Signals(signal_number).name
@@ -295,10 +295,10 @@ class Run:
 
     def stop(self, reason: str) -> None:
         """Saves, and leaves the run to be resumed."""
+        self._leave_the_server()
         if not self._has_begun:
             return
         self.save_new_steps()
-        self._leave_the_server()
         fix = "With that key raised or null, the run" if reason == "train.stop_at_step" else "The same command"
         log.info("Stopped by %s after step %d. %s goes on from there.", reason, self.progress.step, fix)
         if self.reporter:
@@ -319,13 +319,13 @@ class Run:
 
     def finish(self) -> None:
         """Saves the last step, and writes `final/`."""
+        self._leave_the_server()
         if not self._has_begun:
             log.info("The run in %s is already finished; its result is %s.", self.folder.path, self.folder.final)
             self._mirror.start()  # an earlier start may have given up waiting for its last copy
             self.world.on_rank0(self._mirror.finish)
             return
         self.save()
-        self._leave_the_server()
         self.world.on_rank0(self._write_final)
         if self.reporter:
             finished_by = self.progress.finished_by
