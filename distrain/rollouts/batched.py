@@ -19,6 +19,7 @@ from distrain.rollouts.model_calls import ModelCalls
 
 PREFILL_TOKENS = {"cpu": 1024, "cuda": 16384}  # in one forward pass, unless it is of one prompt
 _MOST_PADDING = {"cpu": 0.2, "cuda": 0.5}  # of a prompt in a prefill. A GPU would rather pad than launch more kernels
+_SHORT_PROMPT = 512  # tokens. Fewer of the longer ones share a prefill, as eager attention holds each one's square
 _LEAST_FREE_SHARE = 1 / 8  # of the batch, for more rows to join, as that copies the cache
 
 _Group = list[Draft]  # samples of one prompt
@@ -72,9 +73,10 @@ def _prefills(groups: list[_Group], batching: Batching, device: torch.device) ->
     for group in sorted(groups, key=lambda group: -len(group[0].request.ids)):
         request = group[0].request
         width = len(shared[0][0].request.ids) if shared else 0
+        tokens = (len(shared) + 1) * width * max(1, width / _SHORT_PROMPT)
         if request.media:
             yield [group]
-        elif len(request.ids) >= (1 - padding) * width and (len(shared) + 1) * width <= PREFILL_TOKENS[device.type]:
+        elif len(request.ids) >= (1 - padding) * width and tokens <= PREFILL_TOKENS[device.type]:
             shared.append(group)
         else:
             yield shared

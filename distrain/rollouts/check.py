@@ -89,7 +89,7 @@ class _Trial:
 
     def __init__(self, model_class: type, config: Any, device: torch.device) -> None:
         self.model_class, self.config, self.device = model_class, config, device
-        self._alone = functools.cache(self._logits_alone)
+        self._alone: dict[int, list[torch.Tensor]] = {}  # by seed
 
     @functools.cached_property
     def calls(self) -> ModelCalls:
@@ -100,7 +100,7 @@ class _Trial:
         decode = functools.partial(decode_in_batches, self.calls, batching, lambda _: _ROWS)
         found = self._logits(decode, seed, has_all_samples=True)
         expected = [
-            alone for alone, (_, samples, _) in zip(self._alone(seed), _PROMPTS, strict=True) for _ in range(samples)
+            alone for alone, (_, samples, _) in zip(self._logits_alone(seed), _PROMPTS, strict=True) for _ in range(samples)
         ]
         found_NV, expected_NV = torch.cat(found), torch.cat(expected)
         return bool(((found_NV - expected_NV).norm(dim=1) <= _TOLERANCE * expected_NV.norm(dim=1)).all())
@@ -114,7 +114,9 @@ class _Trial:
             for draft in drafts:
                 decode_alone(self.calls.model, self.device, draft, extend)
 
-        return self._logits(decode, seed, has_all_samples=False)
+        if seed not in self._alone:
+            self._alone[seed] = self._logits(decode, seed, has_all_samples=False)
+        return self._alone[seed]
 
     def _logits(
         self, decode: Callable[[list[Draft], Extend], None], seed: int, *, has_all_samples: bool

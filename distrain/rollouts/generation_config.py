@@ -1,6 +1,5 @@
 """What a model's `generation_config.json` asks of a sampler. transformers makes its logits processors."""
 
-import functools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -49,7 +48,7 @@ class GenerationRules:
         self.top_p = self._keys.pop("top_p") if self._keys.keys() == {"top_p"} else 1  # alone, it has faster code
         self._beam_keys = {key: keys[key] for key in _OF_BEAM_SEARCH if key in keys}
         self._stop_strings = StopStringCriteria(tokenizer, keys["stop_strings"]) if keys.get("stop_strings") else None
-        self._processors_of = functools.cache(self._processors)
+        self._processors: dict[Draft | None, Any] = {}
 
     @property
     def changes_logits(self) -> bool:
@@ -87,8 +86,14 @@ class GenerationRules:
         draft.ids = found.sequences[0, len(draft.request.ids) :].tolist()
         draft.logprobs, draft.has_stopped = logprobs[0].tolist(), self.stops(draft)
 
-    def _processors(self, draft: Draft | None, device: torch.device) -> Any:
-        """For one draft, or for any. `generate` hands them to a decoding loop, and this one only returns them."""
+    def _processors_of(self, draft: Draft | None, device: torch.device) -> Any:
+        """For one draft, or for any."""
+        if draft not in self._processors:
+            self._processors[draft] = self._new_processors(draft, device)
+        return self._processors[draft]
+
+    def _new_processors(self, draft: Draft | None, device: torch.device) -> Any:
+        """`generate` hands them to a decoding loop, and this one only returns them."""
         ids_BL = _ids([draft], device) if draft else torch.zeros(1, 1, dtype=torch.long, device=device)
         keys = {"do_sample": True, "temperature": float(self.temperature), "top_k": 0} if self.temperature else {}
         return self._generate(
