@@ -7,8 +7,7 @@ the tower runs once for each image, on a few at a time, and the model gets the f
 import functools
 import inspect
 import itertools
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -196,20 +195,11 @@ def _at(values_XT: np.ndarray, token_BL: np.ndarray, padding: int = 0) -> np.nda
 
 
 def _plan_tower(tokens: _Tokens, token_BL: np.ndarray, most_pixels: int) -> tuple[list[list[_Image]], np.ndarray]:
-    """The images of each call of the tower, and for each placeholder that the model sees, its place in their features.
-
-    Only images of one shape share a call, so none is padded.
-    """
+    """The images of each call of the tower, and the place among their features of each placeholder that is seen."""
     is_seen_T = np.zeros(len(tokens.ids_T), dtype=bool)
     is_seen_T[token_BL[token_BL != _PADDING]] = True
     seen = [image for image in tokens.images if is_seen_T[image.placeholders].any()]
-    by_shape: dict[Any, list[_Image]] = defaultdict(list)
-    for image in {id(image.inputs): image for image in seen}.values():
-        by_shape[tuple(value.shape for value in image.inputs.values())].append(image)
-    groups = []
-    for images in by_shape.values():
-        size = max(1, most_pixels // max(images[0].pixels, 1))
-        groups += [images[first : first + size] for first in range(0, len(images), size)]
+    groups = _in_calls({id(image.inputs): image for image in seen}.values(), most_pixels)
     in_order = [image for group in groups for image in group]
     starts = itertools.accumulate((len(image.placeholders) for image in in_order), initial=0)
     start_of = dict(zip((id(image.inputs) for image in in_order), starts, strict=False))
@@ -218,6 +208,17 @@ def _plan_tower(tokens: _Tokens, token_BL: np.ndarray, most_pixels: int) -> tupl
         feature_T[image.placeholders] = start_of[id(image.inputs)] + np.arange(len(image.placeholders))
     feature_BL = _at(feature_T, token_BL, _TEXT)
     return groups, feature_BL[feature_BL != _TEXT]
+
+
+def _in_calls(images: Iterable[_Image], most_pixels: int) -> list[list[_Image]]:
+    """Images share a call of the tower only if their inputs can be joined without padding."""
+    by_shape: dict[Any, list[list[_Image]]] = {}
+    for image in images:
+        calls = by_shape.setdefault(tuple(value.shape[1:] for value in image.inputs.values()), [])
+        if not calls or sum(each.pixels for each in calls[-1]) + image.pixels > most_pixels:
+            calls.append([])
+        calls[-1].append(image)
+    return [call for calls in by_shape.values() for call in calls]
 
 
 def _run_tower(stock: Callable[..., Any], calls: list[ImageInputs], count: int, feature_N: torch.Tensor) -> Any:

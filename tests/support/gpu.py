@@ -79,11 +79,12 @@ def _train_and_watch(words, before):
     return places[ends[0] + 1 : ends[1]] if len(ends) > 2 else []
 
 
-def train(trial, ranks=1, *, before=None, dropped=(), deadline=DEADLINE, **keys):
+def train(trial, ranks=1, *, before=None, dropped=(), stock_syncs=(), deadline=DEADLINE, **keys):
     """Trains on new ranks, and returns rank 0's host syncs in its second step, counted by file.
 
     Fails if the docs do not list a sync, or if the run does without a kernel whose note has no word of `dropped`.
     Syncs need a run of three steps or more, as the last one saves. Each rank first calls `before`.
+    `stock_syncs` are the places of a sync that the docs list as in the model's own code.
     """
     started = Ranks(ranks, _train_and_watch, trial.words(callbacks=[f"{__name__}:end_of_step"], **keys), before)
     syncs, trial.output = started.results(deadline), started.output
@@ -92,7 +93,8 @@ def train(trial, ranks=1, *, before=None, dropped=(), deadline=DEADLINE, **keys)
     notes = [note for note in setup["notes"] if "running without" in note]
     unexpected = [note for note in notes if not any(word in note for word in dropped)]
     assert not unexpected, f"the run dropped a kernel: {unexpected}"
-    unlisted = [place for of_rank in syncs for place in of_rank if not place.startswith(listed_syncs())]
+    listed = (*listed_syncs(), *stock_syncs)
+    unlisted = [place for of_rank in syncs for place in of_rank if not place.startswith(listed)]
     assert not unlisted, f"docs/performance.md does not list these host syncs: {dict(Counter(unlisted))}"
     return by_file(syncs[0])
 
