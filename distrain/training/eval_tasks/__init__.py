@@ -58,7 +58,8 @@ class EvalTasks:
 
         if self._world.rank == 0:
             return self._lead(answer)
-        while isinstance(message := self._world.on_rank0(dict), Work):
+        message: Any
+        while isinstance(message := self._world.on_rank0(lambda: None), Work):
             answer(message)
         return message
 
@@ -82,7 +83,7 @@ class EvalTasks:
             outcome.__cause__ = error
         return self._world.on_rank0(lambda: outcome)
 
-    def _parts(self, work: Work, between: Callable[[], None]) -> Iterator[Work]:
+    def _parts(self, work: Any, between: Callable[[], None]) -> Iterator[Work]:
         size = _AT_A_TIME_PER_RANK[type(work)] * self._world.size
         for first in range(0, len(work.items), size):
             between()
