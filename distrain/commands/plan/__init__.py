@@ -160,10 +160,14 @@ def _network_notes(time: dict[str, Any], seconds: float) -> list[str]:
 
 
 def _assumed_rows_notes(job: Job) -> list[str]:
-    length = job.corpus.max_length
-    if not isinstance(job.corpus.train, AssumedRows) or job.recipe.data.max_length or length <= DEFAULT_MAX_LENGTH:
+    length, notes = job.corpus.max_length, []
+    if not isinstance(job.corpus.train, AssumedRows):
         return []
-    return [f"this plan is for examples; running text needs data.max_length={length} to make such rows"]
+    if not job.recipe.data.max_length and length > DEFAULT_MAX_LENGTH:
+        notes.append(f"this plan is for examples; running text needs data.max_length={length} to make such rows")
+    if job.spec.limits().processor_source:
+        notes.append("this plan is for text, without the tower; for images, plan on the data")
+    return notes
 
 
 def machine_for(

@@ -264,7 +264,7 @@ def _own_limit(processor: Any, max_pixels: int) -> dict[str, Any] | None:
 
 
 def _placeholder(processor: Any) -> str:
-    token = getattr(processor, "image_token", None)
+    token = getattr(processor, "image_placeholder_token", None) or getattr(processor, "image_token", None)
     if token is None or not hasattr(processor, "image_processor"):
         raise UserError(
             f"{type(processor).__name__} has no token that stands for an image in a text, so distrain cannot train "

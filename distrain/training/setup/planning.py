@@ -26,12 +26,15 @@ from distrain.planner.host_memory import HostMemory, host_memory
 from distrain.planner.long_rows import with_unplanned_rows
 from distrain.planner.peak_memory import Workload
 from distrain.recipe.stages import step_reaching
+from distrain.planner.tower import ImageLoad
 from distrain.runtime import hardware
 from distrain.runtime.world import World
+from distrain.training.batch_loader import distinct_pixels
 from distrain.training.setup.model_checks import check_model
 from distrain.training.setup.preparing import Job
 
 _SHORTEST_ADVISED_LENGTH = 128
+_SAMPLED_ROWS = 256
 
 
 @dataclass(frozen=True)
@@ -159,9 +162,20 @@ def workload_of(job: Job, kernels: KernelConfig) -> Workload:
         largest_row=max(row_counts),
         largest_eval_row=max((max(rows.size_counts(is_padded)) for rows in corpus.eval), default=0),
         teacher=job.teacher.stats if job.teacher else job.stats if keeps_its_reference else None,
+        images=_image_load(job),
     )
     positions = job.spec.limits().max_positions or sys.maxsize
     return work.with_answers(corpus.new_tokens, positions) if corpus.new_tokens else work
+
+
+def _image_load(job: Job) -> ImageLoad | None:
+    """The mean is that of the first rows in the run's order."""
+    rows, totals = job.corpus.train, job.corpus.image_totals
+    if not totals.images:
+        return None
+    ids = rows.pick(0, min(_SAMPLED_ROWS, rows.rows_per_epoch)).tolist() if job.trains else []
+    per_row = sum(distinct_pixels(rows.row(id)) for id in ids) / max(len(ids), 1)
+    return ImageLoad(per_row, totals.pixels_per_token, totals.most_pixels)
 
 
 def refusal_of_long_rows(job: Job, plan: Plan) -> str | None:
