@@ -146,6 +146,11 @@ class Objective(nn.Module, ABC):
             metrics["perplexity"] = math.exp(min(sums["cross_entropy"] / max(counts["targets"], 1), _LARGEST_EXPONENT))
         return metrics | {"eval_tokens": counts["targets"]}
 
+    def eval_metric_names(self) -> list[str]:
+        """Before any loss has run, if it `knows_its_metrics`."""
+        ones: dict[str, float] = defaultdict(lambda: 1)
+        return list(self.eval_metrics(ones, ones))
+
     def forward(
         self, batch: MicroBatch | Callable[[], None], counts: Counts | None = None, gradient_scale: float = 1.0
     ) -> Any:

@@ -53,6 +53,10 @@ class CausalLM(Objective):
         aux_loss = output.aux_loss * (self.balancing.loss_weight * len(batch.target_N))
         return (cross_entropy + aux_loss) / targets, cross_entropy
 
+    def eval_metric_names(self) -> list[str]:
+        *names, tokens = super().eval_metric_names()
+        return list(dict.fromkeys([*names, "perplexity", tokens]))
+
     def step_metrics(self, sums: Mapping[str, float], counts: Counts) -> dict[str, Any]:
         return {"loss": sums["loss"] / max(counts["targets"], 1)}
 

@@ -1,7 +1,6 @@
 """`train.best`: follows the best value of a metric, and stops early. Its state is in `Progress`, and so is saved."""
 
 import math
-from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import replace
 
@@ -53,10 +52,7 @@ def check_metric(job: Job, objective: Objective, tasks: EvalTasks | None) -> Non
     )
     may_be_unknown = sets and not objective.knows_its_metrics and not is_absent
     if not (job.recipe.callbacks or may_be_unknown):
-        ones: dict[str, float] = defaultdict(lambda: 1)
-        names = (
-            [*objective.eval_metrics(ones, ones)] if sets and objective.knows_its_metrics else [usual] if sets else []
-        )
+        names = objective.eval_metric_names() if sets and objective.knows_its_metrics else [usual] if sets else []
         names += [*(f"{usual}/{rows.name}" for rows in sets if rows.name), *(tasks.modes if tasks else ())]
         if settings.metric not in names:
             raise unknown_metric(settings, names)
