@@ -20,22 +20,29 @@ class ConcurrentCalls:
     with which graders bound their time. No function ever runs beside itself.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, functions: Mapping[str, Any] | None = None) -> None:
+        """`functions` are those that the calls will run, by name. The async ones among them are started first."""
+        self._async = {name for name, function in (functions or {}).items() if _is_async(function)}
         self._waiting: set[str] = set()
 
     def run(self, calls: Mapping[str, Callable[[], Any]]) -> dict[str, Any]:
-        """Each call's result, or the exception that it raised. A name stands for the same function every time."""
+        """Each call's result, or the exception that it raised."""
         outcomes: dict[str, Future[Any]] = {name: Future() for name in calls}
         waiting = [name for name in calls if name in self._waiting]
         with _running(_event_loop()):
             for name in waiting[1:]:
                 threading.Thread(target=_settle, args=(outcomes[name], calls[name]), daemon=True).start()
-            for name in [*(name for name in calls if name not in waiting), *waiting[:1]]:
+            others = sorted((name for name in calls if name not in waiting), key=lambda name: name not in self._async)
+            for name in [*others, *waiting[:1]]:
                 idle = time.monotonic() - time.thread_time()
                 _settle(outcomes[name], calls[name])
                 if time.monotonic() - time.thread_time() - idle > _SECONDS_OF_WAITING:
                     self._waiting.add(name)
             return {name: outcome.result() for name, outcome in outcomes.items()}
+
+
+def _is_async(function: Any) -> bool:
+    return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
 
 
 def _settle(outcome: Future[Any], call: Callable[[], Any]) -> None:

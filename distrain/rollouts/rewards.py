@@ -143,7 +143,7 @@ class Rewards:
         functions = [find_code(reference, KEY) for reference in references]
         names = _distinct(list(map(_name_of, functions)))
         self.functions = list(map(Reward, functions, names, weights or [1.0] * len(names)))
-        self._concurrent = ConcurrentCalls()
+        self._concurrent = ConcurrentCalls(dict(zip(names, functions, strict=True)))
 
     def score(self, groups: Sequence[Group], columns: Collection[str], state: Any) -> list[dict[str, Scores]]:
         """Each group's, by function. None stands where a row lacks one of `columns`. `state` is `trainer_state`."""

@@ -27,7 +27,7 @@ def compare(
     has_moved = any(key in moved for key in ("model.path", "model.config", "model.revision"))
     now = job.corpus.fingerprints | _model_fingerprints(job.spec, with_weights=bool(job.lazy_model.base) or has_moved)
     if job.recipe.objective.traits.live_model == "reference":
-        now[REFERENCE_MODEL] = first_weights_fingerprint(job.teacher or replace(job, checkpoint=None))
+        now[REFERENCE_MODEL] = first_weights_fingerprint(job.teacher or job.start or replace(job, checkpoint=None))
     elif job.teacher and job.teacher.spec.source:
         now[TEACHER] = job.teacher.spec.source.fingerprint
     if checkpoint is None:

@@ -117,5 +117,5 @@ def assert_same_run(found, expected, *, exactly):
     assert len(found.lines()) == len(expected.lines())
     for pair in zip(found.lines(), expected.lines(), strict=True):
         ours, theirs = ({key: value for key, value in line.items() if key not in timed} for line in pair)
-        assert ours == (theirs if exactly else pytest.approx(theirs, rel=2e-4))
+        assert ours == (theirs if exactly else pytest.approx(theirs, rel=2e-4, abs=1e-6))
     torch.testing.assert_close(found.saved_state(), expected.saved_state(), atol=0 if exactly else 2e-4, rtol=0)

@@ -205,9 +205,11 @@ def test_a_step_of_tied_groups_runs_no_row_and_is_an_update(tmp_path, sampling_m
     torch.testing.assert_close(after, 0.9 * before)
 
 
-def test_the_reference_of_an_adapter_that_goes_on_includes_it_also_after_a_resume(tmp_path, alone, trial_of):
+def test_the_reference_of_an_adapter_that_goes_on_includes_it_and_shares_its_base(tmp_path, alone, trial_of):
     start = alone("hybrid").out / "final"
-    trial = trial_of("hybrid", tmp_path, model__adapter=start, train__steps=2).train(train__stop_at_step=1).train()
+    trial = trial_of("hybrid", tmp_path, model__adapter=start).train(train__stop_at_step=1)
+    trial.train(1, layout__engine="fsdp", train__stop_at_step=2).train(2, layout__engine="zero3")
+    assert "on the same base weights" in trial.output
     model = with_adapter(trial.model, start)
     assert_trained_like(trial, model, JOBS["hybrid"][1], copy.deepcopy(model))
 

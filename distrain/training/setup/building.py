@@ -13,7 +13,6 @@ from distrain.data.workers import usable_cores
 from distrain.engines.activation_policy import ActivationPolicy
 from distrain.engines.base import EngineContext
 from distrain.engines.create import create_engine
-from distrain.models.base_model_pass import BaseModelPass
 from distrain.models.language_model import LanguageModel
 from distrain.objectives.base import Teacher
 from distrain.objectives.create import create_objective
@@ -34,10 +33,7 @@ def build(job: Job, plan: Plan, world: World) -> TrainModule:
     hardware.forget_peak(world.device)
     ordinary_length = length_bound(job, ordinary_row(plan.workload, job.machine))
     model = LanguageModel(lazy_model.model, plan.kernels, hardware.DTYPES[precision], ordinary_length)
-    is_own_reference = job.trains and job.recipe.objective.traits.live_model
-    teacher = (
-        _build_teacher(job.teacher, plan, world) if job.teacher else BaseModelPass(model) if is_own_reference else None
-    )
+    teacher = _live_model(job, model, plan, world)
     objective = create_objective(job.recipe, model, job.balancing, teacher).train(job.trains)
     objective.source_names = [source.name for source in job.recipe.data.train if source.name]
     ActivationPolicy(objective, layout, plan.kernels.tileable, evaluation_tile(plan.workload, layout), world).attach()
@@ -59,6 +55,16 @@ def build(job: Job, plan: Plan, world: World) -> TrainModule:
 def _decoder(job: Job, world: World) -> ImageDecoder | None:
     threads = job.recipe.data.workers or usable_cores(world.local_size)
     return ImageDecoder(job.corpus.images, threads) if job.corpus.images else None
+
+
+def _live_model(job: Job, model: LanguageModel, plan: Plan, world: World) -> Teacher | None:
+    if job.teacher:
+        return _build_teacher(job.teacher, plan, world)
+    if not (job.trains and job.recipe.objective.traits.live_model):
+        return None
+    from distrain.models.own_reference import BaseModelPass, StartingAdapterPass  # PEFT is slow to import
+
+    return StartingAdapterPass(model, job.start.lazy_model, world.device) if job.start else BaseModelPass(model)
 
 
 def _build_teacher(teacher: Job, plan: Plan, world: World) -> Teacher:

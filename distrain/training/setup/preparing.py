@@ -53,6 +53,7 @@ class Job:
     groups: list[Group]
     trained_tokens: Sequence[int] = ()  # those whose embedding rows train beside LoRA adapters
     teacher: "Job | None" = None  # the objective's `live_model`, a teacher or a reference
+    start: "Job | None" = None  # in its place, the job as it started, where only the adapter is needed of that
     takes_any_rows: bool = False  # from the user's own loop, beside any in the corpus
 
     @property
@@ -231,7 +232,7 @@ def _as_trained(spec: ModelSpec, world: World) -> LazyModel:
 
 
 def _with_live_model(job: Job, recipe: Recipe, world: World, with_weights: bool) -> Job:
-    """With the frozen model that runs beside the job's, unless that is the job's own with its adapters off."""
+    """With the frozen model that runs beside the job's, unless the job's own base can serve as that."""
     role = recipe.objective.traits.live_model
     if not role or (role == "reference" and not job.trains):  # an evaluation of rewards needs none
         return job
@@ -246,7 +247,15 @@ def _with_live_model(job: Job, recipe: Recipe, world: World, with_weights: bool)
         other = prepare(
             recipe.model_copy(update={"model": model}), world, with_weights=with_weights, frozen=True, **as_it_started
         )
+        if job.lazy_model.adapter and _can_swap_its_adapter(job.lazy_model):
+            return replace(job, start=other)
     return replace(job, teacher=replace(other, recipe=other.recipe.model_copy(update={"objective": ObjectiveConfig()})))
+
+
+def _can_swap_its_adapter(lazy_model: LazyModel) -> bool:
+    from distrain.models.own_reference import StartingAdapterPass  # PEFT is slow to import
+
+    return StartingAdapterPass.suits(lazy_model.model)
 
 
 def _reference_checkpoint(job: Job) -> Checkpoint | None:
