@@ -58,7 +58,7 @@ class StandIn(ThreadingHTTPServer):
         self.url, self.before = f"http://127.0.0.1:{self.server_port}", lambda route, body: None
         self.requests, self.samples, self.loads = [], [], []
         self.skew = lambda logprobs: logprobs
-        self.one_at_a_time = threading.Lock()
+        self._one_at_a_time = threading.Lock()
         self.restart()
 
     def restart(self):
@@ -80,7 +80,7 @@ class StandIn(ThreadingHTTPServer):
         self.before(route, body)
         if route not in self.routes:
             raise Refusal(404, {"detail": "Not Found"})
-        with self.one_at_a_time:
+        with self._one_at_a_time:
             return getattr(self, self.routes[route])(body)
 
     def models(self, _):

@@ -111,28 +111,23 @@ def test_the_server_samples_from_the_adapted_model_that_is_trained(trial, model,
     assert not server.adapters and not list((tmp_path / "shared").iterdir())
 
 
-@pytest.mark.parametrize("keys", [{}, LORA], ids=["weights", "adapter"])
-def test_requests_go_at_once_and_outlast_errors_and_a_restart(trial, model, keys):
+@pytest.mark.parametrize("keys", [{}, LORA | {"model__quantize": "nf4"}], ids=["weights", "adapter"])
+def test_requests_go_at_once_and_outlast_errors_and_a_restart_between_steps(trial, model, keys):
     seen, all_in = Counter(), threading.Barrier(2 * SAMPLES, timeout=60)
 
     def before(route, body):
         seen[route] += 1
         if route in SAMPLING and seen[route] <= all_in.parties:
-            all_in.wait()
-            raise Refusal(503, "busy")
+            raise Refusal(503, "busy") if all_in.wait() else Dropped
         if route == "/v1/load_lora_adapter" and seen[route] == 1:
             server.load_adapter(body)
             raise Dropped  # its reply is lost
-        if route in SAMPLING and len(server.loads) == 2 and not seen["restarts"]:
-            seen["restarts"] = 1
-            with server.one_at_a_time:
-                server.restart()
-            raise Dropped
+        if (route, seen[route]) == ("/v1/unload_lora_adapter", 1):
+            server.restart()
 
     with Vllm(model) as server:
         server.before, server.refused_resets = before, 2
-        trial.train(**keys, rollout__server=server.url, data__eval=None, rollout__concurrency=all_in.parties)
-    assert seen["restarts"] and server.loads[1][0] == server.loads[2][0]
+        trial.train(**keys, rollout__server=server.url, data__eval=None)
     assert [line["sampler_gap"] < 1e-3 for line in trial.steps()] == [True] * 3
 
 

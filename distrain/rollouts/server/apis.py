@@ -50,8 +50,7 @@ class Api(ABC):
         self.adapters_at_start = [model["id"] for model in models if model.get("parent")]
 
     @abstractmethod
-    def complete(self, draw: Draw, adapter: str | None) -> Completion:
-        """It raises `Disconnected` at once, as the weights must be loaded again before another try."""
+    def complete(self, draw: Draw, adapter: str | None) -> Completion: ...
 
     @abstractmethod
     def _reload(self, folder: Path) -> None: ...
@@ -72,16 +71,18 @@ class Api(ABC):
                 if error.status != HTTPStatus.BAD_REQUEST or not {"already", "loaded"} <= _words_of(error):
                     raise
 
-    def unload_adapter(self, name: str) -> None:
-        """A server that does not have it has been restarted."""
+    def unload_adapter(self, name: str) -> bool:
+        """Returns whether the server had it."""
         try:
-            self._command(f"{self._adapter_routes}/unload_lora_adapter", {"lora_name": name}, reconnects=False)
+            self._command(f"{self._adapter_routes}/unload_lora_adapter", {"lora_name": name})
         except ServerError as error:
             if error.status not in (HTTPStatus.BAD_REQUEST, HTTPStatus.NOT_FOUND):
                 raise
+            return False
+        return True
 
-    def _command(self, route: str, body: dict[str, Any], *, reconnects: bool = True) -> None:
-        reply = self.server.request(route, body, reconnects=reconnects)
+    def _command(self, route: str, body: dict[str, Any]) -> None:
+        reply = self.server.request(route, body)
         if reply.get("success") is False:
             raise self.server.error(f"refused {route}: {reply.get('message') or reply.get('error_message')}")
 
@@ -111,7 +112,7 @@ class Vllm(Api):
     def complete(self, draw: Draw, adapter: str | None) -> Completion:
         body = {"model": adapter or self.model, "prompt": list(draw.prompt), "max_tokens": draw.max_new_tokens}
         body |= draw.settings | {"seed": draw.seed, "logprobs": 0, "return_token_ids": True}
-        reply = self.server.request("/v1/completions", body, reconnects=False)
+        reply = self.server.request("/v1/completions", body)
         with self._reading_a_sample():
             (choice,) = reply["choices"]
             return self._completion(choice["token_ids"], choice["logprobs"]["token_logprobs"], choice["finish_reason"])
@@ -136,7 +137,7 @@ class Sglang(Api):
     def complete(self, draw: Draw, adapter: str | None) -> Completion:
         settings = draw.settings | {"sampling_seed": draw.seed, "max_new_tokens": draw.max_new_tokens}
         body = {"input_ids": list(draw.prompt), "return_logprob": True, "sampling_params": settings}
-        reply = self.server.request("/generate", body | ({"lora_path": adapter} if adapter else {}), reconnects=False)
+        reply = self.server.request("/generate", body | ({"lora_path": adapter} if adapter else {}))
         with self._reading_a_sample():
             tokens, finish = (reply["meta_info"][key] for key in ("output_token_logprobs", "finish_reason"))
             return self._completion([each[1] for each in tokens], [each[0] for each in tokens], finish["type"])

@@ -1,5 +1,6 @@
 """Rank 0's side of the server: it keeps the server on the current weights, and draws many samples at once."""
 
+import collections
 import math
 import queue
 import threading
@@ -8,7 +9,6 @@ from contextlib import suppress
 
 from distrain.rollouts.requests import Completion
 from distrain.rollouts.server.apis import Api, Draw
-from distrain.rollouts.server.connection import PAUSES, Disconnected, ServerError
 from distrain.rollouts.server.weights import Published
 
 
@@ -26,64 +26,46 @@ class Client:
                 self.api.unload_adapter(name)
 
     def load(self, weights: Published) -> None:
+        """An adapter's base is loaded once, and again if the server has been restarted."""
         before = self._loaded
-        self.unload()
-        if weights.model and weights.model != (before and before.model):
+        has_kept_its_weights = self.unload()
+        if weights.model and not (before and before.model == weights.model and has_kept_its_weights):
             self.api.load_weights(weights.model)
         if weights.adapter:
             self.api.load_adapter(weights.name, weights.adapter)
         self._loaded = weights
 
-    def unload(self) -> None:
-        """A server that cannot be reached is the next request's concern."""
+    def unload(self) -> bool:
+        """Returns whether the server still had the run's adapter."""
         loaded, self._loaded = self._loaded, None
-        if loaded and loaded.adapter:
-            with suppress(Disconnected):
-                self.api.unload_adapter(loaded.name)
+        return bool(loaded and loaded.adapter and self.api.unload_adapter(loaded.name))
 
     def complete(self, draws: Sequence[Draw]) -> list[Completion]:
-        """After a broken connection the weights are loaded again, and the draws that are left are sent again."""
-        weights, done, fruitless_tries = self._loaded, dict[int, Completion](), 0
-        assert weights
-        while True:
-            had = len(done)
-            failure = self._send([place for place in range(len(draws)) if place not in done], draws, done)
-            if failure is None:
-                return [done[place] for place in range(len(draws))]
-            fruitless_tries = 0 if len(done) > had else fruitless_tries + 1
-            if not isinstance(failure, Disconnected) or fruitless_tries > len(PAUSES):
-                raise failure
-            self._loaded = None
-            self.load(weights)
-
-    def _send(self, places: list[int], draws: Sequence[Draw], done: dict[int, Completion]) -> Exception | None:
-        """Fills `done`, and begins no request after one has failed. The threads never keep a process from ending."""
-        waiting: queue.SimpleQueue[int] = queue.SimpleQueue()
-        failures: list[Exception] = []
-        for place in places:
-            waiting.put(place)
+        """It ends at the first failure. The threads are daemons, so requests that are under way hold up nothing."""
+        waiting, done = collections.deque(enumerate(draws)), queue.SimpleQueue[tuple[int, Completion | Exception]]()
 
         def work() -> None:
-            try:
-                while not failures:
-                    place = waiting.get_nowait()
-                    done[place] = self._complete(draws[place])
-            except queue.Empty:
-                pass
-            except Exception as error:
-                failures.append(error)
+            with suppress(IndexError):
+                while True:
+                    place, draw = waiting.popleft()
+                    try:
+                        done.put((place, self._complete(draw)))
+                    except Exception as error:
+                        waiting.clear()
+                        done.put((place, error))
 
-        count = min(self._concurrency, len(places))
-        threads = [threading.Thread(target=work, name="distrain-sampling", daemon=True) for _ in range(count)]
+        completions: dict[int, Completion] = {}
         try:
-            for thread in threads:
-                thread.start()
-            for thread in threads:
-                thread.join()
-        except KeyboardInterrupt:
-            failures.append(ServerError("interrupted"))
-            raise
-        return next((each for each in failures if isinstance(each, Disconnected)), failures[0] if failures else None)
+            for _ in range(min(self._concurrency, len(draws))):
+                threading.Thread(target=work, name="distrain-sampling", daemon=True).start()
+            for _ in draws:
+                place, outcome = done.get()
+                if isinstance(outcome, Exception):
+                    raise outcome
+                completions[place] = outcome
+        finally:
+            waiting.clear()
+        return [completions[place] for place in range(len(draws))]
 
     def _complete(self, draw: Draw) -> Completion:
         if draw.max_new_tokens < 1:

@@ -13,7 +13,8 @@ from distrain.runtime.files import json_object_of
 from distrain.runtime.secrets import HIDDEN, redact_address, redact_quoted
 
 API_KEY = "DISTRAIN_SERVER_API_KEY"
-PAUSES = (0.5, 1.0, 2.0, 4.0, 8.0)  # seconds before each retry
+# Seconds before each retry. No server restarts so fast, and one that did would sample from its first weights.
+PAUSES = (0.5, 1.0, 2.0, 4.0, 8.0)
 _SECONDS_TO_CONNECT = 10
 
 
@@ -25,8 +26,8 @@ class ServerError(RunError):
         self.status = status
 
 
-class Disconnected(ServerError):
-    """The server may have been restarted since, and then no longer has the run's weights."""
+class _Unreachable(ServerError):
+    """A connection that was refused, or that broke."""
 
 
 class Connection:
@@ -38,24 +39,24 @@ class Connection:
             raise UserError("rollout.server is from a saved recipe, which leaves credentials out. Give the whole URL.")
         parts = urlsplit(url)
         self._root = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path.rstrip('/').removesuffix('/v1')}"
-        self._query = parts.query
+        self._query, self._retries = parts.query, True
         user, password = unquote(parts.username or ""), unquote(parts.password or "")
         self._login = (user, password) if user and password else None
         self._key = None if self._login else user or password or os.environ.get(API_KEY)
 
-    def request(self, route: str, body: dict[str, Any] | None = None, *, reconnects: bool = True) -> dict[str, Any]:
+    def request(self, route: str, body: dict[str, Any] | None = None) -> dict[str, Any]:
         """A POST of `body`, or else a GET. Returns the reply's JSON object, which is empty if it has none."""
-        for pause in PAUSES:
+        for pause in PAUSES if self._retries else ():
             try:
                 return self._request_once(route, body)
             except ServerError as error:
-                if not (reconnects if isinstance(error, Disconnected) else _may_pass(error.status)):
+                if not (isinstance(error, _Unreachable) or _may_pass(error.status)):
                     raise
             time.sleep(pause)
         return self._request_once(route, body)
 
     def _request_once(self, route: str, body: dict[str, Any] | None) -> dict[str, Any]:
-        """On a connection of its own: one that the server closes for being idle would look like a restart."""
+        """On a connection of its own, since a session is not safe for threads."""
         try:
             with requests.Session() as session:
                 session.trust_env = False  # a server that shares our disk is not behind the cluster's web proxy
@@ -74,14 +75,14 @@ class Connection:
                 f"did not answer {route} within layout.timeout_minutes={self._timeout_minutes:g}"
             ) from None
         except requests.RequestException as error:
-            raise Disconnected(self._words(f"cannot be reached: {_first_cause(error)}")) from None
+            raise _Unreachable(self._words(f"cannot be reached: {_first_cause(error)}")) from None
         if not reply.ok:
             raise self.error(f"answered {route} with {reply.status_code}: {_reason(reply)}", reply.status_code)
         return json_object_of(reply.content)
 
     def give_up_soon(self) -> None:
         """For a run that is ending, which a server that hangs must not hold up."""
-        self._timeout_minutes = min(self._timeout_minutes, _SECONDS_TO_CONNECT / 60)
+        self._timeout_minutes, self._retries = min(self._timeout_minutes, _SECONDS_TO_CONNECT / 60), False
 
     def error(self, what: str, status: int | None = None) -> ServerError:
         return ServerError(self._words(what), status)
