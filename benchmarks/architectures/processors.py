@@ -55,11 +55,20 @@ def processor_classes(model_type: str) -> tuple[Any, Any]:
 def _tokenizer(processor_class: Any) -> Any:
     """A token a byte, and each special token that the processor's code names or asks its tokenizer for."""
     source = inspect.getsource(inspect.getmodule(processor_class))
-    roles = {role: f"<|{role}|>" for role in sorted(set(_ROLE.findall(source)) - _PLAIN_ROLES.keys() - {"add_bos_token", "add_eos_token"})}
+    roles = {
+        role: f"<|{role}|>"
+        for role in sorted(set(_ROLE.findall(source)) - _PLAIN_ROLES.keys() - {"add_bos_token", "add_eos_token"})
+    }
     reserved = [*_PLAIN_ROLES.values(), *(f"<unused{id_}>" for id_ in range(3, shrink.FIRST_PLAIN_TOKEN))]
-    backend = Tokenizer(models.BPE({symbol: id_ for id_, symbol in enumerate([*reserved, *sorted(pre_tokenizers.ByteLevel.alphabet())])}, []))
+    backend = Tokenizer(
+        models.BPE(
+            {symbol: id_ for id_, symbol in enumerate([*reserved, *sorted(pre_tokenizers.ByteLevel.alphabet())])}, []
+        )
+    )
     backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, extra_special_tokens=roles, **_PLAIN_ROLES)
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, extra_special_tokens=roles, **_PLAIN_ROLES
+    )
     tokenizer.add_tokens(sorted(set(_LITERAL.findall(source))), special_tokens=True)
     return tokenizer
 
@@ -71,7 +80,10 @@ def _settings_to_try(model: Any, classes: tuple[Any, Any]) -> list[tuple[dict[st
     own = {name: value for name, value in (vision | keys).items() if value is not None and "token" not in name}
     own |= {"img_size": vision.get("image_size"), "num_query_tokens": keys.get("num_query_tokens")}
     patches = {name: vision.get(name) for name in ("patch_size", "temporal_patch_size")}
-    patches |= {"merge_size": vision.get("spatial_merge_size"), "image_grid_pinpoints": keys.get("image_grid_pinpoints")}
+    patches |= {
+        "merge_size": vision.get("spatial_merge_size"),
+        "image_grid_pinpoints": keys.get("image_grid_pinpoints"),
+    }
     side = vision.get("image_size")
     side = side[0] if isinstance(side, list | tuple) else side
     if side and isinstance(patch := vision.get("patch_size"), int):

@@ -38,7 +38,9 @@ def model_card(
     """
     facts = notes["card"]
     adapted = source.base if form is not Form.MODEL else None
-    sees = is_multimodal(lazy_model.model_class) and any(b"image_processor" in files.get(n, b"") for n in _OF_PROCESSORS)
+    sees = is_multimodal(lazy_model.model_class) and any(
+        b"image_processor" in files.get(n, b"") for n in _OF_PROCESSORS
+    )
     parts = [
         f"---\n{yaml.safe_dump(_header(facts, adapted, sees), sort_keys=False)}---",
         f"# {_title(facts, adapted) or lazy_model.model_class.__name__}",

@@ -100,7 +100,9 @@ class _Trial:
         decode = functools.partial(decode_in_batches, self.calls, batching, lambda _: _ROWS)
         found = self._logits(decode, seed, has_all_samples=True)
         expected = [
-            alone for alone, (_, samples, _) in zip(self._logits_alone(seed), _PROMPTS, strict=True) for _ in range(samples)
+            alone
+            for alone, (_, samples, _) in zip(self._logits_alone(seed), _PROMPTS, strict=True)
+            for _ in range(samples)
         ]
         found_NV, expected_NV = torch.cat(found), torch.cat(expected)
         return bool(((found_NV - expected_NV).norm(dim=1) <= _TOLERANCE * expected_NV.norm(dim=1)).all())

@@ -21,7 +21,9 @@ _CACHE_NAMES = ("cache", "past_key_values", "cache_params")  # transformers has 
 def prompt_inputs(request: Request, device: torch.device) -> dict[str, Any]:
     """The model's inputs for one prompt."""
     ids_BL = send(np.array([request.ids], np.int64), device)
-    media = tree_map_only(torch.Tensor, lambda each: each.to(device), request.media(request.ids)) if request.media else {}
+    media = (
+        tree_map_only(torch.Tensor, lambda each: each.to(device), request.media(request.ids)) if request.media else {}
+    )
     return {"input_ids": ids_BL, "attention_mask": torch.ones_like(ids_BL)} | media
 
 

@@ -25,8 +25,8 @@ from distrain.planner.activations import ActivationMeter
 from distrain.planner.host_memory import HostMemory, host_memory
 from distrain.planner.long_rows import with_unplanned_rows
 from distrain.planner.peak_memory import Workload
-from distrain.recipe.stages import step_reaching
 from distrain.planner.tower import ImageLoad
+from distrain.recipe.stages import step_reaching
 from distrain.runtime import hardware
 from distrain.runtime.world import World
 from distrain.training.batch_loader import distinct_pixels
