@@ -128,7 +128,8 @@ class Trainer:
     def save(self) -> None:
         """Saves a checkpoint of this step, and returns once it is whole."""
         with self._open.call("save", lambda _: None, "saves"):
-            self._open.run.save()
+            if not self._open.ended_by:
+                self._open.run.save()
 
     def finish(self) -> None:
         """Evaluates and saves the last step, and writes `final/`. The model can still be used, but not trained."""

@@ -10,6 +10,7 @@ splits, selections each source's rows for training and for evaluation
 positions, order   where a run is in each source; shuffle and mixture (train_rows)
 fingerprints       what a resume compares
 report             what a start says about each source
+source_setup       a recipe's sources, tokenizer and cache
 corpus             puts these together
 prompt_rows        the same rows as prompts to generate from
 """

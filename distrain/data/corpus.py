@@ -6,42 +6,26 @@ from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any
 
 from distrain.data.assumed_rows import USUAL_LENGTH, AssumedRows
-from distrain.data.bpe import trained_tokenizer
-from distrain.data.cache import Cache, key_of
 from distrain.data.encode.call_format import CallFormat
 from distrain.data.encode.findings import CONTEXT, FOR_REWARDS, LOOSE_TOKEN
-from distrain.data.encode.prompt_maker import with_style_of_prompts
-from distrain.data.encode.prompts import PLAIN_FORMATS, commonest_style, with_inherited_style
-from distrain.data.encode.tokenizer import (
-    adapt_tokenizer,
-    added_tokens,
-    load_tokenizer,
-    match_the_served_tokenizer,
-    template_with_bos,
-)
-from distrain.data.fingerprints import source_fingerprints
-from distrain.data.history import DataHistory
+from distrain.data.encode.prompts import PLAIN_FORMATS, commonest_style
 from distrain.data.images.processing import ImageProcessing
 from distrain.data.images.stored import ImageTotals
 from distrain.data.limits import ModelLimits
 from distrain.data.prompt_rows import PromptEncoder
-from distrain.data.read.folders import FolderRules, listed
-from distrain.data.read.sources import FoundSource, find_sources, rules_with_eval
 from distrain.data.row import LOSS_WEIGHT
-from distrain.data.row_encoder import RowEncoder, number_fields, refuse_idle_weights
+from distrain.data.row_encoder import RowEncoder, refuse_idle_weights
 from distrain.data.selections import EvalSet
-from distrain.data.source_rows import RowRules, SourceRows, check_vocabulary
+from distrain.data.source_rows import SourceRows, check_vocabulary
+from distrain.data.source_setup import SourceSetup
 from distrain.data.splits import Split, split_rows, unsplit
-from distrain.data.tokenizing import Tokenizing
-from distrain.data.tool_prompts import call_format_of, offering
+from distrain.data.tool_prompts import call_format_of
 from distrain.data.train_rows import TrainRows
 from distrain.errors import UserError
 from distrain.recipe import DataConfig, ObjectiveConfig, Recipe, RolloutConfig, TrainedTokenizer
-from distrain.runtime.files import read_json
 
 log = logging.getLogger(__name__)
 
@@ -89,7 +73,7 @@ def prepare_corpus(
         data.require_train()
     if not data.train:
         return _corpus_without_rows(recipe, limits, rank, ranks)
-    setup = _Setup(recipe, limits, ["train", "eval"])
+    setup = SourceSetup(recipe, limits, ["train", "eval"])
     loaded, fingerprints = setup.load(rank, ranks)
     _check_idle_keys(data, loaded, is_same_run=limits.is_same_run)
     train, evaluation = loaded[: len(data.train)], loaded[len(data.train) :]
@@ -102,7 +86,7 @@ def prepare_corpus(
 
 
 def _corpus(
-    recipe: Recipe, setup: "_Setup", split: Split, fingerprints: dict[str, str], positions: Mapping[str, Any]
+    recipe: Recipe, setup: SourceSetup, split: Split, fingerprints: dict[str, str], positions: Mapping[str, Any]
 ) -> Corpus:
     data, train = setup.data, [each.source for each in split.train]
     stops = sum((source.stops for source in train), Counter[str]())
@@ -132,7 +116,7 @@ def _corpus(
     return _with_images(_with_tools(corpus, recipe, setup), recipe, setup, may_come=False)
 
 
-def _with_tools(corpus: Corpus, recipe: Recipe, setup: "_Setup") -> Corpus:
+def _with_tools(corpus: Corpus, recipe: Recipe, setup: SourceSetup) -> Corpus:
     """A call may end in a stop token of its own."""
     if not recipe.rollout.tools:
         if recipe.rollout.max_turns != RolloutConfig().max_turns:
@@ -145,7 +129,7 @@ def _with_tools(corpus: Corpus, recipe: Recipe, setup: "_Setup") -> Corpus:
     return replace(corpus, call_format=call_format, stop_token_ids=stops, answer_stop_ids=of_answers)
 
 
-def _with_images(corpus: Corpus, recipe: Recipe, setup: "_Setup", *, may_come: bool) -> Corpus:
+def _with_images(corpus: Corpus, recipe: Recipe, setup: SourceSetup, *, may_come: bool) -> Corpus:
     """`may_come` says that a loop of the user's brings rows of its own."""
     images = _images_in_use(recipe, setup, corpus.prompt_style, may_come)
     return replace(
@@ -157,7 +141,7 @@ def _with_images(corpus: Corpus, recipe: Recipe, setup: "_Setup", *, may_come: b
     )
 
 
-def _images_in_use(recipe: Recipe, setup: "_Setup", style: dict[str, Any], may_come: bool) -> ImageProcessing | None:
+def _images_in_use(recipe: Recipe, setup: SourceSetup, style: dict[str, Any], may_come: bool) -> ImageProcessing | None:
     """The model's processor, if the rows or `log.samples` have images, or if any may come."""
     images, data = setup.images, recipe.data
     is_used = any(rows.images.images for rows in setup.loaded)
@@ -180,7 +164,7 @@ def _images_in_use(recipe: Recipe, setup: "_Setup", style: dict[str, Any], may_c
 
 def _corpus_without_rows(recipe: Recipe, limits: ModelLimits, rank: int, ranks: int) -> Corpus:
     """For a recipe without `data.train`. The lengths of its rows are assumed, and any of them may be a chat."""
-    setup = _Setup(recipe, limits, ["eval"])
+    setup = SourceSetup(recipe, limits, ["eval"])
     loaded, fingerprints = setup.load(rank, ranks)
     encoder, window = RowEncoder(recipe, setup.tokenizing.encoder, setup.rules), setup.rules.window
     answer_stops = [setup.tokenizer.convert_tokens_to_ids(token) for token in _stops_of_a_chat(encoder, setup)]
@@ -191,7 +175,7 @@ def _corpus_without_rows(recipe: Recipe, limits: ModelLimits, rank: int, ranks: 
         max_length=max([window, *(source.rows.longest_sequence for source in loaded)]),
         eval=unsplit(loaded, setup.history).eval,
         train=assumed,
-        stop_token_ids=answer_stops or ([] if setup.rules.eos is None else [setup.rules.eos]),
+        stop_token_ids=[each for each in dict.fromkeys([*answer_stops, setup.rules.eos]) if each is not None],
         answer_stop_ids=answer_stops,
         prompt_style=_style_without_rows(setup),
         fingerprints=fingerprints,
@@ -204,7 +188,7 @@ def _corpus_without_rows(recipe: Recipe, limits: ModelLimits, rank: int, ranks: 
     return _with_images(_with_tools(corpus, recipe, setup), recipe, setup, may_come=True)
 
 
-def _stops_of_a_chat(encoder: RowEncoder, setup: "_Setup") -> list[str]:
+def _stops_of_a_chat(encoder: RowEncoder, setup: SourceSetup) -> list[str]:
     """The tokens that end an answer in the chat template, if there is one that can be learned."""
     chat = [{"role": "user", "content": "A"}, {"role": "assistant", "content": "B"}]
     with suppress(UserError):
@@ -213,7 +197,7 @@ def _stops_of_a_chat(encoder: RowEncoder, setup: "_Setup") -> list[str]:
     return []
 
 
-def _style_without_rows(setup: "_Setup") -> dict[str, Any]:
+def _style_without_rows(setup: SourceSetup) -> dict[str, Any]:
     """As the recipe says, else as `generate` puts a prompt to the starting model."""
     data = setup.data
     if data.prompt_format or data.prompt_style == "format":
@@ -237,20 +221,20 @@ def _columns(sources: list[SourceRows]) -> dict[str, list[str]]:
 
 
 def prepare_eval(recipe: Recipe, limits: ModelLimits, *, rank: int = 0, ranks: int = 1) -> Corpus:
-    """Only the rows to evaluate on: `data.eval`, else the held-out rows, else all of `data.train`."""
+    """Only the rows to evaluate on: `data.eval`, else the held-out rows, else, without tasks, all of `data.train`."""
     data = recipe.data
     if data.eval:
-        setup = _Setup(recipe, limits, ["eval"])
+        setup = SourceSetup(recipe, limits, ["eval"])
         loaded, fingerprints = setup.load(rank, ranks)
         return _corpus(recipe, setup, unsplit(loaded, setup.history), fingerprints, {})
     if not data.train:
         if not recipe.train.eval_tasks:
             raise UserError("There are no rows to evaluate on. Name some in data.eval, or name benchmarks in --tasks.")
         return _corpus_without_rows(recipe, limits, rank, ranks)
-    setup = _Setup(recipe, limits, ["train"])
+    setup = SourceSetup(recipe, limits, ["train"])
     loaded, fingerprints = setup.load(rank, ranks)
     split = split_rows(loaded, [], data, recipe.seed, setup.history, setup.cache)
-    if not split.eval:
+    if not split.eval and not recipe.train.eval_tasks:
         log.warning("The recipe has no evaluation data, so this evaluates on data.train")
         split = unsplit(loaded, setup.history)
     return _corpus(recipe, setup, split, fingerprints, {})
@@ -259,143 +243,11 @@ def prepare_eval(recipe: Recipe, limits: ModelLimits, *, rank: int = 0, ranks: i
 def tokenize_shard(recipe: Recipe, limits: ModelLimits, index: int, count: int) -> None:
     """Cache every `count`-th file, from number `index` (the first is 0)."""
     recipe.data.require_train()
-    setup = _Setup(recipe, limits, ["train", "eval"])
+    setup = SourceSetup(recipe, limits, ["train", "eval"])
     parts = setup.tokenizing.run_shard(index, count)
     check_vocabulary(parts, setup.rules.vocabulary)
     files, tokens = sum(len(part.part.files) for part in parts), sum(part.summary.tokens for part in parts)
     log.info(f"Shard {index}/{count} is done: {files:,} file(s), {tokens:,} tokens")
-
-
-class _Setup:
-    """The sources, tokenizer and cache of a recipe. The checks that need no tokenizing come first."""
-
-    def __init__(self, recipe: Recipe, limits: ModelLimits, roles: list[str]) -> None:
-        notes = limits.notes.get("data") or {}
-        self.history = DataHistory.from_json(notes)
-        self.earlier_style = (
-            notes.get("earlier_prompt_style") if limits.is_same_run else limits.notes.get("prompt_style")
-        )
-        self.data = data = with_inherited_style(recipe.data, self.earlier_style)
-        drops_bad_rows, takes_prompts = data.bad_rows == "drop", recipe.objective.takes_prompts
-        window, limit = limits.row_length(data.max_length), limits.example_limit(data.max_length)
-        self.max_positions = limits.max_positions
-        self.cache = Cache(data.cache_dir)
-        rules = FolderRules(recipe.output_dir, drops_bad_files=drops_bad_rows)
-        found = {"eval": find_sources(data.eval or (), "eval", self.cache, rules)}
-        if "train" in roles or isinstance(recipe.model.tokenizer, TrainedTokenizer):
-            found["train"] = find_sources(data.train, "train", self.cache, rules_with_eval(rules, found["eval"]))
-        if recipe.objective.takes_pairs:
-            found = {role: [_as_pairs(source, recipe) for source in sources] for role, sources in found.items()}
-        if takes_prompts:
-            found = {role: [_as_prompts(source, recipe) for source in sources] for role, sources in found.items()}
-        self.sources = [_with_numbers(source, recipe) for role in roles for source in found[role]]
-        for source in self.sources:
-            _report_files(source)
-        self.tokenizer = _tokenizer(recipe, limits, found.get("train", []), self.cache)
-        if takes_prompts:
-            data = offering(recipe.rollout.tools, data) if recipe.rollout.tools else data
-            self.data = data = _for_prompts(data, self.earlier_style, self.tokenizer)
-            limit = limits.prompt_limit(data.max_length)
-        self.given_template = getattr(self.tokenizer, "chat_template", None)
-        if self.given_template:
-            self.tokenizer.chat_template = template_with_bos(self.tokenizer, data.chat_template_kwargs)
-        eos = self.tokenizer.eos_token_id if self.tokenizer is not None else _configured_eos(limits)
-        vocabulary = limits.vocabulary(self.tokenizer)
-        self.rules = RowRules(data.max_length, window, limit, data.overlong, data.pack, vocabulary, eos, drops_bad_rows)
-        self.images = ImageProcessing.of(limits, self.tokenizer, data)
-        self.tokenizing = Tokenizing(self.sources, data, self.tokenizer, self.cache, limit.tokens, self.images)
-
-    def load(self, rank: int, ranks: int) -> tuple[list[SourceRows], dict[str, str]]:
-        stored = self.tokenizing.run(rank, ranks)
-        loaded = [SourceRows(*pair, self.rules, self.cache) for pair in zip(self.sources, stored, strict=True)]
-        self.loaded = loaded
-        self._settle_template(used=not self.data.train or any(source.styles["chat"] for source in loaded))
-        files = source_fingerprints((found, rows.digests) for found, rows in zip(self.sources, loaded, strict=True))
-        for rows in loaded:  # `ignore` may change at a resume, unless that changes the rows
-            if checksum := rows.counts["changed by ignore"]:
-                files[f"{rows.source.key}.ignore"] = str(checksum)
-            if rows.image_files and self.images:
-                files[f"{rows.source.key}.images"] = key_of(rows.image_files)
-                files["image processor"] = self.images.fingerprint
-        if any(source.has_pairs or source.has_prompts for source in self.sources):
-            files["rows"] = "pairs" if self.sources[0].has_pairs else "prompts"
-        return loaded, self.tokenizing.fingerprints | files
-
-    def _settle_template(self, used: bool) -> None:
-        if not self.given_template or self.given_template == self.tokenizer.chat_template:
-            return
-        if used:
-            log.info(f"The tokenizer begins a text with {self.tokenizer.bos_token}, so the chat template now does too")
-        else:
-            self.tokenizer.chat_template = self.given_template
-
-
-def _as_pairs(source: FoundSource, recipe: Recipe) -> FoundSource:
-    objective = f"objective.name={recipe.objective.name}"
-    if recipe.data.learn == "all":
-        raise UserError(f"data.learn=all would learn the prompts, but {objective} compares only answers. Remove it.")
-    for file in (file for file in source.files if file.format in ("text", "flat")):
-        raise UserError(f"{file.path} is running text, but {objective} needs rows with chosen and rejected. Remove it.")
-    return replace(source, has_pairs=True)
-
-
-def _as_prompts(source: FoundSource, recipe: Recipe) -> FoundSource:
-    objective = f"objective.name={recipe.objective.name}"
-    if recipe.data.learn != "answers":
-        raise UserError(f"data.learn={recipe.data.learn} cannot apply: {objective} learns its own samples. Remove it.")
-    for file in (file for file in source.files if file.format == "flat"):
-        raise UserError(f"{file.path} is running text, but {objective} needs rows with a prompt. Remove it.")
-    return replace(source, has_prompts=True, has_rewards=bool(recipe.objective.rewards))
-
-
-def _for_prompts(data: DataConfig, earlier_style: dict[str, Any] | None, tokenizer: Any) -> DataConfig:
-    """A prompt is never truncated: without its end it would ask something else."""
-    if tokenizer is None:
-        raise UserError(
-            "The model has no tokenizer, which sampling needs. Set model.tokenizer to a folder or hub name."
-        )
-    overlong = "drop" if data.overlong == "truncate" else data.overlong
-    return with_style_of_prompts(data, earlier_style, tokenizer).model_copy(update={"overlong": overlong})
-
-
-def _with_numbers(source: FoundSource, recipe: Recipe) -> FoundSource:
-    numbers = number_fields(recipe, are_needed=source.role == "train" or recipe.objective.traits.reads_data_fields)
-    required = [name for name in numbers.required if name != LOSS_WEIGHT]
-    for file in (file for file in source.files if required and file.format in ("text", "flat")):
-        raise UserError(
-            f"{file.path} has no fields, but the loss needs {required[0]!r} on every row. Save it as rows with that."
-        )
-    return replace(source, numbers=numbers)
-
-
-def _report_files(source: FoundSource) -> None:
-    paths, labels = [file.path for file in source.files], [file.label for file in source.files]
-    if labels not in ([], [str(Path(source.spec.path))], [source.spec.path]) and not source.is_in_the_cache:
-        suffixes = ", ".join(f"{n:,} {suffix}" for suffix, n in Counter(path.suffix for path in paths).most_common())
-        log.info(f"{source.title}: reading {listed(labels)} ({suffixes})")
-    for note in source.notes:
-        log.info(f"{source.title}: {note}")
-    for warning in source.warnings:
-        log.warning(f"{source.title}: {warning}")
-
-
-def _tokenizer(recipe: Recipe, limits: ModelLimits, train: list[FoundSource], cache: Cache) -> Any:
-    if isinstance(recipe.model.tokenizer, TrainedTokenizer):
-        tokenizer = trained_tokenizer(recipe, recipe.model.tokenizer.vocab_size, train, cache, limits.tokenizer_file)
-    else:
-        tokenizer = load_tokenizer(recipe, limits)
-    if tokenizer is not None:
-        match_the_served_tokenizer(tokenizer, recipe, limits)
-        adapt_tokenizer(tokenizer, recipe)
-    elif added_tokens(recipe) or recipe.data.chat_template:
-        raise UserError("The model has no tokenizer to give tokens or a chat template to. Set model.tokenizer.")
-    return tokenizer
-
-
-def _configured_eos(limits: ModelLimits) -> int | None:
-    config = Path(limits.tokenizer_source or "") / "config.json"
-    eos = read_json(config).get("eos_token_id") if limits.tokenizer_source and config.is_file() else None
-    return eos[0] if isinstance(eos, list) and eos else eos if isinstance(eos, int) else None
 
 
 def _check_idle_keys(data: DataConfig, sources: list[SourceRows], *, is_same_run: bool) -> None:

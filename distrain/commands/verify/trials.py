@@ -163,7 +163,7 @@ def _shortened(recipe: Recipe, ranks: int) -> Recipe:
         *(f"model.config_overrides.{key}=0.0" for key in _dropout_keys(ModelSpec(recipe.model))),
         *(["model.lora.dropout=0"] if recipe.model.lora and not recipe.model.adapter else []),
         *("callbacks=[]", "rollout.server=null", "train.best=null", "train.eval_at_start=false"),
-        *("data.eval_rows=0", f"train.global_batch_size={rows}"),
+        *("train.eval_tasks=[]", "data.eval_rows=0", f"train.global_batch_size={rows}"),
         *(f"train.steps={STEPS}", "train.stop_at_step=null", "optim.warmup_steps=0", "optim.decay_steps=null"),
         "optim.weight_decay=0",  # it would move a weight that gets no update
         *(f"optim.groups.{index}.weight_decay=0" for index in range(len(recipe.optim.groups))),
