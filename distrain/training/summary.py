@@ -9,6 +9,7 @@ from distrain.engines.base import Engine
 from distrain.engines.layout import Layout
 from distrain.models.loading_notes import loading_notes
 from distrain.modules.moe import moe_blocks
+from distrain.modules.vision import part_of
 from distrain.recipe.classes import reference_to
 from distrain.recipe.stages import in_words, stages_of
 from distrain.results import card
@@ -162,13 +163,9 @@ def warnings(job: Job) -> list[str]:
 
 
 def _vision_fact(job: Job) -> str:
-    model = job.recipe.model
-    how = " by adapters" if model.lora else ""
-    return {
-        False: "the tower and the projector are frozen (model.train_vision)",
-        "projector": f"the projector trains{how}, and the tower is frozen",
-        True: f"the tower and the projector train{how}",
-    }[model.train_vision]
+    trained = {part_of(job.lazy_model.model, name) for name in job.lazy_model.trainable}
+    facts = [f"the {part} {'trains' if part in trained else 'is frozen'}" for part in ("tower", "projector")]
+    return f"{', and '.join(facts)} (model.train_vision)"
 
 
 def _experts_fact(job: Job) -> str:

@@ -116,15 +116,13 @@ def prepare(
     spec.fit_to(corpus.tokenizer, has_images=bool(corpus.images))
     lazy_model = loading.starting_model(spec, recipe.seed, world if with_weights else None, checkpoint)
     trained_tokens = attach_lora(lazy_model, spec, corpus, added_tokens(recipe))
-    if recipe.model.path or recipe.model.adapter:  # a new model has no weights but those that train
-        lazy_model.freeze_vision(recipe.model.train_vision if corpus.images else False)
-    if corpus.images:
-        _require_vision_to_train(lazy_model, recipe.model)
+    _choose_what_trains_of_vision(lazy_model, recipe.model, has_images=bool(corpus.images))
     lazy_model.freeze(recipe.model.freeze)
     if frozen:
         return _frozen_job(fitted, machine, spec, corpus, lazy_model, checkpoint)
     if not lazy_model.trainable:
         fix = "Narrow model.freeze" if recipe.model.freeze else "Set model.lora"
+        fix += ", or set model.train_vision" if corpus.images and recipe.model.train_vision is not True else ""
         raise UserError(f"Every weight of this model is frozen, so there is nothing to train. {fix}.")
     job = replace(
         _job(recipe, machine, spec, corpus, lazy_model, checkpoint),
@@ -132,6 +130,14 @@ def prepare(
         takes_any_rows=takes_any_rows,
     )
     return _with_live_model(job, recipe, world, with_weights)
+
+
+def _choose_what_trains_of_vision(lazy_model: LazyModel, model: ModelConfig, *, has_images: bool) -> None:
+    """All of a new model trains. A new adapter has only what was asked for, which `also_train` may add to."""
+    if model.adapter or (model.path and not (model.lora and has_images)):
+        lazy_model.freeze_vision(model.train_vision if has_images else False)
+    if has_images:
+        _require_vision_to_train(lazy_model, model)
 
 
 def _require_vision_to_train(lazy_model: LazyModel, model: ModelConfig) -> None:
