@@ -5,7 +5,17 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Self
 
 Part = Literal[
-    "images", "batches", "prefixes", "attention", "recurrent", "experts", "head", "weights", "allocator", "compile"
+    "images",
+    "batches",
+    "prefixes",
+    "attention",
+    "recurrent",
+    "experts",
+    "head",
+    "matmuls",
+    "weights",
+    "allocator",
+    "compile",
 ]
 # A convolution's or a recurrence's state; positions that the module counts itself; attention that needs a real mask.
 PerDocumentReason = Literal["state", "positions", "own attention"]

@@ -11,7 +11,7 @@ from transformers import PreTrainedModel
 
 from distrain.data.micro_batch import MicroBatch
 from distrain.data.shared_prefixes import SharedPrefixes
-from distrain.kernels import attention, per_document
+from distrain.kernels import attention, onednn, per_document
 from distrain.kernels.base import KernelConfig, Packing
 from distrain.kernels.compilation import compile_layers, compiled
 from distrain.kernels.host_values import with_host_values
@@ -108,6 +108,11 @@ class ModelForward:
 
     def use_chunked_head(self, transform: LogitTransform) -> None:
         self.head = LinearCrossEntropy(transform, self.dtype)
+
+    def use_onednn(self) -> None:
+        onednn.use_in_linear_layers(self.model)
+        if self.head:
+            self.head.mm = onednn.mm
 
     def use_working_weights(self) -> None:
         self.casts_once = True

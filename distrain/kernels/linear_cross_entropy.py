@@ -107,6 +107,7 @@ class LinearCrossEntropy:
     transform: LogitTransform
     dtype: torch.dtype
     kernel: Callable[..., tuple[torch.Tensor, torch.Tensor | None]] = loss_and_gradient
+    mm: Callable[..., torch.Tensor] = torch.mm
     adds_in_place: bool = False  # forward then adds to the weight's `.grad`, if it has one, instead of backward
     working_weights: Mapping[torch.Tensor, torch.Tensor] = field(default_factory=dict)  # copies in `dtype`, by master
 
@@ -161,7 +162,7 @@ class _HeadLoss(torch.autograd.Function):
         hidden_ND, weight_VD = hidden_ND.to(head.dtype), head.working_weights.get(weight_VD, weight_VD).to(head.dtype)
         gain = hidden_ND.new_full((), ctx.gain, dtype=torch.float32) if any(needed) else None
         total = hidden_ND.new_zeros((), dtype=torch.float32)
-        for chunk, logits_CV in _logits_by_chunk(hidden_ND, weight_VD, bias_V, head.transform):
+        for chunk, logits_CV in _logits_by_chunk(hidden_ND, weight_VD, bias_V, head):
             if callable(target_N):
                 loss, gradient_CV = _by_autograd(target_N, logits_CV[:, : len(weight_VD)], chunk, head.transform, gain)
             else:
@@ -173,7 +174,7 @@ class _HeadLoss(torch.autograd.Function):
                 gradient_CV = None if gradient_CV is None else gradient_CV.mul_(weights_N[chunk, None])
             total += loss.sum()
             if gradient_CV is not None:
-                sums.add(gradient_CV[:, : len(weight_VD)], hidden_ND[chunk], weight_VD, chunk)
+                sums.add(gradient_CV[:, : len(weight_VD)], hidden_ND[chunk], weight_VD, chunk, head.mm)
             del gradient_CV  # or it would stay while the next chunk's is made
         return total
 
@@ -241,25 +242,25 @@ def _token_losses(
     hidden_ND, weight_VD = hidden_ND.to(head.dtype), head.working_weights.get(weight_VD, weight_VD).to(head.dtype)
     losses_N = hidden_ND.new_empty(len(hidden_ND), dtype=torch.float32)
     gain = losses_N.new_ones(()) if sums else None
-    for chunk, logits_CV in _logits_by_chunk(hidden_ND, weight_VD, bias_V, head.transform):
+    for chunk, logits_CV in _logits_by_chunk(hidden_ND, weight_VD, bias_V, head):
         losses_N[chunk], gradient_CV = head.kernel(logits_CV, target_N[chunk], head.transform, gain)
         if sums and gradient_CV is not None:
             gradient_CV = gradient_CV if weights_N is None else gradient_CV.mul_(weights_N[chunk, None])
-            sums.add(gradient_CV[:, : len(weight_VD)], hidden_ND[chunk], weight_VD, chunk)
+            sums.add(gradient_CV[:, : len(weight_VD)], hidden_ND[chunk], weight_VD, chunk, head.mm)
     return losses_N
 
 
 def _logits_by_chunk(
-    hidden_ND: torch.Tensor, weight_VD: torch.Tensor, bias_V: torch.Tensor | None, transform: LogitTransform
+    hidden_ND: torch.Tensor, weight_VD: torch.Tensor, bias_V: torch.Tensor | None, head: LinearCrossEntropy
 ) -> Iterator[tuple[slice, torch.Tensor]]:
     """Each chunk takes the memory of the one before."""
     vocabulary = len(weight_VD)
     chunks = _chunks(len(hidden_ND), vocabulary, hidden_ND.device)
-    gap = _gap(vocabulary, hidden_ND.device) if transform.is_none else 0
+    gap = _gap(vocabulary, hidden_ND.device) if head.transform.is_none else 0
     room_CV = hidden_ND.new_empty(chunks[0].stop if chunks else 0, vocabulary + gap)
     for chunk in chunks:
         logits_CV = room_CV[: chunk.stop - chunk.start]
-        torch.mm(hidden_ND[chunk], weight_VD.T, out=logits_CV[:, :vocabulary])
+        head.mm(hidden_ND[chunk], weight_VD.T, out=logits_CV[:, :vocabulary])
         logits_CV[:, vocabulary:] = -torch.inf
         if bias_V is not None:
             logits_CV[:, :vocabulary] += bias_V
@@ -289,9 +290,11 @@ class _Gradients:
     by_bias: torch.Tensor | None
     weight_factor: float = 1.0
 
-    def add(self, gradient_CV: torch.Tensor, hidden_CD: torch.Tensor, weight_VD: torch.Tensor, chunk: slice) -> None:
+    def add(
+        self, gradient_CV: torch.Tensor, hidden_CD: torch.Tensor, weight_VD: torch.Tensor, chunk: slice, mm: Any
+    ) -> None:
         if self.by_hidden is not None:
-            self.by_hidden[chunk] = gradient_CV @ weight_VD
+            self.by_hidden[chunk] = mm(gradient_CV, weight_VD, out=torch.empty_like(hidden_CD))
         if self.by_weight is not None and self.by_weight.dtype == gradient_CV.dtype:
             self.by_weight.addmm_(gradient_CV.T, hidden_CD, alpha=self.weight_factor)
         elif self.by_weight is not None:

@@ -6,12 +6,13 @@ from importlib.util import find_spec
 
 import torch
 
-from distrain.kernels import allocator, attention
+from distrain.kernels import allocator, attention, onednn
 from distrain.kernels.base import Kernel, KernelConfig, Packing, Unsupported, reason_of
 from distrain.kernels.checks import device_checks, model_checks, packing_checks, recurrent_checks
 from distrain.kernels.checks.trial import KernelTrial
 from distrain.kernels.experts import GROUPED, LOOPED
 from distrain.kernels.tiling import tokenwise_classes
+from distrain.modules.layers import linear_layers
 from distrain.modules.moe import is_fused, moe_blocks
 
 _HOPPER, _BLACKWELL = 9, 10  # major compute capabilities
@@ -152,6 +153,19 @@ GROUPED_MM = Kernel(
     check=device_checks.check_experts,
     apply=lambda forward, _: forward.use_experts(GROUPED),
 )
+ONEDNN = Kernel(
+    name="oneDNN's matmuls",
+    part="matmuls",
+    label="oneDNN",
+    is_available=lambda trial, _: (
+        (trial.device.type, trial.dtype) == ("cpu", torch.float32)
+        and not trial.is_own_code
+        and onednn.is_faster_in_fp32()
+        and any(map(onednn.suits, linear_layers(trial.model).values()))
+    ),
+    check=lambda *_: onednn.check(),
+    apply=lambda forward, _: forward.use_onednn(),
+)
 EXPANDABLE_SEGMENTS = Kernel(
     name="expandable segments",
     part="allocator",
@@ -183,7 +197,7 @@ COMPILATION = Kernel(
 KERNELS = (
     *(SORTED_EXPERTS, TOWER_APART, PACKING, CHUNKED_HEAD, SHARED_PREFIXES),
     *(VARLEN_ATTENTION, GROUPED_QUERY_ATTENTION, FLASH_ATTENTION_3, FLASH_ATTENTION_4, CUDNN_ATTENTION),
-    *(SOFTCAP_ATTENTION, RECURRENT_KERNELS, GROUPED_MM, EXPANDABLE_SEGMENTS, WORKING_WEIGHTS, COMPILATION),
+    *(SOFTCAP_ATTENTION, RECURRENT_KERNELS, GROUPED_MM, ONEDNN, EXPANDABLE_SEGMENTS, WORKING_WEIGHTS, COMPILATION),
 )
 
 

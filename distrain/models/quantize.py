@@ -6,7 +6,7 @@ as it does with LLM.int8's outlier columns, and an export of the dequantized wei
 
 import copy
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +17,7 @@ from torch.nn import functional as F
 from torch.nn.utils.parametrize import ParametrizationList
 from transformers.pytorch_utils import Conv1D
 
+from distrain.kernels.onednn import OnednnLinear
 from distrain.modules.in_place import extend, set_value
 from distrain.modules.layers import linear_layers
 from distrain.modules.moe import expert_matrices, is_fused, moe_blocks
@@ -163,7 +164,7 @@ def _install(target: Quantizable, packed: torch.Tensor, dequantize: Dequantize) 
     if not hasattr(module, "parametrizations"):
         module.parametrizations = nn.ModuleDict()
     module.parametrizations[target.attribute] = ParametrizationList([dequantize], parameter, unsafe=True)
-    if type(module).forward in (nn.Linear.forward, Conv1D.forward):
+    if type(module).forward in (nn.Linear.forward, Conv1D.forward, OnednnLinear.forward):
         extend(module, _QuantizedLinear)
     extend(module, _dequantizing(target.attribute))
 
@@ -188,11 +189,15 @@ class _QuantizedMatmul(torch.autograd.Function):
     def forward(ctx: Any, inputs: torch.Tensor, layer: Any) -> torch.Tensor:
         ctx.layer = layer
         weight = _outputs_by_inputs(layer)
-        return F.linear(inputs.to(weight.dtype), weight)
+        return _linear_of(layer)(inputs.to(weight.dtype), weight)
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
-        return gradient @ _outputs_by_inputs(ctx.layer), None
+        return _linear_of(ctx.layer)(gradient, _outputs_by_inputs(ctx.layer).mT), None
+
+
+def _linear_of(layer: Any) -> Callable[[torch.Tensor, torch.Tensor], torch.Tensor]:
+    return layer.linear if isinstance(layer, OnednnLinear) and not torch.compiler.is_compiling() else F.linear
 
 
 def _outputs_by_inputs(layer: Any) -> torch.Tensor:

@@ -191,6 +191,8 @@ class KernelsConfig(Section):
     """One grouped matmul for all experts. Without it each has its own."""
     head: bool = True
     """The chunked head. Without it all logits are made at once."""
+    matmuls: bool = True
+    """oneDNN for linear layers and the head, in fp32 on AMD's CPUs with AVX-512. Without it torch calls MKL."""
     weights: bool = True
     """Half-precision working weights, cast once a step (DDP). Without them autocast casts in each micro-batch."""
     sampler: bool = True

@@ -13,12 +13,11 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
+from distrain.kernels import onednn
 from distrain.modules.layers import linear_layers
 from distrain.modules.moe import expert_matrices, is_fused, moe_blocks
 
 _TRAINING_HOOKS = ("deepspeed.", "torch.distributed.", "distrain.engines.", "distrain.kernels.working_weights")
-_LEAST_PACKED = 1 << 16  # elements; for a smaller matrix, a call of oneDNN costs more than it saves
-_PACKED_FOR_ROWS = 32
 
 Linear = Callable[[torch.Tensor], torch.Tensor]
 
@@ -37,19 +36,20 @@ def inference_model(
         if (master := module._parameters.get(name)) is not None:
             module._parameters[name] = working_weights.get(master, master)
     adapted = {module: base for module in view.modules() if (base := _base_of_plain_lora(module))}
-    packed = {layer for layer in linears if copies and _suits_onednn(layer, dtype)}
+    packs = copies and next(view.parameters()).is_cpu and onednn.has_dtype(dtype)
+    packed = {layer for layer in linears if packs and onednn.suits(layer)}
     packed -= {factor for module in adapted for factor in _factors(module)}
     for module, name in matrices:
         if copies and module not in packed:
             _keep(module, name, dtype)
     for module, base in adapted.items():
         if base in packed and dtype == torch.float32:  # in half precision, merging would round a small update away
-            vars(module)["forward"] = _onednn_linear(_merged(module), base.bias)
+            vars(module)["forward"] = onednn.packed_linear(_merged(module), base.bias)
             packed.remove(base)
         else:
             vars(module)["forward"] = _with_low_rank(module, dtype)
     for layer in packed:
-        vars(layer)["forward"] = _onednn_linear(layer.weight.to(dtype), layer.bias)
+        vars(layer)["forward"] = onednn.packed_linear(layer.weight.to(dtype), layer.bias)
     return view
 
 
@@ -90,17 +90,12 @@ class _Dequantized(nn.Module):
         return self.weight
 
 
-def _is_plain_linear(module: Any) -> bool:
-    """Also where it is quantized, which keeps its class's name."""
-    return isinstance(module, nn.Linear) and type(module).__name__ == nn.Linear.__name__
-
-
 def _base_of_plain_lora(module: Any) -> Any:
     """The linear layer of one of PEFT's LoRA layers, unless that is a variant such as DoRA."""
     is_plain = getattr(module, "lora_variant", None) == {} and not (module.disable_adapters or module.merged)
     if (
         is_plain
-        and _is_plain_linear(module.base_layer)
+        and onednn.is_plain_linear(module.base_layer)
         and len(module.lora_B) == 1
         and _factors(module)[1].bias is None
     ):
@@ -129,19 +124,3 @@ def _with_low_rank(module: Any, dtype: torch.dtype) -> Linear:
         return outputs
 
     return forward
-
-
-def _suits_onednn(layer: Any, dtype: torch.dtype) -> bool:
-    if not (_is_plain_linear(layer) and layer.in_features * layer.out_features >= _LEAST_PACKED):
-        return False
-    features = torch.cpu.get_capabilities()
-    has_dtype = {torch.float32: features.get("avx2"), torch.bfloat16: features.get("avx512_bf16")}.get(dtype)
-    return bool(has_dtype) and torch.backends.mkldnn.is_available() and next(layer.parameters()).is_cpu
-
-
-def _onednn_linear(weight: torch.Tensor, bias: torch.Tensor | None) -> Linear:
-    """A CPU's matmul first lays the weight out in blocks, which for a few rows takes as long as the product."""
-    packed = torch.ops.mkldnn._reorder_linear_weight(weight.detach().contiguous(), _PACKED_FOR_ROWS)
-    dtype, multiply = weight.dtype, torch.ops.mkldnn._linear_pointwise.default
-    bias = None if bias is None else bias.detach().to(dtype)
-    return lambda inputs: multiply(inputs.to(dtype), packed, bias, "none", [], "")

@@ -15,7 +15,7 @@ from distrain.data.corpus import new_tokens_of
 from distrain.data.encode.tokenizer import adapt_tokenizer, load_tokenizer
 from distrain.errors import UserError
 from distrain.kernels.base import KernelConfig
-from distrain.kernels.registry import GROUPED_QUERY_ATTENTION, VARLEN_ATTENTION, select_kernels
+from distrain.kernels.registry import GROUPED_QUERY_ATTENTION, ONEDNN, VARLEN_ATTENTION, select_kernels
 from distrain.models.spec import VOCABULARY_MULTIPLE, model_limits
 from distrain.modules.distinct_layers import copy_with_distinct_layers
 from distrain.planner.peak_memory import Machine
@@ -67,6 +67,10 @@ def expected_kernels(job: Job) -> KernelConfig:
             trial = kernel_trial(job, cpu, _narrowed(copy.deepcopy(job.lazy_model.config)))
             trial.model, _ = copy_with_distinct_layers(trial.model)
     kernels = select_kernels(trial or kernel_trial(job, cpu))
+    if job.machine.device != "cpu":
+        kernels = replace(
+            kernels, enabled={each: value for each, value in kernels.enabled.items() if each is not ONEDNN}
+        )
     if job.machine.device == "cuda" and job.machine.precision != "fp32" and kernels.packed:
         for kernel in (VARLEN_ATTENTION, GROUPED_QUERY_ATTENTION):
             if not kernel.is_among(job.recipe.layout.kernels_turned_off):
