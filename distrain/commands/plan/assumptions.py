@@ -4,6 +4,7 @@ import copy
 import math
 import re
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import torch
