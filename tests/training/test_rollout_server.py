@@ -7,6 +7,8 @@ from collections import Counter
 import pytest
 import torch
 
+import distrain
+from benchmarks import tool_use
 from distrain.cli import main
 from distrain.rollouts.server import connection
 from tests.support import oracle, tiny
@@ -191,3 +193,18 @@ def test_a_server_that_was_started_wrongly_is_named_before_step_1(trial, model, 
     with Vllm(model, **options) as server:
         assert message in trial.refusal(capsys, rollout__server=server.url, **keys)
     assert not trial.steps()
+
+
+def test_episodes_with_tools_go_through_the_server_in_the_users_own_loop(tmp_path):
+    model = tool_use.imitating_model(tmp_path, ["111"], seed=0, steps=30, share_of_calls=1)
+    rows = [{"prompt": tool_use.question("111")}]
+    keys = {"objective": {"name": "grpo", "rewards": [f"{__file__}:even_ids"]}, "data__eval": None}
+    keys["rollout"] = {"tools": ["benchmarks.tool_use:look_up"], "samples": 4, "max_new_tokens": 40}
+    with Sglang(model) as server:
+        trial = Trial(tmp_path, model, rows, **keys, rollout__server=server.url)
+        with distrain.Trainer(distrain.load_recipe(trial.file, trial.words()[1:])) as trainer:
+            assert trainer.step(rows)["sampler_gap"] < 1e-3
+    turns = [sample["prompt"] + sample["ids"] for sample in server.samples[:4]]
+    later = [sample["prompt"] for sample in server.samples[4:]]
+    assert later and all(any(prompt[: len(turn)] == turn for turn in turns) for prompt in later)
+    assert len(server.loads) == 1 and not list(trial.out.glob("server-weights*"))

@@ -79,6 +79,7 @@ def forecast(
             *_network_notes(time, network["network_seconds"]),
             *_assumed_rows_notes(job),
             *(sampling.notes() if sampling else ()),
+            *(["rollout.server samples, so its memory and its time are not counted"] if recipe.rollout.server else ()),
         ],
     }
 

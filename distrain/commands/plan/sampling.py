@@ -29,7 +29,7 @@ class SamplingForecast:
 
     @classmethod
     def of(cls, job: Job, plan: Plan) -> "SamplingForecast | None":
-        if not job.recipe.objective.takes_prompts:
+        if not job.recipe.objective.takes_prompts or job.recipe.rollout.server:
             return None
         cache, teacher = cache_size(job.lazy_model.config), job.teacher.stats if job.teacher else None
         return cls(
