@@ -5,11 +5,10 @@ import json
 import math
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import torch
 import xxhash
-from safetensors import safe_open
 
 from distrain.checkpoint import FORMAT_VERSION, MANIFEST, MODEL_FOLDER, NOTES, migrate
 from distrain.checkpoint.identity import Identity
@@ -109,6 +108,7 @@ class Checkpoint:
         self.run_id, self.recipe, self.fingerprints = identity.run_id, identity.recipe, identity.fingerprints
         self.files: dict[str, str] = manifest["files"]
         self.tensors: dict[str, dict[str, Any]] = manifest["tensors"]
+        self._offsets: dict[str, dict[str, int]] = {}  # of each tensor, by file
 
     def _read_manifest(self) -> dict[str, Any]:
         try:
@@ -148,6 +148,21 @@ class Checkpoint:
         for file, piece_start, piece_stop in self.tensors[key]["pieces"]:
             low, high = max(start, piece_start), min(stop, piece_stop)
             if low < high:
-                with safe_open(self.path / file, "pt") as shard:
-                    values[low - start : high - start] = shard.get_slice(key)[low - piece_start : high - piece_start]
+                self._read_into(values[low - start : high - start], file, key, low - piece_start)
         return values
+
+    def _read_into(self, values: torch.Tensor, file: str, key: str, first: int) -> None:
+        """safetensors would parse the file's header for each tensor, in a time that grows with their number squared."""
+        with (self.path / file).open("rb") as shard:
+            if file not in self._offsets:
+                self._offsets[file] = _tensor_offsets(shard)
+            shard.seek(self._offsets[file][key] + first * values.element_size())
+            if shard.readinto(values.view(torch.uint8).numpy().data) != values.nbytes:
+                raise DamagedCheckpoint(self.path, f"{file} is cut short")
+
+
+def _tensor_offsets(shard: BinaryIO) -> dict[str, int]:
+    """Of a safetensors file: the header's size in 8 bytes, the header as JSON, and then the tensors."""
+    size = int.from_bytes(shard.read(8), "little")
+    header = json.loads(shard.read(size))
+    return {key: 8 + size + entry["data_offsets"][0] for key, entry in header.items() if key != "__metadata__"}

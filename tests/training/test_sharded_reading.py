@@ -5,6 +5,7 @@ import sys
 import pytest
 import safetensors
 
+from distrain.checkpoint.format import Checkpoint
 from distrain.cli import main
 from tests.support.ranks import Ranks
 from tests.support.runs import Trial
@@ -47,6 +48,8 @@ def bytes_read(words):
     for name, module in list(sys.modules.items()):
         if name.startswith("distrain") and hasattr(module, "safe_open"):
             module.safe_open = lambda *arguments: Counting(safetensors.safe_open(*arguments))
+    read_range = Checkpoint.read_range
+    Checkpoint.read_range = lambda *arguments: Counting(None).counted(read_range(*arguments))
     assert main(words) == 0
     return [Counting.total]
 
