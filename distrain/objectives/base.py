@@ -15,6 +15,7 @@ from distrain.data.micro_batch import MicroBatch
 from distrain.data.row import LOSS_WEIGHT, Row
 from distrain.models.language_model import LanguageModel, Predictions
 from distrain.objectives.moe_balance import Balancing
+from distrain.objectives.multi_token import MultiTokenLoss
 from distrain.recipe import ObjectiveConfig, RolloutConfig
 from distrain.runtime.host_copy import HostCopy
 from distrain.runtime.world import World
@@ -89,6 +90,7 @@ class Objective(nn.Module, ABC):
         super().__init__()
         self.language_model, self.balancing, self.settings, self.teacher = language_model, balancing, settings, teacher
         self.rollout = rollout or RolloutConfig()
+        self.multi_token = MultiTokenLoss(language_model, settings.mtp_weight) if settings.mtp_weight else None
         self.source_names: Sequence[str] = ()  # those that get a `loss/NAME`
         self._by_source_2S: torch.Tensor | None = None
         self.stand_in: list[Objective] = []  # one that computes the loss for now; in a list, it is no submodule
@@ -109,6 +111,10 @@ class Objective(nn.Module, ABC):
     @abstractmethod
     def step_metrics(self, sums: Mapping[str, float], counts: Counts) -> dict[str, Any]:
         """The fields of a step's line in metrics.jsonl, `loss` among them."""
+
+    def all_counts(self, rows: Sequence[Row]) -> dict[str, int]:
+        """`count`, and what multi-token prediction counts."""
+        return self.count(rows) | (self.multi_token.count(rows) if self.multi_token else {})
 
     def reference_scores(self, batch: MicroBatch) -> torch.Tensor:
         """For the trait `has_reference`: what the reference model makes of each row, a column for each field."""
@@ -164,12 +170,17 @@ class Objective(nn.Module, ABC):
             return self.stand_in[0].forward(batch, counts, gradient_scale)
         counts = counts or defaultdict(lambda: 1)
         self.language_model.gradient_scale = batch.weight * gradient_scale
-        loss, sums = self.loss(batch, counts)
+        routed: list[MicroBatch] = []  # for the routers of MTP layers, which come last
+        if self.multi_token and self.training:
+            loss, sums, routed = self.multi_token.added_to(self.loss, batch, counts)
+        else:
+            loss, sums = self.loss(batch, counts)
         sums = {_STEP_LOSS: loss, **sums}
         expert_counts: list[torch.Tensor] = []
         if (routings := self.language_model.take_routings(batch)) and self.training:
             tokens = max(counts["tokens"], 1)  # a step may have no rows
-            loss, sums["balance"], expert_counts = self.balancing.add_losses(loss, routings, batch, tokens)
+            batches = [batch] * (len(routings) - len(routed)) + routed
+            loss, sums["balance"], expert_counts = self.balancing.add_losses(loss, routings, batches, tokens)
         self._add_to_sums(sums, expert_counts, batch.weight)
         # A non-finite loss makes the gradients non-finite too, so that one check, the engine's, covers both.
         return loss * (batch.weight + 0 * loss.detach())
@@ -195,6 +206,8 @@ class Objective(nn.Module, ABC):
     def metrics(self, sums: Sums, counts: Counts) -> dict[str, Any]:
         """`step_metrics`, and those of the sources and the routers."""
         metrics = self.step_metrics(sums.values, counts)
+        if self.multi_token:
+            metrics |= self.multi_token.metrics(metrics["loss"], sums.values, counts)
         for name in self.source_names:
             if count := sums.values.get(f"count of source {name}"):
                 metrics[f"loss/{name}"] = sums.values[f"sum of source {name}"] / count

@@ -29,10 +29,13 @@ class Balancing:
     frozen_layers: frozenset[int] = frozenset()  # counted among the MoE layers; their router biases stay
 
     def add_losses(
-        self, loss: torch.Tensor, routings: list[Routing], batch: MicroBatch, tokens: float
+        self, loss: torch.Tensor, routings: list[Routing], batches: list[MicroBatch], tokens: float
     ) -> tuple[torch.Tensor, torch.Tensor, list[torch.Tensor]]:
-        """`loss` with the balancing terms, the summed balance loss, and each layer's counts. `tokens` is the step's."""
-        balances, z_losses, counts = zip(*(_routing_sums(routing, batch) for routing in routings), strict=True)
+        """`loss` with the balancing terms, the summed balance loss, and each layer's counts.
+
+        `batches` has the tokens that each router saw. `tokens` is the step's.
+        """
+        balances, z_losses, counts = zip(*map(_routing_sums, routings, batches), strict=True)
         balance = torch.stack(balances).mean()
         if self.method == "loss":
             loss = loss + balance * (self.loss_weight / tokens)
@@ -43,7 +46,8 @@ class Balancing:
     @torch.no_grad()
     def update_router_biases(self, recorders: list[RouterRecorder], counts: list[torch.Tensor]) -> None:
         """Towards even load, by the whole step's counts: down for the busier experts, up for the idler."""
-        for layer, (recorder, counts_E) in enumerate(zip(recorders, counts, strict=True) if self.bias_rate else ()):
+        # The last recorders have no counts if they are those of MTP layers that do not run.
+        for layer, (recorder, counts_E) in enumerate(zip(recorders, counts, strict=False) if self.bias_rate else ()):
             if layer in self.frozen_layers:
                 continue
             direction_E = torch.sign(counts_E.sum() - counts_E * len(counts_E)).to(recorder.bias, non_blocking=True)

@@ -153,6 +153,9 @@ class ObjectiveConfig(Section):
     """The share of `distill`'s loss that is the KL divergence from the teacher. The rest is cross-entropy."""
     temperature: PositiveAmount = 1.0
     """The temperature of both distributions in that KL divergence."""
+    mtp_weight: Amount = 0.0
+    """Above 0, the model's multi-token prediction layers train too, and this much of their mean cross-entropy is added
+    to the loss."""
     on_policy: bool = False
     """With `distill`, the student answers each prompt, and the loss is `KL(student || teacher)` on its own samples."""
 
@@ -199,6 +202,10 @@ class ObjectiveConfig(Section):
             raise ValueError(f'{self.kind} needs objective.rewards: a list of functions, or of "file.py:function"')
         if self.reward_weights is not None and len(self.reward_weights) != len(self.rewards):
             raise ValueError(f"reward_weights needs one number for each of the {len(self.rewards)} rewards")
+        if self.mtp_weight and self.traits.rows != "examples":
+            raise ValueError(
+                f"mtp_weight needs an objective that learns from examples, which {self.kind} does not; remove it"
+            )
         if self.traits.live_model == "teacher" and not self.teacher:
             raise ValueError(f"{self.kind} needs objective.teacher: a hub name, a folder or a run")
         return self

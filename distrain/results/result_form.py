@@ -17,7 +17,7 @@ from distrain.models.lazy_model import LazyModel
 from distrain.models.source import ModelSource
 from distrain.models.spec import read_config
 from distrain.models.stored_formats import DequantizedWeights
-from distrain.modules.mtp import is_mtp
+from distrain.modules.mtp import is_mtp, mtp_layers
 from distrain.recipe.model_keys import CREDENTIAL_KEYS
 from distrain.results.companions import BASE_FOLDER, GENERATION_CONFIG, Files
 from distrain.runtime.files import json_object_in
@@ -45,7 +45,7 @@ def form_for(lazy_model: LazyModel, base: ModelSource, files: Files, notes: dict
     assert lazy_model.adapter
     if base.checkpoint or base.base:
         return Form.MODEL, f"its base is {'an adapter' if base.is_adapter else 'a checkpoint'}"
-    if any(map(is_mtp, lazy_model.adapter.tensors)):
+    if mtp_layers(lazy_model.model) and any(map(is_mtp, lazy_model.adapter.tensors)):
         return Form.MODEL, "PEFT loads no adapter on multi-token prediction layers"
     if key := _changed_config_key(lazy_model, base, notes.get("config_overrides", {})):
         return Form.MODEL, f"the config's {key} differs from the base's"

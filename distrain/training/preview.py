@@ -70,7 +70,9 @@ def as_it_would_start(recipe: Recipe) -> WouldStart:
     if own:
         resumed = as_started(recipe, own.recipe, own.identity.unset)
         if not changes(own.recipe, saved_form(resumed)):  # else it can only start again
-            limits = limits_after(own, model_limits(resumed.model), resumed, is_branch=False)
+            limits = limits_after(
+                own, model_limits(resumed.model, has_mtp=bool(resumed.objective.mtp_weight)), resumed, is_branch=False
+            )
             return WouldStart(resumed, limits, own.progress, own)
     origin = None
     if recipe.checkpoint.resume_from:
@@ -78,4 +80,5 @@ def as_it_would_start(recipe: Recipe) -> WouldStart:
         path = place if (place / MANIFEST).is_file() else RunFolder(place).newest_checkpoint()
         origin = store.try_to_open(path) if path else None
     progress = progress_of_a_branch(origin, origin.path, recipe) if origin else Progress()
-    return WouldStart(recipe, limits_after(origin, model_limits(recipe.model), recipe, is_branch=True), progress, own)
+    limits = model_limits(recipe.model, has_mtp=bool(recipe.objective.mtp_weight))
+    return WouldStart(recipe, limits_after(origin, limits, recipe, is_branch=True), progress, own)

@@ -95,7 +95,7 @@ class TrainModule:
         """The module for a step on another loss. If that loss fails, the gradients are dropped and nothing changes."""
         self.engine.objective.stand_in.append(loss)
         try:
-            yield replace(self, loader=replace(self.loader, count=loss.count, annotators=[]))
+            yield replace(self, loader=replace(self.loader, count=loss.all_counts, annotators=[]))
         except Exception as error:
             if error is loss.error:
                 self.engine.update(0.0, 1.0, norm_limit=torch.tensor(-1.0, device=self.world.device))

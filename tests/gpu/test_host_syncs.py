@@ -46,3 +46,8 @@ def test_dynamic_rope_syncs_as_listed(tmp_path, model_of):
     overrides = {"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}
     syncs = gpu.train(Trial(tmp_path, model, model__config_overrides=overrides, **BF16))
     assert syncs["transformers/modeling_rope_utils.py"] == 2
+
+
+def test_compiled_multi_token_prediction_adds_none(tmp_path, model_of):
+    keys = {"objective__mtp_weight": 0.3, "model__config_overrides": {"num_mtp_layers": 1}, "layout__compile": True}
+    assert gpu.train(Trial(tmp_path, model_of("qwen3_moe"), **keys, **BF16)).keys() <= {gpu.USUAL_WAIT}

@@ -11,6 +11,7 @@ from tests.support.ranks import Ranks
 SMALL = {"num_hidden_layers": 2, "vocab_size": 8192}
 HSDP = ["layout.shard_ranks=16", "layout.expert_parallel=8", "layout.recompute=true"]
 MORE_RANKS_THAN_EXPERTS = ["layout.shard_ranks=256", "layout.expert_parallel=1", "layout.micro_tokens=4096"]
+MTP = ["objective.mtp_weight=0.3", "model.config_overrides.num_mtp_layers=1"]
 DIVIDED_QLORA = ["model.lora.experts=true", "model.quantize=nf4", "layout.expert_parallel=8"]
 LONG_ROW = [
     *("data.max_length=524288", "layout.context_parallel=4", "layout.engine=fsdp"),
@@ -18,7 +19,7 @@ LONG_ROW = [
 ]
 CASES = {
     "HSDP and expert parallelism": ("Qwen3-30B-A3B", 1024, HSDP),
-    "padded experts": ("Qwen3-30B-A3B", 1024, MORE_RANKS_THAN_EXPERTS),
+    "padded experts and MTP": ("Qwen3-30B-A3B", 1024, [*MORE_RANKS_THAN_EXPERTS, *MTP]),
     "the padded path": ("Gemma-2-9B", 1, [*METHODS["LoRA"], "layout.kernels.batches=false"]),
     "a long row": ("Qwen3-8B", 8, LONG_ROW),
     "QLoRA with divided experts": ("Qwen3-30B-A3B", 8, [*DIVIDED_QLORA, "layout.micro_tokens=4096"]),

@@ -35,7 +35,7 @@ def assumed_job(recipe: Recipe, machine: Machine, row_tokens: int | None = None)
 
     Without that key the longest is a window of running text, or an example of `row_tokens` if that is longer.
     """
-    limits, tokenizer = model_limits(recipe.model), None
+    limits, tokenizer = model_limits(recipe.model, has_mtp=bool(recipe.objective.mtp_weight)), None
     bound = recipe.data.max_length or limits.max_positions
     if row_tokens and bound and row_tokens > bound:
         fix = "raise data.max_length" if recipe.data.max_length else "give the model more positions"

@@ -45,7 +45,7 @@ def build(job: Job, plan: Plan, world: World) -> TrainModule:
     micro_tokens = min(layout.micro_tokens, of_teacher or layout.micro_tokens)
     context = dims.context_group(engine.timeout)
     loader = BatchLoader(
-        world, dims, plan.kernels, micro_tokens, job.stats, objective.count, context, images=_decoder(job, world)
+        world, dims, plan.kernels, micro_tokens, job.stats, objective.all_counts, context, images=_decoder(job, world)
     )
     if job.trains:
         engine.start(job.checkpoint, _dummy_step_batch(job, plan, loader))

@@ -9,6 +9,7 @@ from distrain.kernels.base import KernelConfig, reason_of
 from distrain.kernels.checks.image_trial import ImageTrial
 from distrain.kernels.checks.trial import KernelTrial
 from distrain.objectives.causal_lm import has_loss_of_its_own
+from distrain.training.setup.mtp_check import check_mtp_layers
 from distrain.training.setup.preparing import Job
 
 _ROUNDING = 1e-3  # of a token's logits in fp32, relative to their norm
@@ -22,6 +23,8 @@ def check_model(job: Job, trial: KernelTrial) -> None:
     _require_causal_logits(job, trial)
     if trial.images:
         _require_to_run_on_images(job, trial.images)
+    if job.recipe.objective.mtp_weight and job.trains:
+        check_mtp_layers(job.lazy_model, trial)
     is_loss_chosen = job.recipe.moe.balance != "auto" or not job.recipe.objective.is_default
     if job.runs_own_code and not is_loss_chosen and has_loss_of_its_own(trial.model, trial.device):
         other = job.balancing.method

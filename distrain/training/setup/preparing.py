@@ -107,16 +107,18 @@ def prepare(
         to_read = to_read.model_copy(update={"model": model})
     spec, pinned = _model_spec(to_read, world, hub or Hub.of(checkpoint, is_branch=is_branch))
     if not (checkpoint or frozen):  # a run that has begun is not refused
-        spec.require_as_named()
+        spec.require_as_named(has_mtp=bool(recipe.objective.mtp_weight))
     limits = limits_after(checkpoint, spec.limits(), recipe, is_branch=is_branch)
     positions = checkpoint.progress.data if checkpoint else None
     corpus = corpus or prepare_corpus(
         pinned, limits, rank=world.rank, ranks=world.size, positions=positions, needs_rows=not takes_any_rows
     )
-    spec.fit_to(corpus.tokenizer, has_images=bool(corpus.images))
+    spec.fit_to(corpus.tokenizer, has_images=bool(corpus.images), has_mtp=_has_mtp_layers(recipe, checkpoint))
     lazy_model = loading.starting_model(spec, recipe.seed, world if with_weights else None, checkpoint)
     trained_tokens = attach_lora(lazy_model, spec, corpus, added_tokens(recipe))
     _choose_what_trains_of_vision(lazy_model, recipe.model, has_images=bool(corpus.images))
+    if not recipe.objective.mtp_weight:
+        lazy_model.freeze_mtp_layers()
     lazy_model.freeze(recipe.model.freeze)
     if frozen:
         return _frozen_job(fitted, machine, spec, corpus, lazy_model, checkpoint)
@@ -138,6 +140,18 @@ def _choose_what_trains_of_vision(lazy_model: LazyModel, model: ModelConfig, *, 
         lazy_model.freeze_vision(model.train_vision if has_images else False)
     if has_images:
         _require_vision_to_train(lazy_model, model)
+
+
+def _has_mtp_layers(recipe: Recipe, checkpoint: Checkpoint | None) -> bool:
+    """A branch that stops training them keeps them. One cannot begin to, as they would have no optimizer state."""
+    if checkpoint is None:
+        return bool(recipe.objective.mtp_weight)
+    if recipe.objective.mtp_weight and not checkpoint.recipe["objective"].get("mtp_weight"):
+        raise UserError(
+            f"{checkpoint.path} was trained without objective.mtp_weight, so a run from there cannot set it. "
+            "To take only its weights, name it as model.path."
+        )
+    return bool(recipe.objective.mtp_weight) or any(".mtp_block." in name for name in checkpoint.tensors)
 
 
 def _require_vision_to_train(lazy_model: LazyModel, model: ModelConfig) -> None:
@@ -174,7 +188,7 @@ def prepare_evaluation(
     if is_same_run:
         recipe = fitted_to_ranks(recipe, machine.ranks)
     else:
-        spec.require_as_named()
+        spec.require_as_named(has_mtp=bool(recipe.objective.mtp_weight))
     corpus = prepare_eval(pinned, replace(spec.limits(), is_same_run=is_same_run), rank=world.rank, ranks=world.size)
     stored_vocabulary = spec.config.get_text_config().vocab_size
     spec.fit_to(corpus.tokenizer, has_images=bool(corpus.images))
