@@ -87,7 +87,7 @@ class _Trial:
         except Exception:
             return "not checked, as stock generate fails"
         with stock("crashed", "generate"):
-            label, error = sampling.check_sampler(self.model_type, model, self.folder / "sampled")
+            label, error = sampling.check_sampler(self.model_type, model, self.base, self.folder / "sampled")
         if not error <= sampling.TOLERANCE:
             raise Verdict("wrong", f"a sample's log-probability is {error:.2g} from its value alone, with {label}")
         return label

@@ -2,10 +2,12 @@
 
 import json
 import random
+import shutil
 from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, models
 from transformers import PreTrainedTokenizerFast
 
@@ -43,13 +45,14 @@ _BY_LENGTH = {
 }
 
 
-def check_sampler(model_type: str, model: Any, folder: Path) -> tuple[str, float]:
-    """How the type is sampled, and the largest difference from stock `generate`. It changes the model's weights."""
+def check_sampler(model_type: str, model: Any, base: Path, folder: Path) -> tuple[str, float]:
+    """How the type is sampled, and the largest difference from stock `generate`. `model` is the one in `base`."""
     torch.manual_seed(0)
-    for parameter in model.parameters():  # with the usual small weights, attention is too even to show a wrong position
-        if parameter.ndim > 1:
-            parameter.data += torch.randn_like(parameter) * parameter.shape[-1] ** -0.5 / 2
-    model.save_pretrained(folder)
+    weights = load_file(shutil.copytree(base, folder) / "model.safetensors")
+    for name, weight in weights.items():  # with the usual small ones, attention is too even to show a wrong position
+        if weight.ndim > 1 and weight.is_floating_point():
+            weights[name] = weight + torch.randn_like(weight) * weight.shape[-1] ** -0.5 / 2
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
     vocabulary = Tokenizer(models.WordLevel({str(id_): id_ for id_ in range(shrink.VOCABULARY)}, "0"))
     PreTrainedTokenizerFast(tokenizer_object=vocabulary, eos_token=str(_STOP_TOKENS[0])).save_pretrained(folder)
     (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": _STOP_TOKENS}))
