@@ -17,8 +17,8 @@ def test_every_recipe_is_listed_with_a_description(distrain):
 def test_a_copied_recipe_needs_nothing_from_the_package(distrain, name):
     assert distrain("init", name).status == 0
     recipe = load_recipe(f"{name}.py")
-    assert str(bundled("recipes")) not in recipe.model_dump_json()
-    samples = [Path(source.path) for source in recipe.data.train if f"samples/{name}" in source.path]
+    assert str(bundled("recipes")) not in repr(recipe)
+    samples = [Path(source.path) for source in recipe.data.train if f"samples/{name}" in str(source.path)]
     assert all(any(sample.parent.glob(sample.name)) for sample in samples)
 
 

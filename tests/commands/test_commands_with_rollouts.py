@@ -67,7 +67,7 @@ def test_eval_plot_and_wandb(trial, tmp_path):
     (line,) = trial.train(env=offline).evaluations()
     assert {"step": 3} | distrain.evaluate(trial.out) == pytest.approx(line) and "eval_loss" not in line
     panel = draw(read_runs([trial.out])).axes[0]
-    assert panel.get_title("left").startswith("Reward")
+    assert (panel.get_title("left") or panel.get_title()).startswith("Reward")
     assert list(panel.lines[0].get_ydata()) == [line["reward"] for line in trial.steps()]
     tables = [
         json.loads(file.read_text()) for file in trial.out.glob("wandb/offline-run-*/files/media/table/rollouts*")

@@ -100,7 +100,7 @@ def test_distill(tmp_path):
 def test_grpo(tmp_path):
     """A random model never adds right. With many stop tokens it does stop, and learns to be brief."""
     stand_ins = [f"model.path={rollouts.save_model(tmp_path / 'model')}", "data.chat_template=chatml"]
-    short = ["train.steps=8", "data.eval_rows=8", "optim.lr=2e-2"]
+    short = ["train.steps=8", "data.eval_rows=8", "optim.lr=2e-2", "model.lora.also_train=lm_head"]
     status = run("grpo", tmp_path / "run", *stand_ins, *short)
     first = json.loads((tmp_path / "run/metrics.jsonl").read_text().splitlines()[1])
     assert status["reward/brief"] > first["reward/brief"] + 0.1 and "eval_reward/final_number" in status
