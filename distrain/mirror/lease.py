@@ -5,6 +5,7 @@ conditional write, which some stores lack, and only lists that show what has bee
 """
 
 import json
+import random
 import re
 import socket
 import threading
@@ -44,36 +45,37 @@ class Lease:
         with self._writing:
             if self._name or self._is_released.is_set():
                 return
-            earlier = {name: self._remote.read(name) for name in self._numbers()}
-            self._wait_for_the_end_of(earlier)
-            number = max(map(_number, earlier), default=0) + 1
-            name, began = f"{_FOLDER}/{number}-{uuid.uuid4().hex}.json", time.time()
-            self._remote.write(name, _record())
-            for other in self._numbers().keys() - {name}:  # it may have come, or woken, since the first look
-                if (record := self._remote.read(other)) != earlier.get(other):
-                    self._remote.remove(name)
-                    raise self._in_use(record)
-            self._name, self._renewed_at = name, began
+            while (ended := self._try_to_take()) is None:
+                time.sleep(random.SystemRandom().uniform(0, RENEWAL_SECONDS / 5))  # so that two starts do not tie again
         threading.Thread(target=self._keep, name="distrain-lease", daemon=True).start()
-        for other in earlier:
-            self._remote.remove(other)
+        for name in ended:
+            self._remote.remove(name)
+
+    def _try_to_take(self) -> list[str] | None:
+        """Returns the files of the earlier holders; None if another start has come, or woken, meanwhile."""
+        earlier = {name: self._remote.read(name) for name in self._numbers()}
+        self._wait_for_the_end_of(earlier)
+        number = max(map(_number, earlier), default=0) + 1
+        name, began = f"{_FOLDER}/{number}-{uuid.uuid4().hex}.json", time.time()
+        self._remote.write(name, _record())
+        if any(self._remote.read(other) != earlier.get(other) for other in self._numbers().keys() - {name}):
+            self._remote.remove(name)
+            return None
+        self._name, self._renewed_at = name, began
+        return list(earlier)
 
     def _wait_for_the_end_of(self, holders: dict[str, bytes]) -> None:
+        """It updates their records. That of a start which has withdrawn is empty."""
         deadline = time.monotonic() + _MISSED_RENEWALS * RENEWAL_SECONDS
-        for name, record in holders.items():
-            while not _has_ended(json_object_of(record)) and time.monotonic() < deadline:
+        for name, first in holders.items():
+            while not _has_ended(holder := json_object_of(holders[name])) and time.monotonic() < deadline:
+                if holders[name] != first:
+                    raise UserError(
+                        f"Another run is writing to {self._remote.label} (process {holder['pid']} on "
+                        f"{holder['host']}). Stop it, or choose another output_dir or checkpoint.mirror."
+                    )
                 time.sleep(RENEWAL_SECONDS / 20)
-                before, record = record, self._remote.read(name)
-                holders[name] = record
-                if record and record != before and not _has_ended(json_object_of(record)):
-                    raise self._in_use(record)
-
-    def _in_use(self, record: bytes) -> UserError:
-        holder = json_object_of(record)
-        return UserError(
-            f"Another run is writing to {self._remote.label} (process {holder.get('pid')} on {holder.get('host')}). "
-            "Stop it, or choose another output_dir or checkpoint.mirror."
-        )
+                holders[name] = self._remote.read(name)
 
     def _numbers(self) -> dict[str, int]:
         return {name: _number(name) for name in self._remote.files(_FOLDER) if _NAME.fullmatch(name)}
@@ -143,9 +145,9 @@ def _machine() -> str | None:
 
 def _has_ended(holder: dict[str, Any]) -> bool:
     """Whether its record alone proves that."""
-    if holder.get("is_released") or time.time() - holder.get("time", time.time()) > _CLOCK_ERROR_SECONDS:
+    if not holder or holder["is_released"] or time.time() - holder["time"] > _CLOCK_ERROR_SECONDS:
         return True
-    if not holder.get("machine") or holder["machine"] != _machine():
+    if not holder["machine"] or holder["machine"] != _machine():
         return False
     try:
         return psutil.Process(holder["pid"]).status() == psutil.STATUS_ZOMBIE

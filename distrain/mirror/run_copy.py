@@ -28,7 +28,7 @@ class RunCopy:
     """What the copy holds, as of `refresh` and this start's own writes. Each write first confirms the lease."""
 
     def __init__(self, remote: Remote) -> None:
-        self.remote, self.lease = remote, Lease(remote.for_another_thread())
+        self.remote, self.lease = remote, Lease(remote.with_its_own_connections())
         self._names: set[str] = set()
         self._manifests: dict[int, dict[str, Any]] = {}
 

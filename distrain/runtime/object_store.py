@@ -42,6 +42,7 @@ class Remote:
         """With `folder`, it is that folder within the URL."""
         self._url, self._folder, self.label = url, folder, redact_address(url)
         self._heard_at = time.monotonic()
+        self._also_heard_by: Remote | None = None
         self.fs, self.path = self._connect()
         if folder:
             self.path, self.label = self._path_of(folder), f"{self.label.rstrip('/')}/{folder}"
@@ -68,8 +69,15 @@ class Remote:
         """The client of FTP, say, has one connection."""
         return bool(self.fs.async_impl)
 
-    def for_another_thread(self) -> "Remote":
-        return self if self.serves_many_threads else Remote(self._url, self._folder)
+    def with_its_own_connections(self) -> "Remote":
+        """The same place, for small requests that must not wait behind an upload's blocks.
+
+        An asynchronous client reports no progress until large blocks are done, so on a slow link it is the answers to
+        those requests that show the store to be alive.
+        """
+        other = Remote(self._url, self._folder)
+        other._also_heard_by = self if self.fs.async_impl else None
+        return other
 
     @property
     def local_path(self) -> Path | None:
@@ -90,6 +98,8 @@ class Remote:
 
     def note_answer(self) -> None:
         self._heard_at = time.monotonic()
+        if self._also_heard_by:
+            self._also_heard_by.note_answer()
 
     @property
     def is_silent(self) -> bool:

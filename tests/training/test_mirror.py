@@ -5,6 +5,7 @@ import shutil
 import signal
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -204,3 +205,13 @@ def test_a_lease_is_kept_while_it_is_renewed_and_lost_for_good_once_it_is_not(tm
         first.confirm()
     second.confirm()
     second.release()
+
+
+def test_of_starts_that_come_at_once_exactly_one_gets_the_lease(tmp_path, monkeypatch):
+    monkeypatch.setattr(lease, "RENEWAL_SECONDS", 1)
+    leases = [lease.Lease(Remote(str(tmp_path))) for _ in range(3)]
+    with ThreadPoolExecutor(len(leases)) as pool:
+        outcomes = [future.exception() for future in [pool.submit(each.take) for each in leases]]
+    assert sorted(type(outcome).__name__ for outcome in outcomes) == ["NoneType", "UserError", "UserError"]
+    for each in leases:
+        each.release()
