@@ -25,8 +25,8 @@ class Notices:
         if steps := self._streak("tied", metrics.get("tied_groups") == 1, TIED_STEPS):
             log.warning(
                 f"In the last {steps} step(s) every group has tied, at a mean reward of {metrics['reward']:.3g}, so "
-                "nothing is learned from them. See rollouts.jsonl. Check objective.rewards, use easier or harder prompts, or "
-                f"raise rollout.samples ({settings.samples}) or rollout.temperature ({settings.temperature:g})."
+                "the rewards teach nothing. See rollouts.jsonl. Check objective.rewards, use easier or harder prompts, "
+                f"or raise rollout.samples ({settings.samples}) or rollout.temperature ({settings.temperature:g})."
             )
         if steps := self._streak("cut off", metrics["cut_off"] >= NEARLY_ALL, CUT_OFF_STEPS):
             turns = f" or rollout.max_turns ({settings.max_turns})" if settings.tools else ""

@@ -55,7 +55,7 @@ class _Call:
         return self.reward.function(**{name: arguments[name] for name in arguments if self.reward.takes(name)})
 
     def _log_extra(self, column: str, values: Sequence[Any]) -> None:
-        self._extras[str(column)] += json.loads(json.dumps(list(values), default=str))
+        self._extras[str(column)] += json.loads(json.dumps(list(values), default=_plain), parse_constant=lambda _: None)
 
     def _log_metric(self, name: str, value: float) -> None:
         if _OUR_METRICS.fullmatch(name):
@@ -169,6 +169,10 @@ class Rewards:
             if type(outcome) is type(error):
                 return self._narrowed(again, outcome)
         return call, error
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else str(value)
 
 
 def _name_of(function: Any) -> str:
