@@ -93,13 +93,15 @@ def write_branched_runs():
 
 
 @pytest.mark.parametrize(
-    ("axis", "places"), [("step", [4, 5]), ("tokens", [260, 270]), ("flops", [2600, 2700]), ("hours", [2, 2.5])]
+    ("axis", "places"), [("step", [2, 3]), ("tokens", [260, 270]), ("flops", [2600, 2700]), ("hours", [2, 2.5])]
 )
 def test_a_branch_of_a_branch_is_drawn_from_its_branch_point(distrain, axis, places):
     from distrain.commands.plot.picture import draw
 
     write_branched_runs()
     assert draw(read_runs([Path("longer")]), axis).axes[0].lines[0].get_xdata().tolist() == places
+    beside_its_root = draw(read_runs([Path("longer"), Path("root")]), axis).axes[0].lines[0].get_xdata().tolist()
+    assert beside_its_root == ([4, 5] if axis == "step" else places)
     distrain("plot", "longer", "--x", axis, "-o", "all.csv")
     assert [float(row["x"]) for row in csv.DictReader(Path("all.csv").read_text().splitlines())] == places
 

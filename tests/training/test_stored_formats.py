@@ -17,6 +17,7 @@ from safetensors.torch import load_file
 
 from distrain.checkpoint.format import Checkpoint
 from distrain.cli import main
+from distrain.runtime import hardware
 from tests.support import four_bit, oracle
 
 STORED = Path(__file__).parents[1] / "stored"
@@ -26,6 +27,8 @@ RUNS = ["format-1", *(f"format-1-{kind}" for kind in ("lora", "qlora", "int8", "
 
 @pytest.fixture
 def enter(tmp_path, monkeypatch):
+    # The stored figures are from a CPU on which `auto` is fp32.
+    monkeypatch.setattr(hardware, "choose_precision", lambda wanted, _: wanted.replace("auto", "fp32"))
     return lambda name: monkeypatch.chdir(shutil.copytree(STORED / name, tmp_path / "copy"))
 
 

@@ -37,7 +37,8 @@ def positions(
 
 
 def _start_of(run: Curves, axis: str, others: Sequence[Curves], seen: frozenset[str], step_before: int) -> float:
-    if not (origin := run.status.get("origin")):
+    origin, is_alone = run.status.get("origin"), len(others) <= 1
+    if not origin or (axis == "step" and is_alone):  # a lone run keeps its own step numbers
         return step_before if axis == "step" else 0
     parent = _origin_of(run, others)
     if parent and origin["run_id"] not in seen:

@@ -35,6 +35,7 @@ PANELS = {
 _NOISY = {"loss", "mtp_loss", "grad_norm", "tokens_per_s", "reward_accuracy", "reward_margin", "kl"}
 _NOISY |= {"reward", "completion_tokens", "tied_groups"}
 _LAYER_NAMES = 12  # on a panel's axis
+_SPIKE = 4  # times the median gradient norm
 _STYLE = {
     "text.parse_math": False,  # a $ in a run's name is a $
     "axes.spines.top": False,
@@ -117,7 +118,9 @@ def _draw_metric(panel: Axes, key: str, placed: Sequence[_Placed], axis: str) ->
             )
     if key == "eval_loss":
         _draw_named_sources(panel, placed)
-    _label(panel, PANELS.get(key, key), axis)
+    if key == "grad_norm":
+        _name_the_highest_spike(panel, placed)
+    _label(panel, PANELS.get(key, key), axis, placed)
     if key in ("lr", "grad_norm", "tokens_per_s"):
         panel.set_ylim(bottom=0)
         panel.ticklabel_format(axis="y", scilimits=(-2, 6))
@@ -135,9 +138,18 @@ def _draw_curve(panel: Axes, key: str, placed: _Placed) -> None:
         panel.plot(*placed.series(f"eval_{key}"), "o", color=placed.colour, markersize=5, markeredgecolor="black")
 
 
-def _label(panel: Axes, title: str, axis: str) -> None:
+def _name_the_highest_spike(panel: Axes, placed: Sequence[_Placed]) -> None:
+    """By the run's own step, as `distrain data --step` takes it."""
+    for each in placed:
+        steps, norms = each.run.series("grad_norm")
+        if norms and max(norms) > _SPIKE * np.median(norms):
+            step = steps[int(np.argmax(norms))]
+            panel.annotate(f" step {step}", (each.places[step], max(norms)), color=each.colour, va="top")
+
+
+def _label(panel: Axes, title: str, axis: str, placed: Sequence[_Placed]) -> None:
     panel.set(title=title, xlabel="FLOPs" if axis == "flops" else axis)
-    panel.set_xlim(left=0)
+    panel.set_xlim(left=min(min(each.places.values()) for each in placed))
     panel.grid(alpha=0.25)
     panel.xaxis.set_major_locator(MaxNLocator(6, integer=axis != "hours", steps=[1, 2, 5, 10]))
     if axis != "hours":
@@ -169,7 +181,7 @@ def _draw_loss_by_source(panel: Axes, placed: Sequence[_Placed], axis: str) -> N
             panel.plot(*each.series(key), color=colour, linestyle=dash, linewidth=0.7)
     lines = [Line2D([], [], color=colour) for colour in colours]
     panel.legend(lines, [key.removeprefix("loss/") for key in keys], frameon=False)
-    _label(panel, "Training loss by source", axis)
+    _label(panel, "Training loss by source", axis, placed)
 
 
 def _draw_layers(panel: Axes, placed: _Placed, axis: str, title: str) -> None:
@@ -186,7 +198,7 @@ def _draw_layers(panel: Axes, placed: _Placed, axis: str, title: str) -> None:
     panel.figure.colorbar(mesh, ax=panel, label="times the layer's median")
     shown = range(0, len(keys), math.ceil(len(keys) / _LAYER_NAMES))
     panel.set_yticks(shown, [keys[index].removeprefix("grad_norm/") for index in shown])
-    _label(panel, title, axis)
+    _label(panel, title, axis, [placed])
 
 
 def _draw_load(panel: Axes, load: ExpertLoad, title: str) -> None:
