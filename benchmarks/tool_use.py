@@ -4,7 +4,7 @@
 
 The task is to give the secret digit of a three-digit key, which is a hash of it. Guessing is right one time in ten, as
 no held-out key is trained on. A model with random weights would never write a call, so it first imitates chats that
-show the form: most of them guess, and half of those that call the tool ignore its result. Their results are made up.
+show the form: four in five guess 0, and half of those that call the tool ignore its result, which is made up.
 """
 
 import argparse
@@ -48,11 +48,11 @@ def question(key: str) -> list[dict[str, Any]]:
 
 
 def imitated_chat(key: str, draw: random.Random, share_of_calls: float) -> dict[str, Any]:
-    messages, result, answer = question(key), str(draw.randrange(10)), str(draw.randrange(10))
+    messages, result, answer = question(key), str(draw.randrange(10)), "0"
     if draw.random() < share_of_calls:
         call = {"type": "function", "function": {"name": "look_up", "arguments": {"key": key}}}
         messages += [{"role": "assistant", "content": "", "tool_calls": [call]}, {"role": "tool", "content": result}]
-        answer = draw.choice([result, answer])
+        answer = draw.choice([result, str(draw.randrange(10))])
     return {"messages": [*messages, {"role": "assistant", "content": answer}], "tools": [get_json_schema(look_up)]}
 
 
