@@ -25,7 +25,7 @@ from distrain.models.source import ModelSource, locate
 from distrain.models.stored_formats import declared_format
 from distrain.models.upcycle import upcycled_keys
 from distrain.models.weights import FileWeights
-from distrain.recipe import ModelConfig
+from distrain.recipe import ModelConfig, Recipe
 from distrain.recipe.model_keys import CREDENTIAL_KEYS
 from distrain.runtime.files import read_json
 
@@ -35,6 +35,11 @@ _PICK_THE_CLASS = ("model_type", "architectures", "auto_map")
 _SET_BY_A_SAVE = ("dtype", "torch_dtype", "transformers_version")
 _POSITION_KEYS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
 _TOKEN_ROWS = re.compile(r".*\.(embed_tokens|lm_head|wte|embed_in|embed_out|word_embeddings)(\.base_layer)?\.weight")
+
+
+def may_have_mtp_layers(recipe: Recipe) -> bool:
+    """Whether its config may ask for them. A branch keeps its origin's keys, also if it stops training the layers."""
+    return bool(recipe.objective.mtp_weight or recipe.checkpoint.resume_from)
 
 
 def model_limits(model: ModelConfig, *, has_mtp: bool = False) -> ModelLimits:

@@ -9,7 +9,7 @@ from distrain.checkpoint import MANIFEST, store
 from distrain.checkpoint.format import Checkpoint, Progress
 from distrain.data import Corpus, ModelLimits, TrainRows, changed_content, prepare_corpus, store_datasets
 from distrain.errors import UserError
-from distrain.models.spec import model_limits
+from distrain.models.spec import may_have_mtp_layers, model_limits
 from distrain.optim.schedule import RunLength, run_length
 from distrain.recipe import Recipe
 from distrain.recipe.saved import as_started, changes, saved_form
@@ -70,15 +70,13 @@ def as_it_would_start(recipe: Recipe) -> WouldStart:
     if own:
         resumed = as_started(recipe, own.recipe, own.identity.unset)
         if not changes(own.recipe, saved_form(resumed)):  # else it can only start again
-            limits = limits_after(
-                own, model_limits(resumed.model, has_mtp=bool(resumed.objective.mtp_weight)), resumed, is_branch=False
-            )
-            return WouldStart(resumed, limits, own.progress, own)
+            limits = model_limits(resumed.model, has_mtp=may_have_mtp_layers(resumed))
+            return WouldStart(resumed, limits_after(own, limits, resumed, is_branch=False), own.progress, own)
     origin = None
     if recipe.checkpoint.resume_from:
         place = Path(recipe.checkpoint.resume_from).expanduser()
         path = place if (place / MANIFEST).is_file() else RunFolder(place).newest_checkpoint()
         origin = store.try_to_open(path) if path else None
     progress = progress_of_a_branch(origin, origin.path, recipe) if origin else Progress()
-    limits = model_limits(recipe.model, has_mtp=bool(recipe.objective.mtp_weight))
+    limits = model_limits(recipe.model, has_mtp=may_have_mtp_layers(recipe))
     return WouldStart(recipe, limits_after(origin, limits, recipe, is_branch=True), progress, own)

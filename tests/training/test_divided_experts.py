@@ -10,7 +10,7 @@ from distrain import load_recipe
 from distrain.models import quantize
 from distrain.runtime.world import join
 from distrain.training import setup
-from tests.support import four_bit, oracle
+from tests.support import four_bit, gpu, oracle
 from tests.support.ranks import Ranks
 from tests.support.runs import EPS, RATE, Trial, assert_like_oracle, assert_same_run
 
@@ -49,6 +49,14 @@ def test_it_equals_plain_pytorch_across_a_resume_on_another_layout(tmp_path, mod
 def test_it_is_the_run_of_one_rank(tmp_path, model_of, kind, ranks, keys):
     alone = Trial(tmp_path / "alone", model_of(kind), **keys).train()
     assert_same_run(Trial(tmp_path, model_of(kind), **keys).train(ranks, **DIVIDED), alone, exactly=False)
+
+
+@pytest.mark.gpu
+def test_in_bf16_on_gpus_it_waits_only_for_the_sizes_of_its_messages(tmp_path, model_of):
+    keys = {"model__lora": LORA, "model__quantize": "nf4", "train__precision": "bf16", "optim__lr": 1e-3}
+    alone, trial = (Trial(tmp_path / name, model_of("qwen3_moe"), **keys) for name in ("alone", "divided"))
+    assert gpu.train(trial, 2, layout__expert_parallel=2)["engines/expert_parallel.py"] == 2
+    gpu.assert_near(trial.steps(), alone.train().steps())
 
 
 def own_experts(words):

@@ -101,9 +101,11 @@ def test_qlora_adapts_them_and_the_result_is_merged(tmp_path, bases, capsys):
 
 @slow
 def test_a_branch_may_stop_training_them_but_not_begin(tmp_path, model_of, capsys):
-    keys = {"model__config": model_of("deepseek_v3"), "train__steps": 1}
+    keys = {"model__config": model_of("llama"), "model__config_overrides": {"num_mtp_layers": 1}, "train__steps": 1}
     first = Trial(tmp_path / "first", None, **keys, objective__mtp_weight=WEIGHT).train()
-    branch = Trial(tmp_path / "branch", None, **keys).train(checkpoint__resume_from=first.out, train__steps=2)
+    branch = Trial(tmp_path / "branch", None, **keys | {"checkpoint__resume_from": first.out, "train__steps": 2})
+    assert main(["plan", *branch.words()]) == 0
+    branch.train()
     kept = [name for name, tensor in first.weights().items() if torch.equal(tensor, branch.weights()[name])]
     in_layer = [name for name in first.weights() if re.match(r"model.layers.2.(?!embed_tokens|shared_head.head)", name)]
     assert kept == in_layer and "mtp_loss" not in branch.steps()[-1]

@@ -17,7 +17,7 @@ from distrain.data.encode.tokenizer import adapt_tokenizer, load_tokenizer
 from distrain.errors import UserError
 from distrain.kernels.base import KernelConfig
 from distrain.kernels.registry import GROUPED_QUERY_ATTENTION, ONEDNN, VARLEN_ATTENTION, select_kernels
-from distrain.models.spec import VOCABULARY_MULTIPLE, model_limits
+from distrain.models.spec import VOCABULARY_MULTIPLE, may_have_mtp_layers, model_limits
 from distrain.modules.distinct_layers import copy_with_distinct_layers
 from distrain.planner.peak_memory import Machine
 from distrain.recipe import Recipe, TrainedTokenizer
@@ -35,7 +35,7 @@ def assumed_job(recipe: Recipe, machine: Machine, row_tokens: int | None = None)
 
     Without that key the longest is a window of running text, or an example of `row_tokens` if that is longer.
     """
-    limits, tokenizer = model_limits(recipe.model, has_mtp=bool(recipe.objective.mtp_weight)), None
+    limits, tokenizer = model_limits(recipe.model, has_mtp=may_have_mtp_layers(recipe)), None
     bound = recipe.data.max_length or limits.max_positions
     if row_tokens and bound and row_tokens > bound:
         fix = "raise data.max_length" if recipe.data.max_length else "give the model more positions"

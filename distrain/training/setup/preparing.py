@@ -21,7 +21,7 @@ from distrain.models.hub import Hub
 from distrain.models.lazy_model import LazyModel
 from distrain.models.new_adapter import attach_lora
 from distrain.models.same_tokens import require_same_processor, require_same_tokens
-from distrain.models.spec import ModelSpec, is_native
+from distrain.models.spec import ModelSpec, is_native, may_have_mtp_layers
 from distrain.models.stats import ModelStats
 from distrain.modules.vision import TRAINED_PARTS, part_of
 from distrain.objectives.moe_balance import Balancing, choose_balancing
@@ -107,7 +107,7 @@ def prepare(
         to_read = to_read.model_copy(update={"model": model})
     spec, pinned = _model_spec(to_read, world, hub or Hub.of(checkpoint, is_branch=is_branch))
     if not (checkpoint or frozen):  # a run that has begun is not refused
-        spec.require_as_named(has_mtp=bool(recipe.objective.mtp_weight))
+        spec.require_as_named(has_mtp=may_have_mtp_layers(recipe))
     limits = limits_after(checkpoint, spec.limits(), recipe, is_branch=is_branch)
     positions = checkpoint.progress.data if checkpoint else None
     corpus = corpus or prepare_corpus(
@@ -188,7 +188,7 @@ def prepare_evaluation(
     if is_same_run:
         recipe = fitted_to_ranks(recipe, machine.ranks)
     else:
-        spec.require_as_named(has_mtp=bool(recipe.objective.mtp_weight))
+        spec.require_as_named(has_mtp=may_have_mtp_layers(recipe))
     corpus = prepare_eval(pinned, replace(spec.limits(), is_same_run=is_same_run), rank=world.rank, ranks=world.size)
     stored_vocabulary = spec.config.get_text_config().vocab_size
     spec.fit_to(corpus.tokenizer, has_images=bool(corpus.images))
