@@ -5,6 +5,7 @@ import importlib
 import inspect
 import sys
 import traceback
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -43,14 +44,20 @@ def reference_to(code: Any) -> Any:
     return f"{file if stands_alone else named.__module__}:{name}"
 
 
-def find_code(reference: Any, key: str) -> Any:
+def find_all(references: Sequence[Any], key: str) -> list[Any]:
+    """`find_code` for a list. A file is run once, so that its functions share its state, such as a loaded judge."""
+    module_of = functools.cache(_module_of)
+    return [find_code(reference, key, module_of) for reference in references]
+
+
+def find_code(reference: Any, key: str, module_of: Callable[[Path], ModuleType] | None = None) -> Any:
     """The class or function that the recipe's `key` holds or names."""
     if callable(reference):
         return reference
     place, _, name = reference.rpartition(":")
     _make_importable(Path.cwd())
     try:
-        module = _module_of(Path(place)) if place.endswith(".py") else importlib.import_module(place)
+        module = (module_of or _module_of)(Path(place)) if place.endswith(".py") else importlib.import_module(place)
         found = functools.reduce(getattr, name.split("."), module)
     except (ImportError, OSError, AttributeError, SyntaxError, ValueError) as error:
         raise UserError(

@@ -16,7 +16,7 @@ import numpy as np
 from distrain.data.prompt_examples import REWARD_ARGUMENTS, PromptRow
 from distrain.errors import RunError, UserError
 from distrain.objectives.base import STEP_FIELDS
-from distrain.recipe.classes import find_code
+from distrain.recipe.classes import find_all
 from distrain.rollouts.concurrency import ConcurrentCalls
 from distrain.rollouts.groups import Group, Scores
 
@@ -140,7 +140,7 @@ class Rewards:
     """A recipe's reward functions. Each is called once on the groups that it is given, and all of them at once."""
 
     def __init__(self, references: Sequence[Any], weights: Sequence[float] | None) -> None:
-        functions = [find_code(reference, KEY) for reference in references]
+        functions = find_all(references, KEY)
         names = _distinct(list(map(_name_of, functions)))
         self.functions = list(map(Reward, functions, names, weights or [1.0] * len(names)))
         self._concurrent = ConcurrentCalls(dict(zip(names, functions, strict=True)))

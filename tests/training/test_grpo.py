@@ -242,7 +242,7 @@ def test_on_policy_distillation_is_the_reverse_kl_on_the_students_samples(tmp_pa
     """The teacher lacks the ids that pad the student's vocabulary."""
     student, teacher = rollouts.save_model(tmp_path / "student", vocab_size=320), sampling_model("qwen3")
     keys = {"objective__name": "distill", "objective__on_policy": True, "objective__teacher": teacher}
-    keys |= {"rollout__temperature": 0.7, "train__steps": 1, "layout__micro_tokens": 30, "data__eval_rows": 0}
+    keys |= {"rollout__temperature": 0.7, "train__steps": 1, "layout__micro_tokens": 30}
     trial = RolloutTrial(tmp_path, student, **keys)
     recipe = distrain.load_recipe(trial.file, trial.words()[1:])
     with distrain.Trainer(recipe.model_copy(update={"output_dir": str(tmp_path / "api")})) as trainer:
@@ -258,6 +258,7 @@ def test_on_policy_distillation_is_the_reverse_kl_on_the_students_samples(tmp_pa
         return (ours.exp() * (ours - theirs)).sum() / sum(len(each["ids"]) for each in rows)
 
     (expected,) = oracle.train(model, [rows], [RATE], eps=EPS, row_loss=row_loss)
-    (line,) = trial.train().steps()
+    (line,) = trial.train(2, layout__engine="zero3", data__eval=trial.data).steps()
+    assert 0 < trial.evaluations()[0]["eval_loss"] == trial.evaluations()[0]["eval_kl"]
     assert {key: line[key] for key in expected} == pytest.approx(expected, rel=2e-4) and line["sampler_gap"] < 1e-5
     torch.testing.assert_close(oracle.load(trial.out / "final").state_dict(), model.state_dict(), atol=2e-4, rtol=0)

@@ -87,6 +87,17 @@ def test_a_bad_result_is_refused(function, message):
         scores(Rewards([function], None))
 
 
+def test_the_functions_of_one_file_share_its_state_and_a_running_file_is_not_run_again(tmp_path):
+    (file := tmp_path / "judges.py").write_text(
+        "from distrain.recipe.classes import find_code\n"
+        "seen = []\n"
+        "def first(line): return seen.append(1) or line\n"
+        "def second(line): return [len(seen)] * len(line)\n"
+        "assert find_code(f'{__file__}:first', 'key') is first\n"
+    )
+    assert scores(Rewards([f"{file}:first", f"{file}:second"], None), groups=1)["second"] == [1, 1]
+
+
 def test_async_functions_run_together_and_beside_plain_ones():
     together, has_begun = asyncio.Barrier(2), threading.Event()
 
