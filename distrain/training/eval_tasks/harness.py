@@ -3,6 +3,7 @@
 import difflib
 import io
 import random
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stderr, suppress
 from numbers import Real
@@ -22,6 +23,7 @@ from distrain.training.eval_tasks.harness_model import Ask, HarnessModel
 from distrain.training.eval_tasks.requests import Work
 
 _YAML = (".yaml", ".yml")
+_GROUP = re.compile(r"""^group: *["']?([^\s"'#]+)""", re.MULTILINE)
 _TRIED_DOCUMENTS = 2
 
 
@@ -85,29 +87,23 @@ class Harness:
         }
 
 
-def _load(names: list[str]) -> dict[str, Any]:
-    manager = _manager_for(names)
-    for name in names:
-        if name.endswith(_YAML) and not Path(name).expanduser().is_file():
-            raise UserError(f"There is no task file {name}.")
-        if not name.endswith(_YAML) and name not in manager.task_index:
-            near = "".join(f" Did you mean {each}?" for each in difflib.get_close_matches(name, manager.all_tasks, 1))
-            raise UserError(f"lm-evaluation-harness has no task {name}.{near} A task of your own is a .yaml file.")
+def _load(named: list[str]) -> dict[str, Any]:
+    files = {name: Path(name).expanduser() for name in named if name.endswith(_YAML)}
+    for name in (name for name, file in files.items() if not file.is_file()):
+        raise UserError(f"There is no task file {name}.")
+    # The harness loads a group only by its name, and finds its tasks by theirs.
+    groups = {
+        name: found[1] for name, file in files.items() if (found := _GROUP.search(file.read_text("utf-8", "replace")))
+    }
+    needs_index = bool(groups) or len(files) < len(named)  # indexing the harness's own tasks takes seconds
+    manager = TaskManager(include_path=list({files[name].parent for name in groups}), include_defaults=needs_index)
+    for name in (name for name in named if name not in files and name not in manager.task_index):
+        near = "".join(f" Did you mean {each}?" for each in difflib.get_close_matches(name, manager.all_tasks, 1))
+        raise UserError(f"lm-evaluation-harness has no task {name}.{near} A task of your own is a .yaml file.")
     try:
-        return manager.load(names)
+        return manager.load([groups.get(name, name) for name in named])
     except Exception as error:
-        raise UserError(f"Cannot load the tasks {', '.join(names)}: {failures.one_line(error)}") from error
-
-
-def _manager_for(names: list[str]) -> Any:
-    """Indexing the harness's own tasks takes seconds. Only a name needs that, or a group, which has names in it."""
-    files = [Path(name).expanduser() for name in names if name.endswith(_YAML)]
-    folders = [file.parent for file in files if file.is_file() and _is_a_group(file)]
-    return TaskManager(include_path=folders, include_defaults=bool(folders) or len(files) < len(names))
-
-
-def _is_a_group(file: Path) -> bool:
-    return any(line.startswith(b"group:") for line in file.read_bytes().splitlines())
+        raise UserError(f"Cannot load the tasks {', '.join(named)}: {failures.one_line(error)}") from error
 
 
 @contextmanager
