@@ -4,8 +4,8 @@
 
 Each type runs in its own process, and its result is kept in FOLDER, so a second call goes on with the rest. Types that
 are named run again. The exit status is 1 after a crash or a wrong result.
---sampler checks the sampler alone, and --images the image-text types on rows with images. Each wants a folder of its own.
-benchmarks.architectures.page makes docs/architectures.md of the three.
+--sampler checks the sampler alone, and --images the image-text types on rows with images. Each wants a folder of its
+own, and benchmarks.architectures.page makes docs/architectures.md of the three.
 """
 
 import argparse

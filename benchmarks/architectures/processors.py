@@ -1,6 +1,6 @@
 """Gives a tiny model of any image-text type a tokenizer and a processor that fit it, with stock code only.
 
-A type's published processor cannot be fetched, so its class's defaults are used, with the sizes from the model's config.
+No published processor is fetched: its class's defaults are used, with the sizes from the model's config.
 """
 
 import collections

@@ -52,10 +52,10 @@ def companion_files(source: ModelSource) -> tuple[Files, list[str]]:
         own, others = _companions(Path(each.folder))
         files = (_without_tokenizer(files) if _CONFIG in own else files) | own
         left_out.update(others)
-    return _without_credentials(files), sorted(left_out)
+    return without_credentials(files), sorted(left_out)
 
 
-def _without_credentials(files: Files) -> Files:
+def without_credentials(files: Files) -> Files:
     """Some versions of transformers saved the token that `from_pretrained` was given among the settings."""
     files = dict(files)
     for name in [name for name in files if name.endswith("_config.json")]:
@@ -139,7 +139,7 @@ def with_tokenizer(files: Files, tokenizer: Any, trust_remote_code: bool, keeps_
     }
     if not config or (len(classes) > 1 and not keeps_its_config):
         own = now | own | {_CONFIG: as_json(saved | config | {"tokenizer_class": saved["tokenizer_class"]})}
-    return _without_tokenizer(files) | _without_credentials(own)
+    return _without_tokenizer(files) | without_credentials(own)
 
 
 def _saved(tokenizer: Any) -> Files:

@@ -29,6 +29,7 @@ from distrain.results.companions import (
     companion_files,
     saved_by,
     with_tokenizer,
+    without_credentials,
     write_files,
 )
 from distrain.results.result_form import Form, form_for, stop_tokens
@@ -121,7 +122,8 @@ class ModelMetadata:
             keeps_its_config = bool(recipe.path and not recipe.tokenizer and not recipe.lora)
             files = with_tokenizer(files, self.corpus.tokenizer, recipe.trust_remote_code, keeps_its_config)
         if self.corpus.images:
-            files |= {name: as_json(keys) for name, keys in self.corpus.images.changed_files().items()}
+            settings = self.corpus.images.changed_files(or_unchanged=not self.source)  # a new model carries no files
+            files |= without_credentials({name: as_json(keys) for name, keys in settings.items()})
         if self.lazy_model.adapter and self.source:
             files |= self.lazy_model.adapter.config_files(self.source.path, self.source.revision)
         else:

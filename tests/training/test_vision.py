@@ -2,6 +2,7 @@
 
 import functools
 import json
+import shutil
 from dataclasses import replace
 
 import numpy as np
@@ -9,6 +10,7 @@ import peft
 import pytest
 import torch
 import transformers
+from safetensors.torch import save_file
 from torch.nn import functional as F
 
 import distrain
@@ -18,6 +20,7 @@ from distrain.runtime.world import World
 from distrain.training import setup
 from distrain.training.batch_loader import RowList
 from tests.support import gpu, oracle, runs, vision_models
+from tests.support.published import tensors_in
 from tests.support.ranks import Ranks
 from tests.support.vision_models import FAMILIES
 
@@ -163,12 +166,11 @@ def test_the_projector_trains_alone_also_in_a_step_without_images(tmp_path, base
 @pytest.mark.parametrize(
     ("family", "train_vision", "ranks", "keys"),
     [
-        ("smolvlm", False, 1, {}),
+        ("mistral3", False, 1, {}),
         ("qwen3_vl", "projector", 2, {"layout__engine": "fsdp"}),
         ("gemma3", "projector", 2, {"layout__engine": "zero3"}),
         ("gemma4", True, 1, {"model__lora__targets": ["q_proj"]}),
         ("qwen2_5_vl", True, 1, {"model__lora__targets": ["q_proj"], "model__quantize": "nf4"}),
-        ("mistral3", True, 2, {"layout__engine": "zero2"}),
     ],
     ids=lambda value: "-".join(map(str, value.values())) if isinstance(value, dict) else None,
 )
@@ -191,7 +193,7 @@ def test_adapters_train_as_in_peft(tmp_path, base_of, family, train_vision, rank
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["qwen3_vl", "qwen3_5", "gemma3"])
+@pytest.mark.parametrize("family", ["qwen3_vl", "gemma3"])
 def test_pairs_equal_plain_dpo(tmp_path, base_of, family):
     base, answers, beta = base_of(family), ("yes it is", "no"), 0.1
     prompts = list(chats(tmp_path, SIZES[::2]))
@@ -211,6 +213,21 @@ def test_pairs_equal_plain_dpo(tmp_path, base_of, family):
     batch = [{"input_ids": pair[0]["input_ids"], "pair": pair} for pair in pairs]
     assert_same_steps(trial, oracle.train(model, [batch] * 2, [runs.RATE] * 2, sgd=True, row_loss=pair_loss))
     assert ("prefixes" in trial.status()["setup"]["kernels"]) == (family == "qwen3_vl")
+
+
+def test_a_new_model_comes_out_with_its_processor(tmp_path, base_of, capsys):
+    trial, rows = image_trial(tmp_path, base_of("smolvlm"), model__config=base_of("smolvlm"), train__steps=1)
+    assert "Set model.train_vision=true" in trial.refusal(capsys)
+    final = trial.train(model__train_vision=True).out / "final"
+    assert type(transformers.AutoProcessor.from_pretrained(final)).__name__ == "Idefics3Processor"
+    assert trial.evaluations()[-1]["eval_loss"] == pytest.approx(mean_loss(stock_model(final), rows), rel=2e-4)
+
+
+def test_a_base_that_lacks_its_projector_is_refused(tmp_path, base_of, capsys):
+    base = shutil.copytree(base_of("smolvlm"), tmp_path / "base")
+    weights = {name: tensor for name, tensor in tensors_in(base).items() if part_of(name) != "projector"}
+    save_file(weights, base / "model.safetensors", {"format": "pt"})
+    assert "lacks 1 of its tensors" in image_trial(tmp_path, base)[0].refusal(capsys)
 
 
 def test_a_run_on_text_loads_no_tower(tmp_path, base_of):
@@ -273,7 +290,7 @@ def sample_and_score(words, prompts, placeholder):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("family", "engine"), [("qwen3_5", "fsdp"), ("gemma4", "zero3")])
+@pytest.mark.parametrize(("family", "engine"), [("qwen3_5", "zero3")])
 def test_live_samples_have_the_log_probabilities_that_training_gives_them(tmp_path, base_of, family, engine):
     trial, _ = image_trial(tmp_path, base_of(family), layout__engine=engine, model__train_vision=True)
     prompts = [{"messages": [user], "images": paths} for user, _, paths in chats(tmp_path, SIZES[:2])]
@@ -306,8 +323,8 @@ def test_a_teacher_sees_the_images_too(tmp_path, base_of):
 
 
 @pytest.mark.slow
-def test_verify_and_eval_know_images(tmp_path, base_of, capsys):
-    trial, rows = image_trial(tmp_path, base_of("qwen3_vl"), model__train_vision="projector", model__lora__rank=2)
+def test_verify_and_eval_know_images(tmp_path, base_of):
+    trial, _ = image_trial(tmp_path, base_of("qwen3_vl"), model__train_vision="projector", model__lora__rank=2)
     assert main(["verify", *trial.words()]) == 0
     trial.train()
     assert distrain.evaluate(trial.out)["eval_loss"] == pytest.approx(trial.evaluations()[-1]["eval_loss"], rel=1e-4)

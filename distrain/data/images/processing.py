@@ -172,9 +172,9 @@ class ImageProcessing:
         """All that the processor gives for the same row as `sample`, the inputs for its text too."""
         return _process(self.processor, self.marked_placeholder, [self._scaled(_noise(width, height, seed))])
 
-    def changed_files(self) -> dict[str, dict[str, Any]]:
+    def changed_files(self, *, or_unchanged: bool = False) -> dict[str, dict[str, Any]]:
         """The processor's files with the recipe's changes, by which a result is served as it was trained."""
-        return self._files if self._loaded.changes else {}
+        return self._files if self._loaded.changes or or_unchanged else {}
 
     @property
     def fingerprint(self) -> str:
