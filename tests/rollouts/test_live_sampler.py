@@ -1,5 +1,7 @@
 """Sampling from the weights in training gives the same draws on any layout, and gathers a sharded model once."""
 
+from collections import Counter
+
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -118,4 +120,7 @@ def test_a_token_costs_one_host_sync(tmp_path):
     keys = LORA | {"train__precision": "bf16"}
     ((places, samples, scores),) = Ranks(1, _syncs_of_sampling, Trial(tmp_path, model), keys).results()
     assert_on_policy(samples, scores, 0.15)
-    assert gpu.by_file(places).keys() <= {gpu.USUAL_WAIT} and len(places) <= 12 + len(PROMPTS)
+    in_prefills = len(PROMPTS)  # there the cache's one sliding layer also sends the size of its window
+    assert gpu.by_file(places) <= Counter(
+        {gpu.USUAL_WAIT: 11 + in_prefills, "transformers/cache_utils.py": in_prefills}
+    )
