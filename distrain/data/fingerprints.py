@@ -60,7 +60,7 @@ def changed_content(before: Mapping[str, str], now: Mapping[str, str], *, has_mo
 
 
 def changed_files(before: Mapping[str, str], data: DataConfig, *, has_moved: bool = False) -> list[str]:
-    """As `changed_content`, but with no tokenizer and no download. Data that is no longer there is passed over."""
+    """As `changed_content`, but with no tokenizer. Data on the hub, or that is no longer there, is passed over."""
     cache, before = Cache(data.cache_dir), with_corrected_files(before, data)
     found = _found(data, cache)
     now = source_fingerprints((source, _digests(source, cache)) for source in found)

@@ -29,7 +29,7 @@ class Origins:
 
     def _places(self, stored: StoredPart | FlatFile, start: int, stop: int) -> Iterator[str]:
         if isinstance(stored, FlatFile):
-            yield f"{stored.path}, token {start} to {stop - 1}"
+            yield f"{stored.label}, token {start} to {stop - 1}"
         elif stored.summary.kind == "text":
             yield from self._of_documents(stored, start, stop)
         else:

@@ -67,7 +67,9 @@ class SourceRows:
         self.rows: Windows | Examples
         self.file_sizes: list[tuple[str, int]]  # each file's hash, with its examples or its tokens
         if source.spec.dtype:
-            self._open_flat([FlatFile(file.path, source.spec.dtype, rules.vocabulary) for file in source.files])
+            self._open_flat(
+                [FlatFile(file.path, source.spec.dtype, rules.vocabulary, file.label) for file in source.files]
+            )
         else:
             self._open_cached(parts)
         self.content = key_of(self.digests)

@@ -16,8 +16,8 @@ _LLM_C_MAGIC = {20240520: "uint16", 20240801: "uint32"}  # llm.c and modded-nano
 class FlatFile:
     """A file of raw token ids, with an optional NumPy or llm.c header, or with Megatron's index beside it."""
 
-    def __init__(self, path: Path, dtype: str, vocabulary: int | None) -> None:
-        self.path, self.vocabulary = path, vocabulary
+    def __init__(self, path: Path, dtype: str, vocabulary: int | None, label: str | None = None) -> None:
+        self.path, self.vocabulary, self.label = path, vocabulary, label or str(path)
         self.is_column_major, self.largest_id = False, 0
         try:
             self.index = MegatronIndex(path) if has_index(path) else None
@@ -27,13 +27,15 @@ class FlatFile:
             raise UserError(f"Cannot read {error.filename or path}: {error.strerror}.") from None
         self.tokens, spare = divmod(path.stat().st_size - self.offset, self.dtype.itemsize)
         if spare:
-            raise UserError(f"{path}: its size is no whole number of {dtype} ids. Correct dtype, or copy it again.")
+            raise UserError(
+                f"{self.label}: its size is no whole number of {dtype} ids. Correct dtype, or copy it again."
+            )
         self.digest = self._sample()
 
     def check(self, ids: np.ndarray, start: int) -> None:
         if self.vocabulary is not None and len(ids) and ids.max() >= self.vocabulary:
             at = int(np.argmax(ids >= self.vocabulary))
-            place = f"{self.path} (read as {self.dtype}; is that its dtype?), token {start + at}"
+            place = f"{self.label} (read as {self.dtype}; is that its dtype?), token {start + at}"
             raise past_the_vocabulary(place, int(ids[at]), self.vocabulary)
 
     def _header_bytes(self) -> int:
@@ -43,7 +45,7 @@ class FlatFile:
             try:
                 array = np.load(self.path, mmap_mode="r")
             except ValueError as error:
-                raise UserError(f"{self.path} is not a whole array of ids: {error}. Copy or save it again.") from None
+                raise UserError(f"{self.label} is not a whole array of ids: {error}. Copy or save it again.") from None
             self.is_column_major = not array.flags.c_contiguous
             stated, size = str(array.dtype), array.offset
         elif stated := _LLM_C_MAGIC.get(int.from_bytes(head[:4], "little"), ""):
@@ -51,7 +53,7 @@ class FlatFile:
         else:
             return 0
         if stated.lstrip("u") != str(self.dtype).lstrip("u"):
-            raise UserError(f"{self.path}: its header says {stated}, not {self.dtype}. Correct dtype, or convert it.")
+            raise UserError(f"{self.label}: its header says {stated}, not {self.dtype}. Correct dtype, or convert it.")
         return size
 
     def _sample(self) -> str:
@@ -73,6 +75,6 @@ class FlatFile:
         """Wide ids read as narrow ones are all in range, but every second one is a high half: next to zero."""
         if not self.index and len(ids) >= 64 and ids[1::2].max() <= 3 and len(np.unique(ids[::2])) > 16:
             raise UserError(
-                f"{self.path}: read as {self.dtype}, every second id is about 0, so its ids are wider. "
+                f"{self.label}: read as {self.dtype}, every second id is about 0, so its ids are wider. "
                 'Set "dtype": "uint32", or convert 64-bit ids to that.'
             )
