@@ -4,6 +4,7 @@ from collections.abc import Collection, Sequence
 from numbers import Integral
 from typing import Any
 
+from distrain.data.encode.token_ids import SpecialIds, looks_padded
 from distrain.data.prompt_rows import Prompt
 from distrain.data.row import IGNORE_INDEX
 from distrain.errors import UserError
@@ -45,8 +46,15 @@ def samples_of(
     prompts: Sequence[Prompt], completions: Sequence[Sequence[Completion]], tokenizer: Any, stop_tokens: Collection[int]
 ) -> list[Sample]:
     """Prompt by prompt."""
+    special = SpecialIds.of(tokenizer)
     return [
-        Sample(text_of(each.ids, tokenizer, stop_tokens), each.ids, each.logprobs, each.is_cut_off, _row(prompt, each))
+        Sample(
+            text_of(each.ids, tokenizer, stop_tokens),
+            each.ids,
+            each.logprobs,
+            each.is_cut_off,
+            _row(prompt, each, special),
+        )
         for prompt, of_prompt in zip(prompts, completions, strict=True)
         for each in of_prompt
     ]
@@ -61,6 +69,8 @@ def text_of(ids: Sequence[int], tokenizer: Any, stop_tokens: Collection[int], *,
     )
 
 
-def _row(prompt: Prompt, completion: Completion) -> dict[str, Any]:
-    labels = [IGNORE_INDEX] * len(prompt.ids) + completion.ids
-    return {"input_ids": [*prompt.ids, *completion.ids], "labels": labels, **prompt.image_column}
+def _row(prompt: Prompt, completion: Completion, special: SpecialIds) -> dict[str, Any]:
+    """It gets an attention mask only where a run of pad ids or EOS would otherwise be read as padding."""
+    ids, labels = [*prompt.ids, *completion.ids], [IGNORE_INDEX] * len(prompt.ids) + completion.ids
+    mask = {"attention_mask": [1] * len(ids)} if looks_padded(ids, labels, special) else {}
+    return {"input_ids": ids, "labels": labels, **mask, **prompt.image_column}

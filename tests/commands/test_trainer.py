@@ -350,6 +350,17 @@ def test_draws_follow_from_the_step_and_the_call_and_prompts_from_training(tmp_p
 
 
 @slow
+def test_a_sample_of_pad_tokens_is_learned_whole(tmp_path):
+    model = oracle.load(tiny.save_text_model(tmp_path / "base"))
+    torch.nn.init.zeros_(model.lm_head.weight)  # of equal logits the first wins, which is that of <pad>
+    model.save_pretrained(tmp_path / "base")
+    recipe = recipe_for(tmp_path, tmp_path / "base", model={"special_tokens": {"pad": "<pad>"}})
+    with distrain.Trainer(recipe) as trainer:
+        (sample,) = trainer.generate("Hi", max_new_tokens=3)
+        assert (sample.ids, len(trainer.logprobs([sample.row])[0])) == ([0, 0, 0], 3)
+
+
+@slow
 def test_the_first_example_of_the_docs_runs(tmp_path, chat_model, monkeypatch):
     page = (Path(distrain.__file__).parents[1] / "docs" / "python.md").read_text()
     example = re.search("```python\n(.*?)```", page, re.DOTALL)[1]

@@ -84,6 +84,11 @@ def _are_shifted(ids: np.ndarray, labels: np.ndarray) -> bool:
     return bool((labels[:-1] == ids[1:])[is_learned[:-1]].all())
 
 
+def looks_padded(ids: list[int], labels: list[int], special: SpecialIds) -> bool:
+    """Whether reading such a row without an attention mask would take ids off it."""
+    return len(ids[_without_padding(np.array(ids), np.array(labels), special)]) < len(ids)
+
+
 def _without_padding(ids: np.ndarray, labels: np.ndarray, special: SpecialIds) -> slice:
     """Padding is a run of the pad id or of EOS at either end, or one pad id that lies outside BOS and EOS."""
     fillers = {special.pad, special.eos}
