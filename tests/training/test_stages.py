@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from distrain.cli import main
-from tests.support import oracle, tiny
+from tests.support import mtp_oracle, oracle, tiny
 from tests.support.runs import EPS, RATE, Trial, assert_like_oracle
 
 WEB, CODE = tiny.make_rows((9, 30, 4, 17, 25, 6, 12), seed=1), tiny.make_rows((14, 3, 40, 8, 21), seed=2)
@@ -46,19 +46,8 @@ def assert_data_shows(capsys, trial, step):
     assert sorted(found) == sorted((name, row["input_ids"]) for name, rows in STEPS[step - 1].items() for row in rows)
 
 
-@pytest.mark.parametrize(
-    "starts",
-    [
-        pytest.param([(1, None, 6)], id="one rank"),
-        pytest.param([(2, "fsdp", 2), (1, None, 3), (2, "zero2", 6)], id="resumed", marks=pytest.mark.slow),
-    ],
-)
-def test_a_staged_run_is_plain_pytorchs(tmp_path, model_of, capsys, starts):
-    trial = staged(tmp_path, model_of("llama"))
-    for ranks, engine, stop in starts:
-        trial.train(ranks, train__stop_at_step=stop, **{"layout__engine": engine} if engine else {})
-        assert_data_shows(capsys, trial, 2)
-        assert_data_shows(capsys, trial, 5)
+def test_a_staged_run_logs_each_sources_loss_and_the_tokens_so_far(tmp_path, model_of):
+    trial = staged(tmp_path, model_of("llama")).train()
     model, by_source = oracle.load(trial.model), []
 
     def batches():
@@ -72,6 +61,29 @@ def test_a_staged_run_is_plain_pytorchs(tmp_path, model_of, capsys, starts):
         assert {key: line[key] for key in line if key.startswith("loss/")} == pytest.approx(expected, rel=2e-4)
     totals = list(itertools.accumulate(step["tokens"] for step in figures))
     assert [line["total_tokens"] for line in trial.steps()] == totals
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "starts",
+    [[(1, None, 6)], [(2, "ddp", 6)], [(2, "fsdp", 2), (1, None, 4), (2, "zero2", 6)]],
+    ids=["one rank", "two ranks", "resumed on other layouts"],
+)
+def test_stages_with_skipped_steps_and_multi_token_prediction(tmp_path, capsys, starts):
+    base, skipped = mtp_oracle.save_base(tmp_path / "base", "deepseek_v3"), [3, 5]  # each begins a stage
+    trial = staged(tmp_path, base, objective__mtp_weight=0.3, moe__balance="none", train__skip_steps=skipped)
+    for ranks, engine, stop in starts:
+        trial.train(ranks, train__stop_at_step=stop, **{"layout__engine": engine} if engine else {})
+        assert_data_shows(capsys, trial, 2)
+        assert_data_shows(capsys, trial, 5)
+    model, batches = mtp_oracle.load(base), [rows for step, rows in enumerate(BATCHES, 1) if step not in skipped]
+    figures = oracle.train(model, batches, [RATE] * 4, eps=EPS, row_loss=mtp_oracle.row_loss(0.3))
+    assert [line["step"] for line in trial.steps() if line["skipped"]] == skipped
+    for line, expected in zip((line for line in trial.steps() if not line["skipped"]), figures, strict=True):
+        keys = ("loss", "grad_norm", "tokens")
+        assert [line[key] for key in keys] == pytest.approx([expected[key] for key in keys], rel=2e-4)
+    assert trial.steps()[-1]["total_tokens"] == sum(step["tokens"] for step in figures)
+    torch.testing.assert_close(mtp_oracle.load(trial.out / "final").state_dict(), model.state_dict(), atol=2e-4, rtol=0)
 
 
 @pytest.mark.slow
