@@ -25,7 +25,7 @@ def is_faster_in_fp32() -> bool:
 
 
 def has_dtype(dtype: torch.dtype) -> bool:
-    feature = {torch.float32: "avx2", torch.bfloat16: "avx512_bf16"}.get(dtype)
+    feature = {torch.float32: "avx2", torch.bfloat16: "avx512_bf16"}.get(dtype, "")
     return torch.backends.mkldnn.is_available() and bool(torch.cpu.get_capabilities().get(feature))
 
 

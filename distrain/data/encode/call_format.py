@@ -91,7 +91,8 @@ class CallFormat:
         """`ids` are an answer's, without its stop token, and follow `before`. A call that is malformed stays text."""
         reasoning, text = self._split_reasoning(self._decode(ids), self._decode(before[-32:]))
         calls: list[Message] = []
-        said, start = [], 0
+        said: list[str] = []
+        start = 0
         while (first := self._first.search(text, start)) and (self._next or not calls):
             try:
                 found, end = self._calls_from(text, first.end())

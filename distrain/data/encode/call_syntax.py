@@ -15,7 +15,7 @@ from typing import Any
 NAME = r"[\w.\-]+"
 # The probe call: its tool, and two arguments that are strings and one that is a number. The keys sort in this order.
 TOOL, CALL_ID, NUMBER = "QzXtoolXzQ", "QzXcallXzQ", 8642086420
-ARGUMENTS = {"QzXaXzQ": "QzXfirstXzQ", "QzXbXzQ": "QzXsecondXzQ", "QzXcXzQ": NUMBER}
+ARGUMENTS: dict[str, Any] = {"QzXaXzQ": "QzXfirstXzQ", "QzXbXzQ": "QzXsecondXzQ", "QzXcXzQ": NUMBER}
 
 _TAG = re.compile(r"\s*<[^<>]*>")
 _JSON_CONSTANTS = {"true": True, "false": False, "null": None}
