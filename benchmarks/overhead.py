@@ -21,8 +21,8 @@ from distrain.runtime import console
 from distrain.runtime.signals import StopRequest
 from distrain.runtime.world import join
 from distrain.training.run import Run
-from distrain.training.start import find_start, locked_folder
-from distrain.training.trainer import fit
+from distrain.training.start import started
+from distrain.training.trainer import take_steps
 
 STEPS = 30
 
@@ -45,26 +45,25 @@ class _TimedEngine:
 
     @contextmanager
     def _timed(self) -> Iterator[None]:
-        started = time.perf_counter()
+        began = time.perf_counter()
         yield
-        self.working[self.updates] += time.perf_counter() - started
+        self.working[self.updates] += time.perf_counter() - began
 
 
 def seconds_in_the_engine(recipe: Recipe) -> list[float]:
     """Trains as `distrain.train` does. Returns each step's."""
     world = join(recipe.layout.timeout_minutes)
     console.log_to(sys.stdout)
-    with locked_folder(recipe, world) as folder, StopRequest(world.size) as stop:
-        start = find_start(recipe, folder, world, overwrite=False)
+    with started(recipe, world, overwrite=False) as start, StopRequest(world.size) as stop:
         assert start
         run = Run(start, world, stop)
         engine: Any = run.module.engine
         extend(engine, _TimedEngine)
         engine.working = Counter()
-        run.begin()
-        with run.rescue:
-            run.catch_up()
-            fit(run)
+        with run.watched():
+            run.begin()
+            take_steps(run)
+            run.finish()
     return list(engine.working.values())
 
 
