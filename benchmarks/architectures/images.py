@@ -25,7 +25,7 @@ def check_images(model_type: str, folder: Path) -> dict[str, Any]:
         try:
             result["batches"] = _ImageTrial(model_type, folder, _SIZES).run()
         except Verdict as verdict:
-            if "several images" not in verdict.args[1] and "one image" not in verdict.args[1]:
+            if "a row may have only one" not in verdict.args[1]:
                 raise
             one_each = [sizes[:1] for sizes in _SIZES]
             result["batches"] = _ImageTrial(model_type, folder / "single", one_each).run() + ", one image in a row"

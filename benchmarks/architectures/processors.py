@@ -116,6 +116,8 @@ def _build(classes: tuple[Any, Any], own: dict[str, Any], of_images: dict[str, A
 
     parts = dict.fromkeys(processor_class.get_attributes())
     parts |= {"tokenizer": _tokenizer(processor_class), "image_processor": image_class(**of_images)}
+    if getattr(parts["image_processor"], "image_seq_length", 0) is None:  # PaliGemma's has no default
+        parts["image_processor"].image_seq_length = 256
     try:
         return WithoutVideo(**parts | own)
     except AttributeError as error:

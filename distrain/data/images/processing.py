@@ -306,7 +306,11 @@ def _probe(processor: Any, size: tuple[int, int]) -> tuple[str, int]:
 
 
 def _process(processor: Any, text: str, images: list[Image.Image], **settings: Any) -> Mapping[str, Any]:
-    return processor(text=[text], images=[images], add_special_tokens=False, return_tensors="pt", **settings)
+    call = partial(processor, text=[text], add_special_tokens=False, return_tensors="pt", **settings)
+    try:
+        return call(images=[images])
+    except ValueError:  # a few take no list of lists
+        return call(images=images)
 
 
 def _noise(width: int, height: int, seed: int) -> Image.Image:
