@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from distrain import Recipe, load_recipe
+from distrain.engines.base import Engine
 from distrain.modules.in_place import extend
 from distrain.runtime import console
 from distrain.runtime.signals import StopRequest
@@ -27,7 +28,7 @@ from distrain.training.trainer import take_steps
 STEPS = 30
 
 
-class _TimedEngine:
+class _TimedEngine(Engine):
     """Adds up the time in an engine's two calls."""
 
     working: dict[int, float]  # seconds, by how many updates came before
@@ -35,11 +36,11 @@ class _TimedEngine:
 
     def accumulate(self, *args: Any, **kwargs: Any) -> None:
         with self._timed():
-            super().accumulate(*args, **kwargs)  # type: ignore[misc]
+            super().accumulate(*args, **kwargs)  # type: ignore[safe-super]
 
     def update(self, *args: Any, **kwargs: Any) -> Any:
         with self._timed():
-            result = super().update(*args, **kwargs)  # type: ignore[misc]
+            result = super().update(*args, **kwargs)  # type: ignore[safe-super]
         self.updates += 1
         return result
 

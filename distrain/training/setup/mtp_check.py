@@ -28,8 +28,8 @@ def _compare_one_draft(lazy_model: LazyModel, trial: KernelTrial) -> None:
     model = build_dummy_model(lazy_model.model_class, lazy_model.config, trial.device, with_mtp=True)
     if not mtp_layers(model) or getattr(model, "_keys_shared_with_mtp", None):
         raise Unsupported("it has them in a form of its own")
-    forward, batch = ModelForward(model, KernelConfig(), torch.float32, trial.max_length), trial.rows[:1]
-    batch = collate(batch, packed=False, device=trial.device)
+    forward = ModelForward(model, KernelConfig(), torch.float32, trial.max_length)
+    batch = collate(trial.rows[:1], packed=False, device=trial.device)
     ours = MtpForward(forward)
     with ours.recording():
         hidden_BLD = forward(batch, output_hidden_states=True).hidden_states[-1]
@@ -37,8 +37,7 @@ def _compare_one_draft(lazy_model: LazyModel, trial: KernelTrial) -> None:
     with torch.device("meta"):
         stock = MtpModel(model, 1).eval()
     stock.layers[0].load_state_dict(mtp_layers(model)[0].state_dict(), assign=True)
-    _, drafted_BLV, _ = stock(
-        batch.input_ids_BL[:, 1:-1], hidden_BLD[:, :-2], None, batch.position_ids_BL[:, 1:-1], None
-    )
+    ids_BL, positions_BL = batch.input_ids_BL[:, 1:-1], batch.position_ids_BL[:, 1:-1]
+    _, drafted_BLV, _ = stock(ids_BL, hidden_BLD[:, :-2], None, positions_BL, mtp_cache=None)
     if not (found_V - drafted_BLV[0, 0]).norm() <= _TOLERANCE * found_V.norm():
         raise Unsupported("transformers computes other logits from them")
