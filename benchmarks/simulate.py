@@ -128,6 +128,9 @@ class _FakeLayout(Layout):
     def parallel_dims(self, ranks: int, rank: int = 0) -> ParallelDims:
         return _FakeDims(**vars(super().parallel_dims(ranks, rank)))
 
+    def for_a_teacher(self) -> Layout:
+        return _FakeLayout(**vars(super().for_a_teacher()))
+
 
 def simulate(config: dict[str, Any], ranks: int, overrides: list[str]) -> Comparison:
     with tempfile.TemporaryDirectory() as folder:
