@@ -38,7 +38,7 @@ def suits(module: Any) -> bool:
     return is_plain_linear(module) and module.in_features * module.out_features >= _LEAST_ELEMENTS
 
 
-def _linear(inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+def linear(inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
     return torch.ops.mkldnn._linear_pointwise.default(inputs.contiguous(), weight, bias, "none", [], "")
 
 
@@ -47,13 +47,13 @@ def packed_linear(weight: torch.Tensor, bias: torch.Tensor | None) -> Callable[[
     packed = torch.ops.mkldnn._reorder_linear_weight(weight.detach().contiguous(), _PACKED_FOR_ROWS)
     dtype = weight.dtype
     bias = None if bias is None else bias.detach().to(dtype)
-    return lambda inputs: _linear(inputs.to(dtype), packed, bias)
+    return lambda inputs: linear(inputs.to(dtype), packed, bias)
 
 
 def mm(left: torch.Tensor, right: torch.Tensor, *, out: torch.Tensor) -> torch.Tensor:
     """As `torch.mm`. oneDNN takes and gives only whole tensors, so a few rows at a time are copied."""
     for rows, place in zip(left.split(_ROWS_AT_ONCE), out.split(_ROWS_AT_ONCE), strict=True):
-        place.copy_(_linear(rows, right.T))
+        place.copy_(linear(rows, right.T))
     return out
 
 
@@ -72,7 +72,7 @@ def check() -> None:
 class OnednnLinear:
     """A linear layer that multiplies by oneDNN."""
 
-    linear = staticmethod(_linear)  # for a quantized layer, which has a `forward` of its own
+    linear = staticmethod(linear)  # for a quantized layer, which has a `forward` of its own
 
     def forward(self: Any, inputs: torch.Tensor) -> torch.Tensor:
         is_usual = inputs.dtype == self.weight.dtype == torch.float32 and inputs.is_cpu and inputs.numel()
@@ -87,14 +87,14 @@ class _Matmul(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
         ctx.save_for_backward(inputs if ctx.needs_input_grad[1] else None, weight)
-        return _linear(inputs, weight, bias)
+        return linear(inputs, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         (inputs, weight), needed = ctx.saved_tensors, ctx.needs_input_grad
         gradient_TF = gradient.reshape(-1, gradient.shape[-1])
         return (
-            _linear(gradient, weight.T) if needed[0] else None,
-            _linear(gradient_TF.T, inputs.reshape(len(gradient_TF), -1).contiguous().T) if needed[1] else None,
+            linear(gradient, weight.T) if needed[0] else None,
+            linear(gradient_TF.T, inputs.reshape(len(gradient_TF), -1).contiguous().T) if needed[1] else None,
             gradient_TF.sum(0) if needed[2] else None,
         )

@@ -21,8 +21,6 @@ from distrain.rollouts.one_at_a_time import decode_alone
 from distrain.rollouts.requests import Completion, Request, Sampling
 from distrain.runtime.world import World
 
-_LEAST_TOKENS_FOR_COPIES = 4  # preparing the matrices costs about as much as it saves in so many forward passes
-
 
 @dataclass(frozen=True)
 class Decoder:
@@ -53,8 +51,8 @@ class Decoder:
         drafts: Sequence[Draft],
     ) -> Any:
         """The `inference_model` for these drafts."""
-        repays_copies = any(draft.budget >= _LEAST_TOKENS_FOR_COPIES for draft in drafts)
-        return inference_model(model, dtype, working_weights, copies=self.memory.copies and repays_copies)
+        new_tokens = max((draft.budget for draft in drafts), default=0)
+        return inference_model(model, dtype, working_weights, has_room=self.memory.copies, new_tokens=new_tokens)
 
     def finish(self, model: Any, drafts: Sequence[Draft], sampling: Sampling) -> None:
         """Writes the drafts to their ends. Call it without gradients, and under the model's autocast."""

@@ -18,34 +18,45 @@ from distrain.modules.layers import linear_layers
 from distrain.modules.moe import expert_matrices, is_fused, moe_blocks
 
 _TRAINING_HOOKS = ("deepspeed.", "torch.distributed.", "distrain.engines.", "distrain.kernels.working_weights")
+_LEAST_TOKENS_TO_CAST = 4  # or to dequantize, once for a call
+_LEAST_TOKENS_TO_PACK = 128  # on a CPU. For fewer, a second copy of all weights saves under a tenth of the time
 
 Linear = Callable[[torch.Tensor], torch.Tensor]
 
 
 def inference_model(
-    model: Any, dtype: torch.dtype, working_weights: Mapping[torch.Tensor, torch.Tensor], *, copies: bool
+    model: Any,
+    dtype: torch.dtype,
+    working_weights: Mapping[torch.Tensor, torch.Tensor],
+    *,
+    has_room: bool,
+    new_tokens: int,
 ) -> Any:
-    """The weights must be whole. With `copies`, it may hold another copy of each matrix, in `dtype`."""
+    """The weights must be whole. If it `has_room`, and `new_tokens` repay that, it holds copies of the matrices."""
     view = _view(model, {})
-    linears = [*linear_layers(view).values(), view.get_output_embeddings()]
-    matrices: list[tuple[Any, str]] = [(layer, "weight") for layer in linears if isinstance(layer, nn.Module)]
-    matrices += [
-        (b.experts, name) for b in moe_blocks(view) if is_fused(b.experts) for name in expert_matrices(b.experts)
+    linears = [layer for layer in (*linear_layers(view).values(), view.get_output_embeddings()) if layer is not None]
+    experts: list[Any] = [block.experts for block in moe_blocks(view) if is_fused(block.experts)]
+    matrices = [(layer, "weight") for layer in linears] + [
+        (each, name) for each in experts for name in expert_matrices(each)
     ]
     for module, name in matrices:
         if (master := module._parameters.get(name)) is not None:
             module._parameters[name] = working_weights.get(master, master)
-    adapted = {module: base for module in view.modules() if (base := _base_of_plain_lora(module))}
-    packs = copies and next(view.parameters()).is_cpu and onednn.has_dtype(dtype)
-    packed = {layer for layer in linears if packs and onednn.suits(layer)}
-    packed -= {factor for module in adapted for factor in _factors(module)}
-    for module, name in matrices:
-        if copies and module not in packed:
+    adapted = [module for module in view.modules() if _is_plain_lora(module)]
+    factors = {factor for module in adapted for factor in _factors(module)}
+    on_cpu = next(view.parameters()).is_cpu and onednn.has_dtype(dtype)
+    large = {layer for layer in linears if on_cpu and onednn.suits(layer) and layer not in factors}
+    packed = large if has_room and new_tokens >= _LEAST_TOKENS_TO_PACK else set()
+    for module, name in matrices if has_room and new_tokens >= _LEAST_TOKENS_TO_CAST else ():
+        if module not in packed:
             _keep(module, name, dtype)
-    for module, base in adapted.items():
-        if base in packed and dtype == torch.float32:  # in half precision, merging would round a small update away
-            vars(module)["forward"] = onednn.packed_linear(_merged(module), base.bias)
-            packed.remove(base)
+    for layer in large - packed if dtype == torch.float32 and onednn.is_faster_in_fp32() else ():
+        if "weight" in layer._parameters:  # else it is quantized
+            vars(layer)["forward"] = functools.partial(onednn.linear, weight=layer.weight, bias=layer.bias)
+    for module in adapted:
+        if module.base_layer in packed and dtype == torch.float32:  # in half precision, merging loses a small update
+            vars(module)["forward"] = onednn.packed_linear(_merged(module), module.base_layer.bias)
+            packed.remove(module.base_layer)
         else:
             vars(module)["forward"] = _with_low_rank(module, dtype)
     for layer in packed:
@@ -90,17 +101,11 @@ class _Dequantized(nn.Module):
         return self.weight
 
 
-def _base_of_plain_lora(module: Any) -> Any:
-    """The linear layer of one of PEFT's LoRA layers, unless that is a variant such as DoRA."""
-    is_plain = getattr(module, "lora_variant", None) == {} and not (module.disable_adapters or module.merged)
-    if (
-        is_plain
-        and onednn.is_plain_linear(module.base_layer)
-        and len(module.lora_B) == 1
-        and _factors(module)[1].bias is None
-    ):
-        return module.base_layer
-    return None
+def _is_plain_lora(module: Any) -> bool:
+    """Whether it is one of PEFT's LoRA layers on a linear layer, and no variant such as DoRA."""
+    if getattr(module, "lora_variant", None) != {} or module.disable_adapters or module.merged:
+        return False
+    return onednn.is_plain_linear(module.base_layer) and len(module.lora_B) == 1 and _factors(module)[1].bias is None
 
 
 def _factors(module: Any) -> tuple[Any, Any]:

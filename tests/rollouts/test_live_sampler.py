@@ -21,7 +21,7 @@ from tests.support.runs import Trial, as_overrides
 slow = pytest.mark.slow
 PROMPTS = ["A question that is rather long", "Why?", "x"]
 LORA = {"model__lora__rank": 4}
-WIDE = {"hidden_size": 256, "intermediate_size": 256}  # so that a CPU lays the matrices out for oneDNN
+WIDE = {"hidden_size": 256, "intermediate_size": 256}  # so that a CPU multiplies by oneDNN
 
 
 class _Gathers(TorchDispatchMode):
@@ -32,16 +32,16 @@ class _Gathers(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
-def _step_and_sample(trial, keys, has_room=True):
+def _step_and_sample(trial, keys, has_room=True, new_tokens=8):
     """Samples after a step, the trainer's log-probabilities of them, and the gathers of a short and a longer call."""
     if not has_room:
         memory._MOST_FOR_WEIGHTS = 0
     with distrain.Trainer(distrain.load_recipe(trial.file, as_overrides(keys))) as trainer:
         trainer.step(trial.rows)
-        samples, gathers = trainer.generate(PROMPTS, 8, n=3, temperature=1), []
-        for new_tokens in (1, 3):
+        samples, gathers = trainer.generate(PROMPTS, new_tokens, n=3, temperature=1), []
+        for count in (1, 3):
             with _Gathers() as counted:
-                trainer.generate("One prompt for two ranks", new_tokens)
+                trainer.generate("One prompt for two ranks", count)
             gathers.append(counted.count)
         scores = trainer.logprobs([each.row for each in samples])
         trainer.step(trial.rows)  # the engine is as it was
@@ -77,18 +77,19 @@ def test_two_sharded_ranks_draw_what_one_does(tmp_path, kind, keys, layout, has_
 
 @slow
 @pytest.mark.parametrize(
-    ("kind", "keys", "tolerance"),
+    ("kind", "keys", "new_tokens", "tolerance"),
     [
-        ("llama", LORA | {"model__quantize": "nf4"}, 1e-4),
-        ("llama", LORA | {"train__precision": "bf16"}, 0.15),
-        ("qwen3_moe", LORA | {"model__lora__experts": True, "model__quantize": "int8"}, 1e-4),
-        ("qwen3", {"train__precision": "bf16"}, 0.15),
+        ("llama", LORA, 8, 1e-4),
+        ("llama", LORA | {"model__quantize": "nf4"}, 128, 1e-4),
+        ("llama", LORA | {"train__precision": "bf16"}, 128, 0.15),
+        ("qwen3_moe", LORA | {"model__lora__experts": True, "model__quantize": "int8"}, 8, 1e-4),
+        ("qwen3", {"train__precision": "bf16"}, 8, 0.15),
     ],
-    ids=["qlora", "lora-bf16", "quantized-experts", "working-weights"],
+    ids=["lora", "qlora-packed", "lora-bf16-packed", "quantized-experts", "working-weights"],
 )
-def test_the_sampler_sees_the_update(tmp_path, kind, keys, tolerance):
-    model = tiny.save_text_model(tmp_path / "model", kind, **WIDE)
-    samples, scores, _ = _step_and_sample(Trial(tmp_path, model), keys)
+def test_the_sampler_sees_the_update(tmp_path, kind, keys, new_tokens, tolerance):
+    model = tiny.save_text_model(tmp_path / "model", kind, **WIDE, eos_token_id=list(range(2, 20)))
+    samples, scores, _ = _step_and_sample(Trial(tmp_path, model), keys, new_tokens=new_tokens)
     assert_on_policy(samples, scores, tolerance)
     before = [oracle.logprobs_in_generate(oracle.load(model), samples[0].row["input_ids"][:30], samples[0].ids)]
     with pytest.raises(AssertionError):
