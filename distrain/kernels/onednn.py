@@ -58,7 +58,8 @@ def mm(left: torch.Tensor, right: torch.Tensor, *, out: torch.Tensor) -> torch.T
 
 
 def use_in_linear_layers(model: Any) -> None:
-    for layer in linear_layers(model).values():
+    of_vision = linear_layers(model, "tower") | linear_layers(model, "projector")
+    for layer in (linear_layers(model) | of_vision).values():
         if suits(layer) and type(layer).forward is nn.Linear.forward:
             extend(layer, OnednnLinear)
 
