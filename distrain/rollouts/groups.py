@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from distrain.data.prompt_examples import PromptRow
-from distrain.data.row import IGNORE_INDEX, Row
+from distrain.data.row import IGNORE_INDEX, Fields, Row
 from distrain.objectives.on_policy import ADVANTAGE, SAMPLER_LOG_PROB
 from distrain.rollouts.episodes import Episode
 
@@ -70,7 +70,7 @@ class Group:
     def _row(self, episode: Episode, advantage: float) -> Row:
         prompt = self.prompt
         labels = np.where(episode.is_sampled, episode.ids, IGNORE_INDEX)
-        sampled = {ADVANTAGE: advantage, SAMPLER_LOG_PROB: np.append(np.zeros(len(prompt)), episode.logprobs)}
+        sampled: Fields = {ADVANTAGE: advantage, SAMPLER_LOG_PROB: np.append(np.zeros(len(prompt)), episode.logprobs)}
         return replace(
             prompt,
             input_ids=np.append(prompt.input_ids, episode.ids),

@@ -149,7 +149,7 @@ class TrainModule:
             self.engine.accumulate(micro_batch, batch.counts, scale, last=index == len(batch.groups) - 1)
         return self.objective.take_sums(world)
 
-    def evaluate(self, sets: Sequence[EvalSet], between: Callable[[], None] = lambda: None) -> dict[str, Any]:
+    def evaluate(self, sets: Sequence[EvalSet | RowList], between: Callable[[], None] = lambda: None) -> dict[str, Any]:
         """The fields of an evaluation's line in metrics.jsonl.
 
         `between` is called after each part of the rows but the last, and may raise to end the evaluation.

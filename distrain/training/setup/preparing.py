@@ -263,9 +263,15 @@ def _with_live_model(job: Job, recipe: Recipe, world: World, with_weights: bool)
         return job
     else:
         model = recipe.model.model_copy(update={"path": recipe.model.path and job.spec.recipe.path})
-        as_it_started = {"checkpoint": start, "machine": job.machine, "corpus": job.corpus, "hub": job.spec.hub}
         other = prepare(
-            recipe.model_copy(update={"model": model}), world, with_weights=with_weights, frozen=True, **as_it_started
+            recipe.model_copy(update={"model": model}),
+            world,
+            checkpoint=start,
+            machine=job.machine,
+            with_weights=with_weights,
+            corpus=job.corpus,
+            frozen=True,
+            hub=job.spec.hub,
         )
         if job.lazy_model.adapter and _can_swap_its_adapter(job.lazy_model):
             return replace(job, start=other)
