@@ -19,6 +19,7 @@ from distrain.data.prompt_rows import Prompt, PromptEncoder
 from distrain.errors import UserError
 from distrain.models import loading
 from distrain.models.lazy_model import LazyModel
+from distrain.models.source import ModelSource
 from distrain.models.spec import ModelSpec, is_native
 from distrain.models.stats import ModelStats
 from distrain.planner.peak_memory import Machine
@@ -107,19 +108,21 @@ class SavedModel:
         memory = beside_weights(ModelStats(lazy_model), decoding.cache, machine)
         decoder = Decoder(world, decoding, memory, self.positions, keys, self.tokenizer)
         drafts, dtype = decoder.own_drafts(requests), hardware.DTYPES[precision]
-        model = self._load(lazy_model, dtype)
+        model = load_weights(lazy_model, self.source, device, dtype)
         with torch.autocast(device.type, dtype, enabled=dtype != torch.float32), hardware.reusing_freed_memory(device):
             decoder.finish(
                 decoder.view(model, dtype, {}, drafts) if is_native(type(model)) else model, drafts, sampling
             )
         return decoder.completions(requests, drafts)
 
-    def _load(self, lazy_model: LazyModel, dtype: torch.dtype) -> Any:
-        round_as_exported(lazy_model, self.source, dtype)
-        model = lazy_model.model.requires_grad_(False).eval()
-        lazy_model.fill_buffers(self.world.device)
-        lazy_model.fill(model.parameters(), self.world.device, dtype)
-        return model
+
+def load_weights(lazy_model: LazyModel, source: ModelSource, device: torch.device, dtype: torch.dtype) -> Any:
+    """The model for inference, rounded as an export in `dtype` would be."""
+    round_as_exported(lazy_model, source, dtype)
+    model = lazy_model.model.requires_grad_(False).eval()
+    lazy_model.fill_buffers(device)
+    lazy_model.fill(model.parameters(), device, dtype)
+    return model
 
 
 def _tokenizer(spec: ModelSpec) -> Any:

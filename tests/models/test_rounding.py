@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save_file
 from distrain.cli import main
 from distrain.commands import generate
 from distrain.commands.saved_runs import open_result
+from distrain.models import loading
 from distrain.results.rounding import TensorToSave, rounded
 from tests.support import oracle, tiny
 from tests.support.published import tensors_in
@@ -72,7 +73,8 @@ def test_eval_and_generate_of_a_run_see_the_update_that_its_result_keeps(tmp_pat
         capsys.readouterr()
         assert main(["eval", path, "--json"]) == 0
         losses.append(json.loads(capsys.readouterr().out)["eval_loss"])
-        model = generate._model(*open_result(path), torch.device("cpu"), torch.bfloat16)
+        source, spec = open_result(path)
+        model = generate.load_weights(loading.reopen(source, spec), source, torch.device("cpu"), torch.bfloat16)
         matrices.append({name: each for name, each in model.state_dict().items() if each.dtype == torch.bfloat16})
     torch.testing.assert_close(*matrices, atol=0, rtol=0)
     assert losses[0] < (losses[1] + trial.evaluations()[-1]["eval_loss"]) / 2  # the run's own rounds to nearest
