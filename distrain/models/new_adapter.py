@@ -38,7 +38,7 @@ def attach_lora(lazy_model: LazyModel, spec: ModelSpec, corpus: Corpus, added_to
     return sorted(tokens)
 
 
-def _own_stops(config: Any, folder: str, *, has_token_rows: bool) -> list[int]:
+def _own_stops(config: Any, folder: str, *, has_token_rows: bool) -> list[Any]:
     """The tokens that the model was trained to end with. A checkpoint that trains one's row goes on training it.
 
     A vision-language model's text config is often that of the base model that it was made from.

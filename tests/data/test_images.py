@@ -2,6 +2,7 @@
 
 import base64
 import functools
+import importlib.util
 import io
 import os
 import shutil
@@ -219,6 +220,7 @@ def test_bad_input_is_refused_by_file_and_line(corpus_of, bench, case):
 def test_a_run_without_images_has_no_processor_and_keeps_its_text(corpus_of):
     corpus = corpus_of([{"messages": chat("Is <image> in SVG?", "Yes."), "id": 1}])
     assert corpus.images is None and "<image>" in corpus.tokenizer.decode(rows_in(corpus)[0].input_ids)
+    assert corpus_of([{"image": "debian", "output": "apt"}], prompt_format="FROM {image}").images is None
     with pytest.raises(UserError, match="without its vision tower"):
         corpus.encoder.encode([about(FIRST)])
 
@@ -251,11 +253,29 @@ def test_max_pixels_saves_tokens(corpus_of, family):
     assert image.pixels == image.inputs["pixel_values"].numel() // 3 < rows_in(whole)[0].images[0].pixels
 
 
+def with_classes(bench, processor_of, processor, image_processor):
+    """The corpus of SmolVLM's tokenizer and settings, under other classes."""
+    folder = shutil.copytree(processor_of("smolvlm")[0], Path(processor))
+    for file in folder.glob("*processor_config.json"):
+        text = file.read_text().replace("Idefics3Processor", processor)
+        file.write_text(text.replace("Idefics3ImageProcessor", image_processor))
+    return bench.corpus("data/rows.jsonl", kind=str(folder), limits={"processor_source": str(folder)})
+
+
+def test_smolvlm_2_needs_no_package_for_video(corpus_of, processor_of, bench):
+    (first,) = rows_in(corpus_of([about("a.png")], "smolvlm"))
+    (second,) = rows_in(with_classes(bench, processor_of, "SmolVLMProcessor", "SmolVLMImageProcessor"))
+    assert second.input_ids.tolist() == first.input_ids.tolist()
+
+
 def test_a_processor_that_cannot_be_had_says_why(corpus_of, processor_of, bench):
     with pytest.raises(UserError, match="do_split is no setting"):
         corpus_of([about("a.png")], "smolvlm", processor_kwargs={"do_split": False})
     with pytest.raises(UserError, match="line 1: field 'images' holds images, but the model has no image processor"):
         bench.corpus("data/rows.jsonl", chat_template="chatml")
+    if not importlib.util.find_spec("torchvision"):
+        with pytest.raises(UserError, match="pip install torchvision"):
+            with_classes(bench, processor_of, "Llama4Processor", "Llama4ImageProcessor")
 
 
 def test_the_cache_has_references_and_notices_a_changed_image(corpus_of, bench):

@@ -149,7 +149,7 @@ class ImageEncoder:
 
     def _column(self, values: Values) -> list[Any]:
         name = next((name for name in IMAGE_FIELDS if not is_blank(values.values.get(name))), None)
-        if name is None or not holds_media(values.values[name]):
+        if name is None or name in values.names.format_fields or not holds_media(values.values[name]):
             return []
         field = values.theirs[name]
         if self._processing is None:

@@ -75,7 +75,16 @@ def _load(folder: str, tokenizer: Any, changes: Mapping[str, Any], trust_remote_
         raise UserError(f"data.processor_kwargs.{name} is no setting of {native.__name__} or its image processor.")
     settings = ProcessorMixin.get_processor_dict(folder)[0] | dict(changes)
     parts = dict.fromkeys(native.get_attributes()) | {"tokenizer": tokenizer, "image_processor": image_processor}
-    return _with_optional_parts(native)(**{name: settings[name] for name in accepted & settings.keys()} | parts)
+    processor = object.__new__(_with_optional_parts(native))
+    try:
+        processor.__init__(**{name: settings[name] for name in accepted & settings.keys()} | parts)
+    except ImportError as error:
+        if "num2words" not in str(
+            error
+        ):  # SmolVLM 2's last act is to ask for that, by which it counts a video's frames
+            raise
+        ProcessorMixin.__init__(processor, **parts, chat_template=settings.get("chat_template"))
+    return processor
 
 
 def _native_class(folder: str) -> Any:
