@@ -9,6 +9,11 @@ SMOL_SHAPE = {
     **{"intermediate_size": 1536, "num_attention_heads": 9, "num_key_value_heads": 3, "tie_word_embeddings": True},
 }
 STEPS, SAMPLES = 3, 8
+# Twice the pages that a step's samples need. Left to itself, the cache would take half of all memory.
+CONTINUOUS_BATCHING = {
+    "use_transformers_continuous_batching": True,
+    "transformers_continuous_batching_config": {"num_blocks": 32, "max_batch_tokens": 1024},
+}
 
 
 def variety(completion_ids: list[list[int]], **_: Any) -> list[float]:

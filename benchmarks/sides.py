@@ -34,7 +34,7 @@ PEERS: dict[str, dict[str, Any]] = {
     "TRL GRPO, continuous batching": {
         "grpo": True,
         "samples_at_once": 4,
-        "config": {"use_transformers_continuous_batching": True},
+        "config": grpo.CONTINUOUS_BATCHING,
     },
     "TRL GRPO, compiled static cache": {
         "grpo": True,
