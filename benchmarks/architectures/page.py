@@ -34,7 +34,7 @@ _REASONS = {
     "torchvision": "its processor needs torchvision",
     "requires the timm library": "its tower needs timm",
     "names no image processor": "transformers names no image processor for it",
-    "^not shrunk": "no tiny model could be made",
+    "^not shrunk": "no tiny model that runs could be made",
     "in stock code": "the tiny model does not train in stock code",
     "cannot train \\w+ on images": "it fails the check of images at the start",
 }
