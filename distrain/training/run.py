@@ -94,7 +94,7 @@ class Run:
     def _build(self, tasks: EvalTasks | None, notes: list[str]) -> setup.Plan:
         job, point, reference = self.job, self._point, self.reference
         plan = setup.plan(job, self.world)
-        samples = job.recipe.objective.takes_prompts or job.recipe.log.samples
+        samples = (job.recipe.objective.takes_prompts and not job.recipe.rollout.server) or job.recipe.log.samples
         decoding = self.generator.decoding(self.world) if samples else None  # checked while the memory is still free
         if reference:
             reference.before_building()

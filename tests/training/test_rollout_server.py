@@ -208,3 +208,16 @@ def test_episodes_with_tools_go_through_the_server_in_the_users_own_loop(tmp_pat
     later = [sample["prompt"] for sample in server.samples[4:]]
     assert later and all(any(prompt[: len(turn)] == turn for turn in turns) for prompt in later)
     assert len(server.loads) == 1 and not list(trial.out.glob("server-weights*"))
+
+
+def test_a_student_is_sampled_on_the_server_and_other_commands_do_without_it(trial, model, tmp_path):
+    teacher = tiny.save_text_model(tmp_path / "teacher", num_hidden_layers=1)
+    trial.keys["objective"] = {"name": "distill", "teacher": teacher, "on_policy": True}
+    with Vllm(model) as server:
+        trial.train(rollout__server=server.url, train__steps=2)
+    assert len(server.loads) == 3 and all(line["sampler_gap"] < 1e-3 < line["kl"] for line in trial.steps())
+    assert "sampler" not in trial.status()["setup"]["kernels"]
+    assert distrain.evaluate(trial.out)["eval_loss"] == pytest.approx(trial.lines()[-1]["eval_loss"], rel=1e-3)
+    assert "kv_cache_gib" not in distrain.plan(
+        distrain.load_recipe(trial.file, trial.words(rollout__server=server.url)[1:])
+    )
