@@ -81,7 +81,7 @@ class Remote:
 
     @property
     def local_path(self) -> Path | None:
-        return Path(self.path) if "file" in self.fs.protocol else None
+        return Path(self.path) if self.fs.protocol == ("file", "local") else None
 
     @contextmanager
     def _requesting(self) -> Iterator[None]:
