@@ -11,10 +11,13 @@ import numpy as np
 
 from distrain.data.prompt_examples import PromptRow
 from distrain.data.row import IGNORE_INDEX, Fields, Row
+from distrain.objectives.base import STEP_FIELDS
 from distrain.objectives.on_policy import ADVANTAGE, SAMPLER_LOG_PROB
 from distrain.rollouts.episodes import Episode
 
 _EPSILON = 1e-4  # added to a group's standard deviation
+_OUR_METRICS = {*STEP_FIELDS, "skipped_because", "balance_loss", "expert_load", "expert_load_max", "rollouts"}
+_OUR_METRICS |= {"reward", "reward_std", "completion_tokens", "cut_off", "tied_groups", "sampler_gap", "kl"}
 
 
 @dataclass(frozen=True)
@@ -86,9 +89,10 @@ class Group:
         if self.scores:
             record |= {"rewards": _with_nulls(self.rewards_S), "advantages": self.advantages(scaled=scaled).tolist()}
             record |= {f"reward/{name}": _with_nulls(each.rewards) for name, each in self.scores.items()}
-        return record | {
-            name: v for each in self.scores.values() for name, v in each.extras.items() if name not in record
-        }
+        for function, scores in self.scores.items():
+            taken = {"step", "completion", "reward", "advantage", *record}  # with the columns of a tracker's table
+            record |= {f"{function}/{name}" if name in taken else name: each for name, each in scores.extras.items()}
+        return record
 
 
 def sample_metrics(groups: Sequence[Group]) -> dict[str, float]:
@@ -104,10 +108,11 @@ def reward_metrics(groups: Sequence[Group]) -> dict[str, float]:
     values: dict[str, list[float]] = defaultdict(list)
     for group in groups:
         values["reward"] += group.rewards_S.tolist()
+        taken = _OUR_METRICS | {f"reward/{function}" for function in group.scores}
         for function, scores in group.scores.items():
             values[f"reward/{function}"] += scores.rewards
             for name, value in scores.metrics.items():
-                values[name].append(value)
+                values[f"{function}/{name}" if name in taken or name.startswith("eval_") else name].append(value)
     return {name: float(scored.mean()) if len(scored := _scored(each)) else math.nan for name, each in values.items()}
 
 

@@ -1,6 +1,7 @@
 """Warnings for a run whose samples teach it nothing."""
 
 import logging
+import math
 from collections import Counter
 from collections.abc import Mapping
 
@@ -23,8 +24,10 @@ class Notices:
     def note(self, metrics: Mapping[str, float]) -> None:
         settings = self.settings
         if steps := self._streak("tied", metrics.get("tied_groups") == 1, TIED_STEPS):
+            reward = metrics["reward"]
+            at = "as every reward is None" if math.isnan(reward) else f"at a mean reward of {reward:.3g}"
             log.warning(
-                f"In the last {steps} step(s) every group has tied, at a mean reward of {metrics['reward']:.3g}, so "
+                f"In the last {steps} step(s) every group has tied, {at}, so "
                 "the rewards teach nothing. See rollouts.jsonl. Check objective.rewards, use easier or harder prompts, "
                 f"or raise rollout.samples ({settings.samples}) or rollout.temperature ({settings.temperature:g})."
             )

@@ -1,11 +1,10 @@
 """The user's reward functions: calls them as TRL does, and checks what they return."""
 
-import copy
 import functools
 import inspect
 import json
 import math
-import re
+import pickle
 import traceback
 from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
@@ -15,15 +14,11 @@ import numpy as np
 
 from distrain.data.prompt_examples import REWARD_ARGUMENTS, PromptRow
 from distrain.errors import RunError, UserError
-from distrain.objectives.base import STEP_FIELDS
 from distrain.recipe.classes import find_all
 from distrain.rollouts.concurrency import ConcurrentCalls
 from distrain.rollouts.groups import Group, Scores
 
 KEY = "objective.rewards"
-_OUR_METRICS = re.compile(
-    "|".join([*STEP_FIELDS, "rollouts|reward|reward_std|completion_tokens|cut_off|tied_groups|sampler_gap|kl"])
-)
 _FRAMES_SHOWN = 4
 _ROWS_NAMED = 3
 
@@ -43,24 +38,24 @@ class _Call:
 
     def __call__(self) -> Any:
         """Its result may have to be awaited."""
+        self._extras.clear()  # of an earlier try
+        self._metrics.clear()
         columns = self.reward.columns_among(self.columns, {row.prompt_field for row in self.rows})
         given = {name: [row.columns.get(name) for row in self.rows] for name in columns}
         given |= {
             "prompts": [row.prompt for row in self.rows],
-            "completions": [copy.deepcopy(each) for group in self.groups for each in group.completions],
-            "completion_ids": [list(episode.ids) for group in self.groups for episode in group.episodes],
+            "completions": [each for group in self.groups for each in group.completions],
+            "completion_ids": [episode.ids for group in self.groups for episode in group.episodes],
         }
-        logs = {"log_extra": self._log_extra, "log_metric": self._log_metric}
-        arguments = given | logs | {"trainer_state": self.state}
+        arguments: dict[str, Any] = {name: list(map(_own, given[name])) for name in given if self.reward.takes(name)}
+        arguments |= {"log_extra": self._log_extra, "log_metric": self._log_metric, "trainer_state": self.state}
         return self.reward.function(**{name: arguments[name] for name in arguments if self.reward.takes(name)})
 
     def _log_extra(self, column: str, values: Sequence[Any]) -> None:
         self._extras[str(column)] += json.loads(json.dumps(list(values), default=_plain), parse_constant=lambda _: None)
 
     def _log_metric(self, name: str, value: float) -> None:
-        if _OUR_METRICS.fullmatch(name):
-            raise ValueError(f"log_metric got the name {name!r}, which distrain logs itself. Choose another")
-        self._metrics[name].append(float(value))
+        self._metrics[str(name)].append(float(value))
 
     def scores(self, result: Any) -> list[Scores]:
         """The function's result, checked and divided among the groups."""
@@ -169,6 +164,11 @@ class Rewards:
             if type(outcome) is type(error):
                 return self._narrowed(again, outcome)
         return call, error
+
+
+def _own(value: Any) -> Any:
+    """A copy for one sample, which a function may change, as in TRL. Pickling is much faster than `deepcopy`."""
+    return pickle.loads(pickle.dumps(value)) if isinstance(value, list | dict) else value
 
 
 def _plain(value: Any) -> Any:

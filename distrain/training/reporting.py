@@ -21,6 +21,9 @@ log = logging.getLogger(__name__)
 
 _SECONDS_BETWEEN_STATUS_WRITES = 2
 _IN_STATUS = ("loss", "tokens_per_s", "peak_memory_gib")
+# What status.json says of the run itself. No metric of the user's takes the place of these.
+_OF_THE_RUN = {"status", "steps", "run_id", "setup", "jobs", "origin", "recipe", "best"}
+_OF_THE_RUN |= {"error", "stopped_by", "finished_by"}
 
 
 def step_line(
@@ -135,7 +138,8 @@ class Reporter:
         self.trackers.log(written)
 
     def _note_figures(self, line: dict[str, Any]) -> None:
-        self.status |= {key: value for key, value in line.items() if key in _IN_STATUS or _is_extra_metric(key, value)}
+        figures = (key for key, value in line.items() if key in _IN_STATUS or _is_extra_metric(key, value))
+        self.status |= {key: line[key] for key in figures if key not in _OF_THE_RUN}
 
     def _write_status(self) -> None:
         self.folder.write_status(self.status)

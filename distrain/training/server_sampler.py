@@ -43,6 +43,7 @@ class ServerSampler:
         self._published_step: int | None = None
         self._checked_step: int | None = None
         self._client: Client | None = None
+        self._is_closed = False
         self.description = self._world.on_rank0(self._connect)
 
     def _connect(self) -> str:
@@ -71,6 +72,8 @@ class ServerSampler:
         return f"{api.name} at {api.server.label} samples; it gets {sent[form]}, through {self._folder.path}"
 
     def sample(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Completion]]:
+        if self._is_closed:  # a `Trainer` may evaluate after its run has ended
+            return self._generator.sampler(self._module.engine).sample(requests, sampling)
         if any(request.media for request in requests):
             raise UserError(_NO_IMAGES)
         step, draws = self._steps_done(), self._draws(requests, sampling)
@@ -148,6 +151,7 @@ class ServerSampler:
 
     def close(self) -> None:
         """No collective, as a failing run calls it too."""
+        self._is_closed = True
         if self._client:
             self._client.api.server.give_up_soon()
             with suppress(ServerError):

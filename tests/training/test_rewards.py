@@ -4,8 +4,13 @@ import asyncio
 import functools
 import json
 import logging
+import signal
+import sqlite3
 import threading
 import time
+from contextlib import closing
+from dataclasses import replace
+from fractions import Fraction
 from pathlib import Path
 
 import numpy as np
@@ -15,9 +20,10 @@ import torch
 import distrain
 from distrain import RolloutConfig, UserError
 from distrain.data.prompt_examples import PromptRow
+from distrain.data.read.in_memory import store_datasets
 from distrain.rewards import final_number, has_form
 from distrain.rollouts.episodes import Episode
-from distrain.rollouts.groups import Group
+from distrain.rollouts.groups import Group, reward_metrics
 from distrain.rollouts.notices import Notices
 from distrain.rollouts.rewards import RewardError, Rewards
 from tests.support import rollouts
@@ -78,13 +84,76 @@ def test_a_bad_reward_is_named_with_its_row(for_line_3, message, is_async):
         (lambda **_: [1.0], "returned 1 values for 8 completions, for the prompts of rows.jsonl, line 1; "),
         (lambda **_: 1.0, "returned float, and not a list"),
         (lambda log_extra, line: log_extra("why", [1]) or line, "logged in 'why' 1 values for 8"),
-        (lambda log_metric: log_metric("loss", 1), "'loss', which distrain logs itself"),
     ],
-    ids=["length", "scalar", "log_extra", "log_metric"],
+    ids=["length", "scalar", "log_extra"],
 )
 def test_a_bad_result_is_refused(function, message):
     with pytest.raises(RewardError, match=message):
         scores(Rewards([function], None))
+
+
+def test_a_logged_name_that_is_taken_gets_the_functions_in_front():
+    def judge(line, log_metric, log_extra):
+        for name in ("loss", "reward/judge", "eval_reward", "reward/part"):
+            log_metric(name, 7)
+        log_extra("step", line)
+        return line
+
+    scored = replace(group(1), scores=Rewards([judge], None).score([group(1)], ["line"], None)[0])
+    theirs = dict.fromkeys(["judge/loss", "judge/reward/judge", "judge/eval_reward", "reward/part"], 7)
+    assert reward_metrics([scored]) == {"reward": 1, "reward/judge": 1} | theirs
+    assert {"step", "judge/step"} & scored.record(scaled=True).keys() == {"judge/step"}
+
+
+def test_a_function_may_change_what_it_gets():
+    def pops(line):
+        return [each.pop() for each in line]
+
+    (found,) = Rewards([pops, pops], None).score([group([1, 2])], ["line"], None)
+    assert [each.rewards for each in found.values()] == [[2, 2], [2, 2]]
+
+
+def test_a_column_that_would_not_reach_the_rewards_as_it_is_is_refused(tmp_path):
+    source = {"path": [{"prompt": "a", "right": [Fraction(1, 3)]}]}
+    with pytest.raises(UserError, match=r"data.train\[0\]\['right'\] holds a Fraction"):
+        store_datasets(recipe_of(GRPO, data={"train": source, "cache_dir": tmp_path}))
+    store_datasets(recipe_of(GRPO, data={"train": source | {"ignore": "right"}, "cache_dir": tmp_path}))
+
+
+def test_a_timeout_that_is_no_exception_fails_by_name_and_does_not_hang():
+    class TimedOut(BaseException):
+        pass
+
+    def plain(line):
+        raise TimedOut
+
+    async def awaited(line):
+        raise TimedOut
+
+    for function in (plain, awaited):
+        with pytest.raises(RewardError, match=f"{function.__name__} failed with TimedOut"):
+            scores(Rewards([function], None))
+
+
+def test_functions_that_need_the_main_thread_keep_it_although_they_wait():
+    def waits(line):
+        time.sleep(0.06)
+        return line
+
+    def with_alarm(line):
+        if threading.current_thread() is not threading.main_thread():
+            return [None] * len(line)  # as a grader that catches the error of `signal.signal`
+        signal.alarm(0)
+        return waits(line)
+
+    def with_database(line, log_extra):
+        log_extra("seen", line)
+        return waits([database.execute("select ?", [each]).fetchone()[0] for each in line])
+
+    deadline = signal.getitimer(signal.ITIMER_REAL)
+    with closing(sqlite3.connect(":memory:")) as database:
+        rewards = Rewards([waits, with_alarm, with_database], None)
+        assert scores(rewards) == scores(rewards) and not signal.setitimer(signal.ITIMER_REAL, *deadline)[0]
 
 
 def test_the_functions_of_one_file_share_its_state_and_a_running_file_is_not_run_again(tmp_path):
@@ -181,6 +250,7 @@ def test_a_function_gets_what_trl_gives_and_its_evaluation_chooses_the_best(tmp_
         calls.append((trainer_state.global_step, trainer_state.max_steps, given))
         log_extra("first", [ids[0] for ids in given["completion_ids"]])
         log_metric("verdicts", 3)
+        log_metric("steps", 9)
         return [ids[0] / 259 for ids in given["completion_ids"]]
 
     chat = [{"role": "user", "content": "Hi"}]
@@ -211,6 +281,7 @@ def test_a_function_gets_what_trl_gives_and_its_evaluation_chooses_the_best(tmp_
     }
     first = json.loads((tmp_path / "rollouts.jsonl").read_text().splitlines()[0])
     assert first["first"] == [ids[0] for ids in chats[:2]] and status["verdicts"] == status["eval_verdicts"] == 3
+    assert status["steps"] == 2
     greedy = calls[3][2]["completion_ids"][0][0] / 259
     assert status["eval_reward"] == status["eval_reward/judge"] == status["eval_reward/why"] == greedy
     assert status["best"]["value"] == max(calls[at][2]["completion_ids"][0][0] / 259 for at in (1, 3))

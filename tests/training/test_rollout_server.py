@@ -221,3 +221,11 @@ def test_a_student_is_sampled_on_the_server_and_other_commands_do_without_it(tri
     assert "kv_cache_gib" not in distrain.plan(
         distrain.load_recipe(trial.file, trial.words(rollout__server=server.url)[1:])
     )
+
+
+def test_a_trainer_evaluates_on_the_ranks_once_it_has_left_the_server(trial, model):
+    with Vllm(model) as server:
+        recipe = distrain.load_recipe(trial.file, trial.words(rollout__server=server.url, train__steps=1)[1:])
+        with distrain.Trainer(recipe) as trainer:
+            status, drawn = trainer.fit(), len(server.samples)
+            assert trainer.evaluate()["eval_reward"] == status["eval_reward"] and len(server.samples) == drawn

@@ -2,6 +2,7 @@
 
 import datetime
 import decimal
+import functools
 import json
 import os
 from collections.abc import Iterable, Iterator, Mapping
@@ -24,12 +25,31 @@ _SCALARS = {str, int, float, bool, type(None)}
 def store_datasets(recipe: Recipe) -> Recipe:
     """The recipe with a path in place of all data in memory, so that it can be saved and run again."""
     cache = Cache(recipe.data.cache_dir)
+    for role, sources in (("train", recipe.data.train), ("eval", recipe.data.eval)) if recipe.objective.rewards else ():
+        for source in sources or ():
+            _refuse_lost_values(source, f"data.{role}")
     stored = {
         role: tuple(stored_source(source, role, cache) for source in sources)
         for role, sources in (("train", recipe.data.train), ("eval", recipe.data.eval))
         if sources and not all(isinstance(source.path, str) for source in sources)
     }
     return recipe.model_copy(update={"data": recipe.data.model_copy(update=stored)}) if stored else recipe
+
+
+def _refuse_lost_values(source: Source, title: str) -> None:
+    """Rewards read every column, and must not get the stand-in of an object that JSON cannot hold."""
+
+    def refuse(place: str, value: Any) -> None:
+        if not (isinstance(value, os.PathLike | datetime.date | bytes | bytearray) or hasattr(value, "getexif")):
+            raise UserError(
+                f"{place} holds a {type(value).__name__}, which cannot be kept for the rewards. Convert it to text, "
+                "a number, a list or a dict, or name it in the source's ignore."
+            )
+
+    if isinstance(source.path, GivenRows) or is_data_frame(source.path):
+        for index, row in enumerate(plain_rows(source.path, title)):
+            for name in (name for name in row if type(row[name]) not in _SCALARS and name not in source.ignore):
+                json.dumps(row[name], default=functools.partial(refuse, f"{title}[{index}][{name!r}]"))
 
 
 def stored_source(source: Source, role: str, cache: Cache) -> Source:
