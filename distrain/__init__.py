@@ -3,7 +3,9 @@
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
-from os import PathLike, fspath
+from numbers import Integral
+from os import PathLike
+from os.path import expanduser
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -96,6 +98,13 @@ def _session() -> Iterator[None]:
         yield
 
 
+def _path(name: str, given: object) -> str:
+    """With its `~` expanded, as a shell does for a command."""
+    if not isinstance(given, str | PathLike):
+        raise UserError(f"{name} is a {type(given).__name__}. Give a path.")
+    return str(expanduser(given))  # noqa: PTH111 (a `Path` would drop the "./" that tells a folder from a hub name)
+
+
 def train(recipe: _Recipe, *, overwrite: bool = False) -> dict[str, Any]:
     """Train on this process, and on its peers under a launcher. Returns what `status.json` then holds.
 
@@ -127,7 +136,7 @@ def generate(
         from distrain.commands.session import meet_for
 
         arguments = (prompts, max_new_tokens, n, temperature, None if top_p is _DEFAULT_TOP_P else top_p, seed)
-        return generate(run, *arguments, meet_for("distrain.generate", run, *arguments))
+        return generate(_path("run", run), *arguments, meet_for("distrain.generate", run, *arguments))
 
 
 def evaluate(run: _Recipe, rows: Any = None) -> dict[str, Any]:
@@ -140,8 +149,8 @@ def evaluate(run: _Recipe, rows: Any = None) -> dict[str, Any]:
         from distrain.commands.session import meet_for
 
         meet_for("distrain.evaluate", run, rows)
-        is_run = not isinstance(run, Recipe | dict) and Path(run).is_dir()
-        recipe, of_run = recipe_of_run(Path(run)) if is_run else (load_recipe(run), None)  # type: ignore[arg-type]
+        path = None if isinstance(run, Recipe | dict) else Path(_path("run", run))
+        recipe, of_run = recipe_of_run(path) if path and path.is_dir() else (load_recipe(path or run), None)
         return evaluate_model(recipe if rows is None else with_other_rows(recipe, rows), of_run=of_run)
 
 
@@ -159,17 +168,18 @@ def export(
         from distrain.commands.export import export_run
         from distrain.commands.session import meet_for
 
+        source, folder = _path("run", run), Path(_path("out", out))
         name = dtype and str(dtype).removeprefix("torch.")
         options: dict[str, Any] = {"merge": merge, "dtype": name, "adapter_only": adapter_only, "average": average}
-        meet_for("distrain.export", run, out, options).on_rank0(lambda: export_run(fspath(run), Path(out), **options))
+        meet_for("distrain.export", run, out, options).on_rank0(lambda: export_run(source, folder, **options))
 
 
 def plan(recipe: _Recipe, ranks: int = 1, gpu: str | None = None) -> dict[str, Any]:
     """What `distrain plan --json` prints: whether the run fits, on which layout, and how long it takes."""
     checked = load_recipe(recipe)
-    if not isinstance(ranks, int) or ranks < 1:
+    if not isinstance(ranks, Integral) or ranks < 1:
         raise UserError(f"ranks is {ranks!r}. Give a whole number of 1 or more.")
     with _session():
         from distrain.commands.plan import forecast
 
-        return json.loads(json.dumps(forecast(checked, ranks=ranks, gpu=gpu)))
+        return json.loads(json.dumps(forecast(checked, ranks=int(ranks), gpu=gpu and str(gpu))))

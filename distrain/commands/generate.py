@@ -30,7 +30,7 @@ from distrain.results.result_form import stop_tokens
 from distrain.rollouts.check import Decoding, choose_decoding
 from distrain.rollouts.decoder import Decoder
 from distrain.rollouts.media import with_images
-from distrain.rollouts.prompting import check_prompts, requests_for, samples_of
+from distrain.rollouts.prompting import check_prompts, requests_for, require_generation, samples_of
 from distrain.rollouts.requests import Completion, Request, Sampling
 from distrain.rollouts.sample import Sample
 from distrain.runtime import hardware
@@ -81,7 +81,8 @@ class SavedModel:
             raise UserError(f"seed must be a whole number, not {seed!r}.")
         sampling = Sampling(temperature, top_p, obeys_generation_config=True)
         requests = requests_for(prompts, max_new_tokens, n, key=[int(seed)])
-        check_prompts(self.spec.model_class, prompts, self.positions)
+        require_generation(self.spec.model_class)
+        check_prompts(prompts, self.spec.limits(), self.tokenizer)
         lazy_model = loading.reopen(self.source, self.spec, with_vision=any(prompt.images for prompt in prompts))
         requests = with_images(requests, prompts, lazy_model.model, self.images)
         keys = self._generation_keys(lazy_model)

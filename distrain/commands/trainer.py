@@ -1,6 +1,7 @@
 """`distrain.Trainer`: a run whose loop is the user's."""
 
 import weakref
+from collections import Counter
 from collections.abc import Callable, Mapping
 from functools import partial
 from numbers import Integral
@@ -36,7 +37,7 @@ class Trainer:
         self._open = OpenRun(checked, overwrite=overwrite)
         weakref.finalize(self, self._open.release).atexit = False
         self._progress, self._tokenizer = self._open.run.progress, self._open.run.job.corpus.tokenizer
-        self._calls_in_this_step = 0
+        self._generate_calls: Counter[int] = Counter()  # by step
 
     def __enter__(self) -> Self:
         return self
@@ -82,7 +83,6 @@ class Trainer:
             line = user_rows.take_given_step(self._open.run, given)
         if line is None:
             raise given.loss.error  # type: ignore[union-attr, misc]
-        self._calls_in_this_step = 0
         return line
 
     def logprobs(self, rows: Any) -> list[torch.Tensor]:
@@ -113,7 +113,11 @@ class Trainer:
             if not isinstance(seed, Integral | None):
                 raise UserError(f"seed must be a whole number, not {seed!r}.")
             check_counts(max_new_tokens, n)
-            key = (run.recipe.seed if seed is None else int(seed), self.steps_done, self._calls_in_this_step)
+            key = (
+                run.recipe.seed if seed is None else int(seed),
+                self.steps_done,
+                self._generate_calls[self.steps_done],
+            )
             counts = {"max_new_tokens": max_new_tokens, "n": n}
             return {
                 "prompts": run.generator.read(prompts),
@@ -122,7 +126,7 @@ class Trainer:
             } | counts
 
         with self._open.call("generate", read, "reads") as arguments:
-            self._calls_in_this_step += 1
+            self._generate_calls[self.steps_done] += 1
             return self._open.run.generator.generate(self._open.run.module.engine, **arguments)
 
     def save(self) -> None:

@@ -1,5 +1,6 @@
 """What the data has to know about the model."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -8,6 +9,12 @@ from distrain.errors import UserError
 
 DEFAULT_MAX_LENGTH = 2048  # for running text
 _UNLIMITED = 2**31 - 1
+_VOCABULARY_MULTIPLE = 64
+
+
+def padded_vocabulary(tokens: int) -> int:
+    """The rows of a new model's embedding, for a tokenizer of that size."""
+    return math.ceil(tokens / _VOCABULARY_MULTIPLE) * _VOCABULARY_MULTIPLE
 
 
 class LengthLimit(NamedTuple):
@@ -69,7 +76,7 @@ class ModelLimits:
         if tokenizer is None:
             return self.vocab_size
         if self.vocab_size is None:
-            return len(tokenizer)
+            return padded_vocabulary(len(tokenizer))
         return max(self.vocab_size, len(tokenizer)) if self.growable else self.vocab_size
 
 

@@ -25,12 +25,14 @@ from distrain.data.encode.values import Values, as_list
 from distrain.data.images.processing import ImageProcessing
 from distrain.data.read.fields import CHAT_FIELDS, FieldNames, fold, pandas_layout
 from distrain.data.read.formats import read_records
+from distrain.data.read.in_memory import plain_rows, plain_value
 from distrain.data.read.records import DataFile, Passage, Record, RowError
 from distrain.data.read.sources import find_source
 from distrain.data.read.suspect_fields import MEDIA_CAUSE
 from distrain.data.row import IGNORE_INDEX, RowImage
 from distrain.errors import UserError
 from distrain.recipe import DataConfig, Recipe, Source
+from distrain.recipe.given_rows import is_data_frame
 
 log = logging.getLogger(__name__)
 
@@ -234,13 +236,13 @@ class PromptEncoder:
 
 
 def _listed(prompts: Any) -> list[Any]:
-    if isinstance(prompts, str | dict):
-        return [prompts]
-    if not isinstance(prompts, Iterable):
+    if is_data_frame(prompts):
+        return list(plain_rows(prompts, "prompts"))
+    if isinstance(prompts, bytes) or not isinstance(prompts, Iterable):
         raise UserError(f"prompts is a {type(prompts).__name__}. Give a list of texts, chats or rows.")
-    if hasattr(prompts, "to_dict") and hasattr(prompts, "columns"):  # a DataFrame, whose empty cells are NaN
-        return prompts.astype(object).where(prompts.notna(), None).to_dict("records")  # type: ignore[attr-defined]
-    listed = list(prompts)
+    listed = list(map(plain_value, [prompts] if isinstance(prompts, str | Mapping) else prompts))
+    if any(type(each[0] if each and isinstance(each, list) else each) is int for each in listed):
+        raise UserError('A prompt is text, messages or a row. Give token ids as a row: {"input_ids": [...]}.')
     is_one_chat = listed and all(isinstance(each, dict) and {"role", "content"} <= each.keys() for each in listed)
     return [listed] if is_one_chat else listed
 

@@ -1,7 +1,6 @@
 """The model that a recipe asks for, or that is stored somewhere, before any weight is read."""
 
 import json
-import math
 import re
 from dataclasses import replace
 from pathlib import Path
@@ -12,6 +11,7 @@ from transformers import PreTrainedConfig
 
 from distrain.data import ModelLimits
 from distrain.data.images.loading import has_processor
+from distrain.data.limits import padded_vocabulary
 from distrain.errors import UserError
 from distrain.models.architecture import Architecture, in_both_spellings
 from distrain.models.classes import ClassFinder, is_native
@@ -29,7 +29,6 @@ from distrain.recipe import ModelConfig, Recipe
 from distrain.recipe.model_keys import CREDENTIAL_KEYS
 from distrain.runtime.files import read_json
 
-VOCABULARY_MULTIPLE = 64
 _SAVED_WITH = {"architectures", "transformers_version"}  # a config that was typed has neither
 _PICK_THE_CLASS = ("model_type", "architectures", "auto_map")
 _SET_BY_A_SAVE = ("dtype", "torch_dtype", "transformers_version")
@@ -170,7 +169,7 @@ class ModelSpec:
         config, text = self.config, self.config.get_text_config()
         if tokenizer is not None:
             if not self._vocabulary_is_fixed:
-                text.vocab_size = math.ceil(len(tokenizer) / VOCABULARY_MULTIPLE) * VOCABULARY_MULTIPLE
+                text.vocab_size = padded_vocabulary(len(tokenizer))
             if (getattr(text, "pad_token_id", None) or 0) >= text.vocab_size:
                 text.pad_token_id = None
             text.update(_token_ids(text, tokenizer, ["bos", "eos"]))

@@ -36,6 +36,7 @@ STEP_FIELDS = (
     "mfu",
     "flops",
 )
+TAKEN_NAMES = (*STEP_FIELDS, "skipped_because", "expert_load", "rollouts")  # no metric of the user's may have one
 _STEP_LOSS = "sum of the micro-batches' losses"
 _LARGEST_EXPONENT = 700  # past it, `math.exp` overflows
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from distrain.errors import UserError
-from distrain.objectives.base import STEP_FIELDS
+from distrain.objectives.base import TAKEN_NAMES
 from distrain.objectives.token_objective import TokenObjective, Tokens
 from distrain.recipe.classes import UserFunction
 
@@ -33,7 +33,7 @@ class UserLoss(TokenObjective):
                 raise self._refusal(f"gives {name} as {found}. Return one value for each token, as tokens.logprobs has")
         if tokens.logprobs.requires_grad and not losses_N.requires_grad:
             raise self._refusal("gives a loss without a gradient. Compute it from tokens.logprobs or tokens.logits")
-        if taken := [name for name in logged if not isinstance(name, str) or name in (*STEP_FIELDS, *_OWN_SUMS)]:
+        if taken := [name for name in logged if not isinstance(name, str) or name in (*TAKEN_NAMES, *_OWN_SUMS)]:
             raise self._refusal(f"logs {taken[0]!r}, which cannot be a metric's name here. Choose another")
         self._first_logged = sorted(logged) if self._first_logged is None else self._first_logged
         if sorted(logged) != self._first_logged:

@@ -5,6 +5,7 @@ from numbers import Integral
 from typing import Any
 
 from distrain.data.encode.token_ids import SpecialIds, looks_padded
+from distrain.data.limits import ModelLimits, past_the_vocabulary
 from distrain.data.prompt_rows import Prompt
 from distrain.data.row import IGNORE_INDEX
 from distrain.errors import UserError
@@ -13,17 +14,23 @@ from distrain.rollouts.sample import Sample
 from distrain.runtime.seeds import derive
 
 
-def check_prompts(model_class: Any, prompts: Sequence[Prompt], positions: int | None) -> None:
+def require_generation(model_class: Any) -> None:
     if not model_class.can_generate():
         raise UserError(
             f"{model_class.__name__} has no generate method. Let it inherit from transformers.GenerationMixin too."
         )
+
+
+def check_prompts(prompts: Sequence[Prompt], limits: ModelLimits, tokenizer: Any) -> None:
+    positions, vocabulary = limits.max_positions, limits.vocabulary(tokenizer)
     for number, prompt in enumerate(prompts, 1):
         name = f"Prompt {number}" if len(prompts) > 1 else "The prompt"
         if not prompt.ids:
             raise UserError(f"{name} is empty, and this model has no BOS to start from. Give it some text.")
         if positions and len(prompt.ids) >= positions:
             raise UserError(f"{name} has {len(prompt.ids)} tokens; the model takes from 1 to {positions - 1}.")
+        if vocabulary and max(prompt.ids) >= vocabulary:
+            raise past_the_vocabulary(name, max(prompt.ids), vocabulary)
 
 
 def check_counts(max_new_tokens: Any, n: Any) -> None:

@@ -5,7 +5,7 @@ import signal
 import threading
 import time
 from types import FrameType
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 SUPERVISED = "DISTRAIN_SUPERVISED"  # set for the ranks that `distrain train` starts
 _FIRST_PARENT = os.getppid()
@@ -27,7 +27,12 @@ def launcher_is_gone() -> bool:
 
 
 class StopRequest:
-    """A context that records stop signals in place of dying of them."""
+    """A context that records stop signals in place of dying of them.
+
+    Several may be open, as for two trainers. Each then gets every signal, and they may end in any order.
+    """
+
+    _open: ClassVar[list["StopRequest"]] = []
 
     def __init__(self, ranks: int) -> None:
         # Launchers pass a signal on to ranks that the terminal has already given it to, so theirs come twice.
@@ -40,22 +45,28 @@ class StopRequest:
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
             self._previous = {number: signal.signal(number, self._note) for number in stop_signals()}
+            self._open.append(self)
         return self
 
     def __exit__(self, *_: object) -> None:
+        if self not in self._open:
+            return
+        later = self._open[self._open.index(self) + 1 :]
+        self._open.remove(self)
+        if later:
+            later[0]._previous = self._previous
+            return
         for number, handler in self._previous.items():
             # A late copy of the signal must not turn a clean stop into a kill.
             signal.signal(number, signal.SIG_IGN if self._received and not self._second_interrupt_ends else handler)
 
     def _note(self, number: int, _: FrameType | None) -> None:
-        if (
-            number == signal.SIGINT
-            and self._second_interrupt_ends
-            and (number in self._received or self.interrupts_at_once)
-        ):
+        ends_at_once = number in self._received or all(each.interrupts_at_once for each in self._open)
+        if number == signal.SIGINT and self._second_interrupt_ends and ends_at_once:
             raise KeyboardInterrupt
-        self._received.append(number)
-        self._first_received_at = self._first_received_at or time.monotonic()
+        for request in self._open:
+            request._received.append(number)
+            request._first_received_at = request._first_received_at or time.monotonic()
 
     @property
     def seconds_waiting(self) -> float:

@@ -15,7 +15,7 @@ from distrain.rollouts.check import Decoding, choose_decoding
 from distrain.rollouts.decoder import Decoder
 from distrain.rollouts.live_sampler import LiveSampler
 from distrain.rollouts.media import with_images
-from distrain.rollouts.prompting import check_prompts, requests_for, samples_of
+from distrain.rollouts.prompting import check_prompts, requests_for, require_generation, samples_of
 from distrain.rollouts.requests import Request, Sampling
 from distrain.rollouts.sample import Sample
 from distrain.runtime.world import World
@@ -30,7 +30,8 @@ class LiveGenerator:
 
     def __init__(self, job: Job, metadata: ModelMetadata) -> None:
         self.job, self.metadata = job, metadata
-        self.positions = job.spec.limits().max_positions
+        self._limits = job.spec.limits()
+        self.positions = self._limits.max_positions
         self._style = job.corpus.prompt_style
         self.samples = self._read_samples()
         self._decoding: Decoding | None = None
@@ -39,7 +40,7 @@ class LiveGenerator:
     def encoder(self) -> PromptEncoder:
         if self.job.corpus.tokenizer is None:
             raise UserError("log.samples and generate need a tokenizer. Set model.tokenizer.")
-        corpus, refusal = self.job.corpus, NO_TOWER if self.job.spec.limits().processor_source else NO_PROCESSOR
+        corpus, refusal = self.job.corpus, NO_TOWER if self._limits.processor_source else NO_PROCESSOR
         return PromptEncoder(corpus.tokenizer, self._style, images=corpus.images, image_refusal=refusal)
 
     @functools.cached_property
@@ -61,7 +62,8 @@ class LiveGenerator:
         return self._checked(self.encoder.encode_all(prompts, self.job.recipe.data))
 
     def _checked(self, prompts: list[Prompt]) -> list[Prompt]:
-        check_prompts(self.job.lazy_model.model_class, prompts, self.positions)
+        require_generation(self.job.lazy_model.model_class)
+        check_prompts(prompts, self._limits, self.encoder.tokenizer)
         return prompts
 
     def decoding(self, world: World) -> Decoding:

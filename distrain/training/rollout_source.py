@@ -19,7 +19,7 @@ from distrain.objectives.on_policy import count_samples
 from distrain.rollouts.episodes import run_episodes
 from distrain.rollouts.groups import Group, reward_metrics, sample_metrics, spread_metrics
 from distrain.rollouts.notices import Notices
-from distrain.rollouts.prompting import check_prompts, text_of
+from distrain.rollouts.prompting import require_generation, text_of
 from distrain.rollouts.requests import Sampler, Sampling
 from distrain.rollouts.rewards import RewardError, Rewards
 from distrain.rollouts.tools import Tools
@@ -52,7 +52,7 @@ class RolloutSource:
         self.job, self.world, self.generator = job, module.world, generator
         self.objective, self.settings = job.recipe.objective, job.recipe.rollout
         self.prompts = CorpusSource(job)
-        check_prompts(job.lazy_model.model_class, [], None)
+        require_generation(job.lazy_model.model_class)
         self.sampler = sampler or generator.sampler(module.engine)
         self.rewards = Rewards(self.objective.rewards, self.objective.reward_weights)
         self.tools: Tools | None = None

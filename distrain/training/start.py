@@ -7,6 +7,8 @@ from dataclasses import dataclass
 
 from distrain.checkpoint.identity import Identity
 from distrain.data import store_datasets
+from distrain.data.cache import Cache
+from distrain.data.read.in_memory import stored_name
 from distrain.errors import UserError
 from distrain.recipe import Recipe
 from distrain.runtime import restarts
@@ -44,6 +46,7 @@ def started(recipe: Recipe, world: World, *, overwrite: bool, takes_any_rows: bo
         world.on_rank0(folder.lock)
         with StallWatch(world, folder, recipe.layout.timeout_minutes):
             recipe = store_datasets(recipe)
+            _require_one_recipe(recipe, world)
             with mirror_of(recipe, folder, world.rank) as mirror:
                 start = _find_start(recipe, folder, mirror, world, overwrite, takes_any_rows)
                 if start is None:  # an earlier start may have given up waiting for its last copy
@@ -52,6 +55,21 @@ def started(recipe: Recipe, world: World, *, overwrite: bool, takes_any_rows: bo
                 yield start
     finally:
         folder.unlock()
+
+
+def _require_one_recipe(recipe: Recipe, world: World) -> None:
+    """Each rank's script makes its own, perhaps from the time or an unseeded shuffle. Files may lie in other places."""
+    sources = {"data.train": recipe.data.train, "data.eval": recipe.data.eval or ()}
+    cache = Cache(recipe.data.cache_dir)
+    own: dict[str, object] = {key: [stored_name(each.path, cache) for each in of] for key, of in sources.items()}
+    own |= recipe.model_dump(mode="json", include={"output_dir", "seed", "train", "optim"})
+    first, *others = world.gather(own)
+    for rank, other in enumerate(others, 1):
+        if keys := [key for key in first if other[key] != first[key]]:
+            raise UserError(
+                f"Rank {rank}'s recipe differs from rank 0's in {' and '.join(keys)}. Give every rank the same recipe, "
+                "with all the rows, as distrain divides the work. Seed any shuffle alike, and put no time into a name."
+            )
 
 
 def _is_restarted_job(folder: RunFolder, mirror: NoMirror) -> bool:

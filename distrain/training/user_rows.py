@@ -14,7 +14,7 @@ import torch
 from distrain.data.row import Row
 from distrain.data.row_encoder import EncodedRows
 from distrain.errors import UserError
-from distrain.objectives.base import STEP_FIELDS
+from distrain.objectives.base import TAKEN_NAMES
 from distrain.objectives.given_loss import GivenLoss
 from distrain.recipe import ObjectiveConfig
 from distrain.recipe.classes import reference_to
@@ -112,7 +112,7 @@ def _numbers(metrics: Any) -> dict[str, float]:
     if not isinstance(metrics, Mapping | None):
         raise UserError(f'metrics is a {type(metrics).__name__}. Give {{"name": number}}.')
     for name, value in (metrics or {}).items():
-        if not isinstance(name, str) or name in STEP_FIELDS or name.startswith(("eval_", "eval/")):
+        if not isinstance(name, str) or name in TAKEN_NAMES or name.startswith(("eval_", "eval/")):
             raise UserError(f"metrics has {name!r}, which is taken or is no name. Choose another.")
         if not _is_a_number(value):
             raise UserError(f"metrics has a {type(value).__name__} for {name!r}. Give a number.")

@@ -361,6 +361,65 @@ def test_a_sample_of_pad_tokens_is_learned_whole(tmp_path):
 
 
 @slow
+def test_any_id_of_a_new_models_head_can_be_drawn_and_learned_and_no_other_is_a_prompt(tmp_path):
+    config = {key: value for key, value in tiny.config_keys("llama").items() if key != "vocab_size"}
+    model = {"config": config, "tokenizer": str(tiny.save_tokenizer(tmp_path / "tokenizer"))}
+    with distrain.Trainer(recipe_for(tmp_path, None) | {"model": model}) as trainer:
+        for words, prompts in {
+            "vocabulary of 320": {"input_ids": [4, 320]},
+            "as a row": [4, 5],
+            "bytes": b"Hi",
+        }.items():
+            with pytest.raises(distrain.UserError, match=words):
+                trainer.generate(prompts)
+        samples = trainer.generate({"input_ids": IDS[0]}, n=4, temperature=9.0, max_new_tokens=8)
+        assert max(max(sample.ids) for sample in samples) >= len(trainer.tokenizer)
+        assert trainer.step([sample.row for sample in samples])["tokens"] == sum(4 + len(each.ids) for each in samples)
+
+
+@slow
+def test_no_metric_takes_the_place_of_the_runs_own_records(tmp_path, model_of, monkeypatch):
+    with distrain.Trainer(recipe_for(tmp_path, model_of("llama"))) as trainer:
+        with pytest.raises(distrain.UserError, match="'rollouts', which is taken"):
+            trainer.step(ROWS, metrics={"rollouts": 8})
+        trainer.step(ROWS, metrics={"best": 0.9, "steps": 7, "recipe": 2})
+    assert lines_of(tmp_path)[0]["steps"] == 7 and status_of(tmp_path)["steps"] is None
+    monkeypatch.setenv("HOME", str(tmp_path))
+    distrain.export("~/run", "~/exported")
+    assert (tmp_path / "exported" / "model.safetensors").exists()
+
+
+@slow
+def test_two_trainers_both_get_a_signal_and_may_close_in_any_order(tmp_path, model_of):
+    before = process_state()
+    first, second, third = (distrain.Trainer(recipe_for(tmp_path / name, model_of("llama"))) for name in "abc")
+    first.close()
+    assert callable(signal.getsignal(signal.SIGTERM))
+    signal.raise_signal(signal.SIGTERM)
+    for trainer in (second, third):
+        with pytest.raises(SystemExit), trainer:
+            trainer.step(ROWS)
+    assert [status_of(tmp_path / name)["stopped_by"] for name in "bc"] == ["SIGTERM"] * 2
+    assert process_state() == before
+
+
+def start_with_own_keys(folder, model):
+    rank, errors = int(os.environ["RANK"]), []
+    for keys in ({"data": {"train": ROWS[rank:]}}, {"output_dir": str(folder / str(rank)), "seed": rank}):
+        with pytest.raises(distrain.UserError) as raised:
+            distrain.Trainer(recipe_for(folder, model, **keys))
+        errors.append(str(raised.value))
+    return errors
+
+
+@slow
+def test_ranks_with_different_recipes_get_one_error(tmp_path, model_of):
+    first, second = Ranks(2, start_with_own_keys, tmp_path, model_of("llama")).results()
+    assert first == second and not any((tmp_path / name).exists() for name in ("run", "0", "1"))
+    assert "in data.train. " in first[0] and "in output_dir and seed. " in first[1]
+
+
+@slow
 def test_the_first_example_of_the_docs_runs(tmp_path, chat_model, monkeypatch):
     page = (Path(distrain.__file__).parents[1] / "docs" / "python.md").read_text()
     example = re.search("```python\n(.*?)```", page, re.DOTALL)[1]

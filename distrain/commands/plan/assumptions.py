@@ -1,7 +1,6 @@
 """Stand-ins for what a plan may have to do without: the data, and a device that can check a large model's kernels."""
 
 import copy
-import math
 import re
 from contextlib import suppress
 from dataclasses import replace
@@ -14,10 +13,11 @@ from distrain.data import Corpus
 from distrain.data.assumed_rows import AssumedRows
 from distrain.data.corpus import new_tokens_of
 from distrain.data.encode.tokenizer import adapt_tokenizer, load_tokenizer
+from distrain.data.limits import padded_vocabulary
 from distrain.errors import UserError
 from distrain.kernels.base import KernelConfig
 from distrain.kernels.registry import GROUPED_QUERY_ATTENTION, ONEDNN, VARLEN_ATTENTION, select_kernels
-from distrain.models.spec import VOCABULARY_MULTIPLE, may_have_mtp_layers, model_limits
+from distrain.models.spec import may_have_mtp_layers, model_limits
 from distrain.modules.distinct_layers import copy_with_distinct_layers
 from distrain.planner.peak_memory import Machine
 from distrain.recipe import Recipe, TrainedTokenizer
@@ -45,7 +45,7 @@ def assumed_job(recipe: Recipe, machine: Machine, row_tokens: int | None = None)
         if (tokenizer := load_tokenizer(recipe, limits)) is not None:
             adapt_tokenizer(tokenizer, recipe)
     elif limits.vocab_size is None:
-        size = math.ceil(recipe.model.tokenizer.vocab_size / VOCABULARY_MULTIPLE) * VOCABULARY_MULTIPLE
+        size = padded_vocabulary(recipe.model.tokenizer.vocab_size)
         recipe = changed(recipe, "model", config_overrides=recipe.model.config_overrides | {"vocab_size": size})
     documents = 2 if recipe.objective.takes_pairs else 1  # each is the prompt and one answer
     rows: Any = AssumedRows(documents * (row_tokens or longest), documents * longest)

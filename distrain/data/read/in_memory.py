@@ -70,6 +70,11 @@ def is_stored(path: str, cache: Cache) -> bool:
     return cache.root / "datasets" in Path(path).parents[:2]
 
 
+def stored_name(path: str, cache: Cache) -> Path | None:
+    """For data that was in memory, a name that follows from its content alone."""
+    return Path(path).relative_to(cache.root) if is_stored(path, cache) else None
+
+
 def plain_rows(rows: Any, title: str = "rows") -> Iterator[dict[str, Any]]:
     """The dicts of a list, DataFrame or `Dataset`, with Python's own values in place of arrays and tensors."""
     if isinstance(rows, GivenRows):
@@ -84,20 +89,21 @@ def plain_rows(rows: Any, title: str = "rows") -> Iterator[dict[str, Any]]:
         if not isinstance(row, Mapping):
             raise UserError(f'{title}[{index}] is a {type(row).__name__}, but a row is a dict such as {{"text": ...}}.')
         try:
-            yield _plain(row)
+            yield plain_value(row)
         except RecursionError:
             raise UserError(f"{title}[{index}]: {TOO_DEEP}.") from None
 
 
-def _plain(value: Any) -> Any:
+def plain_value(value: Any) -> Any:
+    """With dicts, lists and numbers in place of other mappings, tuples, arrays and tensors."""
     if type(value) in _SCALARS:
         return value
     if isinstance(value, Mapping):
-        return {str(key): _plain(item) for key, item in value.items()}
+        return {str(key): plain_value(item) for key, item in value.items()}
     if hasattr(value, "tolist"):
         value = value.tolist()
     if isinstance(value, list | tuple):
-        return list(value) if _SCALARS.issuperset(map(type, value)) else list(map(_plain, value))
+        return list(value) if _SCALARS.issuperset(map(type, value)) else list(map(plain_value, value))
     return float(value) if isinstance(value, decimal.Decimal) else value
 
 
