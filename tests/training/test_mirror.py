@@ -122,10 +122,13 @@ def test_the_copy_keeps_the_best_and_the_lasting_checkpoints_across_a_restore(tm
 def test_a_store_that_goes_down_costs_no_step_and_the_same_command_completes_the_copy(
     trial, bucket, unbroken, monkeypatch, capsys, mode
 ):
-    keys = with_callback(monkeypatch, lambda step: bucket.server.set_mode(mode))
+    def go_down(step):
+        bucket.server.set_mode(mode)
+        if mode == "hanging":
+            patch.setattr(object_store, "SILENT_SECONDS", 0.2)
+
+    keys = with_callback(monkeypatch, go_down)
     with monkeypatch.context() as patch:
-        patch.setattr(object_store, "SILENT_SECONDS", 10 if mode == "failing" else 1.5)
-        patch.setattr(lease, "RENEWAL_SECONDS", 1000)
         trial.train(**keys)
     assert "is not up to date" in capsys.readouterr().out
     assert_same_run(trial, unbroken, exactly=True)
