@@ -12,7 +12,7 @@ from distrain.data.encode.content import Message
 from distrain.data.encode.template import OTHER_TEMPLATE, ChatTemplate
 from distrain.errors import UserError
 from distrain.recipe import DataConfig
-from distrain.recipe.classes import find_code, reference_to
+from distrain.recipe.classes import find_all, reference_to
 
 
 def offering(tools: Sequence[Any], data: DataConfig) -> DataConfig:
@@ -41,10 +41,9 @@ def call_format_of(tokenizer: Any, data: DataConfig, first_prompt: Sequence[int]
 def find_tools(references: Sequence[Any]) -> dict[str, Callable[..., Any]]:
     """The functions of `rollout.tools`, by the names under which the model calls them."""
     tools: dict[str, Callable[..., Any]] = {}
-    for reference in references:
-        function = find_code(reference, "rollout.tools")
+    for function in find_all({"rollout.tools": references})[0]:
         if not getattr(function, "__name__", "").isidentifier():
-            raise UserError(f"rollout.tools: {reference_to(reference)} has no name to call it by. Define it with def.")
+            raise UserError(f"rollout.tools: {reference_to(function)} has no name to call it by. Define it with def.")
         if tools.setdefault(function.__name__, function) is not function:
             raise UserError(f"rollout.tools has two functions named {function.__name__}. Rename one.")
     return tools

@@ -5,7 +5,7 @@ import importlib
 import inspect
 import sys
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -44,10 +44,10 @@ def reference_to(code: Any) -> Any:
     return f"{file if stands_alone else named.__module__}:{name}"
 
 
-def find_all(references: Sequence[Any], key: str) -> list[Any]:
-    """`find_code` for a list. A file is run once, so that its functions share its state, such as a loaded judge."""
+def find_all(references: Mapping[str, Sequence[Any]]) -> list[list[Any]]:
+    """`find_code` for each key's list. A file is run once, so that its functions share its state, such as a judge."""
     module_of = functools.cache(_module_of)
-    return [find_code(reference, key, module_of) for reference in references]
+    return [[find_code(each, key, module_of) for each in listed] for key, listed in references.items()]
 
 
 def find_code(reference: Any, key: str, module_of: Callable[[Path], ModuleType] | None = None) -> Any:

@@ -14,7 +14,6 @@ import numpy as np
 
 from distrain.data.prompt_examples import REWARD_ARGUMENTS, PromptRow
 from distrain.errors import RunError, UserError
-from distrain.recipe.classes import find_all
 from distrain.rollouts.concurrency import ConcurrentCalls
 from distrain.rollouts.groups import Group, Scores
 
@@ -134,8 +133,7 @@ class Reward:
 class Rewards:
     """A recipe's reward functions. Each is called once on the groups that it is given, and all of them at once."""
 
-    def __init__(self, references: Sequence[Any], weights: Sequence[float] | None) -> None:
-        functions = find_all(references, KEY)
+    def __init__(self, functions: Sequence[Any], weights: Sequence[float] | None) -> None:
         names = _distinct(list(map(_name_of, functions)))
         self.functions = list(map(Reward, functions, names, weights or [1.0] * len(names)))
         self._concurrent = ConcurrentCalls(dict(zip(names, functions, strict=True)))

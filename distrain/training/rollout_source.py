@@ -16,6 +16,7 @@ from distrain.data.row import Row
 from distrain.data.tool_prompts import find_tools
 from distrain.errors import UserError
 from distrain.objectives.on_policy import count_samples
+from distrain.recipe.classes import find_all
 from distrain.rollouts.episodes import run_episodes
 from distrain.rollouts.groups import Group, reward_metrics, sample_metrics, spread_metrics
 from distrain.rollouts.notices import Notices
@@ -54,10 +55,11 @@ class RolloutSource:
         self.prompts = CorpusSource(job)
         require_generation(job.lazy_model.model_class)
         self.sampler = sampler or generator.sampler(module.engine)
-        self.rewards = Rewards(self.objective.rewards, self.objective.reward_weights)
+        rewards, tools = find_all({"objective.rewards": self.objective.rewards, "rollout.tools": self.settings.tools})
+        self.rewards = Rewards(rewards, self.objective.reward_weights)
         self.tools: Tools | None = None
         if call_format := job.corpus.call_format:
-            self.tools = Tools(find_tools(self.settings.tools), call_format, self.settings.max_turns, self.world)
+            self.tools = Tools(find_tools(tools), call_format, self.settings.max_turns, self.world)
         self.columns = [name for roles in job.corpus.fields.values() for name in roles.get(FOR_REWARDS, ())]
         self.notices = Notices(self.settings, job.length.steps)
         self._check_rewards()

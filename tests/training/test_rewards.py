@@ -21,6 +21,7 @@ import distrain
 from distrain import RolloutConfig, UserError
 from distrain.data.prompt_examples import PromptRow
 from distrain.data.read.in_memory import store_datasets
+from distrain.recipe.classes import find_all
 from distrain.rewards import final_number, has_form
 from distrain.rollouts.episodes import Episode
 from distrain.rollouts.groups import Group, reward_metrics
@@ -164,7 +165,9 @@ def test_the_functions_of_one_file_share_its_state_and_a_running_file_is_not_run
         "def second(line): return [len(seen)] * len(line)\n"
         "assert find_code(f'{__file__}:first', 'key') is first\n"
     )
-    assert scores(Rewards([f"{file}:first", f"{file}:second"], None), groups=1)["second"] == [1, 1]
+    (tool,), rewards = find_all({"tools": [f"{file}:first"], "rewards": [f"{file}:first", f"{file}:second"]})
+    tool([])
+    assert scores(Rewards(rewards, None), groups=1)["second"] == [2, 2]
 
 
 def test_async_functions_run_together_and_beside_plain_ones():
