@@ -52,23 +52,22 @@ class SlowRankWatch:
     """Times a rank's own work in each step, and compares the ranks now and then. A lone rank does nothing."""
 
     def __init__(self, engine: Engine) -> None:
-        self.world, self._stats = engine.world, engine.context.stats
+        self.world, self._engine, self._stats = engine.world, engine, engine.context.stats
         self._layers_wait = engine.dims.expert > 1 or engine.dims.context > 1  # they then have collectives in them
         self._spans: list[tuple[Any, Any]] = []
         self._began: Any = None
         self._is_timing, self._work, self._reading = False, 0.0, 0.0
         self._samples: list[list[float]] = []
         self._named: set[int] = set()
-        self._last = time.perf_counter(), self.world.waits.seconds
-        if self.world.size > 1:
-            self._add_hooks(engine)
+        self._has_started, self._last = False, (0.0, 0.0)
 
-    def _add_hooks(self, engine: Engine) -> None:
-        """They lie inside the engine's own, which gather and free a layer's weights."""
-        for layer in decoder_layers(engine.lazy_model.model).values():
+    def _start(self) -> None:
+        """At the first step. The hooks lie inside the engine's own, which gather and free a layer's weights."""
+        self._has_started, self._last = True, (time.perf_counter(), self.world.waits.seconds)
+        for layer in decoder_layers(self._engine.lazy_model.model).values():
             layer.register_forward_pre_hook(self._layer_begins)
             layer.register_forward_hook(self._layer_ends, prepend=True)
-        engine.objective.register_forward_hook(self._loss_ends, prepend=True)
+        self._engine.objective.register_forward_hook(self._loss_ends, prepend=True)
 
     def _now(self) -> Any:
         if self.world.device.type != "cuda":
@@ -96,6 +95,8 @@ class SlowRankWatch:
 
     def time_forward_of(self, batch: MicroBatch) -> None:
         if self.world.size > 1:
+            if not self._has_started:
+                self._start()
             lengths = () if self._layers_wait else batch.document_lengths
             self._work = self._stats.flops(sum(lengths), len(batch.target_N), sum(each**2 for each in lengths))
             self._is_timing, self._spans, self._began = True, [], None

@@ -56,6 +56,7 @@ class TrainModule:
 
     engine: Engine
     loader: BatchLoader
+    slow_ranks: SlowRankWatch
 
     @property
     def objective(self) -> Objective:
@@ -85,7 +86,7 @@ class TrainModule:
         progress.updates += not cause
         progress.total_tokens += batch.counts["tokens"]
         progress.skipped_in_a_row = 0 if is_finite else progress.skipped_in_a_row + 1
-        self._slow_ranks.end_step()
+        self.slow_ranks.end_step()
         return StepReport(
             step, lr, grad_norm, batch.counts["tokens"], progress.total_tokens, batch.flops, metrics, cause
         )
@@ -112,10 +113,6 @@ class TrainModule:
         metrics = {"loss": math.nan}
         return StepReport(progress.step, lr, math.nan, 0, progress.total_tokens, 0.0, metrics, "train.skip_steps")
 
-    @functools.cached_property
-    def _slow_ranks(self) -> SlowRankWatch:
-        return SlowRankWatch(self.engine)
-
     def _accumulate_and_update(
         self,
         batch: RankBatch,
@@ -129,7 +126,7 @@ class TrainModule:
         logs_layers = context.recipe.log.layers and step % context.recipe.log.layers == 0
         for scale in loss_scale.scales_to_try(progress, context.precision):
             sums = self._accumulate(batch, step, scale)
-            with self._slow_ranks.reading():
+            with self.slow_ranks.reading():
                 meanwhile()
             layers = LayerNorms(engine.lazy_model.trainable) if logs_layers else None
             norm_limit = limits.norm_limit(sums.loss_on_device) if limits else None
@@ -145,7 +142,7 @@ class TrainModule:
         for index, micro_batch in enumerate(self.loader.micro_batches(batch)):
             seed_device(world.device, derive(seed, "dropout", step, world.rank, index))
             if index == 0:
-                self._slow_ranks.time_forward_of(micro_batch)
+                self.slow_ranks.time_forward_of(micro_batch)
             self.engine.accumulate(micro_batch, batch.counts, scale, last=index == len(batch.groups) - 1)
         return self.objective.take_sums(world)
 

@@ -8,8 +8,10 @@ import time
 import numpy as np
 import pytest
 
+import distrain
 from distrain.runtime.stalls import Answer, absent_ranks
 from distrain.training.slow_ranks import slowness
+from tests.support.ranks import Ranks
 from tests.support.runs import Trial
 
 HOST = socket.gethostname()
@@ -43,6 +45,21 @@ def stalling_loss(tokens, calls=[]):  # noqa: B006
 def test_a_slow_rank_is_named_once(tmp_path, model_of, keys, how):
     trial = Trial(tmp_path, model_of("llama"), train__steps=16, data__eval=None, **keys).train(2)
     assert trial.output.count("is slower") == 1 and f"Rank 1 on {HOST} is slower than the others: {how}" in trial.output
+
+
+def own_loop(recipe, rows):
+    with distrain.Trainer(recipe) as trainer:
+        for _ in range(16):
+            trainer.step(rows, loss=slow_loss)
+
+
+@pytest.mark.slow
+def test_a_slow_rank_is_named_in_a_loop_with_its_own_loss(tmp_path, model_of):
+    trial = Trial(tmp_path, model_of("llama"), train__steps=16, data__eval=None)
+    file, *overrides = trial.words()
+    ranks = Ranks(2, own_loop, distrain.load_recipe(file, overrides), trial.rows)
+    ranks.results()
+    assert f"Rank 1 on {HOST} is slower than the others" in ranks.output
 
 
 @pytest.mark.parametrize(

@@ -24,6 +24,7 @@ from distrain.runtime.world import World
 from distrain.training.batch_loader import BatchLoader, RowList
 from distrain.training.setup.planning import Plan, length_bound
 from distrain.training.setup.preparing import Job
+from distrain.training.slow_ranks import SlowRankWatch
 from distrain.training.train_module import TrainModule
 
 
@@ -49,7 +50,7 @@ def build(job: Job, plan: Plan, world: World) -> TrainModule:
     )
     if job.trains:
         engine.start(job.checkpoint, _dummy_step_batch(job, plan, loader))
-    return TrainModule(engine, loader)
+    return TrainModule(engine, loader, SlowRankWatch(engine))
 
 
 def _decoder(job: Job, world: World) -> ImageDecoder | None:
