@@ -150,9 +150,9 @@ class RunCopy:
 
     def clear(self) -> None:
         """For --overwrite. The status stays until it is replaced: it shows that a run wrote the rest."""
+        self.remove_final()  # first: no start replaces one that has no checkpoint beside it
         for step in self.begun_steps:
             self.remove_checkpoint(step)
-        self.remove_final()
         self._remove(self.logs)
 
 

@@ -47,14 +47,16 @@ class Upload:
         status = self.folder.status()  # now, so that it claims nothing that the copy lacks
         status.pop("mirror", None)
         self.copy.refresh(is_own=True)
-        if not self._status and status.get("status") != "finished":
-            self._send_status(status)  # it marks the folder as a run's, and names the job for a requeue
+        is_finished = status.get("status") == "finished"
+        if not self._status and not (is_finished and self.copy.status()):
+            # It marks the folder as a run's, and names the job for a requeue. The copy is not finished yet.
+            self._send_status(status | {"status": "running"} if is_finished else status)
         remove(self.folder.being_mirrored)
         try:
             self._send_checkpoints()
         except _Pruned:
             return
-        if status.get("status") == "finished":
+        if is_finished:
             self._send_final()
         self._send_status(status)
 

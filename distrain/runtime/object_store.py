@@ -21,6 +21,7 @@ SILENT_SECONDS = 60  # a store that has neither answered nor moved a byte for th
 _URL = re.compile(r"(?:\w+::)*[A-Za-z][\w+.-]*://")
 _S3_WITH_KEYS = re.compile(r"(s3a?://)([^/:@]+):([^@]+)@(.*)", re.DOTALL)
 _BLOCK_BYTES = 1 << 23
+_LASTING_ERRORS = (PermissionError, FileNotFoundError, NotADirectoryError)
 
 
 def is_url(path: object) -> bool:
@@ -91,7 +92,7 @@ class Remote:
         except StoreError:
             raise
         except Exception as error:
-            is_lasting = isinstance(error, PermissionError | FileNotFoundError) or "Credentials" in type(error).__name__
+            is_lasting = isinstance(error, _LASTING_ERRORS) or "Credentials" in type(error).__name__
             text = " ".join(str(error).split()).rstrip(".")
             raise StoreError(redact_quoted(f"{type(error).__name__}: {text}", self._url)[:400], is_lasting) from None
         self.note_answer()

@@ -13,6 +13,7 @@ from distrain.errors import UserError
 from distrain.recipe import Recipe
 from distrain.recipe.saved import changes, saved_form, value_at
 from distrain.runtime.files import building, json_object_in, remove, write_json
+from distrain.runtime.object_store import is_url
 from distrain.runtime.run_folder import RunFolder
 from distrain.runtime.world import World
 from distrain.training.setup.preparing import REFERENCE_MODEL, Job
@@ -27,6 +28,11 @@ _RECORD, _LINKS = "origin.json", "checkpoint"  # in a run's `origin` folder
 
 def branch_point(recipe: Recipe, folder: RunFolder, world: World, *, overwrite: bool) -> Checkpoint:
     """The origin, with the progress that the branch starts with. A relaunch gets that of the first launch."""
+    if is_url(recipe.checkpoint.resume_from):
+        raise UserError(
+            "checkpoint.resume_from must be a local path: download that checkpoints/step-N first. To go on with a "
+            "mirrored run itself, set only checkpoint.mirror, and an output_dir of the copy's name."
+        )
     place = Path(recipe.checkpoint.resume_from or "").expanduser()
     first = None if overwrite else world.on_rank0(lambda: _first_origin(place, folder))
     if first or (place / MANIFEST).is_file():

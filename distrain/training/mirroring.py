@@ -109,6 +109,10 @@ class Mirror(NoMirror):
         label = copy.remote.label
         if foreign := copy.foreign_file():
             raise UserError(f"{label} holds {foreign}, which no distrain run wrote. {_ANOTHER_PLACE}.")
+        if not copy.steps and copy.final_notes().get("run_id") not in (None, own_id):
+            raise UserError(
+                f"{label} holds a run's final/, and no checkpoint to go on from. {_ANOTHER_PLACE}; or remove that copy."
+            )
         theirs = next(filter(None, map(copy.identity, reversed(copy.steps))), None)
         if theirs is None or theirs.run_id == own_id:
             return

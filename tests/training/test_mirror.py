@@ -13,6 +13,7 @@ import torch
 from distrain.cli import main
 from distrain.errors import UserError
 from distrain.mirror import background, lease
+from distrain.mirror.run_copy import RunCopy
 from distrain.runtime import object_store
 from distrain.runtime.object_store import Remote
 from tests.support import s3
@@ -171,6 +172,33 @@ def test_only_its_own_run_may_write_to_a_copy(trial, tmp_path, model, bucket, ca
     bucket.put("runs/run/final/mine.txt", b"")
     trial.train(1, "--overwrite", optim__lr=0.5, train__stop_at_step=1)
     assert copied_files(bucket) == local_files(trial.out) | {"final/mine.txt": b""}
+
+
+def test_a_result_whose_checkpoints_were_removed_is_not_replaced(tmp_path, model, capsys):
+    trial = Trial(tmp_path / "a", model, train__steps=1, checkpoint__mirror=tmp_path / "store").train()
+    copy = tmp_path / "store" / "run"
+    shutil.rmtree(copy / "checkpoints")
+    result = local_files(copy)
+    other = Trial(tmp_path / "b", model, **trial.keys)
+    assert "no checkpoint to go on from" in other.refusal(capsys) and local_files(copy) == result
+    assert "must be a local path" in other.refusal(
+        capsys, checkpoint__mirror=None, checkpoint__resume_from=f"file://{copy}"
+    )
+    assert "NotADirectoryError" in other.refusal(capsys, checkpoint__mirror=other.data)
+    assert local_files(trial.train().out) == local_files(copy)
+
+
+def test_the_first_copy_of_a_finished_run_may_be_cut_short(tmp_path, model, monkeypatch):
+    def fail(*_):
+        raise object_store.StoreError("it is down")
+
+    trial = Trial(tmp_path / "a", model, train__steps=1).train()
+    with monkeypatch.context() as patch:
+        patch.setattr(RunCopy, "write_manifest", fail)
+        assert trial.train(checkpoint__mirror=tmp_path / "store").status()["mirror"] == "behind"
+    trial.train(checkpoint__mirror=tmp_path / "store")
+    assert local_files(tmp_path / "store" / "run") == local_files(trial.out)
+    assert json.loads((tmp_path / "store" / "run" / "status.json").read_text())["status"] == "finished"
 
 
 def test_a_requeued_job_that_lost_its_folder_does_not_overwrite_its_copy(trial, monkeypatch, capsys):
