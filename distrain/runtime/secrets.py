@@ -35,7 +35,8 @@ def _compile(*patterns: str) -> list[re.Pattern[str]]:
 
 _IN_ADDRESSES = _compile(
     r"(://)(?!(?:[\w.-]+:)?\$[\w{(])[^/\s]+(?=@)",
-    r"(://)[^/\s:@]+:(?!\d*/|\$[\w{(])[^\s@]+(?=@)",  # an S3 secret may have slashes; a port is no secret
+    # An S3 secret may have slashes, and a port is no secret. A `Path` makes one slash of the scheme's two.
+    r"(://?)[^/\s:@]+:(?!\d*/|\$[\w{(])[^\s@]+(?=@)",
     r"([?&][\w-]{0,40}(?:token|key|sig|signature|password|secret|credential)=)(?!\$)[^\s&\"']+",
     r"(hooks\.slack\.com/services/|discord\.com/api/webhooks/)[\w/-]+",
     rf"()(?<![\w-])(?-i:{_TOKEN_FORMATS})",

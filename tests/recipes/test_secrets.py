@@ -101,6 +101,10 @@ def test_a_named_secret_in_a_log_line_is_hidden(secret):
     assert "hunter2" not in redact(f"Cannot run 'export {secret}'")
 
 
+def test_a_url_that_was_taken_for_a_path_is_hidden():
+    assert redact("There is no s3:/key:hunter2@bucket/run.") == "There is no s3:/<hidden>@bucket/run."
+
+
 def test_what_is_shared_holds_no_shell_line_and_still_loads():
     recipe = load_recipe(RECIPE | {"slurm": {"setup": ["unlock hunter2"], "args": ["--comment=hunter2"], "time": 5}})
     shared = shareable_form(recipe)
