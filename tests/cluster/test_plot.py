@@ -106,6 +106,14 @@ def test_a_branch_of_a_branch_is_drawn_from_its_branch_point(distrain, axis, pla
     assert [float(row["x"]) for row in csv.DictReader(Path("all.csv").read_text().splitlines())] == places
 
 
+def test_a_branch_whose_origin_is_gone_begins_at_its_own_count_of_tokens(distrain):
+    write_branched_runs()
+    Path("root", "metrics.jsonl").unlink()
+    Path("annealed", "metrics.jsonl").write_text('{"step": 3, "loss": 1, "tokens": 50, "total_tokens": 250}\n')
+    distrain("plot", "annealed", "--x", "tokens", "-o", "all.csv")
+    assert [float(row["x"]) for row in csv.DictReader(Path("all.csv").read_text().splitlines())] == [250]
+
+
 def test_several_runs_end_with_their_differences_and_results(distrain):
     write_branched_runs()
     printed = distrain("plot", "root", "annealed", "-o", "all.csv").out

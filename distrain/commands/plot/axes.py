@@ -47,6 +47,9 @@ def _start_of(run: Curves, axis: str, others: Sequence[Curves], seen: frozenset[
             return of_parent[origin["step"]]
     if axis == "step":
         return origin["step"]
+    first = run.by_step.get(step_before + 1, {})
+    if axis == "tokens" and (earlier := first.get("total_tokens", 0) - first.get("tokens", 0)) > 0:
+        return earlier
     log.info("%s is drawn from 0: the metrics of %s, which it branched from, are gone.", run.name, origin["path"])
     return 0
 

@@ -30,7 +30,7 @@ def _differing_keys(runs: Sequence[Curves]) -> Iterator[list[str]]:
 def _flattened(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
     if isinstance(value, list) and any(isinstance(item, dict) for item in value):
         value = dict(enumerate(value))
-    if not isinstance(value, dict):
+    if not isinstance(value, dict) or "1" in value:  # stages are one value, as another run may have a number there
         yield key, value
         return
     for inner, item in value.items():
