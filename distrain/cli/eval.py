@@ -31,8 +31,9 @@ def run(args: argparse.Namespace) -> None:
         recipe, of_run = recipe_of_run(Path(args.recipe))
         recipe = load_recipe(recipe, args.overrides)
     if args.tasks is not None:
-        recipe = with_other_tasks(recipe, args.tasks, args.limit)
-    elif args.limit:
+        has_own_limit = any(word.startswith("train.eval_task_limit=") for word in args.overrides)
+        recipe = with_other_tasks(recipe, args.tasks, recipe.train.eval_task_limit if has_own_limit else None)
+    if args.limit:
         recipe = load_recipe(recipe, [f"train.eval_task_limit={args.limit}"])
     if (args.limit or args.tasks is not None) and not recipe.train.eval_tasks:
         raise UserError("There is no task to score. Name some, as in --tasks piqa,arc_easy.")

@@ -11,7 +11,7 @@ import torch
 from distrain.recipe.metric_names import LAYER_METRICS
 from distrain.runtime.world import World
 
-_WRAPPERS = re.compile(r"^(base_model\.|model\.|language_model\.|transformer\.)+")
+_WRAPPERS = re.compile(r"^((base_model|model|language_model|text_model|transformer|decoder|backbone|gpt_neox)\.)+")
 
 
 class MasterPart(NamedTuple):

@@ -165,6 +165,7 @@ def _shortened(recipe: Recipe, ranks: int) -> Recipe:
         *("callbacks=[]", "rollout.server=null", "train.best=null", "train.eval_at_start=false"),
         *("train.eval_tasks=[]", "data.eval_rows=0", f"train.global_batch_size={rows}"),
         *(f"train.steps={STEPS}", "train.stop_at_step=null", "optim.warmup_steps=0", "optim.decay_steps=null"),
+        "train.skip_steps=[]",
         "optim.weight_decay=0",  # it would move a weight that gets no update
         *(f"optim.groups.{index}.weight_decay=0" for index in range(len(recipe.optim.groups))),
         *("optim.schedule=constant", 'checkpoint={"every_epoch": false}', 'log={"to": []}'),
