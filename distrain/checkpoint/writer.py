@@ -103,6 +103,10 @@ class CheckpointWriter:
         if saving:
             saving.result(seconds)
 
+    def close(self) -> None:
+        """Ends the thread, once its work is done."""
+        self._thread.shutdown()
+
     @property
     def failed(self) -> bool:
         return bool(self._saving and self._saving.done() and self._saving.exception())

@@ -137,6 +137,7 @@ class Run:
         except BaseException as error:
             self._fail(error)
             raise
+        self.saver.writer.close()
 
     def begin(self) -> None:
         """Makes the folder that of a running run, and runs the hooks that are due before the next step."""

@@ -8,6 +8,7 @@ import re
 import signal
 import subprocess
 import sys
+import threading
 import weakref
 from pathlib import Path
 
@@ -383,6 +384,9 @@ def test_no_metric_takes_the_place_of_the_runs_own_records(tmp_path, model_of, m
         with pytest.raises(distrain.UserError, match="'rollouts', which is taken"):
             trainer.step(ROWS, metrics={"rollouts": 8})
         trainer.step(ROWS, metrics={"best": 0.9, "steps": 7, "recipe": 2})
+        threads = set(threading.enumerate())
+        trainer.finish()
+        assert set(threading.enumerate()) <= threads
     assert lines_of(tmp_path)[0]["steps"] == 7 and status_of(tmp_path)["steps"] is None
     monkeypatch.setenv("HOME", str(tmp_path))
     distrain.export("~/run", "~/exported")
