@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Collection
+from collections.abc import Mapping
 from typing import Any
 
 import yaml
@@ -28,7 +28,7 @@ def model_card(
     notes: dict[str, Any],
     source: ModelSource,
     lazy_model: LazyModel,
-    files: Collection[str],
+    files: Mapping[str, bytes],
     form: Form,
     shortfall: str | None,
 ) -> str:

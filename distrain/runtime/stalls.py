@@ -165,7 +165,7 @@ def _collectives_started(world: World) -> dict[str, int]:
     """For each process group that this rank is in, but for the one that saves in the background."""
     groups = dict(dist.distributed_c10d._world.pg_group_ranks)
     return {
-        f"{group.group_name} from rank {min(ranks)}": group._get_sequence_number_for_group()
+        f"{group.group_name} from rank {min(ranks)}": group._get_sequence_number_for_group()  # type: ignore[attr-defined]
         for group, ranks in groups.items()
         if isinstance(group, dist.ProcessGroup) and group is not world.saving_group
     }

@@ -19,6 +19,8 @@ from distrain.training.intervals import evaluation_interval
 from distrain.training.setup import Job, Plan
 from distrain.training.setup.plan_notes import plan_notes
 
+_SERVER_KEYS = ("rollout.weights_dir", "rollout.concurrency", "rollout.max_sampler_gap")
+
 
 def parameter_counts(job: Job) -> dict[str, int]:
     stats = job.stats
@@ -235,6 +237,11 @@ def _keys_without_effect(job: Job, plan: Plan) -> list[str]:
         "train.eval_at_start": (
             not (job.is_evaluated or recipe.log.samples or recipe.callbacks) and "there is no evaluation data"
         ),
+        "rollout.max_turns": not recipe.rollout.tools and "there are no rollout.tools",
+        **dict.fromkeys(_SERVER_KEYS, not recipe.rollout.server and "there is no rollout.server"),
+        "checkpoint.mirror_wait_minutes": not recipe.checkpoint.mirror and "there is no checkpoint.mirror",
+        "train.skip_steps": min(recipe.train.skip_steps, default=0) > job.length.steps and "the run ends before them",
+        "log.layers": (recipe.log.layers or 0) > job.length.steps and "the run ends before that step",
         "log.sample_tokens": not recipe.log.samples and "there are no log.samples",
         "model.freeze": not job.lazy_model.frozen_by_recipe and "those weights are frozen already",
         "model.train_vision": not job.images and "there are no images",

@@ -161,9 +161,9 @@ def _network_notes(time: dict[str, Any], seconds: float) -> list[str]:
 
 
 def _assumed_rows_notes(job: Job) -> list[str]:
-    length, notes = job.corpus.max_length, []
     if not isinstance(job.corpus.train, AssumedRows):
         return []
+    length, notes = job.corpus.max_length, []
     if not job.recipe.data.max_length and length > DEFAULT_MAX_LENGTH:
         notes.append(f"this plan is for examples; running text needs data.max_length={length} to make such rows")
     if job.spec.limits().processor_source:

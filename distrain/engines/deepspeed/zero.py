@@ -125,7 +125,7 @@ class ZeroEngine(Engine):
         """The trained tensors in one of DeepSpeed's flat partitions of master weights."""
         for name, parameter in self.trainable.items():
             if (place := self._place_of(parameter)) and place[0] is flat:
-                yield MasterPart(name, flat[place[1]], flat.grad[place[1]])
+                yield MasterPart(name, flat[place[1]], flat.grad[place[1]])  # type: ignore[index]
 
     def _place_of(self, parameter: Any) -> tuple[torch.Tensor, slice] | None:
         """The flat partition that holds this rank's part of a parameter's master weights, and where in it."""
