@@ -242,7 +242,7 @@ def test_each_is_a_prompt_too(bench, record):
 @pytest.mark.parametrize(
     ("record", "objective", "message"),
     [
-        ({"contents": [gemini("user", {"fileData": {"fileUri": "a.png"}})]}, "lm", "not a text part or an image but 'fileData'"),
+        ({"contents": [gemini("user", {"fileData": {"fileUri": "a.png"}})]}, "lm", "an image but 'fileData'"),
         ({"chat": "USER: Q\n\nASSISTANT: <functioncall> {oven} <|endoftext|>"}, "lm", "'chat' has a <functioncall>"),
         (PAIRS["OpenAI"], "lm", "'preferred_output' belongs to a preference pair"),
         (PAIRS["Gemini"] | {"completions": PAIRS["Gemini"]["completions"][:1] * 2}, "dpo", "one answer marked 1"),
