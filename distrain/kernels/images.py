@@ -218,7 +218,12 @@ def _in_calls(images: Iterable[_Image], most_pixels: int) -> list[list[_Image]]:
         if not calls or sum(each.pixels for each in calls[-1]) + image.pixels > most_pixels:
             calls.append([])
         calls[-1].append(image)
-    return [call for calls in by_shape.values() for call in calls]
+    # Mistral 3 squeezes away the first axis of a lone feature and fails, so an image of one token is run twice.
+    return [
+        call * 2 if len(call) == len(call[0].placeholders) == 1 else call
+        for calls in by_shape.values()
+        for call in calls
+    ]
 
 
 def _run_tower(stock: Callable[..., Any], calls: list[ImageInputs], count: int, feature_N: torch.Tensor) -> Any:

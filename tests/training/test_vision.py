@@ -215,6 +215,16 @@ def test_pairs_equal_plain_dpo(tmp_path, base_of, family):
     assert ("prefixes" in trial.status()["setup"]["kernels"]) == (family == "qwen3_vl")
 
 
+def test_an_image_of_one_token_trains_alone_in_a_micro_batch(tmp_path, base_of):
+    """Stock Mistral 3 takes such an image only beside another."""
+    base, (user, pictures, paths) = base_of("mistral3"), next(chats(tmp_path, [[(8, 8)]]))
+    trial = runs.Trial(tmp_path, base, [{"messages": [user, answer("so")], "images": paths}], train__steps=1)
+    row = stock_row(base, user, pictures, "so")
+    logits = stock_model(base)(**{key: torch.cat([value] * 2) for key, value in row["inputs"].items()}).logits[0]
+    expected = F.cross_entropy(logits[:-1], torch.tensor(row["labels"][1:])).item()
+    assert trial.train(model__train_vision=True).steps()[0]["loss"] == pytest.approx(expected, rel=2e-4)
+
+
 def test_a_new_model_comes_out_with_its_processor(tmp_path, base_of, capsys):
     trial, rows = image_trial(tmp_path, base_of("smolvlm"), model__config=base_of("smolvlm"), train__steps=1)
     assert "Set model.train_vision=true" in trial.refusal(capsys)
