@@ -8,6 +8,7 @@ from distrain.data.encode.findings import (
     DROPPED,
     FOR_REWARDS,
     LEARNED,
+    LOOSE_MARK,
     NOTE,
     NUMBERS,
     SELECTS,
@@ -41,6 +42,10 @@ _NOTED = {
     "no stop in template": "the chat template ends an answer with no token of the tokenizer's, so EOS ends it; "
     "if it has an end marker, list that in model.new_tokens",
 }
+_NO_IMAGES = (
+    "{n} record(s) have the mark <image> but no field images or image, so it is read as text, and the model sees no "
+    'image. If another field has them, name it in the source\'s columns: {{"images": "FIELD"}}'
+)
 
 
 def count_warnings(counts: Counter[str], limit: str) -> list[str]:
@@ -104,7 +109,13 @@ class FieldReport:
         return counted + [self._line(finding) for finding in self._of_kind(NOTE)]
 
     def warnings(self) -> list[str]:
-        return self._dropped() + [self._line(finding) for finding in self._of_kind(WARNING)] + self._doubts()
+        lines = [self._line(finding) for finding in self._of_kind(WARNING)]
+        return self._dropped() + lines + self._doubts() + self._loose_marks()
+
+    def _loose_marks(self) -> list[str]:
+        """In a few records `<image>` may be meant as text. In most, the images are in a field of another name."""
+        count = sum(self._counts[finding] for finding in self._of_kind(LOOSE_MARK))
+        return [_NO_IMAGES.format(n=f"{count:,}")] if count and self._is_most(count) else []
 
     def _doubts(self) -> list[str]:
         return [self._line(finding) for finding in self._of_kind(DOUBT) if self._is_most(self._counts[finding])]

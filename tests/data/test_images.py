@@ -2,11 +2,13 @@
 
 import base64
 import functools
+import http.server
 import importlib.util
 import io
 import os
 import shutil
 import struct
+import threading
 import zlib
 from pathlib import Path
 
@@ -18,7 +20,7 @@ from PIL import Image
 
 from distrain.data import changed_content, changed_files
 from distrain.data.images.decoding import ImageDecoder
-from distrain.data.images.files import BadImage, decode
+from distrain.data.images.files import BadImage, decode, encode
 from distrain.data.prompt_rows import PromptEncoder
 from distrain.errors import RunError, UserError
 from tests.support.vision_models import picture, save_processor, stock_inputs
@@ -201,6 +203,8 @@ BAD = {
     "no column": ({"messages": chat("<image>Why?", "So.")}, r"1 mark\(s\).* 0 image"),
     "own token": ({"messages": chat("What is <|image_pad|>?", "So.")}, "token for an image"),
     "in an answer": (about("a.png", question="Draw", answer=[IMAGE]), "image in an answer"),
+    "mark in an answer": (about("a.png", question="Draw", answer="<image>"), "image in an answer"),
+    "mark in a completion": ({"prompt": "Draw", "completion": "<image>", "image": "a.png"}, "image in an answer"),
     "running text": ({"text": "A cat", "image": "a.png"}, "'image' holds images"),
     "video": (about("a.png") | {"videos": ["a.mp4"]}, "'videos' holds"),
     "audio": ({"messages": chat([{"type": "audio", "audio": "a.wav"}], "So.")}, "'audio', which cannot be learned"),
@@ -215,6 +219,59 @@ def test_bad_input_is_refused_by_file_and_line(corpus_of, bench, case):
     with pytest.raises(UserError, match=f"rows.jsonl, line 2: .*{BAD[case][1]}") as refusal:
         corpus_of([about("a.png"), BAD[case][0]])
     assert "secret" not in str(refusal.value)
+
+
+def with_image_column(*paths):
+    table = datasets.Dataset.from_list([{"messages": chat("Why?", "So."), "image": path} for path in paths])
+    return table.cast_column("image", datasets.Image())
+
+
+def test_a_dataset_keeps_the_paths_of_its_images(corpus_of, bench):
+    dataset = with_image_column("gone.png", "data/a.png", None).select([2, 1, 1])
+    first = corpus_of(dataset)
+    for rows in (rows_in(first), first.encoder.encode(dataset).rows):
+        assert [[image.file.name for image in row.images] for row in rows] == [[], ["data/a.png"], ["data/a.png"]]
+    bench.write("data/a.png", encoded(SECOND))
+    assert changed_content(first.fingerprints, corpus_of(dataset).fingerprints)
+    with pytest.raises(UserError, match=r"row 1: the image 'gone\.png' does not exist"):
+        corpus_of(with_image_column("gone.png"))
+
+
+def test_an_address_in_a_dataset_is_not_fetched(corpus_of):
+    asked = []
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def log_message(self, *words):  # every request gets an error, which is logged
+            asked.append(words)
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        dataset = with_image_column(f"http://127.0.0.1:{server.server_port}/a.png")
+        try:
+            for read in (corpus_of, corpus_of([about("a.png")]).encoder.encode):
+                with pytest.raises(UserError, match="web address"):
+                    read(dataset)
+        finally:
+            server.shutdown()
+    assert not asked
+
+
+def test_a_damaged_pil_image_is_refused_by_its_row(corpus_of):
+    def rows():
+        return [about(FIRST), about(Image.open(io.BytesIO(encoded(FIRST)[:300])))]
+
+    with pytest.raises(UserError, match=r"rows\[1\].* is damaged"):
+        corpus_of([about("a.png")]).encoder.encode(rows())
+    with pytest.raises(UserError, match=r"data.train\[1\].* is damaged"):
+        corpus_of({"path": rows()})
+
+
+def test_marks_beside_a_field_of_another_name_get_a_warning(corpus_of, caplog):
+    marked, plain = {"messages": chat("<image>Why?", "So."), "photo": "a.png"}, {"messages": chat("Hi", "Ho")}
+    corpus_of([marked, plain, plain])
+    assert "<image>" not in caplog.text
+    corpus_of([marked, marked, plain])
+    assert "2 record(s) have the mark <image>" in caplog.text
 
 
 def test_a_run_without_images_has_no_processor_and_keeps_its_text(corpus_of):
@@ -323,6 +380,8 @@ def test_an_image_is_what_a_person_sees():
     exif = Image.Exif()
     exif[0x0112] = 6  # the camera was turned
     assert seen(FIRST, exif=exif) == np.rot90(np.asarray(FIRST), -1).tolist()
+    photo = Image.open(io.BytesIO(encoded(FIRST, exif=exif)))
+    assert decode(encode(photo)).size == FIRST.size[::-1] and photo.size == FIRST.size
     for mode in ("RGBA", "LA", "P"):
         assert seen(with_transparent_black(mode)) == [[[255] * 3, [0] * 3]]
     assert seen(Image.new("RGB", (1, 1), (9, 99, 199)).quantize(2), "GIF") == [[[9, 99, 199]]]

@@ -8,6 +8,9 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
+from PIL import Image
+
+from distrain.data.images.files import BadImage, encode
 from distrain.data.read.fields import is_blank
 from distrain.data.read.records import RowError
 
@@ -39,7 +42,7 @@ class RecordImages:
         image = image_in(holders, place) if not all(map(is_blank, holders.values())) else index
         if image is None:
             return IMAGE
-        known = next((at for at, other in enumerate(self.in_parts) if other is image or other == image), None)
+        known = next((at for at, other in enumerate(self.in_parts) if other == image), None)
         if known is None:  # a pair's prompt is read once for each answer, and must come out the same
             self.in_parts.append(image)
         return f"\ufde2{len(self.in_parts) - 1 if known is None else known}{IMAGE}"
@@ -52,7 +55,12 @@ def is_image_part(kind: Any, part: dict[str, Any]) -> bool:
 
 
 def image_in(value: Any, place: str) -> Any:
-    """The path, URI, bytes or PIL image within the objects that providers and `datasets` wrap it in."""
+    """The path, URI or bytes within the objects that providers, `datasets` and Pillow wrap it in."""
+    if isinstance(value, Image.Image):
+        try:
+            return encode(value)
+        except BadImage as error:
+            raise RowError(f"the image in field {place!r} {error}. Correct it, or remove the row") from None
     if hasattr(value, "shape"):
         raise RowError(f"field {place!r} is an array, which may be laid out in several ways. Give a PIL image")
     if not isinstance(value, dict):

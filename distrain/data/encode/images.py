@@ -8,14 +8,13 @@ from typing import Any, NamedTuple
 from urllib.parse import unquote, urlsplit
 
 import numpy as np
-from PIL import Image
 
 from distrain.data.encode.findings import LOOSE_MARK
 from distrain.data.encode.image_marks import IMAGE, NUMBERED_IMAGE, TEXT_MARK, RecordImages, image_in
 from distrain.data.encode.messages import Chat
 from distrain.data.encode.template import OTHER_TEMPLATE, ChatTemplate
 from distrain.data.encode.values import Values, from_json_text, wrong_type
-from distrain.data.images.files import BadImage, ImageFile, decode, digest_of, encode, find, is_file, read_bytes
+from distrain.data.images.files import BadImage, ImageFile, decode, digest_of, find, is_file, read_bytes
 from distrain.data.images.processing import Expansion, ImageProcessing
 from distrain.data.read.fields import IMAGE_FIELDS, is_blank
 from distrain.data.read.records import RowError
@@ -54,15 +53,21 @@ class ImageEncoder:
         """Leaves a plain `IMAGE` in the chat's messages for each of the images that it returns."""
         if not (self._processing or values.findings.images.has_marks or values.theirs.keys() & IMAGE_FIELDS):
             return []
-        for at, message in enumerate(chat.messages if values.findings.images.has_marks else ()):
-            if message["role"] == "assistant" and IMAGE in message["content"]:
-                raise RowError(f"field {chat.places[at]!r} has an image in an answer, and a model writes only text")
+        for at, message in enumerate(chat.messages):
+            if message["role"] == "assistant":
+                self.require_only_text(message["content"], chat.places[at], values)
         asking = [message for message in chat.messages if message["role"] != "assistant"]
         opened = next((at for at, message in enumerate(asking) if message["role"] == "user"), None)
         texts, images = self._matched([message["content"] for message in asking], opened, values)
         for message, text in zip(asking, texts, strict=True) if images else ():
             message["content"] = text
         return images
+
+    def require_only_text(self, answer: str, field: str, values: Values) -> None:
+        """`<image>` is a mark beside a field of images, unless the row has parts for them."""
+        has_parts = values.findings.images.has_marks
+        if IMAGE in answer if has_parts else TEXT_MARK in answer and self._column(values):
+            raise RowError(f"field {field!r} has an image in an answer, and a model writes only text")
 
     def in_prompt(self, prompt: str, values: Values) -> tuple[str, list[ReadImage]]:
         """For a prompt that no chat template makes. It comes back expanded."""
@@ -206,8 +211,6 @@ def _mismatch(marks: int, images: int) -> RowError:
 
 
 def _as_bytes_or_path(image: Any) -> bytes | str:
-    if isinstance(image, Image.Image):
-        return encode(image)
     if isinstance(image, bytes | bytearray | memoryview):
         return bytes(image)
     if not isinstance(image, str | os.PathLike):

@@ -162,6 +162,7 @@ class ExampleMaker:
         field = "output" if values.shape == "instruction" or "completion" not in values.values else "completion"
         prompt, images = self.images.in_prompt(self._prompt(values, out), values)
         said = values.text(field)
+        self.images.require_only_text(said, values.theirs.get(field, field), values)
         answer = spelled_out(reasoning, said) if (reasoning := values.reasoning()) else said
         if self._is_empty(answer, out):
             return []
@@ -233,6 +234,8 @@ class ExampleMaker:
                 pairs.drop_repeated_prompt(values, prompt)
             prompt, images = self.images.in_prompt(prompt, values)
             answers = [values.text(side) for side in PAIR_FIELDS]
+            for side, answer in zip(PAIR_FIELDS, answers, strict=True):
+                self.images.require_only_text(answer, values.theirs.get(side, side), values)
             if self._is_empty(answers[0], noticed[0]):
                 return []
             group = group_of_texts(self._asked_texts(values))

@@ -4,7 +4,8 @@ import base64
 import io
 import math
 import os
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
@@ -92,19 +93,13 @@ def decode(data: bytes) -> Image.Image:
 
     Of an animation it is the first frame, and its `info` then has `is_animated`.
     """
-    try:
+    with _reporting_damage():
         image = _opened(data)
         if image.width * image.height > MAX_PIXELS:
             raise BadImage(f"has {image.width:,} x {image.height:,} pixels, more than the limit of {MAX_PIXELS:,}")
         is_animated = image.format != "MPO" and getattr(image, "is_animated", False)  # an MPO is a photo with previews
         image.load()
-        with suppress(Exception):  # the picture is whole even if its EXIF data is not
-            ImageOps.exif_transpose(image, in_place=True)
-        image = _in_rgb(image)
-    except (BadImage, MemoryError):
-        raise
-    except Exception as error:  # each of Pillow's decoders fails in its own way
-        raise BadImage(f"is damaged ({' '.join(str(error).split())[:100] or type(error).__name__})") from None
+        image = _in_rgb(_turned_upright(image))
     image.info = {"is_animated": True} if is_animated else {}
     return image
 
@@ -112,7 +107,8 @@ def decode(data: bytes) -> Image.Image:
 def encode(image: Image.Image) -> bytes:
     """A PIL image as a file without loss."""
     buffer = io.BytesIO()
-    _in_rgb(ImageOps.exif_transpose(image)).save(buffer, "PNG", compress_level=1, icc_profile=None)
+    with _reporting_damage():  # `Image.open` has read only the header
+        _in_rgb(_turned_upright(image.copy())).save(buffer, "PNG", compress_level=1, icc_profile=None)
     return buffer.getvalue()
 
 
@@ -122,6 +118,23 @@ def size_within(size: tuple[int, int], max_pixels: int | None) -> tuple[int, int
         return size
     scale = math.sqrt(max_pixels / (width * height))
     return max(1, int(width * scale)), max(1, int(height * scale))
+
+
+@contextmanager
+def _reporting_damage() -> Iterator[None]:
+    try:
+        yield
+    except (BadImage, MemoryError):
+        raise
+    except Exception as error:  # each of Pillow's decoders fails in its own way
+        raise BadImage(f"is damaged ({' '.join(str(error).split())[:100] or type(error).__name__})") from None
+
+
+def _turned_upright(image: Image.Image) -> Image.Image:
+    """In place."""
+    with suppress(Exception):  # the picture is whole even if its EXIF data is not
+        ImageOps.exif_transpose(image, in_place=True)
+    return image
 
 
 def _opened(data: bytes) -> Image.Image:

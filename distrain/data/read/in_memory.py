@@ -12,9 +12,10 @@ from typing import Any
 import xxhash
 
 from distrain.data.cache import Cache
-from distrain.data.images.files import as_data_uri, encode
+from distrain.data.images.files import BadImage, as_data_uri, encode
 from distrain.data.read.folders import choose_split
 from distrain.data.read.records import TOO_DEEP
+from distrain.data.read.tables import is_media
 from distrain.errors import UserError
 from distrain.recipe import Recipe, Source
 from distrain.recipe.given_rows import GivenRows, is_data_frame
@@ -83,6 +84,8 @@ def plain_rows(rows: Any, title: str = "rows") -> Iterator[dict[str, Any]]:
         if not rows.columns.is_unique:
             raise UserError(f"{title} has two columns named {rows.columns[rows.columns.duplicated()][0]!r}. Drop one.")
         rows = rows.astype(object).where(rows.notna(), None).to_dict("records")
+    elif hasattr(rows, "save_to_disk") and not isinstance(rows, Mapping) and rows.format["type"] != "custom":
+        rows = _with_plain_media(rows)
     if isinstance(rows, str | Mapping) or not isinstance(rows, Iterable):
         raise UserError(f"{title} is a {type(rows).__name__}. Pass a list of dicts, one for each row, or a DataFrame.")
     for index, row in enumerate(rows):
@@ -111,7 +114,11 @@ def _store_rows(rows: Any, title: str, cache: Cache) -> Path:
     """As JSON lines, since a table cannot hold rows of different shapes, or a number in one and a list in the next."""
 
     def lines() -> Iterator[bytes]:
-        return (json.dumps(row, default=_as_json).encode() + b"\n" for row in plain_rows(rows, title))
+        for index, row in enumerate(plain_rows(rows, title)):
+            try:
+                yield json.dumps(row, default=_as_json).encode() + b"\n"
+            except BadImage as error:
+                raise UserError(f"{title}[{index}]: an image {error}. Correct it, or remove the row.") from None
 
     def write_into(folder: Path) -> None:
         with (folder / "rows.jsonl").open("wb") as file:
@@ -142,8 +149,18 @@ def store(dataset: Any, cache: Cache) -> Path:
         )
     if dataset.format["type"] == "custom":
         raise UserError("A Dataset's transform would not be applied. Use .map() in place of .with_transform().")
-    plain = dataset.with_format(None)
+    plain = _with_plain_media(dataset.with_format(None))
     return cache.made_once("datasets", _content_key(dataset), lambda folder: plain.save_to_disk(str(folder)))
+
+
+def _with_plain_media(dataset: Any) -> Any:
+    """Its Image columns as their paths and bytes. To save or iterate one, `datasets` opens each path, and any URL."""
+    import datasets
+
+    if not any(map(is_media, dataset.features.arrow_schema)):
+        return dataset
+    table = dataset.with_format("arrow")[:].replace_schema_metadata()
+    return datasets.Dataset(table, fingerprint="plain")  # without one, it would hash the table
 
 
 def _content_key(dataset: Any) -> str:

@@ -20,7 +20,7 @@ def read_table(file: DataFile, raw: IO[bytes], names: FieldNames) -> Iterator[Re
     number = 0
     try:
         schema, batches = _parquet(raw, names) if file.format == "parquet" else _arrow(raw, names)
-        unused = {column.name: MEDIA if _is_media(column) else ... for column in schema}
+        unused = {column.name: MEDIA if is_media(column) else ... for column in schema}
         for batch in batches:
             size = batch.nbytes // max(1, len(batch))
             for row in _rows(batch):
@@ -54,7 +54,7 @@ def _columns_to_decode(schema: pa.Schema, names: FieldNames) -> list[str]:
     is_document = names.shape(set(map(fold, schema.names))) == "text"
 
     def is_wanted(column: pa.Field) -> bool:
-        if _is_media(column) and names.ignores(column.name):
+        if is_media(column) and names.ignores(column.name):
             return False
         may_belong_to_the_row = "string" in str(column.type) and not column.type.num_fields and not is_document
         is_watched = names.watches(column.name) and not names.ignores(column.name)
@@ -63,7 +63,7 @@ def _columns_to_decode(schema: pa.Schema, names: FieldNames) -> list[str]:
     return [column.name for column in schema if is_wanted(column)] or schema.names[:1]
 
 
-def _is_media(column: pa.Field) -> bool:
+def is_media(column: pa.Field) -> bool:
     """As `datasets` stores an image, a sound or a video, or a list of them."""
     return "struct<bytes: binary" in str(column.type)
 
