@@ -228,15 +228,15 @@ def test_has_form():
     assert has_form(["yes", "yes", "yes"], ["yes|no", r"\d", None]) == [1, 0, None]
 
 
-def test_ties_and_cut_off_samples_are_said_once_after_a_streak(caplog, monkeypatch):
-    monkeypatch.setattr(logging.getLogger("distrain"), "propagate", True)
-    notices = Notices(RolloutConfig(), steps=100)
+def test_ties_and_cut_off_samples_are_said_once_after_a_streak(monkeypatch):
+    notices, said = Notices(RolloutConfig(), steps=100), []
+    monkeypatch.setattr(logging.getLogger(Notices.__module__), "warning", said.append)
     for tied, cut_off in [*[(1, 0.5)] * 9, (0.5, 1), (1, 1), (1, 0)]:
         notices.note({"tied_groups": tied, "cut_off": cut_off, "reward": 0})
-    assert not caplog.messages
+    assert not said
     for _ in range(30):
         notices.note({"tied_groups": 1, "cut_off": 0.95, "reward": 0})
-    cut, tied = caplog.messages
+    cut, tied = said
     assert "rollout.max_new_tokens" in cut and "rollout.temperature" in tied and "objective.rewards" in tied
 
 
