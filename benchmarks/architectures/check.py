@@ -13,6 +13,7 @@ from safetensors.torch import load_file
 
 from benchmarks.architectures import sampling, shrink
 from benchmarks.architectures.runs import Runs, Verdict, require_close, stock
+from distrain.errors import UserError
 from tests.support import oracle
 
 
@@ -86,8 +87,11 @@ class _Trial:
             oracle.logprobs_in_generate(model, self.rows[1]["input_ids"], self.rows[2]["input_ids"][:3])
         except Exception:
             return "not checked, as stock generate fails"
-        with stock("crashed", "generate"):
+        try:
             label, error = sampling.check_sampler(self.model_type, model, self.base, self.folder / "sampled")
+        except Exception as failure:
+            verdict = "refused" if isinstance(failure, UserError) else "crashed"
+            raise Verdict(verdict, f"generate: {type(failure).__name__}: {failure}"[:300]) from failure
         if not error <= sampling.TOLERANCE:
             raise Verdict("wrong", f"a sample's log-probability is {error:.2g} from its value alone, with {label}")
         return label

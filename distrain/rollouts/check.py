@@ -25,8 +25,9 @@ from distrain.rollouts.requests import Request
 
 _FASTEST_FIRST = (Batching(True, True), Batching(False, True), Batching(True, False), Batching(False, False))
 _TOLERANCE = 1e-3  # of a token's logits, relative to their norm
-# Each prompt's length, samples and new tokens. In three rows: the longest leaves first, and the shortest then joins.
-_PROMPTS, _ROWS = ((13, 1, 2), (11, 2, 4), (3, 1, 3)), 3
+# Each prompt's length, samples and new tokens. In three rows, the longest leaves first and the last two join.
+# Two are equally long, so that rows also leave a batch that may have no padding.
+_PROMPTS, _ROWS = ((13, 1, 2), (11, 2, 4), (11, 1, 2), (3, 1, 3)), 3
 
 
 @dataclass(frozen=True)
