@@ -77,7 +77,7 @@ def assert_same_weights(folder, model):
 def process_state():
     logger = logging.getLogger("distrain")
     handlers = [signal.getsignal(each) for each in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)]
-    return len(dist.distributed_c10d._world.pg_map), handlers, list(logger.handlers), logger.level, logger.propagate
+    return len(dist.distributed_c10d._world.pg_map), handlers, set(logger.handlers), logger.level, logger.propagate
 
 
 def loops(recipes, until, finishes):
