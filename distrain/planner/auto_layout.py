@@ -38,9 +38,9 @@ _EVAL_WEIGHTS_FRACTION = 0.7  # of a rank's memory; larger weights are sharded
 
 
 def choose_layout(work: Workload, machine: Machine) -> Layout:
-    """The fastest that fits, or else the one that needs least."""
+    """The fastest that fits, or else the fastest of those that need least."""
     return fastest_that_fits(work, machine) or min(
-        _by_speed(work, machine), key=lambda layout: sum(estimate(work, layout, machine).values())
+        _by_speed(work, machine), key=lambda layout: round(sum(estimate(work, layout, machine).values()))
     )
 
 

@@ -156,7 +156,7 @@ LLAMA_70B = {
     ("ranks", "keys", "expected"),
     [
         (64, {}, {"fits": True, "engine": "fsdp", "shard_ranks": 32}),
-        (8, {}, {"fits": False, "engine": "fsdp", "recompute": "selective"}),
+        (8, {}, {"fits": False, "engine": "fsdp", "recompute": False}),
         (8, {"model__quantize": "nf4", "model__lora": {}, "layout__recompute": True}, {"fits": True, "engine": "ddp"}),
     ],
 )
