@@ -1,3 +1,4 @@
+import runpy
 from pathlib import Path
 
 import pytest
@@ -16,6 +17,8 @@ def test_every_recipe_is_listed_with_a_description(distrain):
 @pytest.mark.parametrize("name", RECIPES)
 def test_a_copied_recipe_needs_nothing_from_the_package(distrain, name):
     assert distrain("init", name).status == 0
+    for script in Path("samples", name).glob("draw.py"):  # pictures are drawn, not bundled
+        runpy.run_path(str(script), run_name="__main__")
     recipe = load_recipe(f"{name}.py")
     assert str(bundled("recipes")) not in repr(recipe)
     samples = [Path(source.path) for source in recipe.data.train if f"samples/{name}" in str(source.path)]
