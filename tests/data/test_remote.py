@@ -61,7 +61,7 @@ def test_only_new_objects_are_fetched_and_an_outage_leaves_the_last_copy(bench, 
     bucket.server.set_mode("failing")
     assert bench.rows(f"s3://<hidden>@{bucket.name}/d/*.jsonl") == bench.rows(url) == bench.rows("d")
     assert caplog.text.count("Its copy in the cache is used") == 1
-    with pytest.raises(UserError, match=r"Cannot read s3://.*The store is down"):
+    with pytest.raises(UserError, match=r"Cannot read s3://.*Internal Server Error"):  # a HEAD has no body
         bench.rows(f"{bucket.url}/d/a.jsonl")
     written = [f"{path} {path.read_bytes()}" for path in Path("cache").rglob("*") if path.is_file()]
     assert "secret+42" not in caplog.text + json.dumps(before) + "".join(written)
