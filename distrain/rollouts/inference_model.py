@@ -19,7 +19,7 @@ from distrain.modules.moe import expert_matrices, is_fused, moe_blocks
 
 _TRAINING_HOOKS = ("deepspeed.", "torch.distributed.", "distrain.engines.", "distrain.kernels.working_weights")
 _LEAST_TOKENS_TO_CAST = 4  # or to dequantize, once for a call
-_LEAST_TOKENS_TO_PACK = 128  # on a CPU. For fewer, a second copy of all weights saves too little time
+_LEAST_TOKENS_TO_PACK = 64  # on a CPU. For fewer, a second copy of all weights saves too little time
 
 Linear = Callable[[torch.Tensor], torch.Tensor]
 
