@@ -100,9 +100,8 @@ def join(timeout_minutes: float) -> World:
     timeout = timedelta(minutes=timeout_minutes)
     if started > 1 and not dist.is_initialized():
         _start_process_group(timeout)
-        os.environ["LOCAL_WORLD_SIZE"] = str(
-            local_size
-        )  # accelerate puts 1 where it was unset, which a later run would read
+        # accelerate puts 1 where it was unset, which a later run would read.
+        os.environ["LOCAL_WORLD_SIZE"] = str(local_size)
     size = dist.get_world_size() if dist.is_initialized() else 1
     if size < started:
         raise RunError(f"{started} ranks were started but only {size} joined. Check MASTER_ADDR and LOCAL_RANK.")
